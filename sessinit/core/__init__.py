@@ -1,0 +1,1 @@
+"""The value types and errors that every other part shares."""

@@ -1,0 +1,26 @@
+"""The one error type."""
+
+from collections.abc import Iterable
+
+from sessinit.core.text import printable
+
+
+class SessInitError(ValueError):
+    """Every error that sessinit raises on purpose."""
+
+    __module__ = "sessinit"
+
+
+def file_error(path: str, cause: str, way_out: str = "") -> SessInitError:
+    return SessInitError(printable(f"{path}: {cause}. {way_out}".rstrip()))
+
+
+def damaged(path: str, cause: str) -> SessInitError:
+    return file_error(path, f"damaged file: {cause}", "Download or save it again, or use an earlier copy.")
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

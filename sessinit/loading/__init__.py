@@ -1,0 +1,1 @@
+"""Runs a load: match, check, write, report."""

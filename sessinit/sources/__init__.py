@@ -1,0 +1,1 @@
+"""Weight files: locating, recognising, reading and writing them. Knows nothing of models."""

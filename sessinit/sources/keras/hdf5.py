@@ -1,0 +1,83 @@
+"""The datasets and groups of an HDF5 file, kept within that file."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sessinit.core import dtypes, limits
+from sessinit.core.errors import file_error
+from sessinit.sources.files import File, Window
+from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.unpickle import as_text
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.spans import Span
+from sessinit.sources.tensors import Computed, Raw, Tensor
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def add_datasets(source: Source, file: File, within: Span | None = None) -> dict[str, Any]:
+    """Add every dataset to the source, and return the groups by path. The root's is ""."""
+    import h5py
+
+    span = within or Span(file, 0, file.size, "the HDF5 data")
+    root = source.cleanup.enter_context(h5py.File(Window(file, span.offset, span.size), "r"))
+    groups = {"": root}
+    seen = {root["/"].id}
+    queue = [("", root, 0)]
+    for path, group, depth in queue:
+        limits.require(source.path, "nesting depth", depth, limits.DEPTH)
+        for key in list(group.id):
+            name = f"{path}/{as_text(key)}" if path else as_text(key)
+            link = group.id.links.get_info(key).type
+            if link == h5py.h5l.TYPE_SOFT:
+                continue  # another name for something listed anyway, or a way round the next check
+            if link != h5py.h5l.TYPE_HARD:
+                raise _outside(source, name, "an external link")
+            item = h5py.h5o.open(group.id, key)
+            if isinstance(item, h5py.h5d.DatasetID):
+                if tensor := _tensor(source, name, item, span):
+                    source.add(name, tensor)
+            elif isinstance(item, h5py.h5g.GroupID) and item not in seen:
+                seen.add(item)
+                groups[name] = h5py.Group(item)
+                queue.append((name, groups[name], depth + 1))
+    return groups
+
+
+def _outside(source: Source, name: str, what: str) -> Exception:
+    return file_error(source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy.")
+
+
+def _tensor(source: Source, name: str, dataset: Any, span: Span) -> Tensor | None:
+    import h5py
+
+    properties = dataset.get_create_plist()
+    if properties.get_layout() == h5py.h5d.VIRTUAL:
+        raise _outside(source, name, "a virtual dataset")
+    if properties.get_external_count():
+        raise _outside(source, name, "an external dataset")
+    shape, stored = dataset.shape, dataset.dtype
+    dtype = dtypes.from_numpy(stored)
+    if stored.kind == "V" and stored.itemsize == 2 and h5py.Dataset(dataset).attrs.get("dtype") == "bfloat16":
+        dtype = "bfloat16"
+    if shape is None or dtype is None:
+        source.notes.append(f"Passed over {name}, which is no array of numbers.")
+        return None
+    size = math.prod(shape) * stored.itemsize
+    offset = dataset.get_offset()
+    standard = dtype == "bfloat16" or dataset.get_type() == h5py.h5t.py_create(stored)
+    if offset is not None and dtype != dtypes.STRING and standard:
+        if not span.crc:
+            span, offset = Span(span.file, span.offset + offset, size, name), 0
+        return Raw(span, shape, dtype, offset, not stored.isnative)
+    limits.require_plausible_expansion(source.path, name, min(dataset.get_storage_size(), span.size), size)
+
+    def get() -> np.ndarray:
+        span.verify()
+        with parsing(source.path, f"'{name}'"):
+            value = np.asarray(h5py.Dataset(dataset)[()])
+            return value.view(dtypes.to_numpy("bfloat16")) if dtype == "bfloat16" else as_array(value)
+
+    return Computed(shape, dtype, get, checksummed=bool(span.crc) or properties.get_filter_by_id(h5py.h5z.FILTER_FLETCHER32) is not None)

@@ -1,0 +1,63 @@
+"""The containers that Keras writes: .h5, .weights.h5, .keras and .weights.json."""
+
+import json
+import tempfile
+from typing import Any
+
+from sessinit.core import limits
+from sessinit.core.errors import damaged, some
+from sessinit.sources import archive, shard_index
+from sessinit.sources.files import File, reporting
+from sessinit.sources.keras import groups, hdf5, legacy
+from sessinit.sources.source import Source, parsing
+
+WEIGHTS_MEMBER = "model.weights.h5"
+
+
+def read_hdf5(source: Source, path: str) -> None:
+    found = hdf5.add_datasets(source, source.open(path))
+    home = legacy.home_of(found)
+    if home is not None:
+        legacy.describe(source, found, home)
+    elif groups.applies(found):
+        groups.describe(source, found)
+    else:
+        source.assign_roles_by_name()
+
+
+def read_zip(source: Source, path: str) -> None:
+    file = source.open(path)
+    members = archive.members(file)
+    name = min((name for name in members if name.endswith(WEIGHTS_MEMBER)), key=len)
+    weights = members[name]
+    config = None
+    if config_member := members.get(name.removesuffix(WEIGHTS_MEMBER) + "config.json"):
+        limits.require(path, "header size", config_member.size, limits.HEADER_BYTES)
+        config = json.loads(config_member.read())
+    if weights.seekable:
+        found = hdf5.add_datasets(source, file, weights)
+    else:
+        weights.verify()
+        with reporting(path, "unpacked"):
+            unpacked = source.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            unpacked.writelines(weights.chunks())
+            unpacked.flush()
+        found = hdf5.add_datasets(source, source.cleanup.enter_context(File(path, unpacked)))
+        for tensor in source.tensors.values():
+            tensor.checksummed = True
+    groups.describe(source, found, config)
+    if assets := [name for name in members if name.startswith("assets/")]:
+        source.warnings.append(f"Assets are not weights and are not loaded: {some(assets)}.")
+
+
+def read_sharded(source: Source, path: str) -> None:
+    index = shard_index.read_index(path)
+    found: dict[str, Any] = {}
+    for shard in shard_index.shard_paths(path, index):
+        with parsing(shard, "the shard"):
+            for name, group in hdf5.add_datasets(source, source.open(shard)).items():
+                if name not in found or "name" in group.attrs:
+                    found[name] = group
+    if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
+        raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
+    groups.describe(source, found)

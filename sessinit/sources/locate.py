@@ -1,0 +1,144 @@
+"""From a path as people give it to the file or checkpoint that it means."""
+
+import difflib
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.sources import files, hub, runs, sniff
+from sessinit.sources.source import Source
+from sessinit.sources.tensorflow import v1
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    format: str
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def open(self) -> Source:
+        source = sniff.open_as(self.path, self.format)
+        source.notes[:0] = self.notes
+        source.warnings[:0] = self.warnings
+        return source
+
+    def noting(self, note: str) -> "Location":
+        return replace(self, notes=(note, *self.notes))
+
+
+def locate(given: Any) -> Location:
+    path = files.as_path(given)
+    if path.startswith(hub.SCHEME):
+        return locate(hub.download(path)).noting(f"Taken from {path}.")
+    if found := _checkpoint_at(path):
+        return found
+    folder, name = files.split(path)
+    if runs.prefix_of(name) != name and (found := _checkpoint_at(files.join(folder, runs.prefix_of(name)))):
+        return found.noting(f"{name} is part of the checkpoint {found.path}.")
+    if files.is_file(path):
+        if name in ("saved_model.pb", "saved_model.pbtxt"):
+            return _in_folder(folder or ".")
+        if runs.is_state_file(path):
+            return _by_state_file(folder, path)
+        if runs.prefix_of(name) != name:
+            return _whole_file(files.join(folder, runs.prefix_of(name)), or_else=path)
+        return Location(path, sniff.format_of(path))
+    if files.is_folder(path):
+        return _in_folder(path)
+    raise _not_found(path)
+
+
+def _whole_file(prefix: str, or_else: str) -> Location:
+    """A .meta or .data file whose index is absent: of a V1 checkpoint, oddly named, or left alone."""
+    try:
+        path = prefix if files.is_file(prefix) else or_else
+        return Location(path, sniff.format_of(path))
+    except SessInitError:
+        raise _without_index(prefix) from None
+
+
+def _without_index(prefix: str) -> SessInitError:
+    return file_error(
+        prefix + ".index", "this index is missing", "Copy it beside the .data files, or use an earlier checkpoint."
+    )
+
+
+def _checkpoint_at(prefix: str) -> Location | None:
+    if files.is_file(prefix + ".index"):
+        return Location(prefix, sniff.CHECKPOINT)
+    folder, name = files.split(prefix)
+    sharded = v1.SHARD.fullmatch(name)
+    if (sharded and sharded[2] != "?????") or files.is_file(prefix) or not name:
+        return None
+    for neighbour in files.names_in(folder):
+        shard = v1.SHARD.fullmatch(neighbour)
+        if shard and name in (shard[1], runs.prefix_of(neighbour)):
+            return Location(files.join(folder, runs.prefix_of(neighbour)), sniff.V1_CHECKPOINT)
+    return None
+
+
+def _in_folder(folder: str) -> Location:
+    variables = files.join(folder, "variables", "variables")
+    if files.is_file(variables + ".index"):
+        return Location(variables, sniff.SAVED_MODEL)
+    names = files.names_in(folder)
+    if "saved_model.pb" in names:
+        raise _without_index(variables)
+    state = files.join(folder, runs.STATE_FILE)
+    if runs.is_state_file(state):
+        return _by_state_file(folder, state)
+    chosen = hub.preferred(names)
+    if not chosen:
+        candidates = runs.checkpoints_in(folder) or runs.weight_files_in(folder)
+        if not candidates:
+            if unfinished := runs.checkpoints_in(folder, unfinished=True):
+                raise _without_index(files.join(folder, unfinished[-1]))
+            raise file_error(folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file.")
+        chosen = runs.newest(folder, candidates)
+    return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
+
+
+def _by_state_file(folder: str, state: str) -> Location:
+    named = runs.named_by_state(state)
+    current = runs.base_name(named[0])
+    if found := _beside(folder, named[0]):
+        moved = os.path.abspath(files.join(folder, named[0])) != os.path.abspath(found.path) and named[0] != current
+        return found.noting(f"{state} names {named[0]}" + ("; took the files beside it." if moved else "."))
+    present = runs.checkpoints_in(folder)
+    alike = [name for name in present if runs.series_of(name) == runs.series_of(current)]
+    if not present:
+        raise file_error(state, f"names {named[0]}, and no checkpoint is beside it", "Copy its files there, or pass their path.")
+    chosen = runs.newest(folder, alike or present)
+    warning = f"{state} names {current}, which is gone; took {chosen}, the newest that is there."
+    return replace(locate(files.join(folder, chosen)), warnings=(warning,))
+
+
+def _beside(folder: str, written: str) -> Location | None:
+    """The checkpoint that a state file names, looked for only within the state file's folder."""
+    parts = written.replace("\\", "/").split("/")
+    relative = parts[0] and ":" not in parts[0] and ".." not in parts
+    for tail in ([parts] if relative else []) + [parts[-1:]]:
+        path = files.join(folder, *tail)
+        if "\0" in path:
+            continue
+        if found := _checkpoint_at(path):
+            return found
+        if files.is_file(path) and not runs.is_state_file(path):
+            return Location(path, sniff.format_of(path))
+    return None
+
+
+def _not_found(path: str) -> SessInitError:
+    folder, name = files.split(path.rstrip("/") or path)
+    if any(runs.prefix_of(other) == name and ".data-" in other for other in files.names_in(folder)):
+        return _without_index(path)
+    if os.path.islink(path):
+        return file_error(path, f"is a link to {os.readlink(path)}, which does not exist", "Fetch its target.")
+    while folder and not files.is_folder(folder) and files.split(folder)[0] != folder:
+        folder, name = files.split(folder)
+    neighbours = sorted({runs.prefix_of(other) for other in files.names_in(folder)})[:5000]
+    close = [files.join(folder, other) for other in difflib.get_close_matches(name, neighbours, 3)]
+    way_out = f"Did you mean {' or '.join(close)}?" if close else f"{folder or '.'} has: {some(neighbours) or 'nothing'}."
+    return file_error(path, "no such file, folder or checkpoint", way_out)

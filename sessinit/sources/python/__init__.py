@@ -1,0 +1,1 @@
+"""NumPy's and PyTorch's formats, and mappings in memory."""

@@ -1,0 +1,86 @@
+"""Values that are already in memory: arrays, tensors, variables, lists and scalars."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import six
+
+from sessinit.core import dtypes
+from sessinit.core.errors import SessInitError, file_error
+from sessinit.sources.python.nested import flatten, key_text
+from sessinit.sources.source import Source
+from sessinit.sources.tensors import Computed, Tensor
+
+
+def _is_torch(value: Any) -> bool:
+    return any(cls.__module__ == "torch" for cls in type(value).__mro__)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`value` as an array of a dtype that a variable can have, without a copy if possible."""
+    if _is_torch(value):
+        value = value.detach().cpu()
+        name = str(value.dtype).removeprefix("torch.")
+        value = value.float().numpy().astype(dtypes.to_numpy(name)) if name.startswith(("bf", "float8")) else value.numpy()
+    elif hasattr(value, "numpy"):
+        value = value.numpy()
+    array = np.asarray(value, object if isinstance(value, (bytes, str)) else None)
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype is None:
+        raise TypeError(f"no variable can hold the dtype {array.dtype}")
+    if dtype == dtypes.STRING:
+        return np.array([six.ensure_binary(item) for item in array.ravel().tolist()], object).reshape(array.shape)
+    return array.view(dtypes.to_numpy(dtype)) if array.dtype.names else array
+
+
+def _array(path: str, name: str, value: Any) -> np.ndarray:
+    try:
+        return as_array(value)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise file_error(
+            path,
+            f"'{name}' is a {type(value).__name__} that is no array ({error})",
+            "Give arrays, eager tensors, lists or numbers, or leave it out.",
+        ) from error
+
+
+def in_memory(path: str, name: str, value: Any, holder: Mapping | None = None, key: Any = None) -> Tensor:
+    """With a `holder`, the value is fetched from it again when needed, so a lazy mapping stays lazy."""
+    if hasattr(value, "read_value") or hasattr(getattr(value, "value", None), "read_value"):
+        # A snapshot, which costs nothing: the load may overwrite this very variable.
+        value, holder = (value if hasattr(value, "read_value") else value.value).read_value(), None
+    array = _array(path, name, value)
+    shape, dtype = array.shape, str(dtypes.from_numpy(array.dtype))
+    if holder is not None:
+        value = None
+    return Computed(shape, dtype, lambda: _array(path, name, value if holder is None else holder[key]))
+
+
+def read(source: Source, mapping: Mapping) -> None:
+    lazy = not isinstance(mapping, dict)
+    for key in mapping:
+        if not isinstance(key, (str, bytes)):
+            raise SessInitError(f"The names in a mapping of weights must be strings, not {type(key).__name__}.")
+        for name, value in flatten(source.path, mapping[key], _lists_as_arrays, key_text(key)):
+            plain = isinstance(value, _PlainList)
+            holder = mapping if lazy and name == key and not plain else None
+            entry = source.add(name, in_memory(source.path, name, value.array if plain else value, holder, key))
+            entry.untyped = plain or type(value) in (int, float)
+            source.from_torch |= _is_torch(value)
+    source.assign_roles_by_name()
+
+
+class _PlainList:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+def _lists_as_arrays(value: Any) -> Any:
+    """A regular list is one value. A ragged one, such as Caffe's [weights, biases], is a container."""
+    if isinstance(value, (list, tuple)):
+        try:
+            return _PlainList(as_array(value))
+        except (TypeError, ValueError):
+            pass
+    return value

@@ -1,0 +1,147 @@
+""".npz archives, and .npy files that hold a pickled dict."""
+
+import ast
+import io
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from sessinit.core import dtypes, limits
+from sessinit.core.errors import damaged, file_error
+from sessinit.core.stored import Shape
+from sessinit.sources import archive
+from sessinit.sources.python import unpickle
+from sessinit.sources.python.mapping import as_array, in_memory
+from sessinit.sources.python.nested import flatten, visits_for
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.spans import Span
+from sessinit.sources.tensors import Computed, strided, valid_shape
+
+MAGIC = b"\x93NUMPY"
+_HEADER_BYTES = 10_000
+_DESCRIPTOR = re.compile(r"[<>|=]?([biufcSUV][0-9]{1,9}|O[48]?)")
+_ARRAY, _SCALAR = "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar"
+_FROM_BUFFER = "numpy.core.numeric._frombuffer"
+PICKLED_NAMES = ("numpy.ndarray", "numpy.dtype", _ARRAY, _SCALAR, _FROM_BUFFER)
+
+
+def read_npz(source: Source, path: str) -> None:
+    for member, span in archive.members(source.open(path)).items():
+        if member.endswith(".npy") and not member.startswith("__MACOSX/"):
+            with parsing(path, f"'{member}'"):
+                _add_member(source, member.removesuffix(".npy"), span)
+    source.assign_roles_by_name()
+
+
+def read_npy(source: Source, path: str) -> None:
+    file = source.open(path)
+    span = Span(file, 0, file.size, "the array")
+    if not _header(span)[0].hasobject:
+        raise file_error(
+            path, "holds one array, without a name", 'Say whose it is: SmartInit({"name": numpy.load(path)}).'
+        )
+    _add_member(source, "", span)
+    source.assign_roles_by_name()
+
+
+def _dtype(descriptor: Any) -> np.dtype:
+    if not isinstance(descriptor, str) or not _DESCRIPTOR.fullmatch(descriptor):
+        raise ValueError("its dtype is none that a variable can have")
+    return np.dtype(object if "O" in descriptor else descriptor)
+
+
+def _header(span: Span) -> tuple[np.dtype, Shape, bool, int]:
+    head = span.peek(128)
+    if not head.startswith(MAGIC):
+        raise ValueError("no NumPy header")
+    first = 10 if head[6] == 1 else 12
+    size = int.from_bytes(head[8:first], "little")
+    limits.require(span.file.path, "array header size", size, _HEADER_BYTES)
+    head = head if first + size <= len(head) else span.peek(first + size)
+    text = re.sub(r"(?<=[0-9])L", "", head[first : first + size].decode("latin1"))  # Python 2's longs
+    try:
+        fields = ast.literal_eval(text.strip())
+    except (SyntaxError, MemoryError) as error:
+        raise ValueError("its header does not parse") from error
+    shape = valid_shape(span.file.path, span.name, fields["shape"])
+    return _dtype(fields["descr"]), shape, bool(fields["fortran_order"]), first + size
+
+
+def _add_member(source: Source, name: str, span: Span) -> None:
+    dtype, shape, fortran, start = _header(span)
+    if dtype.hasobject:
+        _add_pickled(source, name, bytes(memoryview(span.read())[start:]))
+        return
+    if start + math.prod(shape) * dtype.itemsize != span.size or not dtype.itemsize:
+        raise damaged(source.path, f"'{name}' has {span.size - start:,} bytes for {dtype} {shape}")
+    if dtype.kind in "SU":
+
+        def strings() -> np.ndarray:
+            with parsing(source.path, f"'{name}'"):
+                return as_array(_from_bytes(span.read()[start:], dtype, shape, fortran))
+
+        source.add(name, Computed(shape, dtypes.STRING, strings, checksummed=span.crc is not None))
+    elif known := dtypes.from_numpy(dtype):
+        strides = tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
+        source.add(name, strided(span, shape, known, start, strides, not dtype.isnative))
+    else:
+        raise file_error(
+            source.path,
+            f"'{name}' is stored as raw bytes ({dtype}): npz cannot record bfloat16 or float8",
+            "Save it as safetensors, or cast it to float32 first.",
+        )
+
+
+def _add_pickled(source: Source, name: str, data: bytes) -> None:
+    def refuse(found: str) -> None:
+        if found not in PICKLED_NAMES:
+            raise file_error(
+                source.path,
+                f"its pickle refers to {found}, and only arrays, numbers and containers are allowed",
+                "If you trust the file, load it yourself and pass SmartInit the dict.",
+            )
+
+    root = unpickle.load(io.BytesIO(data), {}, on_global=refuse)
+    for leaf, value in flatten(source.path, root, _pickled_value, name, visits_for(len(data))):
+        if value is not None:
+            entry = source.add(leaf, in_memory(source.path, leaf, value))
+            entry.untyped = type(value) in (int, float)
+
+
+def _pickled_value(value: Any) -> Any:
+    value = pickled_array(value)
+    if isinstance(value, (list, tuple)) and value and all(type(item) in (int, float) for item in value):
+        return np.array(value)
+    return value
+
+
+def pickled_array(value: Any) -> Any:
+    """The array that a pickled NumPy object stands for; an object array becomes its items."""
+    if not isinstance(value, unpickle.Call):
+        return value
+    if value.name == _SCALAR:
+        shape, described, fortran, data = (), value.args[0], False, value.args[1]
+    elif value.name == _ARRAY:
+        shape, described, fortran, data = value.state[-4:]
+    elif value.name == _FROM_BUFFER:
+        data, described, shape, fortran = *value.args[:3], value.args[3] == "F"
+    else:
+        return value
+    dtype = _dtype(unpickle.as_text(described.state[1]) + unpickle.as_text(described.args[0]))
+    shape = valid_shape("a pickled array", "it", shape)
+    if not dtype.hasobject:
+        return _from_bytes(data, dtype, shape, fortran)
+    if not isinstance(data, list):
+        raise ValueError("an object array has no items")
+    if data and all(isinstance(item, (str, bytes)) for item in data):
+        return np.array(data, object).reshape(shape)
+    return pickled_array(data[0]) if shape == () else data
+
+
+def _from_bytes(data: Any, dtype: np.dtype, shape: Shape, fortran: bool) -> np.ndarray:
+    array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+    if dtype.kind == "U" and (np.frombuffer(data, dtype.str[0] + "u4") > 0x10FFFF).any():
+        raise ValueError("text with impossible characters")
+    return array

@@ -1,0 +1,110 @@
+"""The checkpoints in a run folder, and what its `checkpoint` state file says."""
+
+import codecs
+import re
+
+from sessinit.core.errors import SessInitError, damaged, file_error, some
+from sessinit.core.text import decode_text, natural_key
+from sessinit.sources import files, shard_index, sniff
+from sessinit.sources.source import parsing
+from sessinit.sources.tensorflow import v1
+
+STATE_FILE = "checkpoint"
+_PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
+_STATE_LINE = re.compile(r"""^\s*(all_)?model_checkpoint_paths?\s*:\s*(["'])(.*)\2\s*(#.*)?$""", re.MULTILINE)
+WEIGHT_SUFFIXES = (".h5", ".hdf5", ".keras", ".npz", ".npy", ".safetensors", ".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
+
+
+def prefix_of(name: str) -> str:
+    """The checkpoint that a file belongs to, by its name; any other file stands for itself."""
+    if part := _PART.fullmatch(name):
+        return part[1]
+    shard = v1.SHARD.fullmatch(name)
+    return f"{shard[1]}-?????-of-{shard[3]}" if shard else name
+
+
+def is_state_file(path: str) -> bool:
+    if not files.is_file(path):
+        return False
+    with files.File(path) as file:
+        head = decode_text(file.read(0, min(file.size, 4096)), "replace")
+    return bool(re.search(r"^\s*(all_)?model_checkpoint_path", head, re.MULTILINE)) and "\0" not in head
+
+
+def named_by_state(path: str) -> list[str]:
+    """The current checkpoint, then the earlier ones from the newest, as written."""
+    with files.File(path) as file, parsing(path, "the state file"):
+        lines = _STATE_LINE.findall(file.read_text())
+        current = [_unescape(value) for earlier, _, value, _ in lines if not earlier]
+        named = current + [_unescape(value) for earlier, _, value, _ in reversed(lines) if earlier]
+    if not named:
+        raise damaged(path, "it names no checkpoint")
+    return list(dict.fromkeys(named))
+
+
+def _unescape(value: str) -> str:
+    escape = r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})"""
+    if "\\" in re.sub(escape, "", value):
+        return value  # a Windows path, typed without doubling its backslashes
+    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode("utf-8", "surrogateescape")
+
+
+def base_name(written: str) -> str:
+    return re.split(r"[/\\]", written)[-1]
+
+
+def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
+    """The names of the TensorFlow checkpoints; with `unfinished`, also of those that lack an index."""
+    names = files.names_in(folder)
+    found = set()
+    for name in names:
+        prefix = prefix_of(name)
+        if name.startswith("."):
+            continue
+        if name.endswith(".index") or prefix.endswith("?????-of" + name[-6:]) or (unfinished and ".data-" in name and prefix != name):
+            found.add(prefix)
+    if not found:
+        found = {name for name in names if _format_if_any(files.join(folder, name)) == sniff.V1_CHECKPOINT}
+    return sorted(found, key=natural_key)
+
+
+def weight_files_in(folder: str) -> list[str]:
+    """The names of other weight files and SavedModels. One that is named like a weight file counts even if damaged."""
+    found, shards = [], set()
+    for name in files.names_in(folder):
+        path = files.join(folder, name)
+        if name.startswith(".") or ".tempstate" in name:
+            continue
+        format = _format_if_any(path)
+        if format.startswith("sharded"):
+            shards.update(shard_index.shard_names(shard_index.read_index(path)))
+        if format or name.endswith(WEIGHT_SUFFIXES) or files.is_file(files.join(path, "saved_model.pb")):
+            found.append(name)
+    return sorted((name for name in found if name not in shards), key=natural_key)
+
+
+def _format_if_any(path: str) -> str:
+    try:
+        return sniff.format_of(path) if files.is_file(path) else ""
+    except SessInitError:
+        return ""
+
+
+def series_of(name: str) -> str:
+    """What the saves of one run have in common."""
+    return re.sub(r"[0-9]+(\.[0-9]+)?", "#", name)
+
+
+def newest(folder: str, names: list[str]) -> str:
+    return in_one_series(folder, names)[-1]
+
+
+def in_one_series(folder: str, names: list[str]) -> list[str]:
+    """The names from oldest to newest, provided that they are steps of one run."""
+    # In "resnet50-100" and "resnet101-200" the number that is part of a word tells two runs apart.
+    stems = {re.sub(r"[-_=][0-9]+(\.[0-9]+)?", "#", name) for name in names}
+    numbers = [re.findall(r"[0-9]+", name) for name in names]
+    varying = sum(len(set(column)) > 1 for column in zip(*numbers, strict=False))
+    if len({series_of(name) for name in names}) > 1 or (len(stems) > 1 and varying > 1):
+        raise file_error(folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean.")
+    return sorted(names, key=natural_key)

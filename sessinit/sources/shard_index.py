@@ -1,0 +1,56 @@
+"""The JSON files that spread a model over shards."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sessinit.core.errors import damaged, file_error, some
+from sessinit.sources import files
+from sessinit.sources.source import Source, parsing
+
+
+def read_index(path: str) -> dict[str, list[str]]:
+    """Each key with the names of the files that hold it."""
+    with files.File(path) as file, parsing(path, "the shard index"):
+        index: Any = json.loads(file.read_text())
+        if not isinstance(index, dict) or "weight_map" not in index:
+            raise file_error(path, "is JSON, but no shard index: it has no weight_map", "Pass the weight file.")
+        listed = {key: [held] if isinstance(held, str) else list(held) for key, held in index["weight_map"].items()}
+        for name in {name for names in listed.values() for name in names}:
+            # Judged by the name alone: in a hub cache every shard is a link to another folder.
+            if re.match(r"[/\\]|[A-Za-z][\w+.-]*:", name) or ".." in re.split(r"[/\\]", name) or "\0" in name:
+                raise file_error(path, f"names the shard '{name}', outside its folder", "Keep shards beside their index.")
+    if not any(listed.values()):
+        raise damaged(path, "it lists no shard")
+    return listed
+
+
+def shard_names(index: dict[str, list[str]]) -> list[str]:
+    return sorted({name for names in index.values() for name in names})
+
+
+def shard_paths(path: str, index: dict[str, list[str]]) -> list[str]:
+    paths = [files.join(files.split(path)[0], *name.split("\\")) for name in shard_names(index)]
+    if missing := [shard for shard in paths if not files.is_file(shard)]:
+        raise file_error(path, f"these shards are missing: {some(missing)}", "Download or copy them beside the index.")
+    return paths
+
+
+def read_sharded(source: Source, path: str, read_shard: Callable[[Source, str], None]) -> None:
+    """Gather tensors that are each whole in one shard."""
+    index = read_index(path)
+    for name, shard_path in zip(shard_names(index), shard_paths(path, index), strict=True):
+        shard = source.cleanup.enter_context(Source(shard_path, source.format))
+        with parsing(shard_path, "the shard"):
+            read_shard(shard, shard_path)
+        for key, tensor in shard.tensors.items():
+            if name in index.get(key, [name]):
+                source.add(key, tensor)
+        source.files += shard.files
+        source.notes += shard.notes
+        source.aliases.update(shard.aliases)
+        source.from_torch |= shard.from_torch
+    if absent := [key for key in index if key not in source.entries and key not in source.aliases]:
+        raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
+    source.assign_roles_by_name()

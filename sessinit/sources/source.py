@@ -1,0 +1,83 @@
+"""An open weight file: its listing, and a way to read each entry."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sessinit.core import limits, roles
+from sessinit.core.errors import SessInitError, damaged
+from sessinit.core.stored import Entry, Listing
+from sessinit.sources.files import File
+from sessinit.sources.tensors import Tensor
+
+# What bytes that break a format's rules make a parser raise.
+_PARSE_ERRORS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    struct.error,
+)
+
+
+@contextlib.contextmanager
+def parsing(path: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except SessInitError:
+        raise
+    except _PARSE_ERRORS as error:
+        raise damaged(path, f"{what} is malformed ({str(error)[:200] or type(error).__name__})") from error
+
+
+@dataclass
+class Source(Listing):
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    files: list[File] = field(default_factory=list)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def open(self, path: str) -> File:
+        self.files.append(self.cleanup.enter_context(File(path)))
+        return self.files[-1]
+
+    def add(self, name: str, tensor: Tensor) -> Entry:
+        if name in self.entries:
+            raise SessInitError(f"{self.path}: two stored tensors are called {name!r}. Save it with distinct names.")
+        limits.require(self.path, "number of entries", len(self.entries) + 1, limits.ENTRIES)
+        self.tensors[name] = tensor
+        entry = self.entries[name] = Entry(name, tensor.shape, tensor.dtype, label=roles.bare(name))
+        return entry
+
+    def assign_roles_by_name(self) -> None:
+        by_label = {entry.label: entry for entry in self.entries.values()}
+        for entry in self.entries.values():
+            if averaged := roles.averaged_name(entry.label, by_label):
+                entry.role = roles.AVERAGE
+                self.averages[by_label[averaged].name] = entry.name
+            else:
+                entry.role = roles.role_by_name(entry.label, entry.shape)
+
+    def read(self, name: str) -> np.ndarray:
+        return self.tensors[name].read()
+
+    def require_unchanged(self) -> None:
+        for file in self.files:
+            file.require_unchanged()
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def __enter__(self) -> Source:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

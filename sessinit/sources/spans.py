@@ -1,0 +1,137 @@
+"""Stretches of a file, with their checksums."""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from fastcrc import crc32
+
+from sessinit.core.errors import damaged
+from sessinit.core.limits import MIB
+from sessinit.sources.files import File
+
+Crc = Callable[..., int]
+crc32c: Crc = crc32.iscsi
+zip_crc: Crc = crc32.iso_hdlc
+
+_CHUNK = MIB // 4  # stays in the processor's cache between the read and the checksum
+_SPLIT_FROM = 64 * MIB
+_scratch = threading.local()
+
+
+class Span:
+    """Bytes that are stored as they are."""
+
+    seekable = True
+
+    def __init__(
+        self, file: File, offset: int, size: int, name: str, crc: Crc | None = None, expected: int = 0
+    ) -> None:
+        self.file, self.offset, self.size, self.name = file, offset, size, name
+        self.crc, self.expected = crc, expected
+        self.verified = crc is None
+        self._require_stored()
+
+    def _require_stored(self) -> None:
+        self.file.require(self.offset, self.size, f"'{self.name}'")
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The content piece by piece, unchecked. Each piece is valid until the next."""
+        if not hasattr(_scratch, "buffer"):
+            _scratch.buffer = memoryview(bytearray(_CHUNK))
+        for start in range(0, self.size, _CHUNK):
+            chunk = _scratch.buffer[: min(_CHUNK, self.size - start)]
+            self.file.read_into(chunk, self.offset + start)
+            yield chunk
+
+    def verify(self) -> None:
+        if self.verified or self.crc is None:
+            return
+        value = 0
+        for chunk in self.chunks():
+            value = self.crc(chunk, value)
+        self._compare(value)
+
+    def _compare(self, value: int) -> None:
+        if value != self.expected:
+            raise damaged(self.file.path, f"the checksum of '{self.name}' does not match")
+        self.verified = True
+
+    def peek(self, size: int) -> bytes:
+        """The first bytes, unchecked."""
+        return self.file.read(self.offset, min(size, self.size))
+
+    def read(self) -> bytearray:
+        buffer = bytearray(self.size)
+        self.read_into(memoryview(buffer))
+        return buffer
+
+    def read_into(self, buffer: memoryview, start: int = 0) -> None:
+        if self.verified or self.crc is None:
+            self._fill(buffer, start)
+        elif start <= _CHUNK and start + len(buffer) == self.size:
+            self._fill(buffer, start)
+            self._compare(self.crc(buffer, self.crc(self.peek(start)) if start else 0))
+        else:
+            self.verify()
+            self._fill(buffer, start)
+
+    def _fill(self, buffer: memoryview, start: int) -> None:
+        if len(buffer) < _SPLIT_FROM:
+            self.file.read_into(buffer, self.offset + start)
+            return
+        # Touching fresh memory is the slow part, and two threads do it twice as fast.
+        half = len(buffer) // 2
+        with ThreadPoolExecutor(1, "sessinit") as pool:
+            second = pool.submit(self.file.read_into, buffer[half:], self.offset + start + half)
+            self.file.read_into(buffer[:half], self.offset + start)
+            second.result()
+
+
+class DeflatedSpan(Span):
+    """A compressed zip member."""
+
+    seekable = False
+
+    def __init__(self, file: File, offset: int, stored: int, size: int, name: str, expected: int) -> None:
+        self.stored = stored
+        super().__init__(file, offset, size, name, zip_crc, expected)
+
+    def _require_stored(self) -> None:
+        self.file.require(self.offset, self.stored, f"'{self.name}'")
+
+    def chunks(self, step: int = _CHUNK) -> Iterator[memoryview]:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        left, position = self.size, 0
+        while left:
+            data = inflater.unconsumed_tail
+            if not data:
+                data = self.file.read(self.offset + position, min(step, self.stored - position))
+                position += len(data)
+            try:
+                chunk = inflater.decompress(data, min(step, left))
+            except zlib.error as error:
+                raise damaged(self.file.path, f"'{self.name}' does not decompress ({error})") from error
+            if not chunk and (not data or inflater.eof):
+                raise damaged(self.file.path, f"'{self.name}' is shorter than it declares")
+            left -= len(chunk)
+            yield memoryview(chunk)
+
+    def peek(self, size: int) -> bytes:
+        head = bytearray()
+        for chunk in self.chunks(4096):
+            head += chunk
+            if len(head) >= size:
+                break
+        return bytes(head[:size])
+
+    def _fill(self, buffer: memoryview, start: int) -> None:
+        position = -start
+        for chunk in self.chunks():
+            low, high = max(position, 0), min(position + len(chunk), len(buffer))
+            if low < high:
+                buffer[low:high] = chunk[low - position : high - position]
+            position += len(chunk)
+            if position >= len(buffer):
+                break

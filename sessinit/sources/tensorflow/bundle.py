@@ -1,0 +1,122 @@
+"""V2 checkpoints: PREFIX.index and its data shards."""
+
+import math
+import struct
+
+import numpy as np
+
+from sessinit.core import dtypes, limits
+from sessinit.core.errors import damaged, file_error
+from sessinit.core.stored import Shape
+from sessinit.sources import files
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.spans import Span, crc32c
+from sessinit.sources.tensorflow import object_graph, protos, table, wire
+from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
+
+
+def read(source: Source, prefix: str) -> None:
+    index = source.open(prefix + ".index")
+    limits.require(index.path, "header size", index.size, limits.HEADER_BYTES)
+    rows = {key: bytes(value) for key, value in table.rows(index)}
+    header = wire.parse(rows.pop(b""))
+    shards = _open_shards(source, prefix, wire.number(header, 1))
+    big_endian = wire.number(header, 2) == 1
+    shapes: dict[bytes, Shape] = {}
+
+    def tensor(name: str, entry: wire.Message, whole: bool) -> Tensor:
+        dtype = protos.dtype_of(index.path, name, wire.number(entry, 1))
+        encoded = bytes(wire.blob(entry, 2))
+        if encoded not in shapes:
+            shapes[encoded] = protos.shape_of(index.path, name, encoded)
+        shape = shapes[encoded]
+        if whole and 7 in entry:
+            pieces = []
+            for extents in map(protos.extents_of, wire.children(entry, 7)):
+                if (key := _slice_key(name, extents)) not in rows:
+                    raise damaged(index.path, f"a slice of '{name}' is missing")
+                pieces.append((protos.region_of(extents, shape), tensor(name, wire.parse(rows[key]), False)))
+            return Sliced(index.path, name, shape, dtype, pieces)
+        shard, offset, size = shards[wire.number(entry, 3)], wire.number(entry, 4), wire.number(entry, 5)
+        expected = table.unmask(int.from_bytes(wire.blob(entry, 6), "little"))
+        if dtype in (dtypes.STRING, dtypes.VARIANT):
+            return _framed(Span(shard, offset, size, name), shape, dtype, expected)
+        if size != math.prod(shape) * dtypes.itemsize(dtype):
+            raise damaged(index.path, f"'{name}' has {size:,} bytes for {dtype} {shape}")
+        return Raw(Span(shard, offset, size, name, crc32c, expected), shape, dtype, swapped=big_endian)
+
+    for key, value in rows.items():
+        if not key.startswith(b"\0"):
+            name = key.decode("utf-8", "surrogateescape")
+            source.add(name, tensor(name, wire.parse(value), True))
+    if object_graph.KEY in source.entries:
+        object_graph.describe(source)
+    else:
+        source.assign_roles_by_name()
+
+
+def _open_shards(source: Source, prefix: str, count: int) -> dict[int, files.File]:
+    shards = {}
+    for number in range(count):
+        path = f"{prefix}.data-{number:05d}-of-{count:05d}"
+        if not files.is_file(path):
+            raise file_error(path, "this shard is missing", "Copy the .index and every .data file together.")
+        shards[number] = source.open(path)
+    return shards
+
+
+def _slice_key(name: str, extents: list[tuple[int, int]]) -> bytes:
+    escapes = {0: b"\0\xff", 0xFF: b"\xff\0"}
+    escaped = b"".join(escapes.get(byte, bytes([byte])) for byte in name.encode("utf-8", "surrogateescape"))
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    return b"\0" + escaped + b"\0\1" + rank + b"".join(_ordered(n) for extent in extents for n in extent)
+
+
+def _ordered(number: int) -> bytes:
+    width = (number if number >= 0 else ~number).bit_length() // 7 + 1
+    flipped = (number % (1 << 8 * width)) ^ ((1 << width) - 1 << 7 * width)
+    return flipped.to_bytes(width, "big")
+
+
+def lengths_crc(lengths: list[int]) -> int:
+    return crc32c(b"".join(struct.pack("<I" if length < 1 << 32 else "<Q", length) for length in lengths))
+
+
+def _framed(span: Span, shape: Shape, dtype: str, expected: int) -> Tensor:
+    """Strings, or variants as their serialised messages."""
+    count = math.prod(shape)
+    if count > span.size:
+        raise damaged(span.file.path, f"'{span.name}' has too few bytes for {shape}")
+
+    def get() -> np.ndarray:
+        with parsing(span.file.path, f"'{span.name}'"):
+            items, crc = (_strings if dtype == dtypes.STRING else _variants)(bytes(span.read()), count)
+        if crc != expected:
+            raise damaged(span.file.path, f"the checksum of '{span.name}' does not match")
+        return np.array(items, object).reshape(shape)
+
+    return Computed(shape, dtype, get, checksummed=True)
+
+
+def _strings(data: bytes, count: int) -> tuple[list[bytes], int]:
+    lengths, position = [], 0
+    for _ in range(count):
+        length, position = wire.varint(data, position)
+        lengths.append(length)
+    crc = crc32c(data[position:], lengths_crc(lengths))
+    items = []
+    position += 4
+    for length in lengths:
+        items.append(data[position : position + length])
+        position += length
+    return items, crc
+
+
+def _variants(data: bytes, count: int) -> tuple[list[bytes], int]:
+    items, position, crc = [], 0, 0
+    for _ in range(count):
+        length, position = wire.varint(data, position)
+        items.append(data[position : position + length])
+        crc = crc32c(struct.pack("<Q", length) + data[position : position + length + 4], crc)
+        position += length + 4
+    return items, crc

@@ -1,0 +1,126 @@
+"""The sorted table that holds a V2 index or a whole V1 checkpoint."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+from sessinit.core import limits
+from sessinit.core.errors import damaged
+from sessinit.sources.files import File
+from sessinit.sources.spans import crc32c
+from sessinit.sources.tensorflow.wire import Bytes, encode_varint, varint
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+_FOOTER = 48
+_MASK_DELTA = 0xA282EAD8
+_BLOCK_BYTES = 256 << 10
+_KEY_BYTES = 1 << 16
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def unmask(masked: int) -> int:
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
+
+
+def is_table(file: File) -> bool:
+    return file.size >= _FOOTER and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
+
+
+def rows(file: File) -> Iterator[tuple[bytes, Bytes]]:
+    if not is_table(file):
+        raise damaged(file.path, "it is cut short: its table has no end" if file.size else "it is empty")
+    footer = file.read(file.size - _FOOTER, _FOOTER)
+    after_metaindex = varint(footer, varint(footer, 0)[1])[1]
+    end = 0
+    for _, handle in _block_rows(_block(file, footer[after_metaindex:])):
+        offset, position = varint(handle, 0)
+        if offset < end:
+            raise ValueError("blocks overlap")
+        end = offset + varint(handle, position)[0] + 5
+        yield from _block_rows(_block(file, handle))
+
+
+def _block(file: File, handle: Bytes) -> Bytes:
+    offset, position = varint(handle, 0)
+    size = varint(handle, position)[0]
+    stored = memoryview(file.read(offset, size + 5, "a table block"))
+    if mask(crc32c(stored[:-4])) != int.from_bytes(stored[-4:], "little"):
+        raise damaged(file.path, f"the checksum of the block at byte {offset:,} does not match")
+    if stored[size] > 1:
+        raise ValueError("unknown compression")
+    return _unsnappy(stored[:size]) if stored[size] else stored[:size]
+
+
+def _block_rows(block: Bytes) -> Iterator[tuple[bytes, Bytes]]:
+    end = len(block) - 4 - 4 * struct.unpack("<I", block[-4:])[0]
+    position, key = 0, b""
+    while position < end:
+        shared, position = varint(block, position)
+        unshared, position = varint(block, position)
+        size, position = varint(block, position)
+        key = key[:shared] + block[position : position + unshared]
+        position += unshared + size
+        if position > end or len(key) > _KEY_BYTES:
+            raise ValueError("a row runs past its block")
+        yield key, block[position - size : position]
+
+
+def _unsnappy(data: Bytes) -> bytes:
+    size, position = varint(data, 0)
+    out = bytearray()
+    while position < len(data) and len(out) <= min(size, limits.HEADER_BYTES * 8):
+        tag = data[position]
+        position += 1
+        kind, length = tag & 3, (tag >> 2) + 1
+        if kind == 0:
+            if length > 60:
+                width = length - 60
+                length = int.from_bytes(data[position : position + width], "little") + 1
+                position += width
+            out += data[position : position + length]
+            position += length
+            continue
+        width = (1, 2, 4)[kind - 1]
+        distance = int.from_bytes(data[position : position + width], "little")
+        position += width
+        if kind == 1:
+            length, distance = (tag >> 2 & 7) + 4, distance | tag >> 5 << 8
+        if not 0 < distance <= len(out):
+            raise ValueError("bad Snappy offset")
+        start = len(out) - distance
+        out += (out[start : start + length] * (length // distance + 1))[:length]
+    if len(out) != size:
+        raise ValueError("bad Snappy length")
+    return bytes(out)
+
+
+def encode_table(sorted_rows: Iterable[tuple[bytes, bytes]]) -> bytes:
+    out = bytearray()
+
+    def write_block(block_rows: list[tuple[bytes, bytes]]) -> bytes:
+        block, restarts = bytearray(), []
+        for key, value in block_rows:
+            restarts.append(len(block))
+            block += b"\0" + encode_varint(len(key)) + encode_varint(len(value)) + key + value
+        restarts = restarts or [0]
+        block += struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
+        handle = encode_varint(len(out)) + encode_varint(len(block))
+        block.append(0)
+        out.extend(block + struct.pack("<I", mask(crc32c(block))))
+        return handle
+
+    index: list[tuple[bytes, bytes]] = []
+    waiting: list[tuple[bytes, bytes]] = []
+    size = 0
+    for key, value in sorted_rows:
+        if size >= _BLOCK_BYTES:
+            index.append((waiting[-1][0], write_block(waiting)))
+            waiting, size = [], 0
+        waiting.append((key, value))
+        size += len(key) + len(value)
+    index.append((waiting[-1][0], write_block(waiting)))
+    handles = write_block([]) + write_block(index)
+    return bytes(out + handles.ljust(_FOOTER - len(MAGIC), b"\0") + MAGIC)

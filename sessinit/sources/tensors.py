@@ -1,0 +1,165 @@
+"""The ways a tensor can lie in a file. Readers build these; nothing is read until somebody asks."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sessinit.core import dtypes, limits
+from sessinit.core.errors import damaged
+from sessinit.core.stored import Region, Shape
+from sessinit.sources.spans import Span
+
+_STRIP_BYTES = 8 * limits.MIB
+
+
+def region_shape(region: Region) -> Shape:
+    return tuple(axis.stop - axis.start for axis in region)
+
+
+def valid_shape(path: str, name: str, shape: Sequence[object]) -> Shape:
+    sizes = tuple(size for size in shape if type(size) is int and size >= 0)
+    if len(sizes) != len(shape) or len(sizes) > limits.RANK or math.prod(filter(None, sizes)) >= 1 << 56:
+        raise damaged(path, f"'{name}' has an impossible shape")
+    return sizes
+
+
+class Tensor:
+    shape: Shape
+    dtype: str
+    checksummed = False
+
+    def read(self) -> np.ndarray:
+        """The value, checked, in an array that nothing else holds."""
+        out = np.empty(self.shape, dtypes.to_numpy(self.dtype))
+        self.read_into(out)
+        return out
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        """Fill `out`, a C-contiguous array of this dtype, with the value or a region of it."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise whatever reading would, with as little memory as the format allows."""
+        self.read()
+
+
+class Computed(Tensor):
+    """A value that can only be had whole."""
+
+    def __init__(self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False) -> None:
+        self.shape, self.dtype, self._get, self.checksummed = shape, dtype, get, checksummed
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        out[...] = self._get()[region or ...]
+
+    def check(self) -> None:
+        self._get()
+
+
+class Raw(Tensor):
+    """C-order bytes within a span."""
+
+    def __init__(self, span: Span, shape: Shape, dtype: str, start: int = 0, swapped: bool = False) -> None:
+        self.span, self.shape, self.dtype, self.start, self.swapped = span, shape, dtype, start, swapped
+        self.checksummed = span.crc is not None
+        if start < 0 or start + math.prod(shape) * dtypes.itemsize(dtype) > span.size:
+            raise damaged(span.file.path, f"'{span.name}' has too few bytes for {dtype} {shape}")
+
+    def check(self) -> None:
+        self.span.verify()
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        if region is None or out.shape == self.shape:
+            self._read_rows(out, 0)
+        elif out.shape[1:] == self.shape[1:]:
+            self._read_rows(out, region[0].start)
+        elif not self.span.seekable:
+            out[...] = self.read()[region]
+        else:
+            rows = max(1, _STRIP_BYTES // max(1, math.prod(self.shape[1:]) * out.itemsize))
+            for done in range(0, len(out), rows):
+                strip = np.empty((min(rows, len(out) - done), *self.shape[1:]), out.dtype)
+                self._read_rows(strip, region[0].start + done)
+                out[done : done + rows] = strip[(slice(None), *region[1:])]
+
+    def _read_rows(self, out: np.ndarray, first: int) -> None:
+        start = self.start + first * math.prod(self.shape[1:]) * out.itemsize
+        self.span.read_into(dtypes.as_bytes(out), start)
+        if self.swapped:
+            unit = out.itemsize // 2 if out.dtype.kind == "c" else out.itemsize
+            out.reshape(-1).view(f"u{unit}").byteswap(inplace=True)
+
+
+class Strided(Tensor):
+    """A view of other bytes: PyTorch's strides, or NumPy's Fortran order. Strides count elements."""
+
+    def __init__(self, span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool) -> None:
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self._storage = Raw(span, (reach,), dtype, start, swapped)
+        self.shape, self.dtype, self.checksummed = shape, dtype, self._storage.checksummed
+        self._strides = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+        size = dtypes.itemsize(dtype)
+        limits.require_plausible_expansion(span.file.path, span.name, reach * size, math.prod(shape) * size)
+
+    def check(self) -> None:
+        self._storage.check()
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        storage = self._storage.read().view(f"V{out.itemsize}")
+        view = np.lib.stride_tricks.as_strided(storage, self.shape, [s * out.itemsize for s in self._strides])
+        out[...] = view.view(out.dtype)[region or ...]
+
+
+def strided(span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool) -> Tensor:
+    if 0 in shape:
+        return Raw(span, shape, dtype)
+    if all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
+        return Raw(span, shape, dtype, start, swapped)
+    return Strided(span, shape, dtype, start, strides, swapped)
+
+
+class Sliced(Tensor):
+    """A tensor stored in pieces."""
+
+    def __init__(self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]) -> None:
+        self.shape, self.dtype, self._pieces = shape, dtype, pieces
+        self.checksummed = all(piece.checksummed for _, piece in pieces)
+        regions = [region for region, _ in pieces]
+        sound = all(piece.shape == region_shape(region) and piece.dtype == dtype for region, piece in pieces)
+        if not sound or not _tile(regions, shape):
+            raise damaged(path, f"the stored slices of '{name}' do not cover it; a shard may be missing")
+
+    def check(self) -> None:
+        for _, piece in self._pieces:
+            piece.check()
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        wanted = region or tuple(slice(0, size) for size in self.shape)
+        for held, piece in self._pieces:
+            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True))
+            if any(axis.start >= axis.stop for axis in common):
+                continue
+            destination = out[_relative(common, wanted) or ...]
+            buffer = destination if destination.flags.c_contiguous else np.empty(destination.shape, out.dtype)
+            piece.read_into(buffer, _relative(common, held))
+            if buffer is not destination:
+                destination[...] = buffer
+
+
+def _relative(region: Region, origin: Region) -> Region:
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, origin, strict=True))
+
+
+def _tile(regions: list[Region], shape: Shape) -> bool:
+    """Whether the regions cover the shape exactly once."""
+    if any(not 0 <= a.start <= a.stop <= size for r in regions for a, size in zip(r, shape, strict=True)):
+        return False
+    if sum(math.prod(region_shape(region)) for region in regions) != math.prod(shape):
+        return False
+    starts = np.array([[axis.start for axis in region] for region in regions], np.int64)
+    stops = np.array([[axis.stop for axis in region] for region in regions], np.int64)
+    return not any(
+        (np.maximum(starts[:i], starts[i]) < np.minimum(stops[:i], stops[i])).all(axis=1).any()
+        for i in range(1, len(regions))
+    )

@@ -1,0 +1,177 @@
+"""Writing checkpoints, npz and safetensors: one tensor at a time, and in place only once complete."""
+
+import contextlib
+import json
+import math
+import os
+import struct
+import uuid
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.errors import file_error, some
+from sessinit.sources import files, runs, safetensors
+from sessinit.sources.spans import crc32c
+from sessinit.sources.tensorflow import bundle, protos, table
+from sessinit.sources.tensorflow.wire import encode_field, encode_varint
+from sessinit.sources.tensors import Tensor
+
+Tensors = Mapping[str, Tensor]
+_ONLY_SHARD = ".data-00000-of-00001"
+_NOT_WRITTEN = (".h5", ".hdf5", ".keras", ".npy", ".pt", ".pth", ".bin", ".pb", ".onnx", ".json")
+
+
+def format_for(path: str) -> str:
+    if path.lower().endswith(_NOT_WRITTEN):
+        raise file_error(path, "sessinit does not write this format", "Use .safetensors, .npz or a checkpoint prefix.")
+    return next((name for name in ("npz", "safetensors") if path.lower().endswith("." + name)), "checkpoint")
+
+
+def existing_outputs(path: str) -> list[str]:
+    """The files that writing to `path` would replace."""
+    if format_for(path) != "checkpoint":
+        return [path] * files.is_file(path)
+    folder, prefix = files.split(path.removesuffix(".index"))
+    parts = [name for name in files.names_in(folder) if runs.prefix_of(name) == prefix != name]
+    return [files.join(folder, name) for name in parts if not name.endswith(".meta")]
+
+
+def write(path: str, tensors: Tensors, from_torch: bool = False) -> None:
+    format = format_for(path)
+    if not files.split(path)[1] or files.is_folder(path):
+        raise file_error(path, "is a folder", "Add the name to write within it.")
+    _require_writable(path, format, tensors)
+    with files.reporting(path, "written"):
+        files.make_folder(files.split(path)[0])
+        if format == "checkpoint":
+            _write_checkpoint(path.removesuffix(".index"), tensors)
+        else:
+            with _replacing([path]) as (stream,):
+                if format == "npz":
+                    _write_npz(stream, tensors, files.is_remote(path))
+                else:
+                    _write_safetensors(stream, tensors, from_torch)
+
+
+def _require_writable(path: str, format: str, tensors: Tensors) -> None:
+    holds: dict[str, Callable[[str], bool]] = {
+        "checkpoint": lambda dtype: dtype in protos.DTYPES.values() and dtype != dtypes.VARIANT,
+        "npz": lambda dtype: dtype == dtypes.STRING or (dtype != dtypes.VARIANT and dtypes.to_numpy(dtype).isbuiltin == 1),
+        "safetensors": lambda dtype: dtype in safetensors.DTYPES.values(),
+    }
+    if misfits := [f"{name} ({t.dtype})" for name, t in tensors.items() if not holds[format](t.dtype)]:
+        raise file_error(path, f"{format} cannot hold {some(misfits)}", "Cast or drop them, or choose another format.")
+    reserved = {"safetensors": "__metadata__"}.get(format)
+    if unusable := [repr(n) for n in tensors if not n or n == reserved or "\0" in n or n.encode(errors="replace").decode() != n]:
+        raise file_error(path, f"{format} cannot hold the names {some(unusable)}", "Rename them.")
+
+
+@contextlib.contextmanager
+def _replacing(paths: list[str]) -> Iterator[list[Any]]:
+    """Streams to temporary files, which take the paths' places together or not at all."""
+
+    def beside(path: str) -> str:
+        return files.join(files.split(path)[0], f".sessinit-{uuid.uuid4().hex}.tmp")
+
+    new, old = [beside(path) for path in paths], [beside(path) for path in paths]
+    try:
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(files.open_for_writing(path)) for path in new]
+            yield streams
+            for stream in streams:
+                stream.write(b"")  # gfile creates a file at its first write
+                stream.flush()
+                if hasattr(stream, "fileno"):
+                    os.fsync(stream.fileno())
+        with contextlib.ExitStack() as undo:
+            for path, fresh, kept in zip(paths[:-1], new, old, strict=False):
+                if files.is_file(path):
+                    files.replace(path, kept)
+                    undo.callback(files.replace, kept, path)
+                files.replace(fresh, path)
+                undo.callback(files.remove, path)
+            files.replace(new[-1], paths[-1])
+            undo.pop_all()
+    finally:
+        for path in new + old:
+            files.remove(path)
+
+
+def _write_bytes(stream: Any, data: memoryview | bytes) -> None:
+    for start in range(0, len(data), 1 << 22):
+        stream.write(bytes(data[start : start + (1 << 22)]))
+
+
+def _write_checkpoint(prefix: str, tensors: Tensors) -> None:
+    codes = {name: code for code, name in protos.DTYPES.items()}
+    stale = set(existing_outputs(prefix + ".index")) - {prefix + ".index", prefix + _ONLY_SHARD}
+    rows = [(b"", encode_field(1, 1) + encode_field(3, encode_field(1, 1)))]
+    offset = 0
+    with _replacing([prefix + _ONLY_SHARD, prefix + ".index"]) as (shard, index):
+        for name in sorted(tensors, key=str.encode):
+            tensor = tensors[name]
+            data, crc = _bundle_bytes(tensor)
+            _write_bytes(shard, data)
+            shape = b"".join(encode_field(2, encode_field(1, size)) for size in tensor.shape)
+            fields = {1: codes[tensor.dtype], 2: shape, 4: offset, 5: len(data)}
+            entry = b"".join(encode_field(field, value) for field, value in fields.items())  # type: ignore[arg-type]
+            rows.append((name.encode(), entry + struct.pack("<BI", 6 << 3 | 5, table.mask(crc))))
+            offset += len(data)
+        index.write(table.encode_table(rows))
+    for path in stale:
+        files.remove(path)
+
+
+def _bundle_bytes(tensor: Tensor) -> tuple[memoryview | bytes, int]:
+    value = tensor.read()
+    if tensor.dtype != dtypes.STRING:
+        return dtypes.as_bytes(value), crc32c(dtypes.as_bytes(value))
+    lengths = [len(item) for item in value.flat]
+    crc = bundle.lengths_crc(lengths)
+    body = struct.pack("<I", table.mask(crc)) + b"".join(value.flat)
+    return b"".join(map(encode_varint, lengths)) + body, crc32c(body, crc)
+
+
+class _Unseekable:
+    """gfile claims to seek while writing, and cannot."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.flush = stream, stream.flush
+
+    def write(self, data: Any) -> int:
+        self._stream.write(bytes(data))
+        return len(data)
+
+
+def _write_npz(stream: Any, tensors: Tensors, remote: bool) -> None:
+    sink: Any = _Unseekable(stream) if remote else stream
+    with zipfile.ZipFile(sink, "w") as archive:
+        for name, tensor in tensors.items():
+            value = tensor.read()
+            if tensor.dtype == dtypes.STRING:
+                if any(item.endswith(b"\0") for item in value.flat):
+                    raise file_error(name, "npz drops the NUL bytes that end these strings", "Write a checkpoint.")
+                value = value.astype(bytes)
+            with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, value, allow_pickle=False)
+
+
+def _write_safetensors(stream: Any, tensors: Tensors, from_torch: bool) -> None:
+    codes = {name: code for code, name in safetensors.DTYPES.items()}
+    names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name].dtype))  # keeps each aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}} if from_torch else {}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        end = offset + math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [offset, end]}
+        offset = end
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    stream.write(struct.pack("<Q", len(encoded)) + encoded)
+    for name in names:
+        _write_bytes(stream, dtypes.as_bytes(tensors[name].read()))

@@ -1,0 +1,1 @@
+"""SessionInit and its subclasses. They only choose sources and options."""

@@ -1,0 +1,1 @@
+"""Adapters that hand a load to a trainer."""

@@ -1,0 +1,1 @@
+"""What is done to values on their way in: PyTorch layouts and model surgery."""
