@@ -1,6 +1,7 @@
 """The one error type."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from sessinit.core.text import printable
 
@@ -9,6 +10,9 @@ class SessInitError(ValueError):
     """Every error that sessinit raises on purpose."""
 
     __module__ = "sessinit"
+
+    report: Any = None  # the Report, when a load was refused
+    written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
 
 
 def file_error(path: str, cause: str, way_out: str = "") -> SessInitError:

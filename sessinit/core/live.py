@@ -48,6 +48,7 @@ class Variable:
     names: dict[str, list[str]] = field(default_factory=dict)
     leaf: str = ""
     owners: tuple[Owner, ...] = ()  # innermost first
+    follows: tuple[Variable, ...] = ()  # the weight that this is a slot of
     optional: bool = False  # never worth reporting as missing
 
     def aliases(self) -> list[str]:
@@ -119,4 +120,5 @@ class Model:
     schemes: list[str]  # in order of preference
     root: Live | None = None
     is_bundle: bool = False  # a tf.train.Checkpoint or a dict: a holder of models rather than one
+    is_checkpoint: bool = False
     unbuilt: list[list[str]] = field(default_factory=list)  # each unbuilt layer's names

@@ -89,5 +89,6 @@ class Listing:
     averages: dict[str, str] = field(default_factory=dict)  # a weight, and its moving average
     orphans: dict[str, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     from_torch: bool = False
+    from_keras_3: bool = False
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -8,8 +8,7 @@ from typing import Any
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.text import natural_key
 from sessinit.sources import files, runs
-from sessinit.sources.locate import locate
-from sessinit.sources.source import Source
+from sessinit.sources.locate import Location, locate
 
 _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
 
@@ -27,7 +26,9 @@ def best_checkpoint(folder: Any, pattern: str, by: str, mode: str = "max") -> st
     names = files.names_in(folder)
     whole = [name.removesuffix(".index") for name in names if name.endswith(".index")]
     whole += [name for name in names if runs.prefix_of(name) == name]
-    whole += [runs.prefix_of(name).split("-?????-of-")[0] for name in names if "?????" in runs.prefix_of(name)]
+    whole += [
+        runs.prefix_of(name).split("-?????-of-")[0] for name in names if "?????" in runs.prefix_of(name)
+    ]
     scored = []
     for name in whole:
         match = expression.fullmatch(name) or expression.fullmatch(name + ".index")
@@ -56,10 +57,12 @@ def _expression(pattern: str, by: str) -> re.Pattern:
     return re.compile(expression)
 
 
-def newest_whole(folder: str) -> tuple[Source | None, list[str]]:
-    """The run's newest checkpoint that passes every checksum, opened, and warnings about the saves passed over."""
+def newest_whole(folder: str) -> tuple[Location | None, list[str]]:
+    """The run's newest checkpoint that passes every checksum, and warnings about the saves passed over."""
     if files.is_file(folder) or files.is_file(folder + ".index"):
-        raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
+        raise file_error(
+            folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit."
+        )
     warnings = [
         f"Passed over {files.join(folder, name)}, a save that was cut off."
         for name in files.names_in(folder)
@@ -74,11 +77,13 @@ def newest_whole(folder: str) -> tuple[Source | None, list[str]]:
             warnings.append(str(error))
         else:
             names = [name for name in names if runs.series_of(name) == runs.series_of(current)] or names
-            names += [current] * (current not in names and (not names or runs.series_of(current) == runs.series_of(names[0])))
+            names += [current] * (
+                current not in names and (not names or runs.series_of(current) == runs.series_of(names[0]))
+            )
     faults = []
     for name in reversed(runs.in_one_series(folder, names)):
         try:
-            return _opened_and_verified(files.join(folder, name)), warnings
+            return _verified(files.join(folder, name)), warnings
         except SessInitError as error:
             faults.append(str(error))
             warnings.append(f"Passed over {name}: {error}")
@@ -91,12 +96,9 @@ def newest_whole(folder: str) -> tuple[Source | None, list[str]]:
     return None, warnings
 
 
-def _opened_and_verified(path: str) -> Source:
-    source = locate(path).open()
-    try:
+def _verified(path: str) -> Location:
+    location = locate(path)
+    with location.open() as source:
         for tensor in source.tensors.values():
             tensor.check()
-    except BaseException:
-        source.close()
-        raise
-    return source
+    return location

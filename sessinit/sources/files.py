@@ -51,7 +51,9 @@ def reporting(path: str, action: str = "read") -> Iterator[None]:
             cause = str(error)
         else:
             raise
-        raise file_error(path, f"cannot be {action}: {cause}", "Check the path, its permissions and the disk.") from error
+        raise file_error(
+            path, f"cannot be {action}: {cause}", "Check the path, its permissions and the disk."
+        ) from error
 
 
 def join(folder: str, *names: str) -> str:
@@ -151,12 +153,15 @@ class File:
                 raise self._changed()
 
     def _changed(self) -> SessInitError:
-        return file_error(self.path, "changed while it was being read", "Let its writer finish, then load again.")
+        return file_error(
+            self.path, "changed while it was being read", "Let its writer finish, then load again."
+        )
 
     def require(self, offset: int, size: int, what: str) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise damaged(
-                self.path, f"it is cut short: {what} needs {offset + size:,} bytes, and there are {self.size:,}"
+                self.path,
+                f"it is cut short: {what} needs {offset + size:,} bytes, and there are {self.size:,}",
             )
 
     def read(self, offset: int, size: int, what: str = "its header") -> bytes:

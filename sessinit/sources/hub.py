@@ -32,7 +32,9 @@ def download(address: str) -> str:
     try:
         import huggingface_hub
     except ImportError as error:
-        raise file_error(address, "needs the hub extra", "Install it with: pip install huggingface_hub") from error
+        raise file_error(
+            address, "needs the hub extra", "Install it with: pip install huggingface_hub"
+        ) from error
     repository, revision, wanted = match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/")
 
     def fetch(name: str) -> str | None:
@@ -49,10 +51,14 @@ def download(address: str) -> str:
                 break
         else:
             listed = huggingface_hub.list_repo_files(repository, revision=revision)
-            weights = [name for name in listed if name.startswith(folder) and name.endswith(runs.WEIGHT_SUFFIXES)]
+            weights = [
+                name for name in listed if name.startswith(folder) and name.endswith(runs.WEIGHT_SUFFIXES)
+            ]
             if len(weights) != 1 or not (path := fetch(name := weights[0])):
                 raise file_error(
-                    address, f"names no single weight file (there is: {some(weights or listed, 20)})", "Add /<file>."
+                    address,
+                    f"names no single weight file (there is: {some(weights or listed, 20)})",
+                    "Add /<file>.",
                 )
         if name.endswith(".json"):
             for shard in shard_index.shard_names(shard_index.read_index(path)):
@@ -62,4 +68,6 @@ def download(address: str) -> str:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())
-        raise file_error(address, f"cannot be fetched: {cause}", "Check the name, the network and your login.") from error
+        raise file_error(
+            address, f"cannot be fetched: {cause}", "Check the name, the network and your login."
+        ) from error

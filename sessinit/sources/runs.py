@@ -12,7 +12,19 @@ from sessinit.sources.tensorflow import v1
 STATE_FILE = "checkpoint"
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
 _STATE_LINE = re.compile(r"""^\s*(all_)?model_checkpoint_paths?\s*:\s*(["'])(.*)\2\s*(#.*)?$""", re.MULTILINE)
-WEIGHT_SUFFIXES = (".h5", ".hdf5", ".keras", ".npz", ".npy", ".safetensors", ".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
+WEIGHT_SUFFIXES = (
+    ".h5",
+    ".hdf5",
+    ".keras",
+    ".npz",
+    ".npy",
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".pth.tar",
+    ".bin",
+    ".ckpt",
+)
 
 
 def prefix_of(name: str) -> str:
@@ -46,7 +58,9 @@ def _unescape(value: str) -> str:
     escape = r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})"""
     if "\\" in re.sub(escape, "", value):
         return value  # a Windows path, typed without doubling its backslashes
-    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode("utf-8", "surrogateescape")
+    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode(
+        "utf-8", "surrogateescape"
+    )
 
 
 def base_name(written: str) -> str:
@@ -61,7 +75,11 @@ def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
         prefix = prefix_of(name)
         if name.startswith("."):
             continue
-        if name.endswith(".index") or prefix.endswith("?????-of" + name[-6:]) or (unfinished and ".data-" in name and prefix != name):
+        if (
+            name.endswith(".index")
+            or prefix.endswith("?????-of" + name[-6:])
+            or (unfinished and ".data-" in name and prefix != name)
+        ):
             found.add(prefix)
     if not found:
         found = {name for name in names if _format_if_any(files.join(folder, name)) == sniff.V1_CHECKPOINT}
@@ -106,5 +124,7 @@ def in_one_series(folder: str, names: list[str]) -> list[str]:
     numbers = [re.findall(r"[0-9]+", name) for name in names]
     varying = sum(len(set(column)) > 1 for column in zip(*numbers, strict=False))
     if len({series_of(name) for name in names}) > 1 or (len(stems) > 1 and varying > 1):
-        raise file_error(folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean.")
+        raise file_error(
+            folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean."
+        )
     return sorted(names, key=natural_key)

@@ -38,7 +38,9 @@ def read(source: Source, path: str) -> None:
     extents = []
     for name, described in header.items():
         if described["dtype"] not in DTYPES:
-            raise file_error(path, f"'{name}' has the unknown dtype {described['dtype']}", "Save it as a wider type.")
+            raise file_error(
+                path, f"'{name}' has the unknown dtype {described['dtype']}", "Save it as a wider type."
+            )
         dtype, shape = DTYPES[described["dtype"]], valid_shape(path, name, described["shape"])
         start, stop = described["data_offsets"]
         if type(start) is not int or start < 0 or stop - start != math.prod(shape) * dtypes.itemsize(dtype):
@@ -50,7 +52,9 @@ def read(source: Source, path: str) -> None:
         if start != end:
             raise damaged(path, f"'{name}' does not start where the tensor before it ends")
         end = stop
-    source.aliases = {name: held for name, held in metadata.items() if held in header and name not in (*header, "format")}
+    source.aliases = {
+        name: held for name, held in metadata.items() if held in header and name not in (*header, "format")
+    }
     source.from_torch = metadata.get("format") == "pt"
     source.assign_roles_by_name()
 

@@ -58,7 +58,8 @@ FORMATS = {
     "legacy PyTorch": Format(torch_files.read_legacy, lambda probe: torch_files.is_legacy(probe.head)),
     "sharded legacy PyTorch": _sharded("legacy PyTorch"),
     "npz": Format(
-        numpy_files.read_npz, lambda probe: probe.has_member(".npy") or probe.head.startswith(archive.MAGICS[1])
+        numpy_files.read_npz,
+        lambda probe: probe.has_member(".npy") or probe.head.startswith(archive.MAGICS[1]),
     ),
     "npy": Format(numpy_files.read_npy, lambda probe: probe.head.startswith(numpy_files.MAGIC)),
     V1_CHECKPOINT: Format(v1.read, lambda probe: table.is_table(probe.file)),
@@ -76,13 +77,25 @@ _OTHER_FILES = [
         "is an HTML page, which a download returned instead of the file",
         "Download it again from the direct link; it may need a login.",
     ),
-    (rb"\x1f\x8b", "is a gzip archive", "Unpack it first (tar -xzf, or gunzip), and pass the weight file inside."),
+    (
+        rb"\x1f\x8b",
+        "is a gzip archive",
+        "Unpack it first (tar -xzf, or gunzip), and pass the weight file inside.",
+    ),
     (rb"(?s).{257}ustar", "is a tar archive", "Unpack it first (tar -xf), and pass the weight file inside."),
     (rb"BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "is a compressed archive", _UNPACK),
     (rb"GGUF", "is a GGUF model, which sessinit does not read", _EXPORT),
     (rb"(?s).{4}TFL3", "is a TFLite model, which sessinit does not read", _EXPORT),
-    (rb"\x08\x01\x12(?s:.{1,5})\n", "is the graph of a SavedModel", "Pass the folder, with its variables/ inside."),
-    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a\x42]", "is an ONNX model, which sessinit does not read", _EXPORT),
+    (
+        rb"\x08\x01\x12(?s:.{1,5})\n",
+        "is the graph of a SavedModel",
+        "Pass the folder, with its variables/ inside.",
+    ),
+    (
+        rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a\x42]",
+        "is an ONNX model, which sessinit does not read",
+        _EXPORT,
+    ),
     (
         rb"\x80[\x02-\x05]",
         "is a plain pickle, which cannot be read safely",

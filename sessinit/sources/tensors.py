@@ -28,6 +28,7 @@ class Tensor:
     shape: Shape
     dtype: str
     checksummed = False
+    streams = True  # check() takes no memory to speak of
 
     def read(self) -> np.ndarray:
         """The value, checked, in an array that nothing else holds."""
@@ -47,7 +48,11 @@ class Tensor:
 class Computed(Tensor):
     """A value that can only be had whole."""
 
-    def __init__(self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False) -> None:
+    streams = False
+
+    def __init__(
+        self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False
+    ) -> None:
         self.shape, self.dtype, self._get, self.checksummed = shape, dtype, get, checksummed
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
@@ -94,7 +99,9 @@ class Raw(Tensor):
 class Strided(Tensor):
     """A view of other bytes: PyTorch's strides, or NumPy's Fortran order. Strides count elements."""
 
-    def __init__(self, span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool) -> None:
+    def __init__(
+        self, span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool
+    ) -> None:
         reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._storage = Raw(span, (reach,), dtype, start, swapped)
         self.shape, self.dtype, self.checksummed = shape, dtype, self._storage.checksummed
@@ -122,7 +129,9 @@ def strided(span: Span, shape: Shape, dtype: str, start: int, strides: Shape, sw
 class Sliced(Tensor):
     """A tensor stored in pieces."""
 
-    def __init__(self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]) -> None:
+    def __init__(
+        self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]
+    ) -> None:
         self.shape, self.dtype, self._pieces = shape, dtype, pieces
         self.checksummed = all(piece.checksummed for _, piece in pieces)
         regions = [region for region, _ in pieces]
@@ -137,7 +146,9 @@ class Sliced(Tensor):
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         wanted = region or tuple(slice(0, size) for size in self.shape)
         for held, piece in self._pieces:
-            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True))
+            common = tuple(
+                slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True)
+            )
             if any(axis.start >= axis.stop for axis in common):
                 continue
             destination = out[_relative(common, wanted) or ...]

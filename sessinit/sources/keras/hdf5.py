@@ -47,7 +47,9 @@ def add_datasets(source: Source, file: File, within: Span | None = None) -> dict
 
 
 def _outside(source: Source, name: str, what: str) -> Exception:
-    return file_error(source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy.")
+    return file_error(
+        source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy."
+    )
 
 
 def _tensor(source: Source, name: str, dataset: Any, span: Span) -> Tensor | None:
@@ -80,4 +82,9 @@ def _tensor(source: Source, name: str, dataset: Any, span: Span) -> Tensor | Non
             value = np.asarray(h5py.Dataset(dataset)[()])
             return value.view(dtypes.to_numpy("bfloat16")) if dtype == "bfloat16" else as_array(value)
 
-    return Computed(shape, dtype, get, checksummed=bool(span.crc) or properties.get_filter_by_id(h5py.h5z.FILTER_FLETCHER32) is not None)
+    return Computed(
+        shape,
+        dtype,
+        get,
+        checksummed=bool(span.crc) or properties.get_filter_by_id(h5py.h5z.FILTER_FLETCHER32) is not None,
+    )

@@ -84,7 +84,9 @@ def _add_member(source: Source, name: str, span: Span) -> None:
 
         source.add(name, Computed(shape, dtypes.STRING, strings, checksummed=span.crc is not None))
     elif known := dtypes.from_numpy(dtype):
-        strides = tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = tuple(
+            math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape))
+        )
         source.add(name, strided(span, shape, known, start, strides, not dtype.isnative))
     else:
         raise file_error(

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from sessinit.core import limits, roles
+from sessinit.core import roles
 from sessinit.core.stored import KERAS_NAMES, OBJECT_GRAPH, Saved, SavedSlot
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import saved_optimizers, wire
@@ -11,6 +11,7 @@ from sessinit.sources.tensorflow import saved_optimizers, wire
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ATTRIBUTES = "/.ATTRIBUTES/"
 _LAYER_EDGE = re.compile(r"layer(_with_weights)?-([0-9]+)")
+_KERAS_3_EDGES = {"_kernel", "_embeddings", "_operations", "_trainable_variables_indices"}
 _SAVED_MODEL_LISTS = ("variables", "trainable_variables", "non_trainable_variables", "regularization_losses")
 
 
@@ -21,6 +22,7 @@ def describe(source: Source) -> None:
     root = nodes[0]
     root.children.pop("root", None)
     source.tree, source.structure = root, OBJECT_GRAPH
+    source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in nodes)
     optimizers = saved_optimizers.find(source, root)
     metrics = {node for node in nodes if _is_metric(node)}
     for node in nodes:
@@ -35,7 +37,6 @@ def describe(source: Source) -> None:
 
 
 def _parse(source: Source) -> list[Saved]:
-    limits.require(source.path, "object graph's size", source.entries[KEY].nbytes, limits.HEADER_BYTES)
     messages = list(wire.children(wire.parse(source.read(KEY).item()), 1))
     nodes = [Saved() for _ in messages]
     by_object: dict[str, dict[str, str]] = {}
@@ -87,7 +88,11 @@ def _gather_layers(node: Saved) -> None:
         for label in ("_operations", "_operations_by_depth", "_layers"):
             children.pop(label, None)
     else:
-        edges = [match for label in children if label.startswith("layer") and (match := _LAYER_EDGE.fullmatch(label))]
+        edges = [
+            match
+            for label in children
+            if label.startswith("layer") and (match := _LAYER_EDGE.fullmatch(label))
+        ]
         # The plain edges list every layer, so they come first and decide the order.
         edges.sort(key=lambda match: (bool(match[1]), int(match[2])))
         layers = [children.pop(match[0]) for match in edges]
@@ -122,7 +127,11 @@ def _name_layers(source: Source, model: Saved, optimizers: set[Saved]) -> None:
 def _label(source: Source, root: Saved, optimizers: set[Saved], metrics: set[Saved]) -> None:
     """Label each entry with a shortest path, by way of the model wherever there is one."""
     done: set[Saved] = set()
-    for barred, role in ((optimizers | metrics, roles.WEIGHT), (optimizers, roles.STATE), (set(), roles.OPTIMIZER)):
+    for barred, role in (
+        (optimizers | metrics, roles.WEIGHT),
+        (optimizers, roles.STATE),
+        (set(), roles.OPTIMIZER),
+    ):
         for path, node in root.descend(lambda child: child not in barred):  # noqa: B023
             if node in done:
                 continue

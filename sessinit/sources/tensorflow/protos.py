@@ -43,13 +43,19 @@ def extents_of(message: wire.Message) -> list[tuple[int, int]]:
 
 def region_of(extents: list[tuple[int, int]], shape: Shape) -> Region:
     pairs = zip(extents, shape, strict=True)
-    return tuple(slice(0, size) if length == -1 else slice(start, start + length) for (start, length), size in pairs)
+    return tuple(
+        slice(0, size) if length == -1 else slice(start, start + length) for (start, length), size in pairs
+    )
 
 
-def tensor_of(path: str, name: str, message: wire.Message, shape: Shape, dtype: str, in_graph: bool) -> Tensor:
+def tensor_of(
+    path: str, name: str, message: wire.Message, shape: Shape, dtype: str, in_graph: bool
+) -> Tensor:
     """A TensorProto. In a graph the last value may stand for all that follow, and nothing has a checksum."""
     count = math.prod(shape)
-    stored = sum(1 if isinstance(item, int) else len(item) + 1 for items in message.values() for item in items)
+    stored = sum(
+        1 if isinstance(item, int) else len(item) + 1 for items in message.values() for item in items
+    )
     limits.require_plausible_expansion(path, name, stored, count * dtypes.itemsize(dtype))
 
     def get() -> np.ndarray:

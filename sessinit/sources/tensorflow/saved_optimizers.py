@@ -44,7 +44,11 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
             for index, node in child.children.items():
                 if node.entry:
                     entry = source.entries[node.entry]
-                    owners = (listed[index].entry,) if index in listed else by_name.find(entry.variable_name, entry.shape)
+                    owners = (
+                        (listed[index].entry,)
+                        if index in listed
+                        else by_name.find(entry.variable_name, entry.shape)
+                    )
                     optimizer.slots.append(SavedSlot(label, node.entry, owners))
             del optimizer.children[label]
         _note_orphans(source, optimizer, [node.entry for node in listed.values() if node.entry])
@@ -61,7 +65,9 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
 
 def _note_orphans(source: Source, optimizer: Saved, listed: list[str]) -> None:
     # Keras 3 names a slot "<optimizer>/<the variable's path with underscores>_<slot>".
-    slot_names = {slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners}
+    slot_names = {
+        slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners
+    }
     for name in listed:
         entry = source.entries[name]
         if entry.role != roles.OPTIMIZER:

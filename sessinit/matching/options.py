@@ -1,0 +1,112 @@
+"""The keyword options of a load, checked."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from sessinit.core.errors import SessInitError
+from sessinit.transforms import torch_values
+from sessinit.transforms.regroup import Regroup
+from sessinit.transforms.steps import Step, require
+
+Rename = Mapping[Any, Any] | Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Options:
+    prefix: str = ""
+    ignore: tuple[str, ...] = ()
+    rename: Rename | None = None
+    strict: bool = False
+    ignore_mismatch: bool = False
+    weights_only: bool = False
+    ema: bool = False
+    layout: str | Mapping[str, str] | None = None
+    transform: Mapping[str, Any] = field(default_factory=dict)
+    progress: bool | None = None
+    exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
+
+
+def make_options(given: Mapping[str, Any], exact: bool = False) -> Options:
+    known = [option.name for option in fields(Options) if option.name != "exact"]
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            raise TypeError(
+                f"Unknown option {name!r}. "
+                + (f"Did you mean {close[0]!r}?" if close else f"There are: {known}.")
+            )
+    chosen = {name: value for name, value in given.items() if value is not None}
+    for name, normalise in _NORMALISERS.items():
+        if name in chosen:
+            chosen[name] = normalise(chosen[name])
+    return Options(**chosen, exact=exact)
+
+
+def _prefix(prefix: Any) -> str:
+    require(isinstance(prefix, str), f"prefix must be a string, not {type(prefix).__name__}.")
+    return prefix.strip("/")
+
+
+def _ignore(ignore: Any) -> tuple[str, ...]:
+    patterns = tuple(ignore) if hasattr(ignore, "__iter__") and not isinstance(ignore, str) else (ignore,)
+    require(all(isinstance(pattern, str) for pattern in patterns), "ignore takes names or globs, as strings.")
+    return patterns
+
+
+def _rename(rename: Any) -> Rename | None:
+    if not isinstance(rename, Mapping):
+        require(
+            callable(rename),
+            f"rename must be {{regex: replacement}} or a function, not {type(rename).__name__}.",
+        )
+        return rename
+    for pattern, replacement in rename.items():
+        try:
+            require(isinstance(replacement, str) or callable(replacement), "the replacement is no string")
+            re.compile(pattern).sub(replacement if isinstance(replacement, str) else "", "")
+        except (re.error, TypeError, IndexError, SessInitError) as error:
+            raise SessInitError(
+                f"The rename rule {pattern!r}: {replacement!r} is not valid: {error}."
+            ) from error
+    return dict(rename) or None
+
+
+def _layout(layout: Any) -> str | dict[str, str]:
+    whole = (torch_values.BY_LAYER, torch_values.AS_STORED)
+    if not isinstance(layout, Mapping):
+        require(
+            layout in whole, f'layout must be "torch", "tensorflow" or {{pattern: kind}}, not {layout!r}.'
+        )
+        return layout
+    kinds = [torch_values.BY_LAYER, *torch_values.KINDS]
+    by_pattern = {pattern: kind or torch_values.AS_STORED for pattern, kind in layout.items()}
+    for pattern, kind in by_pattern.items():
+        require(
+            isinstance(pattern, str) and kind in kinds,
+            f"layout={{{pattern!r}: {kind!r}}}: the kinds are {kinds}.",
+        )
+    return by_pattern
+
+
+def _transform(transform: Any) -> dict[str, Any]:
+    require(isinstance(transform, Mapping), 'transform must be {pattern: function}; "*" is every variable.')
+    for pattern, how in transform.items():
+        steps = how if isinstance(how, (list, tuple)) else [how]
+        require(
+            isinstance(pattern, str)
+            and (isinstance(how, Regroup) or all(callable(s) or isinstance(s, Step) for s in steps)),
+            f"transform[{pattern!r}] must be a function, a step, a list of these, or one split or join.",
+        )
+    return dict(transform)
+
+
+_NORMALISERS: dict[str, Callable[[Any], Any]] = {
+    "prefix": _prefix,
+    "ignore": _ignore,
+    "rename": _rename,
+    "layout": _layout,
+    "transform": _transform,
+}

@@ -1,0 +1,210 @@
+"""Walking a saved object and a live one together."""
+
+from collections import deque
+
+from sessinit.core import roles
+from sessinit.core.live import Live, Variable
+from sessinit.core.stored import KERAS_GROUPS, KERAS_NAMES, OBJECT_GRAPH, Saved
+from sessinit.matching import orphans
+from sessinit.matching.layer_order import Layer, align, plain
+from sessinit.matching.layers import Layers, variables_of
+from sessinit.matching.plan import Doubt, Handover, Pair, Pairing
+from sessinit.matching.scoped_names import LEAF_ALIASES, pair_scoped
+from sessinit.matching.slots import pair_slots
+
+
+def walk(layers: Layers, saved: Saved, live: Live) -> Pairing:
+    return _Walk(layers, saved, live).run()
+
+
+class _Walk:
+    def __init__(self, layers: Layers, saved: Saved, live: Live) -> None:
+        self.layers, self.context = layers, layers.context
+        self.structure = self.context.listing.structure
+        self.result = Pairing(self.structure)
+        self.root = live
+        self.entry_of: dict[Variable, str] = {}
+        self.seen: set[tuple[Saved, Live]] = set()
+        self.placed: set[Saved | Live] = set()
+        self.queue: deque[tuple[Saved, Live]] = deque()
+        # Position is the last resort, so these wait until every attribute has been followed.
+        self.containers: deque[tuple[Saved, Live]] = deque()
+        self.models: deque[tuple[Saved, Live]] = deque()
+        self.optimizers: list[tuple[Saved, Live]] = []
+        self.meet(saved, live)
+
+    def run(self) -> Pairing:
+        while self.queue or self.containers or self.models:
+            if self.queue:
+                self.visit(*self.queue.popleft())
+            else:
+                self.pair_members(*(self.containers or self.models).popleft())
+        if self.result.pairs or self.root.children:
+            self.recover_orphans()
+        for saved, live in self.optimizers:
+            self.pair_optimizer(saved, live)
+        return self.result
+
+    def meet(self, saved: Saved, live: Live) -> None:
+        if (saved, live) not in self.seen:
+            self.seen.add((saved, live))
+            self.placed.update((saved, live))
+            self.queue.append((saved, live))
+
+    def pair(self, entry: str, variable: Variable) -> None:
+        self.entry_of.setdefault(variable, entry)
+        self.result.pairs.append(
+            Pair(variable, (self.context.value_of(self.context.listing.entries[entry]),))
+        )
+
+    def visit(self, saved: Saved, live: Live) -> None:
+        if live.variable:
+            if saved.entry and not live.restorer:
+                self.pair(saved.entry, live.variable)
+            elif saved.state and live.restorer:
+                self.result.handovers.append(Handover(live.restorer, saved.state, [live.variable]))
+            return
+        if saved.flat:
+            if live.is_layer:
+                pairs, doubts = pair_scoped(self.layers, saved, live, same_layer=live is not self.root)
+                for entry, variable in pairs:
+                    self.pair(entry, variable)
+                self.result.doubts += doubts
+            return
+        if self.structure == KERAS_GROUPS and live.is_container:
+            self.containers.append((saved, live))
+            return
+        if self.structure == KERAS_GROUPS and live.is_layer:
+            self.pair_own_variables(saved, live)
+        members = set(saved.members)
+        for label, child in saved.children.items():
+            if label not in members and (counterpart := self.counterpart(saved, live, label)):
+                self.meet(child, counterpart)
+        if members and live.is_layer:
+            self.models.append((saved, live))
+        if live.is_optimizer:
+            self.optimizers.append((saved, live))
+
+    def counterpart(self, saved: Saved, live: Live, label: str) -> Live | None:
+        found = live.children.get(label)
+        if found and (self.structure != KERAS_NAMES or saved.children[label].renamed or not live.is_layer):
+            return found
+        if saved.children[label].renamed:
+            for member in (*live.members, *live.children.values()):
+                if member.name and plain(member.name) == plain(label):
+                    return member
+        if not live.is_layer:
+            return None
+        # Keras generations differ in underscores, and in whether a weight goes by its attribute or its name.
+        others = [label.lstrip("_"), "_" + label, LEAF_ALIASES.get(label, "")]
+        if self.structure != KERAS_NAMES:
+            for other in others:
+                if other in live.children and other not in saved.children:
+                    return live.children[other]
+        named = [node for node in live.children.values() if node.variable and node.variable.leaf == label]
+        unclaimed = self.structure == KERAS_NAMES or not any(
+            live.children.get(key) in named for key in saved.children
+        )
+        return named[0] if len(set(named)) == 1 and unclaimed else None
+
+    def pair_own_variables(self, saved: Saved, live: Live) -> None:
+        stored = {
+            label[5:]: child.entry for label, child in saved.children.items() if label.startswith("vars/")
+        }
+        if not stored:
+            return
+        if live.restorer:
+            if not live.unbuilt:
+                self.result.handovers.append(Handover(live.restorer, stored, list(live.own)))
+        elif set(stored) == set(map(str, range(len(live.own)))):
+            for position, variable in enumerate(live.own):
+                self.pair(stored[str(position)], variable)
+        elif live.own and not live.unbuilt:
+            message = (
+                f"the layer '{live.name}' has {len(live.own)} variables ({', '.join(v.leaf for v in live.own)}), and "
+                f"the file has {len(stored)} for it, by position only. Build the layer as it was saved "
+                "(use_bias, scale, center), or ignore= it."
+            )
+            self.result.doubts.append(Doubt(message, list(live.own), list(stored.values())))
+
+    def pair_members(self, saved: Saved, live: Live) -> None:
+        kinds = {member.kind for member in live.members}
+        labels = list(saved.children) if live.is_container else saved.members
+        free = [
+            (label, saved.children[label]) for label in labels if saved.children[label] not in self.placed
+        ]
+        stored = [self.layers.saved(label, node, saved, kinds) for label, node in free]
+        wanted = [self.layers.live(member) for member in live.members if member not in self.placed]
+        if self.structure == KERAS_GROUPS:
+            wanted = [self.without_placed_weights(layer) for layer in wanted]
+        aligned = align(
+            [layer for layer in stored if layer.entries],
+            [
+                layer
+                for layer in wanted
+                if layer.variables
+                or layer.unbuilt
+                or (
+                    layer.node.restorer
+                    and self.structure == KERAS_GROUPS
+                    and layer.kind in {s.kind for s in stored if s.entries}
+                )
+            ],
+            names_bind=self.structure != OBJECT_GRAPH,
+        )
+        self.result.doubts += aligned.doubts
+        self.result.warnings += aligned.warnings
+        for saved_layer, live_layer in aligned.pairs:
+            self.meet(saved_layer.node, live_layer.node)
+        if self.structure == OBJECT_GRAPH:
+            # Layers without weights may still have state to resume, such as a Dropout's generator.
+            with_state = [
+                s.node for s in stored if not s.entries and self.layers.entries_under(s.node, saved)
+            ]
+            holders = [
+                m.node
+                for m in wanted
+                if not m.variables and any(variables_of(n) for _, n in m.node.descend())
+            ]
+            for pair in zip(with_state, holders, strict=True) if len(with_state) == len(holders) else ():
+                self.meet(*pair)
+
+    def without_placed_weights(self, layer: Layer) -> Layer:
+        """A Keras file holds a shared layer once, so a layer that only wraps such layers has nothing there."""
+        if layer.variables and all(variable in self.entry_of for variable in layer.variables):
+            return self.layers.of_variables(layer.node, layer.label, [])
+        return layer
+
+    def recover_orphans(self) -> None:
+        listing = self.context.listing
+        if self.structure != OBJECT_GRAPH or not any(
+            live.is_layer and not saved.entry for saved, live in self.seen
+        ):
+            return
+        unpaired = [v for v in self.layers.live(self.root).variables if v not in self.entry_of and v.owners]
+        for entry, variable in (
+            orphans.recover(listing, unpaired, self.context.partial) if listing.orphans else ()
+        ):
+            self.pair(entry, variable)
+            self.result.notes[:] = [
+                "Weights that only the optimizer's list holds were identified by their slots' names."
+            ]
+        for saved, live in self.seen if listing.from_keras_3 else ():
+            for label, child in live.children.items():
+                if live.is_layer and child.is_container and label not in saved.children:
+                    lost = [v for v in self.layers.live(child).variables if v not in self.entry_of]
+                    self.result.causes.update(dict.fromkeys(lost, orphans.CAUSE))
+
+    def pair_optimizer(self, saved: Saved, live: Live) -> None:
+        pairs, waiting, warnings = pair_slots(saved, live, self.entry_of)
+        for entry, variable in pairs:
+            self.pair(entry, variable)
+        self.result.warnings += warnings
+        if live.unbuilt:
+            later = [
+                child for child in saved.children.values() if child not in self.placed and not live.slots
+            ]
+            waiting += [name for child in later for name in self.layers.entries_under(child, saved)]
+            entries = self.context.listing.entries
+            if waiting := [name for name in waiting if entries[name].role != roles.WEIGHT]:
+                self.result.waiting[live] = waiting

@@ -1,0 +1,86 @@
+"""An outcome as text, log records and HTML. Every name passes through `printable` or `escape` here."""
+
+import html
+import logging
+import os
+from typing import Any
+
+from sessinit.core.text import printable
+from sessinit.report.outcome import Outcome
+from sessinit.report.sections import Section, fold_faults, headline, sections
+
+logger = logging.getLogger("sessinit")
+
+BOLD, RED, GREEN, YELLOW, CYAN = "1", "31", "32", "33", "36"
+_HTML_ROWS = 1000
+
+
+def wants_colour(stream: Any) -> bool:
+    is_terminal = hasattr(stream, "isatty") and stream.isatty()
+    return bool(is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+
+
+def paint(text: str, code: str, colour: bool) -> str:
+    return f"\x1b[{code}m{printable(text)}\x1b[0m" if colour and code else printable(text)
+
+
+def _colour_of(section: Section) -> str:
+    return (
+        CYAN
+        if section.title.startswith("Hint")
+        else {logging.ERROR: RED, logging.WARNING: YELLOW}.get(section.level, "")
+    )
+
+
+def as_text(outcome: Outcome, colour: bool = False) -> str:
+    lines = [paint(headline(outcome), f"{BOLD};{GREEN if outcome.ok else RED}", colour)]
+    for section in sections(outcome):
+        lines.append("  " + paint(section.title + ":" * bool(section.rows), _colour_of(section), colour))
+        lines += ["    " + printable(line) for line in section.folded()]
+    return "\n".join(lines)
+
+
+def as_error(outcome: Outcome) -> str:
+    origin = ", ".join(dict.fromkeys(source.path for source in outcome.sources))
+    lines = [f"Nothing was loaded{origin and ' from ' + origin}; the model is unchanged."]
+    lines += [f"  - {fault}" for fault in fold_faults(outcome.faults)]
+    lines += [f"  Hint: {hint}" for hint in outcome.hints]
+    return "\n".join(map(printable, lines))
+
+
+def log(outcome: Outcome) -> None:
+    logger.info("%s", printable(headline(outcome)))
+    for section in sections(outcome):
+        if logger.isEnabledFor(section.level):
+            rows = ": " + "; ".join(section.folded()) if section.rows else ""
+            logger.log(section.level, "%s", printable(section.title + rows))
+
+
+def as_html(outcome: Outcome) -> str:
+    def escape(text: str) -> str:
+        return html.escape(printable(text))
+
+    def block(section: Section, opened: bool) -> str:
+        tint = {RED: "#d32f2f", YELLOW: "#b26a00", CYAN: "#0288d1"}.get(_colour_of(section), "inherit")
+        title = f'<span style="color:{tint}">{escape(section.title)}</span>'
+        if not section.rows:
+            return f"<div>{title}</div>"
+        cell = '<td style="text-align:left;padding:0 1em;font-family:monospace">{}</td>'
+        rows = section.rows[:_HTML_ROWS] + [("...", "see to_dict()")] * (len(section.rows) > _HTML_ROWS)
+        table = "".join("<tr>" + "".join(cell.format(escape(text)) for text in row) + "</tr>" for row in rows)
+        return f"<details{' open' * opened}><summary>{title}</summary><table>{table}</table></details>"
+
+    loaded = [(name, f"from {item.entry} in {item.source}") for name, item in outcome.loaded.items()]
+    parts = [f"<div><b>{escape(headline(outcome))}</b></div>"]
+    parts += [block(s, s.level >= logging.WARNING and len(s.rows) <= 8) for s in sections(outcome)]
+    if loaded:
+        parts.append(
+            block(
+                Section(
+                    f"{'Loaded' if outcome.applied else 'Matched'} ({len(loaded):,})", logging.INFO, loaded
+                ),
+                False,
+            )
+        )
+    # The classes keep MathJax away from names with dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.6">{"".join(parts)}</div>'

@@ -1,0 +1,164 @@
+"""The helpers that tensorpack keeps beside its strategies, built on the engine's parts."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.errors import SessInitError
+from sessinit.core.roles import bare
+from sessinit.core.text import printable
+from sessinit.matching.fit import fit
+from sessinit.report.render import logger
+from sessinit.sources import files, writers
+from sessinit.sources.locate import locate
+from sessinit.sources.python.mapping import as_array
+from sessinit.sources.tensors import Computed
+from sessinit.sources.weights import open_weights, source_of
+from sessinit.strategies.restorers import DictRestore
+
+
+class CheckpointReaderAdapter:
+    """A TensorFlow checkpoint reader whose names all end in ":0", however they were stored."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+        shapes = reader.get_variable_to_shape_map()
+        self._stored = {bare(name) + ":0": name for name in shapes}
+        self._shapes = {name: shapes[stored] for name, stored in self._stored.items()}
+
+    def get_variable_to_shape_map(self) -> dict[str, Any]:
+        return self._shapes
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._shapes
+
+    def get_real_name(self, name: str) -> str:
+        return self._stored.get(bare(name) + ":0", bare(name))
+
+    def get_tensor(self, name: str) -> Any:
+        return self._reader.get_tensor(self.get_real_name(name))
+
+
+class MismatchLogger:
+    """Gathers names that are in one place and not in another, and logs them as one warning."""
+
+    def __init__(self, exists: str, nonexists: str) -> None:
+        self._places = exists, nonexists
+        self._names: list[str] = []
+
+    def add(self, name: str) -> None:
+        self._names.append(bare(name))
+
+    def log(self) -> None:
+        if self._names:
+            logger.warning(
+                "In the %s but not in the %s: %s", *self._places, printable(", ".join(self._names))
+            )
+
+
+class SessionUpdate:
+    """Sets some of a session's variables by name."""
+
+    def __init__(self, sess: Any, vars_to_update: Iterable[Any], ignore_mismatch: bool = False) -> None:
+        self.sess, self.ignore_mismatch = sess, ignore_mismatch
+        self.name_map = {variable.name: variable for variable in vars_to_update}
+
+    @staticmethod
+    def relaxed_value_for_var(value: Any, var: Any, ignore_mismatch: bool = False) -> np.ndarray | None:
+        """`value` in the variable's shape and dtype. If it does not fit: an error, or None with `ignore_mismatch`."""
+        array, dtype, shape = as_array(value), var.dtype.base_dtype.name, tuple(var.shape.as_list())
+        stored = str(dtypes.from_numpy(array.dtype))
+        problem = fit(array.shape, stored, shape, dtype, False, False).problem
+        if not problem and not dtypes.widens(stored, dtype) and dtypes.first_misfit(array, dtype) is not None:
+            problem = f"a value does not fit {dtype}"
+        if not problem:
+            return array.reshape(shape).astype(dtypes.to_numpy(dtype))
+        if not ignore_mismatch:
+            raise SessInitError(f"{var.name}: {problem}. Convert it, or pass ignore_mismatch=True.")
+        logger.warning("Skipped %s: %s", var.name, problem)
+        return None
+
+    def update(self, prms: Mapping[str, Any]) -> None:
+        """Assign all of `prms`, or none. Each name must be one of `vars_to_update`."""
+        known = {bare(name): variable for name, variable in self.name_map.items()}
+        if strangers := [name for name in prms if bare(name) not in known]:
+            raise SessInitError(
+                f"{', '.join(strangers)}: not among vars_to_update. Add them, or leave them out."
+            )
+        if prms:
+            with self.sess.as_default():
+                DictRestore(prms, self.ignore_mismatch).init({bare(name): known[bare(name)] for name in prms})
+
+
+def get_checkpoint_path(path: Any) -> str:
+    """The checkpoint that a prefix, one of its files, a state file or a run folder stands for."""
+    return locate(path).path
+
+
+def get_all_checkpoints(dir: Any, prefix: str = "model") -> list[tuple[str, int]]:
+    """The folder's `prefix-STEP.index` files, as (path, step) by ascending step."""
+    folder = files.as_path(dir)
+    matches = filter(
+        None, (re.fullmatch(rf"{re.escape(prefix)}-([0-9]+)\.index", name) for name in files.names_in(folder))
+    )
+    return sorted(
+        ((files.join(folder, match[0]), int(match[1])) for match in matches), key=lambda pair: pair[1]
+    )
+
+
+def load_checkpoint_vars(path: Any) -> dict[str, np.ndarray]:
+    """Every value of any weight file, in memory."""
+    with open_weights(path) as weights:
+        return dict(weights)
+
+
+def save_checkpoint_vars(dic: Mapping[str, Any], path: Any) -> None:
+    """Write a mapping as .npz, as .safetensors, or else as a TensorFlow checkpoint with `path` as its prefix."""
+    if not isinstance(dic, Mapping):
+        raise SessInitError(
+            f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}."
+        )
+    path = files.as_path(path)
+    with source_of(dic) as source:
+        tensors = source.tensors
+        if writers.format_for(path) == "checkpoint":  # a Saver looks for op names
+            tensors = {bare(name): tensor for name, tensor in tensors.items()}
+            if len(tensors) < len(source.tensors):
+                raise SessInitError('A name is given both with and without ":0". Keep one.')
+        writers.write(path, tensors, source.from_torch)
+
+
+def dump_session_params(path: Any) -> None:
+    """Write the default session's trainable and model variables, usually to an .npz."""
+    import tensorflow as tf
+
+    from sessinit.targets.session import graph_variables
+
+    session = tf.compat.v1.get_default_session()
+    if session is None:
+        raise SessInitError("There is no default session. Call this inside `with sess.as_default():`.")
+    keys = tf.compat.v1.GraphKeys
+    tensors = {
+        variable.name: Computed(
+            tuple(variable.shape.as_list()),
+            variable.dtype.base_dtype.name,
+            functools.partial(_fetch, session, variable),
+        )
+        for variable in graph_variables(session.graph, (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES))
+    }
+    path = files.as_path(path)
+    if writers.format_for(path) == "checkpoint":
+        tensors = {bare(name): tensor for name, tensor in tensors.items()}
+    writers.write(path, tensors)
+
+
+def _fetch(session: Any, variable: Any) -> np.ndarray:
+    return as_array(session.run(variable))
+
+
+load_chkpt_vars = load_checkpoint_vars
+save_chkpt_vars = save_checkpoint_vars

@@ -1,0 +1,77 @@
+"""Writing to variables eagerly, wherever they live."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
+
+from sessinit.core import dtypes
+from sessinit.core.live import Part, Variable
+from sessinit.core.stored import Shape
+from sessinit.targets import host_buffers, variables
+from sessinit.targets.target import Buffer
+
+_DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
+
+
+class EagerWriter:
+    batch_bytes = 0
+
+    def obstacle(self, variable: Variable) -> str:
+        return "a variant cannot be assigned from a file" if variable.dtype == dtypes.VARIANT else ""
+
+    def allocate(self, part: Part, shape: Shape, dtype: str) -> Buffer:
+        if math.prod(shape) >= _DIRECT_FROM and (
+            direct := host_buffers.writable_tensor(part.handle.variables[0].device, shape, dtype)
+        ):
+            return Buffer(direct[1], direct[0])
+        return Buffer(np.empty(shape, dtypes.to_numpy(dtype)))
+
+    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
+        by_device: dict[str, list[tuple[Part, Buffer]]] = {}
+        for part, buffer in batch:
+            by_device.setdefault(part.handle.variables[0].device, []).append((part, buffer))
+        for device, items in by_device.items():
+            with tf.device(device):
+                for part, buffer in items:
+                    _assign(part.handle, buffer, device)
+                    done.append(part)
+        if not all(map(host_buffers.is_local_host, by_device)):
+            context.async_wait()  # or every batch would wait in memory for its turn
+
+    def read(self, variable: Variable) -> np.ndarray:
+        pieces = [
+            [
+                np.asarray(copy.read_value())
+                for copy in part.handle.variables[: None if part.handle.summed else 1]
+            ]
+            for part in variable.parts
+        ]
+        return variables.assemble(variable, pieces)
+
+    def why_stale(self, variable: Variable) -> str:
+        return ""
+
+
+def _assign(replicas: variables.Replicas, buffer: Buffer, device: str) -> None:
+    first = replicas.variables[0]
+    value = buffer.tensor if buffer.tensor is not None else _tensor(buffer.array, first.dtype, device)
+    # A sum stays exact, integers included, when one copy holds it all.
+    others = _tensor(np.zeros_like(buffer.array), first.dtype, device) if replicas.summed else value
+    assign_variable_op(first.handle, value if replicas.has_first else others)
+    for copy in replicas.variables[1:]:
+        with tf.device(copy.device):
+            assign_variable_op(copy.handle, others)
+
+
+def _tensor(array: np.ndarray, dtype: Any, device: str) -> Any:
+    if dtype.is_quantized:
+        array = array.view(dtype.as_numpy_dtype)
+    if host_buffers.is_local_host(device):
+        return tf.constant(array, dtype)
+    with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
+        return tf.constant(array, dtype)

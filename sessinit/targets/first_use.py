@@ -1,0 +1,81 @@
+"""Noticing a new variable just before it is first used.
+
+At its creation a variable is not yet anybody's attribute, so it cannot be matched. By its first use it is.
+Every use goes through `handle`, so each new variable gets a subclass that reports there, until released.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+
+from sessinit.targets import variables
+
+_LISTENER = "_sessinit_listener"
+_OUTERMOST = 10_000  # before any strategy's creator, so that we see a mirrored variable once, and whole
+
+
+@functools.cache
+def _watched_class(cls: Any) -> type:
+    def handle(self: Any) -> Any:
+        if listener := vars(self).get(_LISTENER):
+            listener(self)
+        return cls.handle.fget(self)
+
+    return type(cls)(cls.__name__, (cls,), {"handle": property(handle), "__module__": cls.__module__})
+
+
+class Watch:
+    """Calls `on_use(variable)` at each use of a variable that was created in the block and not yet released."""
+
+    def __init__(self, on_use: Callable[[Any], None]) -> None:
+        self._on_use = on_use
+        self._watched: dict[int, tuple[Any, type]] = {}
+        self._busy = False
+
+    def watches(self, plain: Any) -> bool:
+        return id(plain) in self._watched
+
+    @contextlib.contextmanager
+    def creations(self) -> Iterator[None]:
+        try:
+            with ops.get_default_graph()._variable_creator_scope(self._create, priority=_OUTERMOST):
+                yield
+        finally:
+            self._on_use = lambda _: None  # a trace in progress may still hold the creator
+            self._busy = True
+            for plain, _ in list(self._watched.values()):
+                self.release(plain)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        busy, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = busy
+
+    def _create(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+        variable = next_creator(**kwargs)
+        for plain in (
+            variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ()
+        ):
+            if id(plain) not in self._watched and isinstance(getattr(type(plain), "handle", None), property):
+                self._watched[id(plain)] = plain, type(plain)
+                vars(plain)[_LISTENER] = self._heard
+                plain.__class__ = _watched_class(type(plain))
+        return variable
+
+    @tf.autograph.experimental.do_not_convert
+    def _heard(self, plain: Any) -> None:
+        if not self._busy:
+            with self.paused():
+                self._on_use(plain)
+
+    def release(self, plain: Any) -> None:
+        if watched := self._watched.pop(id(plain), None):
+            plain.__class__ = watched[1]
+            vars(plain).pop(_LISTENER, None)

@@ -1,0 +1,42 @@
+"""Agreement between the workers of a MultiWorkerMirroredStrategy, before any of them writes."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from sessinit.core.errors import SessInitError
+from sessinit.core.live import Model
+
+TIMEOUT_SECONDS = 600
+
+
+def multi_worker_strategy(model: Model) -> Any:
+    strategies = [part.handle.strategy for variable in model.variables for part in variable.parts[:1]]
+    strategy = next(filter(None, strategies), None) if strategies else tf.distribute.get_strategy()
+    spans_workers = strategy and type(strategy.extended).__name__ == "CollectiveAllReduceExtended"
+    return (
+        strategy if spans_workers and strategy.extended._num_workers > 1 and tf.executing_eagerly() else None
+    )
+
+
+def agree(strategy: Any, failed: bool, digest: int) -> str:
+    """Tell the others how our check went. Returns why not to go on, or ""."""
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=TIMEOUT_SECONDS)
+
+    def exchange() -> Any:
+        mine = tf.constant([int(failed), digest], tf.int64)
+        return tf.distribute.get_replica_context().all_reduce("SUM", mine, options)
+
+    try:
+        totals = strategy.experimental_local_results(strategy.run(tf.function(exchange, autograph=False)))[0]
+        failures, digests = totals.numpy()
+    except tf.errors.OpError as error:
+        raise SessInitError(
+            f"Nothing was loaded: another worker did not answer ({error.message[:300]}). "
+            "Every worker must make the same call; see that worker's log."
+        ) from error
+    if failures:
+        return "another worker could not load its weights; see its log for the cause."
+    if digests != digest * strategy.num_replicas_in_sync:
+        return "the workers would load different weights. Give each of them the same file and options."
+    return ""

@@ -1,0 +1,59 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
+
+import pytest
+import tensorflow as tf
+from hypothesis import HealthCheck, settings
+
+from sessinit.tests.helpers import KERASES
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=KERASES)
+def keras(request):
+    return KERASES[request.param]
+
+
+@pytest.fixture(params=KERASES)
+def writer(request):
+    """The Keras that saves, where `keras` is the one that loads."""
+    return KERASES[request.param]
+
+
+@pytest.fixture
+def keras3():
+    return KERASES.get("keras3") or pytest.skip("needs Keras 3")
+
+
+@pytest.fixture
+def keras2():
+    return KERASES.get("keras2") or pytest.skip("needs tf_keras")
+
+
+@pytest.fixture
+def snt():
+    return pytest.importorskip("sonnet")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
+        pytest.skip("needs a GPU")

@@ -1,0 +1,111 @@
+import contextlib
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sessinit import SessInitError
+
+v1 = tf.compat.v1
+ROOT = Path(__file__).parents[2]
+KERASES = {"keras3" if keras.__version__ >= "3" else "keras2": keras}
+if importlib.util.find_spec("tf_keras"):
+    import tf_keras
+
+    KERASES["keras2"] = tf_keras
+
+_seeds = itertools.count()
+
+
+def noise(*shape, dtype=np.float32):
+    """Values that differ from call to call, so that no two variables are alike."""
+    return np.random.default_rng(next(_seeds)).uniform(0.1, 0.9, shape).astype(dtype)
+
+
+def variables_of(model):
+    return (
+        list(model.values())
+        if isinstance(model, dict)
+        else getattr(model, "weights", None) or model.variables
+    )
+
+
+def randomise(model):
+    for variable in variables_of(model):
+        if tf.as_dtype(variable.dtype).is_floating:
+            name = variable.name
+            centred = len(variable.shape) > 1 and "varia" not in name
+            variable.assign(tf.cast(noise(*variable.shape) - 0.5 * centred, variable.dtype))
+    return model
+
+
+def values_of(model):
+    return [np.array(variable.numpy()) for variable in variables_of(model)]
+
+
+def assert_same(actual, expected):
+    assert len(actual) == len(expected) > 0
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    expected = np.asarray(expected, np.float64)
+    assert np.abs(expected).max() > 0
+    np.testing.assert_allclose(
+        np.asarray(actual, np.float64), expected, 0, tolerance * np.abs(expected).max()
+    )
+
+
+def fresh(**shapes):
+    """A dict of variables; "__" in a name stands for "/"."""
+    return {name.replace("__", "/"): tf.Variable(noise(*shape)) for name, shape in shapes.items()}
+
+
+@contextlib.contextmanager
+def refused(model, match):
+    """The block must raise our error, and leave the model as it was."""
+    before = values_of(model)
+    with pytest.raises(SessInitError, match=match) as caught:
+        yield caught
+    assert_same(values_of(model), before)
+
+
+@contextlib.contextmanager
+def session_of(build, config=None):
+    """An initialised session on a new, finalised graph that is not the default one."""
+    with tf.Graph().as_default() as graph:
+        built = build()
+        initializer = v1.global_variables_initializer()
+    graph.finalize()
+    session = v1.Session(graph=graph, config=config)
+    with contextlib.closing(session):
+        session.run(initializer)
+        yield session, built
+
+
+def save_v1(path, arrays, step=None, **saver_options):
+    """A checkpoint written by TensorFlow's own Saver."""
+
+    def build():
+        return v1.train.Saver({name: v1.Variable(value) for name, value in arrays.items()}, **saver_options)
+
+    with session_of(build) as (session, saver):
+        return saver.save(session, str(path), global_step=step, write_meta_graph=False)
+
+
+def python(*arguments, env=None, check=True, timeout=400, cwd=None):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=environment, timeout=timeout, cwd=cwd
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
