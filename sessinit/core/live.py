@@ -67,6 +67,7 @@ class LiveSlot:
     label: str
     variable: Variable
     owners: tuple[Variable, ...]
+    created: int  # its place among all the optimizer's variables
 
 
 @dataclass(eq=False, slots=True)

@@ -52,6 +52,8 @@ class Saved:
     entry: str = ""
     state: dict[str, str] = field(default_factory=dict)  # the entries of a table or an iterator
     slots: list[SavedSlot] = field(default_factory=list)
+    listed: list[str] = field(default_factory=list)  # an optimizer's weights, in its order
+    loose_slots: list[str] = field(default_factory=list)  # its slots that no attribute leads to, in order
     flat: bool = False  # what lies below is variable names split at "/", not objects
     renamed: bool = False
 

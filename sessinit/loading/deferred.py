@@ -42,7 +42,7 @@ class _Restorer:
     def __init__(self, load: Load) -> None:
         self.load = load
         self.watch = Watch(self.on_use)
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
         self.used_unloaded: dict[int, Any] = {}
 
@@ -66,7 +66,7 @@ class _Restorer:
             raise self.error
         try:
             self.load.round(final=False)
-        except Exception as error:
+        except BaseException as error:
             self.error = error
             raise
         model = self.load.target.model

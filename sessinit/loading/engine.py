@@ -251,6 +251,8 @@ class Load:
         """Stay open until each optimizer has made the slots that the sources have values for."""
         known = {variable.identity: variable for variable in self.target.model.variables}
 
+        logged = set(self.report.warnings)
+
         def is_new_slot(variable: Variable) -> bool:
             return variable.role == roles.OPTIMIZER and variable.identity not in known
 
@@ -260,6 +262,10 @@ class Load:
 
         def on_slots(optimizer: Any) -> bool:
             self.round(final=False, wanted=is_new_slot)
+            for warning in self.report.warnings:
+                if warning not in logged:
+                    logged.add(warning)
+                    render.logger.warning("%s", printable(warning))
             return any(other is optimizer for other in waiting())
 
         for optimizer in waiting():

@@ -70,7 +70,9 @@ def _find(
     wary = bool(context.listing.tree and context.model.root and not context.options.rename)
     for variable in context.model.variables:
         for name in variable.names.get(scheme, ()):
-            if wary and _says_nothing(name):
+            if (
+                wary or (context.torch and "/" not in name and scheme == live.VARIABLE_NAMES)
+            ) and _says_nothing(name):
                 continue
             if not context.torch:
                 if name in view.values or _join_partitions(view, name, variable):

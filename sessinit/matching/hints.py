@@ -64,7 +64,7 @@ class _Advisor:
             return
         most = min(len(self.missing), len(self.unused))
         kept = {variable for variable in _filled(self.plan) if variable.role == roles.WEIGHT}
-        best: tuple[int, dict[str, Any]] = (0, {})
+        best: tuple[int, bool, dict[str, Any]] = (0, True, {})
         tried = []
         for changes in self.name_changes():
             if changes in tried:
@@ -72,12 +72,13 @@ class _Advisor:
             tried.append(changes)
             trial = self.trial(changes)
             gain = len(_filled(trial) & self.missing)
-            if gain > best[0] and kept <= _filled(trial) and not trial.pairing.faults:
-                best = gain, changes
-            if best[0] >= most or len(tried) * len(self.model.variables) > 25_000:
+            keeps_state = _filled(self.plan) <= _filled(trial)
+            if (gain, keeps_state) > best[:2] and kept <= _filled(trial) and not trial.pairing.faults:
+                best = gain, keeps_state, changes
+            if best[:2] >= (most, True) or len(tried) * len(self.model.variables) > 25_000:
                 break
         if best[0]:
-            yield _hint(best[1], f"would match {best[0]:,} more")
+            yield _hint(best[2], f"would match {best[0]:,} more")
 
     def name_changes(self) -> Iterator[dict[str, Any]]:
         options = self.options

@@ -127,9 +127,13 @@ def _pair_by_endings(
     sweep()
     # Older files leave out the scope of a cell or of a wrapped layer.
     whole = dict(wanted)
-    wanted.update({layer: path[:-1] for layer, path in whole.items() if path and not _is_chosen(path, kinds)})
+    wanted.update(
+        {layer: path[:-1] for layer, path in whole.items() if len(path) > 1 and not _is_chosen(path, kinds)}
+    )
     sweep()
-    live_groups = by_ending({layer: whole[layer] for layer in wanted}, 1)
+    wanted.update({layer: whole[layer] for layer in wanted})
+    sweep()
+    live_groups = by_ending(wanted, 1)
     for ending, group in by_ending(stored, 1).items():
         others = [m for m in live_groups.get(ending, []) if any(not clash(s, m, 1) for s in group)]
         if len(group) != len(others):

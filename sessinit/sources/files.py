@@ -99,7 +99,14 @@ def names_in(folder: str) -> list[str]:
             listed = _gfile().listdir(folder)
         except tf.errors.NotFoundError:
             return []
-        return sorted({name.strip("/").split("/")[0] for name in listed} - {""})
+        names = sorted({name.strip("/").split("/")[0] for name in listed} - {""})
+        if folder.startswith("ram://"):  # which also lists whatever merely begins like the folder
+            return [
+                name
+                for name in names
+                if _gfile().exists(join(folder, name)) or _gfile().isdir(join(folder, name))
+            ]
+        return names
 
 
 def open_for_writing(path: str) -> Any:

@@ -56,7 +56,7 @@ class Computed(Tensor):
         self.shape, self.dtype, self._get, self.checksummed = shape, dtype, get, checksummed
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
-        out[...] = self._get()[region or ...]
+        dtypes.copy_into(out, self._get()[region or ...])
 
     def check(self) -> None:
         self._get()

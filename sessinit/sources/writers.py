@@ -92,10 +92,10 @@ def _replacing(paths: list[str]) -> Iterator[list[Any]]:
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(files.open_for_writing(path)) for path in new]
             yield streams
-            for stream in streams:
+            for path, stream in zip(new, streams, strict=True):
                 stream.write(b"")  # gfile creates a file at its first write
                 stream.flush()
-                if hasattr(stream, "fileno"):
+                if not files.is_remote(path):
                     os.fsync(stream.fileno())
         with contextlib.ExitStack() as undo:
             for path, fresh, kept in zip(paths[:-1], new, old, strict=False):

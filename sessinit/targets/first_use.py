@@ -1,7 +1,7 @@
 """Noticing a new variable just before it is first used.
 
 At its creation a variable is not yet anybody's attribute, so it cannot be matched. By its first use it is.
-Every use goes through `handle`, so each new variable gets a subclass that reports there, until released.
+Every use goes through its handle, so each new variable gets a subclass that reports there, until released.
 """
 
 import contextlib
@@ -23,9 +23,24 @@ def _watched_class(cls: Any) -> type:
     def handle(self: Any) -> Any:
         if listener := vars(self).get(_LISTENER):
             listener(self)
-        return cls.handle.fget(self)
+        return vars(self)["_handle"]
 
-    return type(cls)(cls.__name__, (cls,), {"handle": property(handle), "__module__": cls.__module__})
+    def private_handle(self: Any) -> Any:
+        # Eager ops fetch this from C, which would crash on an exception. A handle to nothing fails the op instead.
+        try:
+            return handle(self)
+        except BaseException:
+            with tf.init_scope():
+                return tf.raw_ops.VarHandleOp(
+                    dtype=self.dtype, shape=self.shape, shared_name="refused_by_sessinit"
+                )
+
+    members = {
+        "handle": property(handle),
+        "_handle": property(private_handle, lambda self, value: vars(self).update(_handle=value)),
+        "__module__": cls.__module__,
+    }
+    return type(cls)(cls.__name__, (cls,), members)
 
 
 class Watch:
@@ -63,7 +78,7 @@ class Watch:
         for plain in (
             variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ()
         ):
-            if id(plain) not in self._watched and isinstance(getattr(type(plain), "handle", None), property):
+            if id(plain) not in self._watched and "_handle" in vars(plain):
                 self._watched[id(plain)] = plain, type(plain)
                 vars(plain)[_LISTENER] = self._heard
                 plain.__class__ = _watched_class(type(plain))

@@ -143,11 +143,14 @@ class Scan:
                     node.children[label if label not in node.children else f"{label}#{len(node.own)}"] = child
 
     def _add_slots(self, node: Live, optimizer: Any) -> None:
+        created = {
+            id(variable): place for place, variable in enumerate(vars(optimizer).get("_variables", ()))
+        }
         for label, slot, owners in optimizers.slots_of(optimizer, self.weights):
             child = self._variable_node(slot, roles.OPTIMIZER)
             if child and child.variable:
                 child.variable.follows = owners if len(owners) == 1 else ()
-                node.slots.append(LiveSlot(label, child.variable, owners))
+                node.slots.append(LiveSlot(label, child.variable, owners, created.get(id(slot), 0)))
 
 
 def _attributes(obj: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import itertools
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +92,11 @@ def session_of(build, config=None):
         yield session, built
 
 
+def saved_by(saver, session, path, **options):
+    with session.graph.as_default():
+        return saver.save(session, str(path), **options)
+
+
 def save_v1(path, arrays, step=None, **saver_options):
     """A checkpoint written by TensorFlow's own Saver."""
 
@@ -98,7 +104,7 @@ def save_v1(path, arrays, step=None, **saver_options):
         return v1.train.Saver({name: v1.Variable(value) for name, value in arrays.items()}, **saver_options)
 
     with session_of(build) as (session, saver):
-        return saver.save(session, str(path), global_step=step, write_meta_graph=False)
+        return saved_by(saver, session, path, global_step=step, write_meta_graph=False)
 
 
 def python(*arguments, env=None, check=True, timeout=400, cwd=None):
@@ -109,3 +115,28 @@ def python(*arguments, env=None, check=True, timeout=400, cwd=None):
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@contextlib.contextmanager
+def processes(*commands):
+    """Python processes, each given as (arguments, environment), that do not outlive the block."""
+    base = {**os.environ, "PYTHONPATH": str(ROOT)}
+    started = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)], env={**base, **env}, stdout=subprocess.PIPE, text=True
+        )
+        for arguments, env in commands
+    ]
+    try:
+        yield started
+    finally:
+        for process in started:
+            process.kill()
+            process.communicate()

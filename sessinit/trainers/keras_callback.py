@@ -34,7 +34,9 @@ class LoadWeights(tf.keras.callbacks.Callback):
         if self.model in _started.get(self._init, ()):
             return False
         with tf.init_scope():
-            steps = int(getattr(getattr(self.model, "optimizer", None), "iterations", 0))
+            steps = int(
+                tf.convert_to_tensor(getattr(getattr(self.model, "optimizer", None), "iterations", 0))
+            )
         if steps or getattr(self.model, "_initial_epoch", None):
             logger.warning(
                 "Not loading: this model has already trained for %d steps. init(model) loads anyway.", steps

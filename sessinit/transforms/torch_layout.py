@@ -77,7 +77,7 @@ def is_matrix(shape: tuple | None) -> bool:
 def recipes(variable: Variable) -> list[Recipe]:
     """The ways to fill the variable, most specific first."""
     owners, leaf = variable.owners, variable.leaf
-    attribute = owners[0].attribute if owners else leaf
+    attribute = owners[0].attribute.rpartition("/")[2] if owners else leaf
     torch_leaf = _TORCH_LEAF.get(leaf) or _TORCH_LEAF.get(attribute)
     names = [name for name in dict.fromkeys((leaf, attribute, torch_leaf)) if name]
 

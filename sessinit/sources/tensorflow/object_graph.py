@@ -6,7 +6,7 @@ from collections import Counter
 from sessinit.core import roles
 from sessinit.core.stored import KERAS_NAMES, OBJECT_GRAPH, Saved, SavedSlot
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import saved_optimizers, wire
+from sessinit.sources.tensorflow import export_scopes, saved_optimizers, wire
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ATTRIBUTES = "/.ATTRIBUTES/"
@@ -28,7 +28,7 @@ def describe(source: Source) -> None:
     for node in nodes:
         _gather_layers(node)
     if "_all_variables" in root.children and "variables" in root.children and not root.members:
-        _describe_export(source, root)
+        _describe_export(source, nodes)
         return
     for node in nodes:
         _name_layers(source, node, set(optimizers))
@@ -114,7 +114,7 @@ def _name_layers(source: Source, model: Saved, optimizers: set[Saved]) -> None:
                 depth = sum(not part.isdigit() for part in path.split("/"))
                 (direct if depth == 1 else guesses).add(scopes[-depth] if 0 < depth <= len(scopes) else "")
         names = direct or guesses
-        layer.name, layer.name_is_guess = (names.pop() if len(names) == 1 else ""), not direct
+        layer.name, layer.name_is_guess = (min(names) if len(names) == 1 else ""), not direct
     uses = Counter(layer.name for layer in layers)
     for position, layer in enumerate(layers):
         if uses[layer.name] > 1:
@@ -149,15 +149,18 @@ def _label(source: Source, root: Saved, optimizers: set[Saved], metrics: set[Sav
                     entry.role = roles.COUNTER
 
 
-def _describe_export(source: Source, root: Saved) -> None:
+def _describe_export(source: Source, nodes: list[Saved]) -> None:
     """Keras 3's export() keeps one flat list of variables, so their names are all there is."""
     source.tree, source.structure = Saved(flat=True), KERAS_NAMES
-    for node in root.children["variables"].children.values():
+    scopes = {nodes[number]: scope for number, scope in export_scopes.scopes_by_node(source.path).items()}
+    for node in nodes[0].children["variables"].children.values():
         if node.entry:
             entry = source.entries[node.entry]
             entry.role = roles.role_by_name(entry.variable_name, None)
             if entry.role == roles.WEIGHT:
-                source.tree.add_path(entry.variable_name.split("/"), entry.name)
+                source.tree.add_path(
+                    export_scopes.completed(entry.variable_name, scopes.get(node, [])), entry.name
+                )
     for path, node in source.tree.descend():
         if node.entry:
             source.entries[node.entry].label = path

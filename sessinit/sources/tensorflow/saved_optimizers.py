@@ -36,7 +36,7 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
     weights = [entry for entry in source.entries.values() if entry.role == roles.WEIGHT]
     by_name = OwnersByName((entry.variable_name, entry.shape, entry.name) for entry in weights)
     for optimizer in optimizers:
-        optimizer.children.pop("_variables", None)
+        everything = optimizer.children.pop("_variables", Saved()).children.values()
         listed = optimizer.children.pop("_trainable_variables", Saved()).children
         for label, child in list(optimizer.children.items()):
             if not child.children or not all(key.isdigit() for key in child.children):
@@ -51,7 +51,10 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
                     )
                     optimizer.slots.append(SavedSlot(label, node.entry, owners))
             del optimizer.children[label]
-        _note_orphans(source, optimizer, [node.entry for node in listed.values() if node.entry])
+        optimizer.listed = [node.entry for node in listed.values() if node.entry]
+        known = {slot.entry for slot in optimizer.slots} | {node.entry for _, node in optimizer.descend()}
+        optimizer.loose_slots = [node.entry for node in everything if node.entry not in known]
+        _note_orphans(source, optimizer)
     for optimizer, path in optimizers.items():
         for slot in optimizer.slots:
             entry = source.entries[slot.entry]
@@ -63,12 +66,12 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
                     source.averages[slot.owners[0]] = slot.entry
 
 
-def _note_orphans(source: Source, optimizer: Saved, listed: list[str]) -> None:
+def _note_orphans(source: Source, optimizer: Saved) -> None:
     # Keras 3 names a slot "<optimizer>/<the variable's path with underscores>_<slot>".
     slot_names = {
         slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners
     }
-    for name in listed:
+    for name in optimizer.listed:
         entry = source.entries[name]
         if entry.role != roles.OPTIMIZER:
             continue

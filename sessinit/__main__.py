@@ -1,0 +1,5 @@
+import sys
+
+from sessinit.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,97 @@
+"""Loads seeded random cases with tensorpack and with sessinit, and requires the same result."""
+
+import sys
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import sessinit
+
+tf.disable_eager_execution()
+assert "tensorpack" not in sys.modules
+made_before_tensorpack = sessinit.SmartInit({"w": 1.0})
+
+from tensorpack.tfutils import sessinit as theirs  # noqa: E402
+from tensorpack.tfutils import varmanip  # noqa: E402
+
+folder = sys.argv[1]
+rng = np.random.default_rng(0)
+NAMES = ["conv0/W", "conv0/b", "bn/mean/EMA", "fc/W", "fc/W/Adam", "tower/fc/b", "x"]
+
+
+def outcome(make_init, start, resource):
+    with tf.Graph().as_default(), tf.Session() as session:
+        variables = {
+            name: tf.Variable(value, name=name, use_resource=resource) for name, value in start.items()
+        }
+        session.run(tf.global_variables_initializer())
+        make_init().init(session)
+        return session.run(variables)
+
+
+def one_case(number):
+    shapes = {name: tuple(rng.integers(1, 4, rng.integers(0, 4))) for name in NAMES}
+
+    def sample(scope=""):
+        names = ["conv0/W", "x", *(name for name in NAMES if rng.random() < 0.6)]
+        return {scope + name: rng.normal(size=shapes[name]).astype("f4") for name in names}
+
+    first, second, path = sample(), sample(), f"{folder}/model-{number}"
+    (varmanip, sessinit)[number % 2].save_checkpoint_vars(first, path)
+    (varmanip, sessinit)[number // 2 % 2].save_checkpoint_vars(second, path + ".npz")
+    loose = {f"{name}:0": value[None].astype("f2") for name, value in second.items()}
+    misfit = {**second, "x": np.zeros(99, "f4")}
+    strategies = [
+        ("", lambda m: m.SmartInit(path + ".index")),
+        ("", lambda m: m.SmartInit(path + ".npz")),
+        ("", lambda m: m.SmartInit([path, second])),
+        (
+            "",
+            lambda m: m.ChainInit(
+                [m.DictRestore(second), m.JustCurrentSession(), m.SaverRestoreRelaxed(path)]
+            ),
+        ),
+        ("", lambda m: m.SaverRestore(path, ignore=["x"])),
+        ("", lambda m: m.DictRestore(loose)),
+        ("", lambda m: m.SmartInit(misfit, ignore_mismatch=True)),
+        ("net/", lambda m: m.SaverRestore(path, "net")),
+    ]
+    for scope, make in strategies:
+        start = sample(scope)
+        expected, actual = (
+            outcome(lambda m=m, make=make: make(m), start, number % 3 > 0) for m in (theirs, sessinit)
+        )
+        np.testing.assert_equal(actual, expected)
+        assert not np.array_equal(actual[scope + "conv0/W"], start[scope + "conv0/W"])
+        assert type(make(sessinit)).__name__ == type(make(theirs)).__name__
+    start = sample()
+    expected = outcome(lambda: theirs.SmartInit([path, second]), start, True)
+    for chain, a, b in (
+        (theirs, sessinit, theirs),
+        (sessinit, theirs, sessinit),
+        (sessinit, sessinit, theirs),
+    ):
+        mixed = chain.ChainInit([a.SmartInit(path), b.SmartInit(second)])
+        np.testing.assert_equal(outcome(lambda mixed=mixed: mixed, start, True), expected)
+    np.testing.assert_equal(sessinit.load_chkpt_vars(path), varmanip.load_chkpt_vars(path))
+    adapters = [
+        module.CheckpointReaderAdapter(tf.train.load_checkpoint(path)) for module in (theirs, sessinit)
+    ]
+    answers = [
+        (
+            a.get_variable_to_shape_map(),
+            a.has_tensor("x"),
+            a.has_tensor("x:0"),
+            a.get_real_name("x:0"),
+            a.get_tensor("x:0"),
+        )
+        for a in adapters
+    ]
+    np.testing.assert_equal(*answers)
+
+
+for case in range(8):
+    one_case(case)
+assert sessinit.get_all_checkpoints(folder) == varmanip.get_all_checkpoints(folder)
+assert isinstance(made_before_tensorpack, theirs.SessionInit)
+print("agreed")

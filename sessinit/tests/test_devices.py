@@ -1,0 +1,149 @@
+"""Values go where the variables live. The tests marked gpu skip without one."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sessinit
+from sessinit import SmartInit
+from sessinit.targets import host_buffers
+from sessinit.tests.helpers import assert_same, noise, session_of, v1, values_of
+
+
+def on_gpu(*devices):
+    enough = len(tf.config.list_physical_devices("GPU")) >= len(set(devices))
+    return pytest.param(
+        devices,
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not enough, reason="needs more GPUs")],
+        id=str(devices),
+    )
+
+
+placements = pytest.mark.parametrize(
+    "devices", [("CPU:0", "CPU:1"), ("XLA_CPU:0",), on_gpu("GPU:0"), on_gpu("GPU:0", "GPU:1")]
+)
+DTYPES = ["float32", "float16", "bfloat16", "int32", "int64"]
+
+
+def stored_for(devices, dtypes=DTYPES):
+    return {
+        f"{device}/{dtype}/{len(shape)}".replace(":", "_"): (
+            device,
+            (noise(*shape) * 99).astype(tf.as_dtype(dtype).as_numpy_dtype),
+        )
+        for device in devices
+        for dtype in dtypes
+        for shape in ((), (200, 200))
+    }
+
+
+@placements
+def test_eager(devices):
+    stored, model = stored_for(devices), {}
+    for name, (device, value) in stored.items():
+        with tf.device(f"/device:{device}"):
+            model[name] = tf.Variable(np.zeros_like(value))
+    places = [variable.device for variable in model.values()]
+    tf.config.set_soft_device_placement(False)
+    try:
+        SmartInit({name: value for name, (_, value) in stored.items()}, strict=True).init(model)
+    finally:
+        tf.config.set_soft_device_placement(True)
+    assert_same(values_of(model), [value for _, value in stored.values()])
+    assert [variable.device for variable in model.values()] == places
+    assert all(place.endswith(device) for place, (device, _) in zip(places, stored.values(), strict=True))
+
+
+@placements
+@pytest.mark.parametrize("resource", [True, False])
+def test_session(devices, resource):
+    if not resource and "XLA" in devices[0]:
+        pytest.skip("XLA devices have no reference variables")
+    # A GPU has no kernels for reference variables of the other two.
+    stored = stored_for(
+        devices, DTYPES if resource or "CPU" in devices[0] else ["float32", "float16", "int64"]
+    )
+
+    def build():
+        made = []
+        for name, (device, value) in stored.items():
+            with tf.device(f"/device:{device}"):
+                made.append(v1.Variable(np.zeros_like(value), name=name, use_resource=resource))
+        return made
+
+    with session_of(build, v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=False)) as (
+        session,
+        variables,
+    ):
+        SmartInit({name: value for name, (_, value) in stored.items()}, strict=True).init(session)
+        assert_same(session.run(variables), [value for _, value in stored.values()])
+
+
+@pytest.mark.gpu
+def test_no_second_copy_of_the_model_on_the_gpu(tmp_path):
+    stored = {f"w{i}": noise(1024, 1024) for i in range(128)}
+    sessinit.save_checkpoint_vars(stored, tmp_path / "m")
+    with tf.device("GPU:0"):
+        model = {name: tf.Variable(tf.zeros((1024, 1024))) for name in stored}
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+    SmartInit(tmp_path / "m").init(model)
+    assert tf.config.experimental.get_memory_info("GPU:0")["peak"] - before < 128 << 20
+    assert_same(values_of(model), list(stored.values()))
+
+
+def test_mirrored():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    on_read = {"synchronization": tf.VariableSynchronization.ON_READ, "trainable": False}
+    with strategy.scope():
+        model = {
+            "w": tf.Variable(noise(200, 200)),
+            "mean": tf.Variable(noise(2), aggregation=tf.VariableAggregation.MEAN, **on_read),
+            "sum": tf.Variable([1, 1], aggregation=tf.VariableAggregation.SUM, **on_read),
+        }
+    stored = {"w": noise(200, 200), "mean": noise(2), "sum": np.int32([7, 3])}
+    SmartInit(stored).init(model)
+    assert_same(values_of(model), list(stored.values()))
+    model["w"].values[0].assign_add(tf.ones((200, 200)))
+    assert_same(
+        [model["w"].values[1].numpy(), model["mean"].values[1].numpy()], [stored["w"], stored["mean"]]
+    )
+
+
+def test_mixed_precision_under_a_strategy(keras):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, dtype="mixed_float16", name="fc")])
+    stored = {"fc/kernel": noise(3, 3), "fc/bias": noise(3)}
+    assert not SmartInit(stored).init(model).warnings
+    assert_same(values_of(model), list(stored.values()))
+
+
+class TestHostBuffers:
+    device = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+    def test_the_array_is_the_tensors_memory_and_keeps_it_alive(self):
+        tensor, array = host_buffers.writable_tensor(self.device, (300, 300), "float32")
+        array[:] = expected = noise(300, 300)
+        assert_same([tensor.numpy()], [expected])
+        del tensor
+        tf.fill((300, 300), 1.0)
+        assert_same([array], [expected])
+
+    @pytest.mark.parametrize(
+        "device",
+        ["/job:ps/replica:0/task:0/device:CPU:0", "/job:localhost/replica:0/task:0/device:XLA_CPU:0"],
+    )
+    def test_only_for_local_host_memory(self, device):
+        assert host_buffers.writable_tensor(device, (300, 300), "float32") is None
+
+    @pytest.mark.parametrize("direct", [True, False])
+    def test_snapshots_survive_and_the_first_update_copies_nothing(self, direct, monkeypatch):
+        monkeypatch.setattr(host_buffers, "_views_work", lambda: direct)
+        old, new = noise(300, 300), noise(300, 300)
+        variable = tf.Variable(old)
+        snapshot = variable.read_value()
+        SmartInit({"w": new}).init({"w": variable})
+        address = variable.read_value()._numpy().ctypes.data
+        variable.assign_add(tf.ones((300, 300)))
+        assert_same([snapshot.numpy(), variable.numpy()], [old, new + 1])
+        assert variable.read_value()._numpy().ctypes.data == address or not direct
