@@ -17,7 +17,7 @@ from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c
 
-_HELD = 48 * MIB
+_HELD = 32 * MIB
 
 
 def sound_values(feeds: list[Feed], spool: Spool) -> list[Feed]:
@@ -107,7 +107,7 @@ def restorer_accepts(handover: Handover, plan: Plan, source: Source) -> bool:
 def verify(jobs: list[Job], show: bool | None, may_hold: bool) -> None:
     """Check every checksum. A load small enough to hold is read into its buffers at once, and so only once."""
     sizes = [job.nbytes for job in jobs]
-    hold = may_hold and sum(sizes) <= _HELD + max(sizes, default=0)
+    hold = may_hold and sum(sizes) <= _HELD
 
     def check(job: Job) -> None:
         feed = job.feed

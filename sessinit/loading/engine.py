@@ -1,7 +1,8 @@
 """One load of a chain into a target: match, check, write, report."""
 
 import contextlib
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -273,8 +274,20 @@ class Load:
             optimizers.after_slot_creation(optimizer, self, on_slots, self.__exit__)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Listing makes many small objects that all stay alive, and each full collection walks all of TensorFlow's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def load(chain: Chain, subject: Any, assign: bool) -> Report:
-    with Load(chain, subject) as loading:
+    with _collector_paused(), Load(chain, subject) as loading:
         loading.round(assign, together=assign)
         if assign:
             loading.await_slots()

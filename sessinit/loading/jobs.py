@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.limits import MIB
 from sessinit.core.live import Part
 from sessinit.core.stored import Shape
 from sessinit.core.value import Inputs
@@ -18,7 +17,6 @@ from sessinit.sources.source import Source
 from sessinit.sources.tensors import Tensor, region_shape
 from sessinit.targets.target import Buffer, Writer
 
-_TASK_BYTES = 4 * MIB
 _TILE = 128
 
 
@@ -82,10 +80,11 @@ class Job:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
         self.nbytes = sum(map(math.prod, self.shapes)) * size
 
-    def allocate(self) -> None:
+    def allocate(self, in_place: bool = False) -> None:
         dtype = self.feed.assignment.variable.dtype
         self.buffers = [
-            self.feed.writer.allocate(p, s, dtype) for p, s in zip(self.parts, self.shapes, strict=True)
+            self.feed.writer.allocate(p, s, dtype, in_place)
+            for p, s in zip(self.parts, self.shapes, strict=True)
         ]
 
     def stored_value(self) -> np.ndarray:
@@ -117,15 +116,15 @@ def _copy(destination: np.ndarray, value: np.ndarray) -> None:
         dtypes.copy_into(destination[..., start : start + _TILE], value[..., start : start + _TILE])
 
 
-def in_tasks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    """Small jobs in groups, so that each is worth handing to a thread."""
-    task: list[Job] = []
+def in_groups(jobs: Iterable[Job], most_bytes: int, most_jobs: int) -> Iterator[list[Job]]:
+    """Consecutive jobs within the bounds. A larger job is a group of its own."""
+    group: list[Job] = []
     size = 0
     for job in jobs:
-        if task and size + job.nbytes > _TASK_BYTES:
-            yield task
-            task, size = [], 0
-        task.append(job)
+        if group and (size + job.nbytes > most_bytes or len(group) == most_jobs):
+            yield group
+            group, size = [], 0
+        group.append(job)
         size += job.nbytes
-    if task:
-        yield task
+    if group:
+        yield group

@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from sessinit.core.limits import MIB
-from sessinit.loading.jobs import Job, in_tasks
+from sessinit.loading.jobs import Job, in_groups
 
+_TASK_BYTES, _TASK_JOBS = 4 * MIB, 1000
 _IN_FLIGHT = 24 * MIB
 _PAIR_IN_FLIGHT = 64 * MIB  # two large jobs may run side by side up to this size
 _WORTH_A_THREAD = 64 << 10  # per job; below it, threads only fight over the interpreter
@@ -21,7 +22,7 @@ def run(
 ) -> Generator[list[Job], None, None]:
     """Yield groups of finished jobs. `prepare` runs on the caller's thread, `work` on any. Close it when done.
 
-    Buffers are allocated in `prepare` because malloc reuses a thread's freed memory only for that thread.
+    Buffers are allocated in `prepare` because TensorFlow's scopes belong to the caller's thread.
     """
 
     def run_task(task: list[Job]) -> list[Job]:
@@ -32,7 +33,7 @@ def run(
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "sessinit")
     flying: deque[tuple[Future, int]] = deque()
     try:
-        for task in in_tasks(jobs):
+        for task in in_groups(jobs, _TASK_BYTES, _TASK_JOBS):
             size = sum(job.nbytes for job in task)
             inline = size < _WORTH_A_THREAD * len(task)
             while flying and (inline or not _has_room(flying, size, bounded)):

@@ -1,49 +1,51 @@
 """Moving checked values into their variables, in bounded batches."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 
 from sessinit.core.live import Part
 from sessinit.loading import pipeline, progress
-from sessinit.loading.jobs import Job
+from sessinit.loading.jobs import Job, in_groups
 from sessinit.sources.source import Source
 from sessinit.targets.target import Writer
 
 _RECHECK_BYTES = 32 << 20
+_BATCH_JOBS = 500
 
 
 def write(
     jobs: list[Job], writer: Writer, sources: Iterable[Source], done: list[Part], show: bool | None
 ) -> None:
-    """Each part is added to `done` once it is written."""
+    """Each part is added to `done` once it no longer has its old value."""
 
-    def require_unchanged() -> None:
-        for source in sources:
-            source.require_unchanged()
+    def fill(job: Job) -> None:
+        done.extend(
+            part for part, buffer in zip(job.parts, job.buffers, strict=True) if buffer.tensor is not None
+        )
+        job.fill()
 
-    def flush() -> None:
-        writer.assign([pair for job in ready for pair in zip(job.parts, job.buffers, strict=True)], done)
-        for job in ready:
-            job.buffers = []
-        ready.clear()
+    def filled() -> Generator[Job, None, None]:
+        unchecked = 0
+        with contextlib.closing(pipeline.run(jobs, fill, lambda job: job.allocate(in_place=True))) as tasks:
+            for task in tasks:
+                unchecked += sum(job.nbytes for job in task)
+                if unchecked >= _RECHECK_BYTES or task[-1] is jobs[-1]:
+                    unchecked = 0
+                    for source in sources:
+                        source.require_unchanged()
+                yield from task
 
-    held = all(job.buffers for job in jobs)
-    tasks = ([job] for job in jobs) if held else pipeline.run(jobs, Job.fill, Job.allocate)
-    ready: list[Job] = []
-    gathered = unchecked = 0
-    batch_bytes = max(writer.batch_bytes, 1 << 20)
-    with contextlib.closing(tasks), progress.bar("Loading", sum(job.nbytes for job in jobs), show) as advance:
-        for task in tasks:
-            size = sum(job.nbytes for job in task)
-            ready += task
-            gathered, unchecked = gathered + size, unchecked + size
-            if unchecked >= _RECHECK_BYTES and not held:
-                require_unchanged()
-                unchecked = 0
-            if gathered >= batch_bytes:
-                flush()
-                advance(gathered)
-                gathered = 0
-        if not held:
-            require_unchanged()
-        flush()
+    batches = list(in_groups(jobs, writer.batch_bytes, _BATCH_JOBS))
+    ready = (job for job in jobs) if all(job.buffers for job in jobs) else filled()
+    with (
+        contextlib.closing(ready),
+        writer.expecting([[part for job in batch for part in job.parts] for batch in batches]),
+        progress.bar("Loading", sum(job.nbytes for job in jobs), show) as advance,
+    ):
+        for batch in batches:
+            for _ in batch:
+                next(ready)
+            writer.assign([pair for job in batch for pair in zip(job.parts, job.buffers, strict=True)], done)
+            for job in batch:
+                job.buffers = []
+            advance(sum(job.nbytes for job in batch))

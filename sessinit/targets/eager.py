@@ -1,5 +1,6 @@
 """Writing to variables eagerly, wherever they live."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 
 from sessinit.core import dtypes
@@ -19,17 +21,19 @@ _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another 
 
 
 class EagerWriter:
-    batch_bytes = 0
+    batch_bytes = 4 << 20
 
     def obstacle(self, variable: Variable) -> str:
         return "a variant cannot be assigned from a file" if variable.dtype == dtypes.VARIANT else ""
 
-    def allocate(self, part: Part, shape: Shape, dtype: str) -> Buffer:
-        if math.prod(shape) >= _DIRECT_FROM and (
-            direct := host_buffers.writable_tensor(part.handle.variables[0].device, shape, dtype)
-        ):
-            return Buffer(direct[1], direct[0])
+    def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
+        worthwhile = in_place and math.prod(shape) >= _DIRECT_FROM
+        if worthwhile and (own := host_buffers.memory_of(part.handle.variables[0], shape)):
+            return Buffer(own[1], own[0])
         return Buffer(np.empty(shape, dtypes.to_numpy(dtype)))
+
+    def expecting(self, batches: list[list[Part]]) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
 
     def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
         by_device: dict[str, list[tuple[Part, Buffer]]] = {}
@@ -72,6 +76,6 @@ def _tensor(array: np.ndarray, dtype: Any, device: str) -> Any:
     if dtype.is_quantized:
         array = array.view(dtype.as_numpy_dtype)
     if host_buffers.is_local_host(device):
-        return tf.constant(array, dtype)
+        return convert_to_eager_tensor(array, context.context(), dtype)  # tf.constant, at a third of the cost
     with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
         return tf.constant(array, dtype)

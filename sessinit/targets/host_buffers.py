@@ -1,12 +1,12 @@
-"""Arrays that look into a tensor's own memory, so that a file can be read straight into a variable's next value.
+"""Arrays that look into a variable's own memory, so that a file can be read straight into it.
 
-Memory that TensorFlow did not allocate would only postpone a copy to the first update. All unusual buffer
-handling is here, and wherever it is not known to work, `writable_tensor` returns None and the caller copies.
+Most of a stock loader's time goes into touching fresh memory, and this touches none. All unusual buffer handling
+is here. Wherever it is not known to be safe, `memory_of` returns None and the caller assigns a new tensor.
 """
 
 import ctypes
 import functools
-import math
+import types
 from typing import Any
 
 import numpy as np
@@ -22,29 +22,40 @@ def is_local_host(device: str) -> bool:
     return device.startswith("/job:localhost/") and "/device:CPU:" in device
 
 
-def writable_tensor(device: str, shape: Shape, dtype: str) -> tuple[Any, np.ndarray] | None:
-    """A new, uninitialised tensor, and an array over its memory that keeps it alive."""
-    if dtype not in _DTYPES or not math.prod(shape) or not is_local_host(device) or not _views_work():
+def memory_of(variable: Any, shape: Shape) -> tuple[Any, np.ndarray] | None:
+    """The variable's tensor, and a writable array over it that keeps it alive."""
+    if variable.dtype.name not in _DTYPES or not shape or 0 in shape or not is_local_host(variable.device):
         return None
-    return _allocate(device, shape, dtype)
+    with tf.device(variable.device):
+        if not _works() or not tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
+            return None
+        tensor, array = _unshared(variable)
+    return (tensor, array) if array.shape == shape else None
 
 
-def _allocate(device: str, shape: Shape, dtype: str) -> tuple[Any, np.ndarray]:
-    with tf.device(device):
-        tensor = tf.raw_ops.Empty(shape=shape, dtype=dtype)
-    size = math.prod(shape) * dtypes.itemsize(dtype)
-    # The array that _numpy() gives holds a reference to the buffer, which would force a copy at the first update.
-    memory: Any = (ctypes.c_uint8 * size).from_address(tensor._numpy().ctypes.data)
-    memory.owner = tensor
-    return tensor, np.frombuffer(memory, dtypes.to_numpy(dtype)).reshape(shape)
+def _unshared(variable: Any) -> tuple[Any, np.ndarray]:
+    # Snapshots and other variables may share the buffer. Any sparse access, even of no rows, makes TensorFlow
+    # give the variable a buffer of its own if it has not; the second op ends the sparse mode that this begins.
+    tf.raw_ops.ResourceGather(resource=variable.handle, indices=np.zeros(0, np.int64), dtype=variable.dtype)
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    tensor = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    view = tensor._numpy()
+    memory: Any = (ctypes.c_uint8 * view.nbytes).from_address(
+        view.ctypes.data
+    )  # `view` may be marked read-only
+    memory.owner = view, tensor
+    return tensor, np.frombuffer(memory, dtypes.to_numpy(variable.dtype.name)).reshape(view.shape)
 
 
 @functools.cache
-def _views_work() -> bool:
-    """Whether this TensorFlow's _numpy() shows the tensor's memory rather than a copy."""
+def _works() -> bool:
+    """Whether, in this TensorFlow, a write reaches the variable and spares an earlier snapshot."""
     try:
-        with tf.device("/job:localhost/device:CPU:0"):
-            tensor = tf.raw_ops.Empty(shape=[64], dtype=tf.float32)
-        return bool(np.shares_memory(tensor._numpy(), tensor._numpy()))
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[64], shared_name="sessinit_probe")
+        snapshot = tf.fill([64], 1.0)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=snapshot)
+        _unshared(types.SimpleNamespace(handle=handle, dtype=tf.float32))[1][:] = 2
+        now = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+        return bool((snapshot.numpy() == 1).all() and (now.numpy() == 2).all())
     except (AttributeError, tf.errors.OpError):
         return False

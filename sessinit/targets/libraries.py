@@ -7,13 +7,14 @@ KERAS = ("keras", "tf_keras")
 
 
 @functools.lru_cache(maxsize=4096)
-def _lineage(cls: type) -> frozenset[tuple[str, str]]:
-    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
+def _class_descends(cls: Any, libraries: tuple[str, ...], names: tuple[str, ...]) -> bool:
+    return any(
+        base.__name__ in names and base.__module__.partition(".")[0] in libraries for base in cls.__mro__
+    )
 
 
 def _descends(obj: Any, libraries: tuple[str, ...], *names: str) -> bool:
-    lineage = _lineage(type(obj))
-    return any((library, name) in lineage for library in libraries for name in names)
+    return _class_descends(type(obj), libraries, names)  # type: ignore[arg-type]
 
 
 def is_keras_variable(obj: Any) -> bool:

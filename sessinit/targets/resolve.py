@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import SymbolicTensor
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
@@ -57,8 +58,7 @@ def _wrong_type(obj: Any, where: str) -> SessInitError:
 def _with_writer(target: Target) -> Target:
     copies = [variable.parts[0].handle.variables[0] for variable in target.model.variables if variable.parts]
     if any(
-        getattr(copy, "_in_graph_mode", True) and not hasattr(getattr(copy, "handle", None), "_numpy")
-        for copy in copies
+        isinstance(vars(copy).get("_handle", vars(copy).get("_variable")), SymbolicTensor) for copy in copies
     ):
         default = tf.compat.v1.get_default_session()
         if default is None:

@@ -1,7 +1,10 @@
 """Listing a graph's variables, and writing to them through a session without adding to the graph."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -76,12 +79,13 @@ def _assign_op(variable: Any) -> Any:
 
 
 class SessionWriter:
-    batch_bytes = 32 << 20
+    batch_bytes = 40 << 20
 
     def __init__(self, session: Any) -> None:
         if session._closed:
             raise SessInitError("The session is closed. Load while it is open.")
         self._session = session
+        self._prepared: deque[Future] = deque()
 
     def obstacle(self, variable: Variable) -> str:
         if variable.dtype == dtypes.VARIANT:
@@ -93,7 +97,7 @@ class SessionWriter:
                 return "the graph has no op that assigns to it; give it an initializer"
         return ""
 
-    def allocate(self, part: Part, shape: Shape, dtype: str) -> Buffer:
+    def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         numpy_dtype = dtypes.to_numpy(dtype)
         if numpy_dtype.hasobject:
             return Buffer(np.empty(shape, object))
@@ -103,27 +107,51 @@ class SessionWriter:
         start = -memory.ctypes.data % 64 + max(8, numpy_dtype.itemsize)
         return Buffer(memory[start : start + size].view(numpy_dtype).reshape(shape))
 
-    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
+    @contextlib.contextmanager
+    def expecting(self, batches: list[list[Part]]) -> Iterator[None]:
+        # TensorFlow takes about as long to prepare a run as we take to feed it, so other threads work ahead.
+        pool = ThreadPoolExecutor(2, "sessinit")
+        try:
+            self._prepared = deque(pool.submit(self._prepare, parts) for parts in batches)
+            yield
+        finally:
+            pool.shutdown(cancel_futures=True)
+            self._prepared.clear()
+
+    def _prepare(self, parts: list[Part]) -> list[tuple[Any, list[tuple[int, int]]]]:
+        """Callables, each with the part and the replica that each of its feeds is for."""
         # Variables that were made from one tensor share the input that we feed, so they need separate runs.
-        runs: list[dict[str, tuple[Any, np.ndarray]]] = []
+        runs: list[dict[str, tuple[str, tuple[int, int]]]] = []
         uses: dict[str, int] = {}
-        for part, buffer in batch:
-            for position, copy in enumerate(part.handle.variables):
-                op, value = _assign_op(copy), buffer.array
-                if part.handle.summed and (position or not part.handle.has_first):
-                    value = np.zeros_like(value)
-                if copy.dtype.is_quantized:
-                    value = value.view(copy.dtype.as_numpy_dtype)
+        for index, part in enumerate(parts):
+            for replica, copy in enumerate(part.handle.variables):
+                op = _assign_op(copy)
                 name = op.inputs[1].name
                 uses[name] = turn = uses.get(name, -1) + 1
                 if turn == len(runs):
                     runs.append({})
-                runs[turn][name] = op, value
-        for run in runs:
-            # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
-            options = config_pb2.CallableOptions(feed=run, target=[op.name for op, _ in run.values()])
-            self._session._make_callable_from_options(options)(*(value for _, value in run.values()))
-        done += [part for part, _ in batch]
+                runs[turn][name] = op.name, (index, replica)
+        # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
+        make = self._session._make_callable_from_options
+        return [
+            (
+                make(config_pb2.CallableOptions(feed=run, target=[op for op, _ in run.values()])),
+                [at for _, at in run.values()],
+            )
+            for run in runs
+        ]
+
+    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
+        def value(index: int, replica: int) -> np.ndarray:
+            replicas, array = batch[index][0].handle, batch[index][1].array
+            if replicas.summed and (replica or not replicas.has_first):
+                return np.zeros_like(array)
+            dtype = replicas.variables[replica].dtype
+            return array.view(dtype.as_numpy_dtype) if dtype.is_quantized else array
+
+        for run, feeds in self._prepared.popleft().result():
+            run(*(value(*feed) for feed in feeds))
+            done += [batch[index][0] for index, _ in feeds]
 
     def read(self, variable: Variable) -> np.ndarray:
         try:

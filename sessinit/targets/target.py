@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ class Buffer:
     """Memory for one part's new value. Any thread may fill `array`."""
 
     array: np.ndarray
-    tensor: Any = None  # owns the memory, if TensorFlow allocated it
+    tensor: Any = None  # set when `array` is the variable's own memory
 
 
 class Writer(Protocol):
@@ -28,7 +29,11 @@ class Writer(Protocol):
     def obstacle(self, variable: Variable) -> str:
         """Why the variable cannot be assigned, if it cannot."""
 
-    def allocate(self, part: Part, shape: Shape, dtype: str) -> Buffer: ...
+    def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
+        """`in_place`: every check has passed, so the buffer may be the variable's own memory."""
+
+    def expecting(self, batches: list[list[Part]]) -> AbstractContextManager:
+        """A block in which assign() is called for exactly these batches, in order."""
 
     def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
         """Write the batch, adding each part to `done` as soon as it is written."""

@@ -1,10 +1,12 @@
 """From any kind of TensorFlow or Keras variable to the plain ones that hold its memory."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError
@@ -33,7 +35,7 @@ def _is_sharded(obj: Any) -> bool:
 
 def unwrap(variable: Any) -> Any:
     """The variable inside Keras's and tf.distribute's wrappers. None if Keras has yet to create it."""
-    while True:
+    while type(variable) is not ResourceVariable:
         if libraries.is_keras_variable(variable):
             variable = variable._value
             if variable is not None and not is_variable(variable):
@@ -45,7 +47,8 @@ def unwrap(variable: Any) -> Any:
         elif libraries.is_tensorflow(variable, "AggregatingVariable", "CachingVariable"):
             variable = variable._v
         else:
-            return variable
+            break
+    return variable
 
 
 def own_name(variable: Any) -> str:
@@ -86,14 +89,24 @@ def region_of(shard: Any) -> Region:
 
 def describe(variable: Any) -> Variable:
     inner = unwrap(variable)
-    if _is_sharded(inner):
+    if type(inner) is ResourceVariable:
+        parts = [Part(None, Replicas([inner]))]
+    elif libraries.is_tensorflow(inner, "ShardedVariableMixin"):
+        stops = list(itertools.accumulate(shard.shape[0] for shard in inner.variables))
+        columns = [slice(0, size) for size in inner.shape[1:]]
+        parts = [
+            Part((slice(stop - shard.shape[0], stop), *columns), replicas_of(shard))
+            for shard, stop in zip(inner.variables, stops, strict=True)
+        ]
+    elif _is_sharded(inner):
         parts = [Part(region_of(shard), replicas_of(shard)) for shard in _shards(inner)]
     else:
         parts = [Part(None, replicas_of(inner))]
     name = own_name(variable)
-    if _is_sharded(variable):
+    if parts[0].region:
         name = name.removesuffix("/part_0")
-    shape = None if inner.shape.rank is None else tuple(inner.shape.as_list())
+    shape = inner.shape
+    shape = None if shape.rank is None else tuple(shape.as_list())
     return Variable(name, shape, inner.dtype.base_dtype.name, parts, id(inner), leaf=name.rpartition("/")[2])
 
 

@@ -119,31 +119,33 @@ def test_mixed_precision_under_a_strategy(keras):
 
 
 class TestHostBuffers:
-    device = "/job:localhost/replica:0/task:0/device:CPU:0"
-
-    def test_the_array_is_the_tensors_memory_and_keeps_it_alive(self):
-        tensor, array = host_buffers.writable_tensor(self.device, (300, 300), "float32")
+    def test_the_array_is_the_variables_memory_and_keeps_it_alive(self):
+        variable = tf.Variable(noise(300, 300))
+        _, array = host_buffers.memory_of(variable, (300, 300))
         array[:] = expected = noise(300, 300)
-        assert_same([tensor.numpy()], [expected])
-        del tensor
+        assert_same([variable.numpy()], [expected])
+        del variable, _
         tf.fill((300, 300), 1.0)
         assert_same([array], [expected])
 
-    @pytest.mark.parametrize(
-        "device",
-        ["/job:ps/replica:0/task:0/device:CPU:0", "/job:localhost/replica:0/task:0/device:XLA_CPU:0"],
-    )
-    def test_only_for_local_host_memory(self, device):
-        assert host_buffers.writable_tensor(device, (300, 300), "float32") is None
+    def test_only_for_local_host_memory_of_the_right_size(self):
+        with tf.device("/device:XLA_CPU:0"):
+            assert host_buffers.memory_of(tf.Variable(noise(3)), (3,)) is None
+        assert host_buffers.memory_of(tf.Variable(noise(3), shape=[None]), (4,)) is None
 
     @pytest.mark.parametrize("direct", [True, False])
-    def test_snapshots_survive_and_the_first_update_copies_nothing(self, direct, monkeypatch):
-        monkeypatch.setattr(host_buffers, "_views_work", lambda: direct)
-        old, new = noise(300, 300), noise(300, 300)
-        variable = tf.Variable(old)
-        snapshot = variable.read_value()
-        SmartInit({"w": new}).init({"w": variable})
-        address = variable.read_value()._numpy().ctypes.data
-        variable.assign_add(tf.ones((300, 300)))
-        assert_same([snapshot.numpy(), variable.numpy()], [old, new + 1])
-        assert variable.read_value()._numpy().ctypes.data == address or not direct
+    def test_whatever_shared_the_old_buffer_is_spared(self, direct, monkeypatch):
+        if not direct:
+            monkeypatch.setattr(host_buffers, "_works", lambda: False)
+        old = noise(2200, 2200)
+        start = tf.constant(old)
+        model = {name: tf.Variable(start) for name in ("twin", "snapshot", "sparse", "left")}
+        model["snapshot"].assign_add(tf.zeros_like(start))
+        snapshot = model["snapshot"].read_value()
+        model["sparse"].sparse_read([0])
+        stored = {name: noise(2200, 2200) for name in list(model)[:3]}
+        SmartInit(stored).init(model)
+        assert_same([*values_of(model), start.numpy(), snapshot.numpy()], [*stored.values(), old, old, old])
+        address = model["twin"].read_value()._numpy().ctypes.data
+        model["twin"].assign_add(start)
+        assert model["twin"].read_value()._numpy().ctypes.data == address or not direct

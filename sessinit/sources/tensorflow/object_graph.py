@@ -24,7 +24,7 @@ def describe(source: Source) -> None:
     source.tree, source.structure = root, OBJECT_GRAPH
     source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in nodes)
     optimizers = saved_optimizers.find(source, root)
-    metrics = {node for node in nodes if _is_metric(node)}
+    metrics = {node for node in nodes if node.children and _is_metric(node)}
     for node in nodes:
         _gather_layers(node)
     if "_all_variables" in root.children and "variables" in root.children and not root.members:
@@ -60,7 +60,7 @@ def _parse(source: Source) -> list[Saved]:
             else:
                 node.state = by_object.get(key.rpartition(_ATTRIBUTES)[0], {})
     for node, message in zip(nodes, messages, strict=True):
-        for slot in wire.children(message, 3):
+        for slot in wire.children(message, 3) if 3 in message else ():
             owner_node, slot_node = nodes[wire.number(slot, 1)], nodes[wire.number(slot, 3)]
             if slot_node.entry:
                 node.slots.append(SavedSlot(wire.text(slot, 2), slot_node.entry, (owner_node.entry,)))
@@ -132,6 +132,8 @@ def _label(source: Source, root: Saved, optimizers: set[Saved], metrics: set[Sav
         (optimizers, roles.STATE),
         (set(), roles.OPTIMIZER),
     ):
+        if done and not optimizers and not metrics:
+            break
         for path, node in root.descend(lambda child: child not in barred):  # noqa: B023
             if node in done:
                 continue

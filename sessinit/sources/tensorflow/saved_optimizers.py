@@ -15,9 +15,9 @@ _OPTIMIZER_LABEL = re.compile(r"(.*_)?opt(im(izer)?)?(_.*)?")
 def find(source: Source, root: Saved) -> dict[Saved, str]:
     """Each optimizer, with its path."""
     found = {}
-    for path, node in root.descend():
+    for path, node in root.descend(lambda child: bool(child.children or child.slots)):
         labels = node.children.keys()
-        if node is root or not (labels or node.slots):
+        if node is root:
             continue
         sonnet = labels <= _SONNET_PARTS and (
             _OPTIMIZER_LABEL.fullmatch(path.rpartition("/")[2])

@@ -37,17 +37,15 @@ def parse(data: Bytes) -> Message:
         tag, position = (tag, position + 1) if tag < 0x80 else varint(data, position)
         wire_type = tag & 7
         value: Any
-        if wire_type == 0:
-            value, position = varint(data, position)
+        if wire_type in (0, 2):
+            value = data[position]
+            value, position = (value, position + 1) if value < 0x80 else varint(data, position)
+        elif wire_type in (1, 5):
+            value = 8 if wire_type == 1 else 4
         else:
-            if wire_type == 2:
-                size, position = varint(data, position)
-            elif wire_type in (1, 5):
-                size = 8 if wire_type == 1 else 4
-            else:
-                raise ValueError("unknown field type")
-            value = data[position : position + size]
-            position += size
+            raise ValueError("unknown field type")
+        if wire_type:
+            value, position = data[position : position + value], position + value
         message.setdefault(tag >> 3, []).append(value)
     if position != end:
         raise ValueError("a field runs past the end")
@@ -55,7 +53,8 @@ def parse(data: Bytes) -> Message:
 
 
 def number(message: Message, field: int) -> int:
-    return signed(message[field][-1]) if field in message else 0
+    value = message[field][-1] if field in message else 0
+    return value if value < 1 << 63 else signed(value)
 
 
 def blob(message: Message, field: int) -> Bytes:
