@@ -55,11 +55,7 @@ def floor(work: Workload, folder: str) -> dict[str, float]:
     set_cache([path], work.cold)
     with open(path, "rb") as file, ThreadPoolExecutor(2) as pool, measured() as result:
         step = 4 << 20
-        list(
-            pool.map(
-                lambda at: os.preadv(file.fileno(), [memory[at : at + step]], at), range(0, len(memory), step)
-            )
-        )
+        list(pool.map(lambda at: os.preadv(file.fileno(), [memory[at : at + step]], at), range(0, len(memory), step)))
     return result
 
 
@@ -82,8 +78,4 @@ if __name__ == "__main__":
     work = WORKLOADS[name]
     if side == "write":
         work.write(work, os.path.join(folder, work.file))
-    print(
-        json.dumps(
-            {} if side == "write" else floor(work, folder) if side == "floor" else load(work, side, folder)
-        )
-    )
+    print(json.dumps({} if side == "write" else floor(work, folder) if side == "floor" else load(work, side, folder)))

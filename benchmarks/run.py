@@ -42,9 +42,7 @@ def chart(rows: dict[str, dict], path: str) -> None:
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(1, 2, figsize=(10, 5), sharey=True, layout="constrained")
-    for panel, key, label in zip(
-        axes, ("seconds", "extra_mib"), ("seconds", "extra peak memory, MiB"), strict=True
-    ):
+    for panel, key, label in zip(axes, ("seconds", "extra_mib"), ("seconds", "extra peak memory, MiB"), strict=True):
         for side, shift, colour, legend in (
             ("ours", -0.2, "#1565c0", "sessinit"),
             ("peer", 0.2, "#b0b0b0", "the usual tool"),

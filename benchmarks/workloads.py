@@ -29,12 +29,8 @@ class Eager:
     def prepare(self) -> None:
         import tensorflow as tf
 
-        self._ones = {
-            shape: tf.ones(shape) for shape in {tuple(variable.shape) for variable in self.variables}
-        }
-        self._plain = [
-            variable if isinstance(variable, tf.Variable) else variable.value for variable in self.variables
-        ]
+        self._ones = {shape: tf.ones(shape) for shape in {tuple(variable.shape) for variable in self.variables}}
+        self._plain = [variable if isinstance(variable, tf.Variable) else variable.value for variable in self.variables]
         self._updates = [(variable.handle, self._ones[tuple(variable.shape)]) for variable in self._plain]
 
     def first_update(self) -> float:
@@ -230,18 +226,14 @@ WORKLOADS = {
         safe_open_and_assign,
     ),
     "keras": _keras("1 GiB `.weights.h5`, Keras 3", aim=2, file="m.weights.h5", shapes=LARGE, model=Denses),
-    "session": _session(
-        "1 GiB checkpoint, session", aim=1.5, file="named", shapes=LARGE, write=write_named_checkpoint
-    ),
+    "session": _session("1 GiB checkpoint, session", aim=1.5, file="named", shapes=LARGE, write=write_named_checkpoint),
     "npz": _session("1 GiB npz, session", aim=3, file="m.npz", shapes=LARGE, write=write_npz),
     "small": _object("5,000 x 4 KiB object checkpoint", aim=3, file="small", shapes=[(32, 32)] * 5000),
     "small-session": _session(
         "2,000 x 4 KiB, session", aim=1, file="few", shapes=[(32, 32)] * 2000, write=write_named_checkpoint
     ),
     "one": _object("one 1 GiB tensor", aim=1, file="one", shapes=[(16384, 16384)]),
-    "resnet50": _keras(
-        "ResNet50 `.weights.h5`, Keras 3", aim=1, file="resnet.weights.h5", shapes=[], model=ResNet50
-    ),
+    "resnet50": _keras("ResNet50 `.weights.h5`, Keras 3", aim=1, file="resnet.weights.h5", shapes=[], model=ResNet50),
     "torch": Workload(
         "1 GiB `.pt`, transposed into Keras 3",
         "`torch.load(mmap=True)`, `assign`",

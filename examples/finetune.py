@@ -43,9 +43,7 @@ def pretrained(sensor):
 
 def combined():
     inputs = [keras.Input((64,)), keras.Input((64,))]
-    features = keras.layers.Concatenate()(
-        [encoder(sensor)(x) for sensor, x in zip(PATTERNS, inputs, strict=True)]
-    )
+    features = keras.layers.Concatenate()([encoder(sensor)(x) for sensor, x in zip(PATTERNS, inputs, strict=True)])
     return keras.Model(inputs, keras.layers.Dense(4, name="head")(features))
 
 
@@ -62,9 +60,7 @@ with tempfile.TemporaryDirectory() as folder:
     save_checkpoint_vars(arrays, f"{folder}/image.npz")
 
     model = combined()
-    init = SmartInit(
-        [SmartInit(f"{folder}/sound", prefix="sound"), SmartInit(f"{folder}/image.npz", prefix="image")]
-    )
+    init = SmartInit([SmartInit(f"{folder}/sound", prefix="sound"), SmartInit(f"{folder}/image.npz", prefix="image")])
     init.init(model).show()
 
 few, held_out = new_task(32), new_task(2000)

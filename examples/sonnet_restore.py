@@ -26,15 +26,11 @@ labels = tf.cast(tf.reduce_mean(images, (1, 2, 3)) > 0, tf.int32)
 
 with tempfile.TemporaryDirectory() as folder:
     model, optimizer = ConvNet(), snt.optimizers.Adam(0.01)
-    state = tf.train.Checkpoint(
-        model=model, optimizer=optimizer, epoch=tf.Variable(0), global_step=tf.Variable(0)
-    )
+    state = tf.train.Checkpoint(model=model, optimizer=optimizer, epoch=tf.Variable(0), global_step=tf.Variable(0))
     for _ in range(3):
         for batch in (slice(16), slice(16, 32)):
             with tf.GradientTape() as tape:
-                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(
-                    labels[batch], model(images[batch], True)
-                )
+                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels[batch], model(images[batch], True))
             optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
             state.global_step.assign_add(1)
         state.epoch.assign_add(1)

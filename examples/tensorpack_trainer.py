@@ -41,9 +41,7 @@ with tempfile.TemporaryDirectory() as folder:
     with tf.Graph().as_default():
         tp.launch_train_with_config(config, tp.SimpleTrainer())
     predict = tp.OfflinePredictor(
-        tp.PredictConfig(
-            model=Model(), session_init=SmartInit(f"{folder}/run"), input_names=["x"], output_names=["y"]
-        )
+        tp.PredictConfig(model=Model(), session_init=SmartInit(f"{folder}/run"), input_names=["x"], output_names=["y"])
     )
 
 np.testing.assert_allclose(predict(x)[0], x @ (kernel - 0.1 * x.T) + bias - 0.1, rtol=1e-5)

@@ -54,9 +54,7 @@ class MiniLM(keras.Model):
 def pretrained():
     model = MiniLM()
     model(np.ones((1, 2), "int32"))
-    SmartInit(f"hf://{NAME}", rename=RENAME, ignore=["pooler.*", "position_ids"], strict=True).init(
-        model
-    ).show()
+    SmartInit(f"hf://{NAME}", rename=RENAME, ignore=["pooler.*", "position_ids"], strict=True).init(model).show()
     return model
 
 

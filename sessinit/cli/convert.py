@@ -27,22 +27,17 @@ def run(arguments: argparse.Namespace) -> Result:
     ignore = Patterns(arguments.ignore)
     with locate(arguments.input).open() as source:
         tensors = {
-            name: _cast(source, e, arguments.dtype)
-            for name, e in select(source, arguments, True, ignore).items()
+            name: _cast(source, e, arguments.dtype) for name, e in select(source, arguments, True, ignore).items()
         }
         if not tensors:
             raise file_error(source.path, "nothing is left to write", "Check --ignore and --weights-only.")
         writers.write(output, tensors, source.from_torch)
     size = sum(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype) for tensor in tensors.values())
-    result = Result(
-        {"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size}
-    )
+    result = Result({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
     result.say(f"Wrote {counted(len(tensors), 'entry')} ({size_text(size)}) to {output} as {format}", GREEN)
     warnings = source.warnings + idle_warnings(ignore)
     if source.from_torch and format != "safetensors":
-        warnings.append(
-            f'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".'
-        )
+        warnings.append(f'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".')
     if source.tree:
         warnings.append("The model's structure is not written, so the new file is matched by name alone.")
     result.say_remarks(source.notes, warnings)
@@ -55,10 +50,7 @@ def _cast(source: Source, entry: Entry, dtype: str | None) -> Tensor:
     def get() -> np.ndarray:
         value = source.read(entry.name)
         source.require_unchanged()
-        if (
-            not dtypes.widens(entry.dtype, wanted)
-            and (misfit := dtypes.first_misfit(value, wanted)) is not None
-        ):
+        if not dtypes.widens(entry.dtype, wanted) and (misfit := dtypes.first_misfit(value, wanted)) is not None:
             raise file_error(
                 source.path, f"'{entry.label}' holds {misfit}, which {wanted} cannot", "Use a wider --dtype."
             )

@@ -16,7 +16,9 @@ from sessinit.sources.locate import locate
 
 def run(arguments: argparse.Namespace) -> Result:
     ignore = Patterns(arguments.ignore)
-    shapes, types, values = [], [], []
+    shapes: list[dict[str, Any]] = []
+    types: list[dict[str, Any]] = []
+    values: list[dict[str, Any]] = []
     with locate(arguments.a).open() as first, locate(arguments.b).open() as second:
         a, b = select(first, arguments, True, ignore), select(second, arguments, False, ignore)
         common = sorted(a.keys() & b.keys(), key=natural_key)
@@ -31,9 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
     only_a, only_b = (sorted(names, key=natural_key) for names in (a.keys() - b.keys(), b.keys() - a.keys()))
     equal = len(common) - len({item["name"] for item in (*shapes, *types, *values)})
     found = {"only_in_a": only_a, "only_in_b": only_b, "shapes": shapes, "dtypes": types, "values": values}
-    result = Result(
-        {"a": first.path, "b": second.path, **found, "equal": equal}, status=FINDING * any(found.values())
-    )
+    result = Result({"a": first.path, "b": second.path, **found, "equal": equal}, status=FINDING * any(found.values()))
     for title, rows in (
         (f"Only in {first.path}", [[name] for name in only_a]),
         (f"Only in {second.path}", [[name] for name in only_b]),

@@ -19,8 +19,7 @@ def run(arguments: argparse.Namespace) -> Result:
             patterns = Patterns([pattern])
             entries = [e for e in entries if patterns.matching([e.label, e.name]) or pattern in e.label]
         rows: list[dict[str, Any]] = [
-            {"name": e.label, "key": e.name, "shape": list(e.shape), "dtype": e.dtype, "role": e.role}
-            for e in entries
+            {"name": e.label, "key": e.name, "shape": list(e.shape), "dtype": e.dtype, "role": e.role} for e in entries
         ]
         for row in rows if arguments.stats else ():
             row.update(statistics(source.read(row["key"])))

@@ -41,9 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=module.run)
         return sub
 
-    sub = command(
-        "ls", ls, "list names, shapes, dtypes and roles", "train_log", "model.safetensors '*attn*' --stats"
-    )
+    sub = command("ls", ls, "list names, shapes, dtypes and roles", "train_log", "model.safetensors '*attn*' --stats")
     sub.add_argument("path", metavar="PATH")
     sub.add_argument("pattern", metavar="PATTERN", nargs="?", help="a glob, or part of a name")
     sub.add_argument("--tree", action="store_true", help="group the names by scope")

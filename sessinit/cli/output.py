@@ -25,18 +25,13 @@ class Result:
 
     def say_remarks(self, notes: Sequence[str], warnings: Sequence[str]) -> None:
         self.data.update(notes=list(notes), warnings=list(warnings))
-        self.lines += [(f"Warning: {text}", YELLOW) for text in warnings] + [
-            (f"Note: {text}", "") for text in notes
-        ]
+        self.lines += [(f"Warning: {text}", YELLOW) for text in warnings] + [(f"Note: {text}", "") for text in notes]
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(90, max(map(len, column))) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
 
 
 def size_text(count: float) -> str:
@@ -52,9 +47,7 @@ def number_chunks(value: np.ndarray) -> Iterator[np.ndarray]:
     flat = value.reshape(-1)
     for start in range(0, flat.size, 1 << 20):
         with np.errstate(invalid="ignore"):
-            yield flat[start : start + (1 << 20)].astype(
-                np.complex128 if value.dtype.kind == "c" else np.float64
-            )
+            yield flat[start : start + (1 << 20)].astype(np.complex128 if value.dtype.kind == "c" else np.float64)
 
 
 def statistics(value: np.ndarray) -> dict[str, Any]:

@@ -19,11 +19,7 @@ def run(arguments: argparse.Namespace) -> Result:
             for name, entry in source.entries.items():
                 try:
                     source.tensors[name].check()
-                    stats = (
-                        statistics(source.read(name))
-                        if dtypes.kind(entry.dtype) in ("float", "complex")
-                        else {}
-                    )
+                    stats = statistics(source.read(name)) if dtypes.kind(entry.dtype) in ("float", "complex") else {}
                     counts = [
                         f"{stats[key]:,} {word}"
                         for key, word in (("nan", "NaN"), ("inf", "infinite"))

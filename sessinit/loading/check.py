@@ -78,9 +78,7 @@ def _has_value(feed: Feed, spool: Spool) -> bool:
         dtype = str(dtypes.from_numpy(value.dtype))
         feed.tensor = spool.keep(value, dtype)
     except Exception as error:
-        plan.fault(
-            variable, str(error) if isinstance(error, SessInitError) else f"its transform raised {error!r}."
-        )
+        plan.fault(variable, str(error) if isinstance(error, SessInitError) else f"its transform raised {error!r}.")
         return False
     return fit_assignment(plan, assignment, value.shape, dtype)
 
@@ -122,9 +120,7 @@ def verify(jobs: list[Job], show: bool | None, may_hold: bool) -> None:
             if str(error) not in feed.plan.faults[-8:]:
                 feed.plan.faults.append(str(error))
 
-    streams = hold or all(
-        job.feed.source.tensors[job.feed.assignment.value.entries[0]].streams for job in jobs
-    )
+    streams = hold or all(job.feed.source.tensors[job.feed.assignment.value.entries[0]].streams for job in jobs)
     tasks = pipeline.run(jobs, check, Job.allocate if hold else None, bounded=not streams)
     with contextlib.closing(tasks), progress.bar("Checking", sum(sizes), show) as advance:
         for task in tasks:

@@ -71,9 +71,7 @@ class _Restorer:
             raise
         model = self.load.target.model
         unsettled = (
-            {id(v) for _, node in model.root.descend() if node.unbuilt for v in node.own}
-            if model.root
-            else set()
+            {id(v) for _, node in model.root.descend() if node.unbuilt for v in node.own} if model.root else set()
         )
         for variable in model.variables:
             copies = [copy for part in variable.parts for copy in part.handle.variables]
@@ -95,9 +93,7 @@ class _Restorer:
             variable.name
             for variable in load.target.model.variables
             if variable.identity in load.settled
-            and any(
-                id(copy) in self.used_unloaded for part in variable.parts for copy in part.handle.variables
-            )
+            and any(id(copy) in self.used_unloaded for part in variable.parts for copy in part.handle.variables)
         ]
         if late:
             load.report.warnings.append(

@@ -111,9 +111,7 @@ class Load:
                 stretches[-1].then = link
                 stretches.append(_Stretch())
             elif position in self.sources:
-                plan = self.plans[position] = match(
-                    self.sources[position], self.target.model, link.options, not final
-                )
+                plan = self.plans[position] = match(self.sources[position], self.target.model, link.options, not final)
                 overridden += self._add_plan(position, plan, stretches[-1], wins, spool, wanted)
         self._keep_earlier_rounds(wins, final)
         for stretch in stretches:
@@ -141,9 +139,7 @@ class Load:
         """Let the plan's values take the place of earlier ones, which are returned."""
         source = self.sources[link]
 
-        def win(
-            variable: Variable, entries: tuple[str, ...], steps: tuple[str, ...], warning: str = ""
-        ) -> None:
+        def win(variable: Variable, entries: tuple[str, ...], steps: tuple[str, ...], warning: str = "") -> None:
             label = " + ".join([source.entries[entry].label for entry in entries])
             wins[variable.identity] = Win(variable, link, entries, Loaded(source.path, label, steps), warning)
 
@@ -170,9 +166,7 @@ class Load:
         for handover in plan.handovers:
             entries = tuple(handover.entries.values())
             if (id(source), entries[0]) not in self._handed:
-                if not all(map(wanted, handover.variables)) or not check.restorer_accepts(
-                    handover, plan, source
-                ):
+                if not all(map(wanted, handover.variables)) or not check.restorer_accepts(handover, plan, source):
                     continue
                 stretch.handovers.append((handover, source))
                 replaced += [stretch.feeds.pop(v) for v in handover.variables if v in stretch.feeds]
@@ -183,9 +177,7 @@ class Load:
 
     def _keep_earlier_rounds(self, wins: dict[int, Win], final: bool) -> None:
         """A match on half a model is a guess. Hold it against the match on what is there now."""
-        present = (
-            {variable.identity: variable for variable in self.target.model.variables} if self.settled else {}
-        )
+        present = {variable.identity: variable for variable in self.target.model.variables} if self.settled else {}
         wrong = []
         for identity, earlier in self.settled.items():
             now = wins.get(identity)
@@ -223,12 +215,8 @@ class Load:
             except BaseException as error:
                 raise self._stopped(error, done) from error
             for node, obj in self.target.objects.items():
-                if node.is_optimizer and any(
-                    child.variable in stretch.feeds for child in node.children.values()
-                ):
-                    optimizers.unhook(
-                        obj, unless=self
-                    )  # an earlier load's slots must not arrive over this one
+                if node.is_optimizer and any(child.variable in stretch.feeds for child in node.children.values()):
+                    optimizers.unhook(obj, unless=self)  # an earlier load's slots must not arrive over this one
             if stretch.then:
                 stretch.then.run(self.subject)
 

@@ -83,8 +83,7 @@ class Job:
     def allocate(self, in_place: bool = False) -> None:
         dtype = self.feed.assignment.variable.dtype
         self.buffers = [
-            self.feed.writer.allocate(p, s, dtype, in_place)
-            for p, s in zip(self.parts, self.shapes, strict=True)
+            self.feed.writer.allocate(p, s, dtype, in_place) for p, s in zip(self.parts, self.shapes, strict=True)
         ]
 
     def stored_value(self) -> np.ndarray:

@@ -37,9 +37,7 @@ def _names(names: list[str]) -> str:
     return ", ".join(name for name, _ in fold(names, 12))
 
 
-def summarise(
-    chain: Chain, plans: dict[int, Plan], wins: dict[int, Win], target: Target, final: bool
-) -> Report:
+def summarise(chain: Chain, plans: dict[int, Plan], wins: dict[int, Win], target: Target, final: bool) -> Report:
     """`final`: the model is complete, so what is still missing is known."""
     report = Report(faults=list(chain.faults), warnings=list(chain.warnings), notes=list(chain.notes))
     missing = _sort_variables(report, plans, wins, target, final)
@@ -72,9 +70,7 @@ def summarise(
         )
     for plan in plans.values():
         origin = f" (for {plan.listing.path})" if len(plans) > 1 else ""
-        report.hints += [
-            Hint(hint + origin, hint.options) for hint in hints.suggest(plan, target.model, missing)
-        ]
+        report.hints += [Hint(hint + origin, hint.options) for hint in hints.suggest(plan, target.model, missing)]
     return report
 
 
@@ -83,9 +79,7 @@ def _sort_variables(
 ) -> list[Variable]:
     """Enter each variable as loaded, skipped or missing, and return the missing weights."""
     misfits = {variable: cause for plan in plans.values() for variable, cause in plan.misfits.items()}
-    reasons = {
-        variable: cause for plan in plans.values() for variable, cause in plan.left_alone.items()
-    } | misfits
+    reasons = {variable: cause for plan in plans.values() for variable, cause in plan.left_alone.items()} | misfits
     causes = {variable: cause for plan in plans.values() for variable, cause in plan.pairing.causes.items()}
     refused = {variable for plan in plans.values() for variable in plan.refused}
     missing, stale = [], []
@@ -125,15 +119,11 @@ def _sort_variables(
 def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     listing = plan.listing
     report.sources.append(SourceUse(listing.path, listing.format, plan.pairing.scheme, count))
-    report.faults += [
-        fault if fault.startswith(origin) else origin + fault for fault in dict.fromkeys(plan.faults)
-    ]
+    report.faults += [fault if fault.startswith(origin) else origin + fault for fault in dict.fromkeys(plan.faults)]
     report.warnings += listing.warnings + [origin + warning for warning in dict.fromkeys(plan.warnings)]
     report.notes += listing.notes + [origin + note for note in plan.pairing.notes]
     if waiting := sum(map(len, plan.waiting.values())):
-        report.notes.append(
-            f"{origin}{counted(waiting, 'value')} will be set when the optimizer creates its slots."
-        )
+        report.notes.append(f"{origin}{counted(waiting, 'value')} will be set when the optimizer creates its slots.")
     for name in [*plan.unused, *plan.ignored_entries]:
         entry = listing.entries[name]
         if name not in plan.ignored_entries:
@@ -154,6 +144,4 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
         if option == "ignore":
             report.warnings.append(f"{message}. A pattern matches whole names, as in 'head/*'.")
         elif not any(plan.faults for plan in given):
-            report.faults.append(
-                f"{message} that is loaded. Mend or remove it; a pattern matches whole names."
-            )
+            report.faults.append(f"{message} that is loaded. Mend or remove it; a pattern matches whole names.")

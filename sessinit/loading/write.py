@@ -13,15 +13,11 @@ _RECHECK_BYTES = 32 << 20
 _BATCH_JOBS = 500
 
 
-def write(
-    jobs: list[Job], writer: Writer, sources: Iterable[Source], done: list[Part], show: bool | None
-) -> None:
+def write(jobs: list[Job], writer: Writer, sources: Iterable[Source], done: list[Part], show: bool | None) -> None:
     """Each part is added to `done` once it no longer has its old value."""
 
     def fill(job: Job) -> None:
-        done.extend(
-            part for part, buffer in zip(job.parts, job.buffers, strict=True) if buffer.tensor is not None
-        )
+        done.extend(part for part, buffer in zip(job.parts, job.buffers, strict=True) if buffer.tensor is not None)
         job.fill()
 
     def filled() -> Generator[Job, None, None]:

@@ -20,18 +20,12 @@ Found = list[tuple[Variable, str, tuple[str, ...], Recipe | None]]
 def pair_by_name(context: Context) -> Pairing:
     everything = list(views(context))
     usable = [view for view in everything if not view.rule_faults]
-    usable = usable or [
-        min(reversed(everything), key=lambda view: (len(view.rule_faults), bool(view.naming)))
-    ]
+    usable = usable or [min(reversed(everything), key=lambda view: (len(view.rule_faults), bool(view.naming)))]
     schemes = context.model.schemes
     if context.torch:  # a torch name is a path of attributes
         schemes = sorted(schemes, key=lambda scheme: scheme not in (live.KEYS, live.ATTRIBUTES))
-    recipes = {
-        variable: torch_layout.recipes(variable) for variable in context.model.variables if context.torch
-    }
-    tried = [
-        (view, scheme, list(_find(context, view, scheme, recipes))) for scheme in schemes for view in usable
-    ]
+    recipes = {variable: torch_layout.recipes(variable) for variable in context.model.variables if context.torch}
+    tried = [(view, scheme, list(_find(context, view, scheme, recipes))) for scheme in schemes for view in usable]
     scores = [_score(found) for _, _, found in tried]
     best = [attempt for attempt, score in zip(tried, scores, strict=True) if score == max(scores)]
     view, scheme, found = best[0]
@@ -42,18 +36,12 @@ def pair_by_name(context: Context) -> Pairing:
     if view.wrapper:
         pairing.notes.append(f"Stepped through '{view.wrapper}', which wraps all the weights.")
     _fill(context, pairing, view, found)
-    chosen = (
-        {variable: view.values[keys[0]][0].entries for variable, _, keys, _ in found} if len(best) > 1 else {}
-    )
+    chosen = {variable: view.values[keys[0]][0].entries for variable, _, keys, _ in found} if len(best) > 1 else {}
     for other_view, other, rival in best[1:]:
         if crossed := [
-            v.name
-            for v, _, keys, _ in rival
-            if chosen.get(v) not in (None, other_view.values[keys[0]][0].entries)
+            v.name for v, _, keys, _ in rival if chosen.get(v) not in (None, other_view.values[keys[0]][0].entries)
         ]:
-            pairing.warnings.append(
-                f"Matched by {scheme}; by {other}, {some(crossed)} would get other values."
-            )
+            pairing.warnings.append(f"Matched by {scheme}; by {other}, {some(crossed)} would get other values.")
             break
     return pairing
 
@@ -70,9 +58,7 @@ def _find(
     wary = bool(context.listing.tree and context.model.root and not context.options.rename)
     for variable in context.model.variables:
         for name in variable.names.get(scheme, ()):
-            if (
-                wary or (context.torch and "/" not in name and scheme == live.VARIABLE_NAMES)
-            ) and _says_nothing(name):
+            if (wary or (context.torch and "/" not in name and scheme == live.VARIABLE_NAMES)) and _says_nothing(name):
                 continue
             if not context.torch:
                 if name in view.values or _join_partitions(view, name, variable):
@@ -101,9 +87,7 @@ def _join_partitions(view: View, name: str, variable: Variable) -> bool:
     if not pieces:
         return False
     differing = [
-        a
-        for a, (x, y) in enumerate(zip(known_shape(pieces[0]), variable.shape or (), strict=False))
-        if x != y
+        a for a, (x, y) in enumerate(zip(known_shape(pieces[0]), variable.shape or (), strict=False)) if x != y
     ]
     try:
         view.values[name] = [join_values(pieces, differing[0] if differing else 0)]
@@ -122,15 +106,9 @@ def _fill(context: Context, pairing: Pairing, view: View, found: Found) -> None:
         if len(sharing[name]) == 1 and all(len(values) == 1 for values in options):
             pairing.pairs.append(Pair(variable, tuple(values[0] for values in options), keys, recipe))
             continue
-        wanted = [
-            [v for v in values if not context.ignores_entry(v.entries[0])] or values[:1] for values in options
-        ]
-        rivals = [
-            other for other in sharing[name] if other is variable or not context.ignores_variable(other)
-        ]
-        if context.ignores_variable(variable) or (
-            len(rivals) == 1 and all(len(values) == 1 for values in wanted)
-        ):
+        wanted = [[v for v in values if not context.ignores_entry(v.entries[0])] or values[:1] for values in options]
+        rivals = [other for other in sharing[name] if other is variable or not context.ignores_variable(other)]
+        if context.ignores_variable(variable) or (len(rivals) == 1 and all(len(values) == 1 for values in wanted)):
             pairing.pairs.append(Pair(variable, tuple(values[0] for values in wanted), keys, recipe))
         elif name not in doubted:
             doubted.add(name)
@@ -141,5 +119,7 @@ def _fill(context: Context, pairing: Pairing, view: View, found: Found) -> None:
                     "distinct names, pass a dict of variables, or rename= to their attribute paths."
                 )
             else:
-                message = f"'{name}' is the name of {len(entries)} stored entries ({some(entries)}). ignore= all but one."
+                message = (
+                    f"'{name}' is the name of {len(entries)} stored entries ({some(entries)}). ignore= all but one."
+                )
             pairing.doubts.append(Doubt(message, rivals, entries, skippable=False))

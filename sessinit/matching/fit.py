@@ -16,9 +16,7 @@ class Fit(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def fit(
-    shape: Shape, dtype: str, wanted_shape: tuple | None, wanted_dtype: str, exact: bool, untyped: bool
-) -> Fit:
+def fit(shape: Shape, dtype: str, wanted_shape: tuple | None, wanted_dtype: str, exact: bool, untyped: bool) -> Fit:
     steps, warnings = [], []
     if not _compatible(shape, wanted_shape):
         regroups = wanted_shape is not None and _regroups(shape, wanted_shape)

@@ -38,15 +38,11 @@ def _code(value: Any) -> str:
 
 
 def _hint(changes: dict[str, Any], effect: str) -> Hint:
-    return Hint(
-        ", ".join(f"{option}={_code(value)}" for option, value in changes.items()) + " " + effect, changes
-    )
+    return Hint(", ".join(f"{option}={_code(value)}" for option, value in changes.items()) + " " + effect, changes)
 
 
 def _filled(plan: Plan) -> set[Variable]:
-    return {a.variable for a in plan.assignments} | {
-        v for handover in plan.handovers for v in handover.variables
-    }
+    return {a.variable for a in plan.assignments} | {v for handover in plan.handovers for v in handover.variables}
 
 
 class _Advisor:
@@ -90,9 +86,7 @@ class _Advisor:
             yield {"prefix": ""}
         if self.listing.tree and self.model.root:
             places = [
-                path
-                for path, node in self.model.root.descend()
-                if path and node.members + list(node.children.values())
+                path for path, node in self.model.root.descend() if path and node.members + list(node.children.values())
             ]
             holders = {"/".join(v.name.split("/")[:depth]) for v in self.missing for depth in (1, 2)}
             yield from ({"prefix": path} for path in [path for path in places if path in holders][:4])
@@ -104,9 +98,7 @@ class _Advisor:
         weights = [variable for variable in self.model.variables if variable.role == roles.WEIGHT]
         if self.listing.structure == KERAS_GROUPS and self.model.root:
             layers = self.model.root.descend()
-            yield {
-                f"{path}/vars/{i}": variable for path, node in layers for i, variable in enumerate(node.own)
-            }
+            yield {f"{path}/vars/{i}": variable for path, node in layers for i, variable in enumerate(node.own)}
             return
         spellings = [{variable.name: variable for variable in weights}]
         for scheme in self.model.schemes[: 3 if len(weights) < 3000 else 0]:
@@ -140,11 +132,7 @@ class _Advisor:
             rest = {pattern: replacement for pattern, replacement in rules.items() if pattern != "^"}
             changes["prefix"] = f"{self.options.prefix}/{added}".strip("/")
             if not rest or isinstance(earlier, Mapping):
-                yield (
-                    {**changes, "rename": {**earlier, **rest}}
-                    if rest and isinstance(earlier, Mapping)
-                    else changes
-                )
+                yield ({**changes, "rename": {**earlier, **rest}} if rest and isinstance(earlier, Mapping) else changes)
         if rules and isinstance(earlier, Mapping):
             yield {"rename": {**earlier, **rules}}
 

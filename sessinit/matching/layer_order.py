@@ -84,24 +84,18 @@ def in_order(saved: list[Layer], live: list[Layer], result: Alignment, renumbere
         if renumbered or _creation_order(saved) in (None, _creation_order(live)) or not _creation_order(live):
             result.pairs += zip(saved, live, strict=True)
         elif {s.name for s in saved} == {m.name for m in live}:
-            result.pairs += zip(
-                sorted(saved, key=lambda s: s.name), sorted(live, key=lambda m: m.name), strict=True
-            )
+            result.pairs += zip(sorted(saved, key=lambda s: s.name), sorted(live, key=lambda m: m.name), strict=True)
         elif all(s.shapes == m.shapes for s, m in zip(saved, live, strict=True)) and _all_differ(saved):
             result.pairs += zip(saved, live, strict=True)
         else:
-            result.doubt(
-                saved, live, "they are used in another order than they were created in, on one side only"
-            )
+            result.doubt(saved, live, "they are used in another order than they were created in, on one side only")
     elif any(layer.unbuilt for layer in live):
         # The count is not final. The caller checks this guess again once the model is built.
         result.pairs += zip(saved, [layer for layer in live if layer.variables], strict=False)
     elif pairs := _only_embedding(saved, live):
         result.pairs += pairs
     else:
-        result.doubt(
-            saved, live, f"there are {len(saved)} and {len(live)}, and neither names nor shapes decide"
-        )
+        result.doubt(saved, live, f"there are {len(saved)} and {len(live)}, and neither names nor shapes decide")
 
 
 def _creation_order(layers: list[Layer]) -> list[int] | None:

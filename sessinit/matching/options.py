@@ -35,8 +35,7 @@ def make_options(given: Mapping[str, Any], exact: bool = False) -> Options:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             raise TypeError(
-                f"Unknown option {name!r}. "
-                + (f"Did you mean {close[0]!r}?" if close else f"There are: {known}.")
+                f"Unknown option {name!r}. " + (f"Did you mean {close[0]!r}?" if close else f"There are: {known}.")
             )
     chosen = {name: value for name, value in given.items() if value is not None}
     for name, normalise in _NORMALISERS.items():
@@ -68,18 +67,14 @@ def _rename(rename: Any) -> Rename | None:
             require(isinstance(replacement, str) or callable(replacement), "the replacement is no string")
             re.compile(pattern).sub(replacement if isinstance(replacement, str) else "", "")
         except (re.error, TypeError, IndexError, SessInitError) as error:
-            raise SessInitError(
-                f"The rename rule {pattern!r}: {replacement!r} is not valid: {error}."
-            ) from error
+            raise SessInitError(f"The rename rule {pattern!r}: {replacement!r} is not valid: {error}.") from error
     return dict(rename) or None
 
 
 def _layout(layout: Any) -> str | dict[str, str]:
     whole = (torch_values.BY_LAYER, torch_values.AS_STORED)
     if not isinstance(layout, Mapping):
-        require(
-            layout in whole, f'layout must be "torch", "tensorflow" or {{pattern: kind}}, not {layout!r}.'
-        )
+        require(layout in whole, f'layout must be "torch", "tensorflow" or {{pattern: kind}}, not {layout!r}.')
         return layout
     kinds = [torch_values.BY_LAYER, *torch_values.KINDS]
     by_pattern = {pattern: kind or torch_values.AS_STORED for pattern, kind in layout.items()}

@@ -39,18 +39,13 @@ def recover(listing: Listing, variables: Iterable[Variable], partial: bool) -> l
         proven = len(saved) == sum(bool(match) for match, _ in matches)
         if proven and (len(saved) == len(group) or (partial and len(saved) > len(group))):
             group.sort(key=lambda item: item[0])
-            pairs += [
-                (saved[numbers], variable)
-                for numbers, (_, variable) in zip(sorted(saved), group, strict=False)
-            ]
+            pairs += [(saved[numbers], variable) for numbers, (_, variable) in zip(sorted(saved), group, strict=False)]
     return pairs
 
 
 def _expression(parts: list[str], kinds: set[str]) -> str:
     """The name with Keras's own counters left open, since they differ from process to process."""
     return "_".join(
-        re.escape(split_counter(part)[0]) + "(?:_([0-9]{1,9}))?"
-        if automatic_kind(part, kinds)
-        else re.escape(part)
+        re.escape(split_counter(part)[0]) + "(?:_([0-9]{1,9}))?" if automatic_kind(part, kinds) else re.escape(part)
         for part in parts
     )

@@ -16,9 +16,7 @@ class Patterns:
         self._exact: dict[str, list[str]] = {}
         for pattern in self.all:
             self._exact.setdefault(bare(pattern), []).append(pattern)
-        self._globs = [
-            (p, re.compile(fnmatch.translate(bare(p))).match) for p in self.all if re.search(r"[*?[]", p)
-        ]
+        self._globs = [(p, re.compile(fnmatch.translate(bare(p))).match) for p in self.all if re.search(r"[*?[]", p)]
         self._order = {pattern: position for position, pattern in enumerate(self.all)}
 
     def __bool__(self) -> bool:

@@ -46,9 +46,7 @@ def pair_by_structure(context: Context) -> Pairing | None:
             if best.saved_path and not best.live_path
             else f'prefix="{best.live_path}"'
         )
-        return Pairing(
-            pairing.scheme, faults=[f"several places fit equally well: {places}. Choose with {way_out}."]
-        )
+        return Pairing(pairing.scheme, faults=[f"several places fit equally well: {places}. Choose with {way_out}."])
     if place := best.tree.wrapper + (best.saved_path and best.saved_path + "/"):
         pairing.notes.append(f"Found the model at '{place[:-1]}' in the file.")
         for name, entry in context.listing.entries.items():
@@ -63,9 +61,7 @@ def _at_prefix(model: Model, prefix: str) -> Live | None:
     if not model.root or not prefix:
         return model.root
     parts = prefix.split("/")
-    starts = [(model.root, parts)] + [
-        (child, parts) for child in model.root.children.values() if model.is_bundle
-    ]
+    starts = [(model.root, parts)] + [(child, parts) for child in model.root.children.values() if model.is_bundle]
     starts += [(node, parts[1:]) for node, _ in starts if node.name == parts[0]]
     for node, rest in starts:
         found: Live | None = node

@@ -19,9 +19,7 @@ class Context:
         self.listing, self.model, self.options = listing, model, options
         self.partial = partial  # the model is still being built
         self.ignore = Patterns(options.ignore)
-        self.torch = (
-            listing.from_torch if options.layout is None else options.layout != torch_values.AS_STORED
-        )
+        self.torch = listing.from_torch if options.layout is None else options.layout != torch_values.AS_STORED
 
     def value_of(self, entry: Entry) -> Value:
         if self.options.ema and entry.name in self.listing.averages:
@@ -83,17 +81,11 @@ class Pairing:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     causes: dict[Variable, str] = field(default_factory=dict)  # why a variable found nothing
-    waiting: dict[Live, list[str]] = field(
-        default_factory=dict
-    )  # entries for slots that an optimizer has yet to make
-    names: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # each entry's names on the way, the final one last
+    waiting: dict[Live, list[str]] = field(default_factory=dict)  # entries for slots that an optimizer has yet to make
+    names: dict[str, list[str]] = field(default_factory=dict)  # each entry's names on the way, the final one last
 
     def weights(self) -> set[Variable]:
-        found = [pair.variable for pair in self.pairs] + [
-            v for handover in self.handovers for v in handover.variables
-        ]
+        found = [pair.variable for pair in self.pairs] + [v for handover in self.handovers for v in handover.variables]
         return {variable for variable in found if variable.role == roles.WEIGHT}
 
 

@@ -37,15 +37,8 @@ def _pairing(context: Context) -> Pairing:
     found = walked.weights()
     complete = len(found) >= sum(variable.role == roles.WEIGHT for variable in context.model.variables)
     # Two checkpoints' labels are the user's own words; variable names must not paper over a difference.
-    labels_bind = (
-        context.model.is_bundle and context.listing.structure == OBJECT_GRAPH and not context.options.rename
-    )
-    if (
-        complete
-        or walked.doubts
-        or walked.faults
-        or (labels_bind and (walked.pairs or context.model.is_checkpoint))
-    ):
+    labels_bind = context.model.is_bundle and context.listing.structure == OBJECT_GRAPH and not context.options.rename
+    if complete or walked.doubts or walked.faults or (labels_bind and (walked.pairs or context.model.is_checkpoint)):
         return walked
     named = pair_by_name(context)
     entries = {pair.variable: pair.values[0].entries for pair in named.pairs}
@@ -61,13 +54,9 @@ class _Planner:
         self.plan = Plan(
             self.listing, self.options, pairing, faults=list(pairing.faults), warnings=list(pairing.warnings)
         )
-        self.layouts: Mapping[str, str] = (
-            self.options.layout if isinstance(self.options.layout, Mapping) else {}
-        )
+        self.layouts: Mapping[str, str] = self.options.layout if isinstance(self.options.layout, Mapping) else {}
         self.layout_patterns = Patterns(self.layouts)
-        self.transforms = Patterns(
-            p for p, how in self.options.transform.items() if not isinstance(how, Regroup)
-        )
+        self.transforms = Patterns(p for p, how in self.options.transform.items() if not isinstance(how, Regroup))
         self.ignored: dict[str, str] = {}
         self.used: set[str] = set()
         self.transformed: set[Variable] = set()
@@ -131,11 +120,7 @@ class _Planner:
         if value is None or None in values:
             return
         assignment = Assignment(variable, value, tuple(twin for twin in values[1:] if twin))
-        if (
-            value.shape is None
-            or value.runs_user_code
-            or fit_assignment(plan, assignment, value.shape, value.dtype)
-        ):
+        if value.shape is None or value.runs_user_code or fit_assignment(plan, assignment, value.shape, value.dtype):
             plan.assignments.append(assignment)
             assignment.transformed = variable in self.transformed
             if not assignment.transformed:
@@ -173,9 +158,7 @@ class _Planner:
             try:
                 value = convert(target, *pair.values) if convert else value
             except (ValueError, IndexError) as error:
-                self.plan.misfit(
-                    variable, f"'{self.label(value)}' {value.shape} cannot be converted: {error}"
-                )
+                self.plan.misfit(variable, f"'{self.label(value)}' {value.shape} cannot be converted: {error}")
                 return None
         for pattern in transforms:
             self.transformed.add(variable)
@@ -192,17 +175,13 @@ class _Planner:
     def hand_over(self) -> None:
         for handover in self.pairing.handovers:
             self.used.update(handover.entries.values())
-            if reason := next(
-                (self.ignored[name] for name in handover.entries.values() if name in self.ignored), ""
-            ):
+            if reason := next((self.ignored[name] for name in handover.entries.values() if name in self.ignored), ""):
                 self.plan.left_alone.update(dict.fromkeys(handover.variables, reason))
                 continue
             wanted = [variable for variable in handover.variables if variable not in self.plan.left_alone]
             for variable in wanted:
                 if self.transforms.matching(variable.aliases()):
-                    self.plan.fault(
-                        variable, "its layer loads its values itself, so transform= cannot apply to it."
-                    )
+                    self.plan.fault(variable, "its layer loads its values itself, so transform= cannot apply to it.")
             if wanted or not handover.variables:
                 spare = [variable for variable in handover.variables if variable in self.plan.left_alone]
                 self.plan.handovers.append(replace(handover, variables=wanted, spare=spare))
@@ -212,7 +191,7 @@ class _Planner:
             self.used.update(doubt.entries)
             variables = [variable for variable in doubt.variables if variable not in self.plan.left_alone]
             if not variables or all(entry in self.ignored for entry in doubt.entries):
-                self.plan.left_alone.update({v: self.ignored[doubt.entries[0]] for v in variables})
+                self.plan.left_alone.update(dict.fromkeys(variables, self.ignored[doubt.entries[0]]))
             elif doubt.skippable and self.options.ignore_mismatch:
                 self.plan.misfits.update(dict.fromkeys(variables, doubt.message.partition(". ")[0]))
             else:
@@ -248,23 +227,17 @@ class _Planner:
             "transform": self.transforms,
             "layout": self.layout_patterns,
         }
-        plan.idle_patterns = {
-            (option, pattern) for option, given in patterns.items() for pattern in given.idle()
-        }
+        plan.idle_patterns = {(option, pattern) for option, given in patterns.items() for pattern in given.idle()}
         averages = self.listing.averages or any(roles.EMA_SUFFIX in name for name in self.listing.entries)
         if self.options.ema and not averages:
             plan.warnings.append("ema=True, but it holds no moving averages; the plain weights were taken.")
         unused = [e for name in plan.unused if (e := self.listing.entries[name]).role == roles.WEIGHT]
         ignore = self.context.ignore
-        unbuilt = [
-            names[0] for names in model.unbuilt if not ignore.matching([*names, *(f"{n}/" for n in names)])
-        ]
+        unbuilt = [names[0] for names in model.unbuilt if not ignore.matching([*names, *(f"{n}/" for n in names)])]
         plan.idle_patterns -= {("ignore", pattern) for pattern in ignore.hit}
         if not model.variables or (unbuilt and (unused or self.pairing.doubts)):
             what = (
-                f"is not fully built: {some(unbuilt)} made no variables yet"
-                if model.variables
-                else "has no variables"
+                f"is not fully built: {some(unbuilt)} made no variables yet" if model.variables else "has no variables"
             )
             plan.faults[:] = [
                 f"the model {what}. Build it first (call it once on a batch), or load inside "
@@ -273,19 +246,11 @@ class _Planner:
             return
         if plan.faults:
             return
-        wanted = [
-            v
-            for v in model.variables
-            if v.role == roles.WEIGHT and v not in plan.left_alone and not v.optional
-        ]
+        wanted = [v for v in model.variables if v.role == roles.WEIGHT and v not in plan.left_alone and not v.optional]
         matched = self.pairing.pairs or self.pairing.handovers or self.pairing.doubts
         if not matched or (unused and wanted and not self.pairing.weights() and not self.pairing.doubts):
             stored = some((e.label for e in unused or self.listing.entries.values()), 3) or "nothing"
-            what = (
-                "only counters and training state match, and none of its weights"
-                if matched
-                else "nothing matches"
-            )
+            what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
             plan.faults.append(
                 f"{what}. It has {stored}; the model has {some((v.name for v in wanted or model.variables), 3)}. "
                 "Check the path, or bring the names together with prefix= or rename=."
@@ -297,9 +262,7 @@ def fit_assignment(plan: Plan, assignment: Assignment, shape: tuple[int, ...], d
     variable, value = assignment.variable, assignment.value
     exact = plan.options.exact and not value.runs_user_code
     outcome = fit(shape, dtype, variable.shape, variable.dtype, exact, value.untyped)
-    if value.runs_user_code and (
-        outcome.problem or any(step.startswith("reshape") for step in outcome.steps)
-    ):
+    if value.runs_user_code and (outcome.problem or any(step.startswith("reshape") for step in outcome.steps)):
         plan.fault(
             variable,
             f"its transform returned {dtype} {shape}, and it needs {variable.dtype} {variable.shape}.",
@@ -308,9 +271,7 @@ def fit_assignment(plan: Plan, assignment: Assignment, shape: tuple[int, ...], d
         if shape != variable.shape:
             plan.wrong_shapes[variable] = shape
         done = f", after {', '.join(value.steps)}" if value.steps else ""
-        plan.misfit(
-            variable, f"{outcome.problem} (from '{plan.listing.entries[value.entries[0]].label}'{done})"
-        )
+        plan.misfit(variable, f"{outcome.problem} (from '{plan.listing.entries[value.entries[0]].label}'{done})")
     else:
         assignment.steps, assignment.warning = outcome.steps, outcome.warning
         return True

@@ -16,9 +16,7 @@ def wrappers(listing: Listing, names: Mapping[str, str]) -> Iterator[str]:
     """ "", then each longer run of containers that wraps all the weights."""
     yield ""
     weights = [
-        name
-        for key, name in names.items()
-        if listing.entries[key].role == roles.WEIGHT and key not in listing.orphans
+        name for key, name in names.items() if listing.entries[key].role == roles.WEIGHT and key not in listing.orphans
     ]
     wrapper = ""
     while weights:
@@ -38,11 +36,7 @@ def renamed(names: list[str], rename: Rename | None) -> tuple[list[str], list[st
     rules = rename.items() if isinstance(rename, Mapping) else [(None, rename)]
     faults = []
     for pattern, replacement in rules:
-        rule = (
-            "the rename function"
-            if pattern is None
-            else f"the rename rule '{getattr(pattern, 'pattern', pattern)}'"
-        )
+        rule = "the rename function" if pattern is None else f"the rename rule '{getattr(pattern, 'pattern', pattern)}'"
         try:
             if pattern is None:
                 after = [replacement(name) for name in names]
@@ -54,9 +48,7 @@ def renamed(names: list[str], rename: Rename | None) -> tuple[list[str], list[st
         if wrong := [name for name, new in zip(names, after, strict=True) if not isinstance(new, str)]:
             return names, [f"{rule} returned no string for {some(wrong)}. Use ignore= to drop an entry."]
         if after == names:
-            faults.append(
-                f"{rule} changes no name. Mend or remove it; the names it sees are like {some(names, 3)}."
-            )
+            faults.append(f"{rule} changes no name. Mend or remove it; the names it sees are like {some(names, 3)}.")
         names = after
     return names, faults
 

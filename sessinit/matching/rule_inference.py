@@ -1,6 +1,5 @@
 """Guessing the rename rules that would turn stored names into wanted ones."""
 
-import difflib
 import functools
 import os
 import re
@@ -107,9 +106,9 @@ def _words(name: str) -> frozenset[str]:
 
 def _likeness(a: str, b: str) -> float:
     first, second = _words(a), _words(b)
-    shared = len(first & second)
+    shared: float = len(first & second)
     if len(first) + len(second) < 24:
-        shared += 0.5 * sum(  # type: ignore[assignment]
+        shared += 0.5 * sum(
             (x in y or y in x) and not x.isdigit() and min(len(x), len(y)) > 1
             for x in first - second
             for y in second - first
@@ -140,41 +139,47 @@ def _candidates(left: list, buckets: _Buckets, taken: set[str], start: str) -> l
 
 def _explanations(old: str, new: str) -> Iterator[Rules]:
     """Rules that turn `old` into `new`: the most general first."""
-    for separator in ("__", ".", "-", ":", "_"):
+    for separator in (".",) if "/" in old else (".", "__", "-", ":", "_"):
         if "/" in new and old.count(separator) > new.count(separator) and separator not in new:
-            if "/" not in old or separator == ".":
-                first = ((re.escape(separator), "/"),)
-                yield from (first + rest for rest in _part_rules(old.replace(separator, "/"), new, "/"))
-                return
+            first = ((re.escape(separator), "/"),)
+            yield from (first + rest for rest in _part_rules(old.replace(separator, "/"), new, "/"))
+            return
     yield from _part_rules(old, new, "/" if "/" in old + new else ".")
 
 
 def _part_rules(old: str, new: str, separator: str) -> Iterator[Rules]:
     a, b = old.split(separator), new.split(separator)
-    extra_a, extra_b = max(0, len(a) - len(b)), max(0, len(b) - len(a))
-    common = min(len(a), len(b))
-
-    def blocks(gap: int) -> list[tuple[list[str], list[str]]]:
-        head = [([x], [y]) for x, y in zip(a[:gap], b[:gap], strict=True)]
-        tail = [([x], [y]) for x, y in zip(a[gap + extra_a :], b[gap + extra_b :], strict=True)]
-        return [*head, (a[gap : gap + extra_a], b[gap : gap + extra_b]), *tail]
-
-    def agreement(gap: int) -> float:
-        pairs = [(x[0], y[0]) for x, y in blocks(gap) if x and y]
-        return sum(
-            _likeness(x, y) + (x == y) + difflib.SequenceMatcher(None, x, y).ratio() / 9 for x, y in pairs
-        )
-
-    gap = max(range(common + 1), key=agreement)
-    aligned = [block for block in blocks(gap) if block != ([], [])]
-    if gap and (extra_a or extra_b):  # an added or dropped part needs a neighbour to hold on to
-        aligned[gap - 1 : gap + 1] = [(a[gap - 1 : gap + extra_a], b[gap - 1 : gap + extra_b])]
+    aligned = _aligned(a, b) if len(a) + len(b) < 60 else [(a, b)]
     yield _rules(aligned, separator)
     if len(aligned) > 1 and aligned[-1][0] != aligned[-1][1]:
-        yield _rules(
-            [*aligned[:-2], (aligned[-2][0] + aligned[-1][0], aligned[-2][1] + aligned[-1][1])], separator
-        )
+        yield _rules([*aligned[:-2], (aligned[-2][0] + aligned[-1][0], aligned[-2][1] + aligned[-1][1])], separator)
     yield _rules([(a, b)], separator)
+
+
+def _aligned(a: list[str], b: list[str]) -> list[tuple[list[str], list[str]]]:
+    """Which parts of one name stand for which of the other."""
+
+    @functools.cache
+    def best(i: int, j: int) -> tuple[float, tuple[tuple[int, int], ...]]:
+        if not i or not j:
+            return 0, ()
+        x, y = a[i - 1], b[j - 1]
+        score, pairs = best(i - 1, j - 1)
+        paired = score + 0.05 + _likeness(x, y) + (x == y), (*pairs, (i - 1, j - 1))
+        return max(paired, best(i - 1, j), best(i, j - 1), key=lambda option: round(option[0], 6))
+
+    blocks: list[tuple[list[str], list[str]]] = []
+    i = j = 0
+    for next_i, next_j in (*best(len(a), len(b))[1], (len(a), len(b))):
+        gap = a[i:next_i], b[j:next_j]
+        if any(gap) and blocks and next_i < len(a):  # in the middle, it needs a neighbour to hold on to
+            blocks[-1] = blocks[-1][0] + gap[0], blocks[-1][1] + gap[1]
+        elif any(gap):
+            blocks.append(gap)
+        if next_i < len(a):
+            blocks.append(([a[next_i]], [b[next_j]]))
+        i, j = next_i + 1, next_j + 1
+    return blocks
 
 
 def _rules(aligned: list[tuple[list[str], list[str]]], separator: str) -> Rules:
@@ -185,7 +190,7 @@ def _rules(aligned: list[tuple[list[str], list[str]]], separator: str) -> Rules:
         at_start = not any(parts for _, parts in aligned[:position])
         at_end = position == len(aligned) - 1
         pattern, replacement = _generalised(separator.join(old), separator.join(new))
-        before = ("^", "") if at_start else (_escape(separator), separator)
+        before = ("^", "") if at_start else (_escape(separator) * bool(old), separator * bool(new))
         after = ("$", "") if at_end else (_escape(separator) * bool(old), separator * bool(new))
         rules.append((before[0] + pattern + after[0], before[1] + replacement + after[1]))
     return tuple(rules)

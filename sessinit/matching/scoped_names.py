@@ -37,11 +37,7 @@ def pair_scoped(
             layer.unbuilt = node.unbuilt and layers.context.partial
             wanted[layer] = path
     result = Alignment()
-    if (
-        same_layer
-        and len(stored) == len(wanted) == 1
-        and not any(_is_chosen(p, kinds) for p in stored.values())
-    ):
+    if same_layer and len(stored) == len(wanted) == 1 and not any(_is_chosen(p, kinds) for p in stored.values()):
         result.pairs = list(zip(stored, wanted, strict=True))
     else:
         _pair_by_endings(stored, wanted, kinds, result)
@@ -68,16 +64,10 @@ def _live_owners(root: Live, start: Path) -> Iterator[tuple[Path, Live]]:
 
 
 def _is_chosen(path: Path, kinds: set[str]) -> bool:
-    return (
-        bool(path)
-        and not automatic_kind(path[-1], kinds)
-        and not automatic_kind(split_counter(path[-1])[0], kinds)
-    )
+    return bool(path) and not automatic_kind(path[-1], kinds) and not automatic_kind(split_counter(path[-1])[0], kinds)
 
 
-def _pair_by_endings(
-    stored: dict[Layer, Path], wanted: dict[Layer, Path], kinds: set[str], result: Alignment
-) -> None:
+def _pair_by_endings(stored: dict[Layer, Path], wanted: dict[Layer, Path], kinds: set[str], result: Alignment) -> None:
     def stem(part: str) -> str:
         return automatic_kind(part, kinds) or plain(part)
 
@@ -85,9 +75,7 @@ def _pair_by_endings(
         groups: dict[Path, list[Layer]] = {}
         for layer in sorted(paths, key=lambda layer: [split_counter(part)[1] for part in paths[layer][::-1]]):
             if len(paths[layer]) >= length and (length or not paths[layer]):
-                groups.setdefault(tuple(map(stem, paths[layer][len(paths[layer]) - length :])), []).append(
-                    layer
-                )
+                groups.setdefault(tuple(map(stem, paths[layer][len(paths[layer]) - length :])), []).append(layer)
         return groups
 
     def clash(saved: Layer, live: Layer, length: int) -> bool:
@@ -109,11 +97,7 @@ def _pair_by_endings(
             live_groups = by_ending(wanted, length)
             for ending, group in by_ending(stored, length).items():
                 others = live_groups.get(ending, [])
-                if (
-                    len(group) == len(others)
-                    and _distinct(group, stored, kinds)
-                    and _distinct(others, wanted, kinds)
-                ):
+                if len(group) == len(others) and _distinct(group, stored, kinds) and _distinct(others, wanted, kinds):
                     take([pair for pair in zip(group, others, strict=True) if not clash(*pair, length)])
 
     # A model's own weights are under its name, which the live paths leave out.
@@ -127,9 +111,7 @@ def _pair_by_endings(
     sweep()
     # Older files leave out the scope of a cell or of a wrapped layer.
     whole = dict(wanted)
-    wanted.update(
-        {layer: path[:-1] for layer, path in whole.items() if len(path) > 1 and not _is_chosen(path, kinds)}
-    )
+    wanted.update({layer: path[:-1] for layer, path in whole.items() if len(path) > 1 and not _is_chosen(path, kinds)})
     sweep()
     wanted.update({layer: whole[layer] for layer in wanted})
     sweep()
@@ -163,13 +145,9 @@ def _pair_leaves(saved: Layer, live: Layer, result: Alignment) -> list[tuple[str
         spellings = [variable.leaf, LEAF_ALIASES.get(variable.leaf, "")]
         # In graph mode a second "kernel" became "kernel_1".
         spellings += [
-            label
-            for label in leaves
-            if split_counter(label)[0] == variable.leaf and len(leaves) == len(live.variables)
+            label for label in leaves if split_counter(label)[0] == variable.leaf and len(leaves) == len(live.variables)
         ]
-        label = next(
-            (label for label in spellings if label in leaves and not _UNNAMED.fullmatch(label)), None
-        )
+        label = next((label for label in spellings if label in leaves and not _UNNAMED.fullmatch(label)), None)
         if label:
             pairs.append((leaves.pop(label), variable))
         else:

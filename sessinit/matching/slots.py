@@ -48,9 +48,7 @@ def _pair_loose(
 ) -> list[tuple[str, Variable]]:
     """Slots that were saved in order of creation alone. The live optimizer shows how that order comes about."""
     place = {entry: position for position, entry in enumerate(saved.listed)}
-    slots = sorted(
-        (slot for slot in live.slots if slot.variable not in paired), key=lambda slot: slot.created
-    )
+    slots = sorted((slot for slot in live.slots if slot.variable not in paired), key=lambda slot: slot.created)
     owners = [place.get(entry_of.get(slot.owners[0], "")) if slot.owners else None for slot in slots]
     if len(slots) != len(saved.loose_slots) or None in owners:
         return []

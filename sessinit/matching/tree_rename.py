@@ -53,11 +53,7 @@ def _paths(root: Saved) -> Iterator[Steps]:
         if steps and (node.entry or node.state or node.slots):
             yield steps
         for label, child in node.children.items():
-            if (
-                visits.get(child, 0) < _PATHS_PER_NODE
-                and child is not root
-                and all(child is not n for _, n in steps)
-            ):
+            if visits.get(child, 0) < _PATHS_PER_NODE and child is not root and all(child is not n for _, n in steps):
                 visits[child] = visits.get(child, 0) + 1
                 queue.append((child, (*steps, (label, child))))
 

@@ -40,9 +40,7 @@ def views(context: Context) -> Iterator[View]:
     for naming, names in namings.items():
         if (names or not naming) and names not in tried:
             tried.append(names)
-            yield from (
-                _view(context, naming, names, wrapper) for wrapper in renaming.wrappers(listing, names)
-            )
+            yield from (_view(context, naming, names, wrapper) for wrapper in renaming.wrappers(listing, names))
 
 
 def _view(context: Context, naming: str, names: dict[str, str], wrapper: str) -> View:
@@ -52,11 +50,7 @@ def _view(context: Context, naming: str, names: dict[str, str], wrapper: str) ->
     if options.ema:
         paired = set(listing.averages.values())
         lone = [(key, roles.bare(name)) for key, name in names.items() if key not in paired]
-        stored += [
-            (key, name.removesuffix(roles.EMA_SUFFIX))
-            for key, name in lone
-            if name.endswith(roles.EMA_SUFFIX)
-        ]
+        stored += [(key, name.removesuffix(roles.EMA_SUFFIX)) for key, name in lone if name.endswith(roles.EMA_SUFFIX)]
     before = [name.removeprefix(wrapper) for _, name in stored]
     after, view.rule_faults = renaming.renamed(before, options.rename)
     prefix = options.prefix and options.prefix + "/"
@@ -86,9 +80,7 @@ def _regroup(view: View, pattern: str, names: list[str], how: Regroup) -> None:
     expression = re.compile("(.*)".join(map(re.escape, lead.split("*"))))
     matches = [match for name in view.values if (match := expression.fullmatch(name))]
     if not matches:
-        view.rule_faults.append(
-            f"{rule} finds no '{lead}'. After renaming, the names are like {some(view.values, 3)}."
-        )
+        view.rule_faults.append(f"{rule} finds no '{lead}'. After renaming, the names are like {some(view.values, 3)}.")
     for match in matches:
         whole, *pieces = (_filled(template, match.groups()) for template in (pattern, *names))
         try:

@@ -53,9 +53,7 @@ class _Walk:
 
     def pair(self, entry: str, variable: Variable) -> None:
         self.entry_of.setdefault(variable, entry)
-        self.result.pairs.append(
-            Pair(variable, (self.context.value_of(self.context.listing.entries[entry]),))
-        )
+        self.result.pairs.append(Pair(variable, (self.context.value_of(self.context.listing.entries[entry]),)))
 
     def visit(self, saved: Saved, live: Live) -> None:
         if live.variable:
@@ -102,15 +100,11 @@ class _Walk:
                 if other in live.children and other not in saved.children:
                     return live.children[other]
         named = [node for node in live.children.values() if node.variable and node.variable.leaf == label]
-        unclaimed = self.structure == KERAS_NAMES or not any(
-            live.children.get(key) in named for key in saved.children
-        )
+        unclaimed = self.structure == KERAS_NAMES or not any(live.children.get(key) in named for key in saved.children)
         return named[0] if len(set(named)) == 1 and unclaimed else None
 
     def pair_own_variables(self, saved: Saved, live: Live) -> None:
-        stored = {
-            label[5:]: child.entry for label, child in saved.children.items() if label.startswith("vars/")
-        }
+        stored = {label[5:]: child.entry for label, child in saved.children.items() if label.startswith("vars/")}
         if not stored:
             return
         if live.restorer:
@@ -130,9 +124,7 @@ class _Walk:
     def pair_members(self, saved: Saved, live: Live) -> None:
         kinds = {member.kind for member in live.members}
         labels = list(saved.children) if live.is_container else saved.members
-        free = [
-            (label, saved.children[label]) for label in labels if saved.children[label] not in self.placed
-        ]
+        free = [(label, saved.children[label]) for label in labels if saved.children[label] not in self.placed]
         stored = [self.layers.saved(label, node, saved, kinds) for label, node in free]
         wanted = [self.layers.live(member) for member in live.members if member not in self.placed]
         if self.structure == KERAS_GROUPS:
@@ -158,14 +150,8 @@ class _Walk:
             self.meet(saved_layer.node, live_layer.node)
         if self.structure == OBJECT_GRAPH:
             # Layers without weights may still have state to resume, such as a Dropout's generator.
-            with_state = [
-                s.node for s in stored if not s.entries and self.layers.entries_under(s.node, saved)
-            ]
-            holders = [
-                m.node
-                for m in wanted
-                if not m.variables and any(variables_of(n) for _, n in m.node.descend())
-            ]
+            with_state = [s.node for s in stored if not s.entries and self.layers.entries_under(s.node, saved)]
+            holders = [m.node for m in wanted if not m.variables and any(variables_of(n) for _, n in m.node.descend())]
             for pair in zip(with_state, holders, strict=True) if len(with_state) == len(holders) else ():
                 self.meet(*pair)
 
@@ -177,14 +163,10 @@ class _Walk:
 
     def recover_orphans(self) -> None:
         listing = self.context.listing
-        if self.structure != OBJECT_GRAPH or not any(
-            live.is_layer and not saved.entry for saved, live in self.seen
-        ):
+        if self.structure != OBJECT_GRAPH or not any(live.is_layer and not saved.entry for saved, live in self.seen):
             return
         unpaired = [v for v in self.layers.live(self.root).variables if v not in self.entry_of and v.owners]
-        for entry, variable in (
-            orphans.recover(listing, unpaired, self.context.partial) if listing.orphans else ()
-        ):
+        for entry, variable in orphans.recover(listing, unpaired, self.context.partial) if listing.orphans else ():
             self.pair(entry, variable)
             self.result.notes[:] = [
                 "Weights that only the optimizer's list holds were identified by their slots' names."
@@ -201,9 +183,7 @@ class _Walk:
             self.pair(entry, variable)
         self.result.warnings += warnings
         if live.unbuilt:
-            later = [
-                child for child in saved.children.values() if child not in self.placed and not live.slots
-            ]
+            later = [child for child in saved.children.values() if child not in self.placed and not live.slots]
             waiting += [name for child in later for name in self.layers.entries_under(child, saved)]
             entries = self.context.listing.entries
             if waiting := [name for name in waiting if entries[name].role != roles.WEIGHT]:

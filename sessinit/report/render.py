@@ -76,9 +76,7 @@ def as_html(outcome: Outcome) -> str:
     if loaded:
         parts.append(
             block(
-                Section(
-                    f"{'Loaded' if outcome.applied else 'Matched'} ({len(loaded):,})", logging.INFO, loaded
-                ),
+                Section(f"{'Loaded' if outcome.applied else 'Matched'} ({len(loaded):,})", logging.INFO, loaded),
                 False,
             )
         )

@@ -35,9 +35,7 @@ def _first(lines: list[str], most: int) -> list[str]:
 
 
 def headline(outcome: Outcome) -> str:
-    share = (
-        math.floor(1000 * outcome.parameters_loaded / outcome.parameters) / 10 if outcome.parameters else 0
-    )
+    share = math.floor(1000 * outcome.parameters_loaded / outcome.parameters) / 10 if outcome.parameters else 0
     verb = "Loaded" if outcome.applied else "Would load" if outcome.ok else "Nothing loaded; matched"
     origin = some(dict.fromkeys(source.path for source in outcome.sources), 3) or "no source"
     count = f"{len(outcome.loaded):,} of {counted(outcome.variables, 'variable')}"
@@ -91,6 +89,4 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         yield Section(f"Training state: {counts}", logging.WARNING if "missing" in state else logging.INFO)
     yield from (Section(f"Warning: {warning}", logging.WARNING) for warning in _first(outcome.warnings, 12))
     yield from (Section(f"Note: {note}", logging.INFO) for note in outcome.notes)
-    yield from (
-        Section(f"Hint: {hint}", logging.WARNING if missing else logging.INFO) for hint in outcome.hints
-    )
+    yield from (Section(f"Hint: {hint}", logging.WARNING if missing else logging.INFO) for hint in outcome.hints)

@@ -53,9 +53,7 @@ def _span(file: File, info: zipfile.ZipInfo) -> Span:
         raise damaged(file.path, f"the zip directory and the member '{name}' disagree")
     offset = info.header_offset + 30 + name_size + extra_size
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise file_error(
-            file.path, f"'{name}' is encrypted or unusually compressed", "Save it as a plain zip."
-        )
+        raise file_error(file.path, f"'{name}' is encrypted or unusually compressed", "Save it as a plain zip.")
     if info.compress_type == zipfile.ZIP_STORED:
         return Span(file, offset, info.file_size, name, zip_crc, info.CRC)
     limits.require_plausible_expansion(file.path, name, info.compress_size, info.file_size)

@@ -26,9 +26,7 @@ def best_checkpoint(folder: Any, pattern: str, by: str, mode: str = "max") -> st
     names = files.names_in(folder)
     whole = [name.removesuffix(".index") for name in names if name.endswith(".index")]
     whole += [name for name in names if runs.prefix_of(name) == name]
-    whole += [
-        runs.prefix_of(name).split("-?????-of-")[0] for name in names if "?????" in runs.prefix_of(name)
-    ]
+    whole += [runs.prefix_of(name).split("-?????-of-")[0] for name in names if "?????" in runs.prefix_of(name)]
     scored = []
     for name in whole:
         match = expression.fullmatch(name) or expression.fullmatch(name + ".index")
@@ -60,9 +58,7 @@ def _expression(pattern: str, by: str) -> re.Pattern:
 def newest_whole(folder: str) -> tuple[Location | None, list[str]]:
     """The run's newest checkpoint that passes every checksum, and warnings about the saves passed over."""
     if files.is_file(folder) or files.is_file(folder + ".index"):
-        raise file_error(
-            folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit."
-        )
+        raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
     warnings = [
         f"Passed over {files.join(folder, name)}, a save that was cut off."
         for name in files.names_in(folder)

@@ -101,11 +101,7 @@ def names_in(folder: str) -> list[str]:
             return []
         names = sorted({name.strip("/").split("/")[0] for name in listed} - {""})
         if folder.startswith("ram://"):  # which also lists whatever merely begins like the folder
-            return [
-                name
-                for name in names
-                if _gfile().exists(join(folder, name)) or _gfile().isdir(join(folder, name))
-            ]
+            return [name for name in names if _gfile().exists(join(folder, name)) or _gfile().isdir(join(folder, name))]
         return names
 
 
@@ -160,9 +156,7 @@ class File:
                 raise self._changed()
 
     def _changed(self) -> SessInitError:
-        return file_error(
-            self.path, "changed while it was being read", "Let its writer finish, then load again."
-        )
+        return file_error(self.path, "changed while it was being read", "Let its writer finish, then load again.")
 
     def require(self, offset: int, size: int, what: str) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:

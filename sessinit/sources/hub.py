@@ -32,9 +32,7 @@ def download(address: str) -> str:
     try:
         import huggingface_hub
     except ImportError as error:
-        raise file_error(
-            address, "needs the hub extra", "Install it with: pip install huggingface_hub"
-        ) from error
+        raise file_error(address, "needs the hub extra", "Install it with: pip install huggingface_hub") from error
     repository, revision, wanted = match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/")
 
     def fetch(name: str) -> str | None:
@@ -51,9 +49,7 @@ def download(address: str) -> str:
                 break
         else:
             listed = huggingface_hub.list_repo_files(repository, revision=revision)
-            weights = [
-                name for name in listed if name.startswith(folder) and name.endswith(runs.WEIGHT_SUFFIXES)
-            ]
+            weights = [name for name in listed if name.startswith(folder) and name.endswith(runs.WEIGHT_SUFFIXES)]
             if len(weights) != 1 or not (path := fetch(name := weights[0])):
                 raise file_error(
                     address,

@@ -97,9 +97,7 @@ def _in_folder(folder: str) -> Location:
         if not candidates:
             if unfinished := runs.checkpoints_in(folder, unfinished=True):
                 raise _without_index(files.join(folder, unfinished[-1]))
-            raise file_error(
-                folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file."
-            )
+            raise file_error(folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file.")
         chosen = runs.newest(folder, candidates)
     return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
 
@@ -108,10 +106,7 @@ def _by_state_file(folder: str, state: str) -> Location:
     named = runs.named_by_state(state)
     current = runs.base_name(named[0])
     if found := _beside(folder, named[0]):
-        moved = (
-            os.path.abspath(files.join(folder, named[0])) != os.path.abspath(found.path)
-            and named[0] != current
-        )
+        moved = os.path.abspath(files.join(folder, named[0])) != os.path.abspath(found.path) and named[0] != current
         return found.noting(f"{state} names {named[0]}" + ("; took the files beside it." if moved else "."))
     present = runs.checkpoints_in(folder)
     alike = [name for name in present if runs.series_of(name) == runs.series_of(current)]
@@ -146,16 +141,12 @@ def _not_found(path: str) -> SessInitError:
     if any(runs.prefix_of(other) == name and ".data-" in other for other in files.names_in(folder)):
         return _without_index(path)
     if os.path.islink(path):
-        return file_error(
-            path, f"is a link to {os.readlink(path)}, which does not exist", "Fetch its target."
-        )
+        return file_error(path, f"is a link to {os.readlink(path)}, which does not exist", "Fetch its target.")
     while folder and not files.is_folder(folder) and files.split(folder)[0] != folder:
         folder, name = files.split(folder)
     neighbours = sorted({runs.prefix_of(other) for other in files.names_in(folder)})[:5000]
     close = [files.join(folder, other) for other in difflib.get_close_matches(name, neighbours, 3)]
     way_out = (
-        f"Did you mean {' or '.join(close)}?"
-        if close
-        else f"{folder or '.'} has: {some(neighbours) or 'nothing'}."
+        f"Did you mean {' or '.join(close)}?" if close else f"{folder or '.'} has: {some(neighbours) or 'nothing'}."
     )
     return file_error(path, "no such file, folder or checkpoint", way_out)

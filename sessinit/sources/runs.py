@@ -58,9 +58,7 @@ def _unescape(value: str) -> str:
     escape = r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})"""
     if "\\" in re.sub(escape, "", value):
         return value  # a Windows path, typed without doubling its backslashes
-    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode(
-        "utf-8", "surrogateescape"
-    )
+    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode("utf-8", "surrogateescape")
 
 
 def base_name(written: str) -> str:
@@ -124,7 +122,5 @@ def in_one_series(folder: str, names: list[str]) -> list[str]:
     numbers = [re.findall(r"[0-9]+", name) for name in names]
     varying = sum(len(set(column)) > 1 for column in zip(*numbers, strict=False))
     if len({series_of(name) for name in names}) > 1 or (len(stems) > 1 and varying > 1):
-        raise file_error(
-            folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean."
-        )
+        raise file_error(folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean.")
     return sorted(names, key=natural_key)

@@ -38,9 +38,7 @@ def read(source: Source, path: str) -> None:
     extents = []
     for name, described in header.items():
         if described["dtype"] not in DTYPES:
-            raise file_error(
-                path, f"'{name}' has the unknown dtype {described['dtype']}", "Save it as a wider type."
-            )
+            raise file_error(path, f"'{name}' has the unknown dtype {described['dtype']}", "Save it as a wider type.")
         dtype, shape = DTYPES[described["dtype"]], valid_shape(path, name, described["shape"])
         start, stop = described["data_offsets"]
         if type(start) is not int or start < 0 or stop - start != math.prod(shape) * dtypes.itemsize(dtype):

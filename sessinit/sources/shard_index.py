@@ -15,12 +15,8 @@ def read_index(path: str) -> dict[str, list[str]]:
     with files.File(path) as file, parsing(path, "the shard index"):
         index: Any = json.loads(file.read_text())
         if not isinstance(index, dict) or "weight_map" not in index:
-            raise file_error(
-                path, "is JSON, but no shard index: it has no weight_map", "Pass the weight file."
-            )
-        listed = {
-            key: [held] if isinstance(held, str) else list(held) for key, held in index["weight_map"].items()
-        }
+            raise file_error(path, "is JSON, but no shard index: it has no weight_map", "Pass the weight file.")
+        listed = {key: [held] if isinstance(held, str) else list(held) for key, held in index["weight_map"].items()}
         for name in {name for names in listed.values() for name in names}:
             # Judged by the name alone: in a hub cache every shard is a link to another folder.
             if re.match(r"[/\\]|[A-Za-z][\w+.-]*:", name) or ".." in re.split(r"[/\\]", name) or "\0" in name:
@@ -39,9 +35,7 @@ def shard_names(index: dict[str, list[str]]) -> list[str]:
 def shard_paths(path: str, index: dict[str, list[str]]) -> list[str]:
     paths = [files.join(files.split(path)[0], *name.split("\\")) for name in shard_names(index)]
     if missing := [shard for shard in paths if not files.is_file(shard)]:
-        raise file_error(
-            path, f"these shards are missing: {some(missing)}", "Download or copy them beside the index."
-        )
+        raise file_error(path, f"these shards are missing: {some(missing)}", "Download or copy them beside the index.")
     return paths
 
 

@@ -51,9 +51,7 @@ class Source(Listing):
 
     def add(self, name: str, tensor: Tensor) -> Entry:
         if name in self.entries:
-            raise SessInitError(
-                f"{self.path}: two stored tensors are called {name!r}. Save it with distinct names."
-            )
+            raise SessInitError(f"{self.path}: two stored tensors are called {name!r}. Save it with distinct names.")
         limits.require(self.path, "number of entries", len(self.entries) + 1, limits.ENTRIES)
         self.tensors[name] = tensor
         entry = self.entries[name] = Entry(name, tensor.shape, tensor.dtype, label=roles.bare(name))

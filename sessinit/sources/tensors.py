@@ -50,9 +50,7 @@ class Computed(Tensor):
 
     streams = False
 
-    def __init__(
-        self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False
-    ) -> None:
+    def __init__(self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False) -> None:
         self.shape, self.dtype, self._get, self.checksummed = shape, dtype, get, checksummed
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
@@ -99,9 +97,7 @@ class Raw(Tensor):
 class Strided(Tensor):
     """A view of other bytes: PyTorch's strides, or NumPy's Fortran order. Strides count elements."""
 
-    def __init__(
-        self, span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool
-    ) -> None:
+    def __init__(self, span: Span, shape: Shape, dtype: str, start: int, strides: Shape, swapped: bool) -> None:
         reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._storage = Raw(span, (reach,), dtype, start, swapped)
         self.shape, self.dtype, self.checksummed = shape, dtype, self._storage.checksummed
@@ -129,9 +125,7 @@ def strided(span: Span, shape: Shape, dtype: str, start: int, strides: Shape, sw
 class Sliced(Tensor):
     """A tensor stored in pieces."""
 
-    def __init__(
-        self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]
-    ) -> None:
+    def __init__(self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]) -> None:
         self.shape, self.dtype, self._pieces = shape, dtype, pieces
         self.checksummed = all(piece.checksummed for _, piece in pieces)
         regions = [region for region, _ in pieces]
@@ -146,9 +140,7 @@ class Sliced(Tensor):
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         wanted = region or tuple(slice(0, size) for size in self.shape)
         for held, piece in self._pieces:
-            common = tuple(
-                slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True)
-            )
+            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True))
             if any(axis.start >= axis.stop for axis in common):
                 continue
             destination = out[_relative(common, wanted) or ...]

@@ -27,9 +27,7 @@ _NOT_WRITTEN = (".h5", ".hdf5", ".keras", ".npy", ".pt", ".pth", ".bin", ".pb", 
 
 def format_for(path: str) -> str:
     if path.lower().endswith(_NOT_WRITTEN):
-        raise file_error(
-            path, "sessinit does not write this format", "Use .safetensors, .npz or a checkpoint prefix."
-        )
+        raise file_error(path, "sessinit does not write this format", "Use .safetensors, .npz or a checkpoint prefix.")
     return next((name for name in ("npz", "safetensors") if path.lower().endswith("." + name)), "checkpoint")
 
 
@@ -68,14 +66,10 @@ def _require_writable(path: str, format: str, tensors: Tensors) -> None:
         "safetensors": lambda dtype: dtype in safetensors.DTYPES.values(),
     }
     if misfits := [f"{name} ({t.dtype})" for name, t in tensors.items() if not holds[format](t.dtype)]:
-        raise file_error(
-            path, f"{format} cannot hold {some(misfits)}", "Cast or drop them, or choose another format."
-        )
+        raise file_error(path, f"{format} cannot hold {some(misfits)}", "Cast or drop them, or choose another format.")
     reserved = {"safetensors": "__metadata__"}.get(format)
     if unusable := [
-        repr(n)
-        for n in tensors
-        if not n or n == reserved or "\0" in n or n.encode(errors="replace").decode() != n
+        repr(n) for n in tensors if not n or n == reserved or "\0" in n or n.encode(errors="replace").decode() != n
     ]:
         raise file_error(path, f"{format} cannot hold the names {some(unusable)}", "Rename them.")
 
@@ -164,9 +158,7 @@ def _write_npz(stream: Any, tensors: Tensors, remote: bool) -> None:
             value = tensor.read()
             if tensor.dtype == dtypes.STRING:
                 if any(item.endswith(b"\0") for item in value.flat):
-                    raise file_error(
-                        name, "npz drops the NUL bytes that end these strings", "Write a checkpoint."
-                    )
+                    raise file_error(name, "npz drops the NUL bytes that end these strings", "Write a checkpoint.")
                 value = value.astype(bytes)
             with archive.open(name + ".npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, value, allow_pickle=False)

@@ -76,18 +76,17 @@ class SessionInit:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         theirs = tensorpack_base()
-        return _also(type(self), theirs) if theirs else type(self)
+        ours: Any = type(self)
+        return _also(ours, theirs) if theirs else ours
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return copyreg._reconstructor, (type(self), object, None), vars(self)  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _also(ours: type, theirs: type) -> type:
+def _also(ours: Any, theirs: type) -> type:
     return (
-        ours
-        if issubclass(ours, theirs)
-        else type(ours)(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
+        ours if issubclass(ours, theirs) else type(ours)(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
     )
 
 
@@ -98,9 +97,6 @@ def is_session_init(obj: Any) -> bool:
 
 def chain_of(init: Any) -> Chain:
     """What the engine should do for `init`. Code of the user's own stays a closed box."""
-    if (
-        issubclass(type(init), SessionInit)
-        and getattr(init._run_init, "__func__", None) is SessionInit._run_init
-    ):
+    if issubclass(type(init), SessionInit) and getattr(init._run_init, "__func__", None) is SessionInit._run_init:
         return init._chain()
     return Chain([Foreign(type(init).__name__, init._run_init)])

@@ -55,9 +55,7 @@ class MismatchLogger:
 
     def log(self) -> None:
         if self._names:
-            logger.warning(
-                "In the %s but not in the %s: %s", *self._places, printable(", ".join(self._names))
-            )
+            logger.warning("In the %s but not in the %s: %s", *self._places, printable(", ".join(self._names)))
 
 
 class SessionUpdate:
@@ -86,9 +84,7 @@ class SessionUpdate:
         """Assign all of `prms`, or none. Each name must be one of `vars_to_update`."""
         known = {bare(name): variable for name, variable in self.name_map.items()}
         if strangers := [name for name in prms if bare(name) not in known]:
-            raise SessInitError(
-                f"{', '.join(strangers)}: not among vars_to_update. Add them, or leave them out."
-            )
+            raise SessInitError(f"{', '.join(strangers)}: not among vars_to_update. Add them, or leave them out.")
         if prms:
             with self.sess.as_default():
                 DictRestore(prms, self.ignore_mismatch).init({bare(name): known[bare(name)] for name in prms})
@@ -105,9 +101,7 @@ def get_all_checkpoints(dir: Any, prefix: str = "model") -> list[tuple[str, int]
     matches = filter(
         None, (re.fullmatch(rf"{re.escape(prefix)}-([0-9]+)\.index", name) for name in files.names_in(folder))
     )
-    return sorted(
-        ((files.join(folder, match[0]), int(match[1])) for match in matches), key=lambda pair: pair[1]
-    )
+    return sorted(((files.join(folder, match[0]), int(match[1])) for match in matches), key=lambda pair: pair[1])
 
 
 def load_checkpoint_vars(path: Any) -> dict[str, np.ndarray]:
@@ -119,9 +113,7 @@ def load_checkpoint_vars(path: Any) -> dict[str, np.ndarray]:
 def save_checkpoint_vars(dic: Mapping[str, Any], path: Any) -> None:
     """Write a mapping as .npz, as .safetensors, or else as a TensorFlow checkpoint with `path` as its prefix."""
     if not isinstance(dic, Mapping):
-        raise SessInitError(
-            f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}."
-        )
+        raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
     path = files.as_path(path)
     with source_of(dic) as source:
         tensors = source.tensors

@@ -59,15 +59,11 @@ class AutoResume(SessionInit):
         except SessInitError as error:
             return Chain(faults=[" ".join(str(error).split())])
         if newest is None:
-            chain = Chain(
-                warnings=warnings, notes=[f"{self.run_dir} holds no checkpoint, so this is a fresh start."]
-            )
+            chain = Chain(warnings=warnings, notes=[f"{self.run_dir} holds no checkpoint, so this is a fresh start."])
             chain.extend(chain_of(self.otherwise))
             return chain
         options = Options(exact=newest.format in sniff.TENSORFLOW_CHECKPOINTS)
-        return Chain(
-            [FromSource(newest.open, options)], warnings=warnings, notes=[f"Resumed from {newest.path}."]
-        )
+        return Chain([FromSource(newest.open, options)], warnings=warnings, notes=[f"Resumed from {newest.path}."])
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> SessionInit:
@@ -81,12 +77,9 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
         if extra := [
             name
             for name in options
-            if getattr(checked, name) != getattr(Options(), name)
-            and name not in ("strict", "ignore_mismatch")
+            if getattr(checked, name) != getattr(Options(), name) and name not in ("strict", "ignore_mismatch")
         ]:
-            raise SessInitError(
-                f"{some(extra)} cannot be added to a {type(obj).__name__}. Give them where it is made."
-            )
+            raise SessInitError(f"{some(extra)} cannot be added to a {type(obj).__name__}. Give them where it is made.")
         return (
             obj
             if issubclass(type(obj), SessionInit) and not checked.strict

@@ -49,10 +49,7 @@ class EagerWriter:
 
     def read(self, variable: Variable) -> np.ndarray:
         pieces = [
-            [
-                np.asarray(copy.read_value())
-                for copy in part.handle.variables[: None if part.handle.summed else 1]
-            ]
+            [np.asarray(copy.read_value()) for copy in part.handle.variables[: None if part.handle.summed else 1]]
             for part in variable.parts
         ]
         return variables.assemble(variable, pieces)

@@ -31,9 +31,7 @@ def _watched_class(cls: Any) -> type:
             return handle(self)
         except BaseException:
             with tf.init_scope():
-                return tf.raw_ops.VarHandleOp(
-                    dtype=self.dtype, shape=self.shape, shared_name="refused_by_sessinit"
-                )
+                return tf.raw_ops.VarHandleOp(dtype=self.dtype, shape=self.shape, shared_name="refused_by_sessinit")
 
     members = {
         "handle": property(handle),
@@ -75,13 +73,11 @@ class Watch:
 
     def _create(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         variable = next_creator(**kwargs)
-        for plain in (
-            variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ()
-        ):
+        for plain in variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ():
             if id(plain) not in self._watched and "_handle" in vars(plain):
                 self._watched[id(plain)] = plain, type(plain)
                 vars(plain)[_LISTENER] = self._heard
-                plain.__class__ = _watched_class(type(plain))
+                plain.__class__ = _watched_class(plain.__class__)
         return variable
 
     @tf.autograph.experimental.do_not_convert

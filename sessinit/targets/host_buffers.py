@@ -40,9 +40,7 @@ def _unshared(variable: Any) -> tuple[Any, np.ndarray]:
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     tensor = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     view = tensor._numpy()
-    memory: Any = (ctypes.c_uint8 * view.nbytes).from_address(
-        view.ctypes.data
-    )  # `view` may be marked read-only
+    memory: Any = (ctypes.c_uint8 * view.nbytes).from_address(view.ctypes.data)  # `view` may be marked read-only
     memory.owner = view, tensor
     return tensor, np.frombuffer(memory, dtypes.to_numpy(variable.dtype.name)).reshape(view.shape)
 

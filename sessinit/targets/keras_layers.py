@@ -39,9 +39,7 @@ def sublayers(layer: Any) -> list[Any]:
         found = layer.layers
     else:
         found = layer._flatten_layers(include_self=False, recursive=False)
-    return [
-        inner for inner in found if libraries.is_layer(inner) and not libraries.is_keras(inner, "InputLayer")
-    ]
+    return [inner for inner in found if libraries.is_layer(inner) and not libraries.is_keras(inner, "InputLayer")]
 
 
 def own_variables(layer: Any) -> list[Any]:
@@ -59,11 +57,7 @@ def is_unbuilt(layer: Any) -> bool:
     if layer.built:
         return False
     if libraries.defined_by_keras(layer, "build"):
-        makers = [
-            vars(cls)["build"]
-            for cls in type(layer).__mro__
-            if "build" in vars(cls) and cls.__name__ != "Layer"
-        ]
+        makers = [vars(cls)["build"] for cls in type(layer).__mro__ if "build" in vars(cls) and cls.__name__ != "Layer"]
         return libraries.is_keras(layer, "MultiHeadAttention", "GroupedQueryAttention") or any(
             map(_adds_weights, makers)
         )
@@ -73,10 +67,8 @@ def is_unbuilt(layer: Any) -> bool:
 def _adds_weights(function: Any) -> bool:
     closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     wrapped = [inner for inner in closure if hasattr(inner, "__code__") and inner is not function]
-    return (
-        hasattr(function, "__code__")
-        and "add_weight" in function.__code__.co_names
-        or any(map(_adds_weights, wrapped))
+    return (hasattr(function, "__code__") and "add_weight" in function.__code__.co_names) or any(
+        map(_adds_weights, wrapped)
     )
 
 

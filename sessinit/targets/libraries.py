@@ -8,9 +8,7 @@ KERAS = ("keras", "tf_keras")
 
 @functools.lru_cache(maxsize=4096)
 def _class_descends(cls: Any, libraries: tuple[str, ...], names: tuple[str, ...]) -> bool:
-    return any(
-        base.__name__ in names and base.__module__.partition(".")[0] in libraries for base in cls.__mro__
-    )
+    return any(base.__name__ in names and base.__module__.partition(".")[0] in libraries for base in cls.__mro__)
 
 
 def _descends(obj: Any, libraries: tuple[str, ...], *names: str) -> bool:

@@ -39,11 +39,7 @@ def name_variables(model: Model, listed: bool) -> None:
             model.unbuilt.append([path or node.name, "/".join((*way.layers, node.name)[1:])])
         if not (variable := node.variable):
             continue
-        leaf = (
-            variable.leaf
-            if variable.leaf and not _DEFAULT_NAME.fullmatch(variable.leaf)
-            else way.attributes[-1]
-        )
+        leaf = variable.leaf if variable.leaf and not _DEFAULT_NAME.fullmatch(variable.leaf) else way.attributes[-1]
         names = {live.KEYS if root.is_container else live.ATTRIBUTES: path} if not listed else {}
         if way.layers and variable.role == roles.WEIGHT:
             names[live.LAYER_NAMES] = "/".join((*way.layers[1:], leaf))

@@ -107,45 +107,37 @@ class Scan:
             node.unbuilt = optimizers.may_create_slots(obj)
         elif libraries.is_layer(obj) or libraries.is_metric(obj):
             attributes = keras_layers.without_bookkeeping(obj, attributes)
-        node.children = {
-            label: child for label, value in attributes.items() if (child := self._node(value, role))
-        }
+        node.children = {label: child for label, value in attributes.items() if (child := self._node(value, role))}
         if libraries.is_layer(obj):
             self._expand_layer(node, obj, role)
         elif isinstance(obj, tf.Module) and not node.is_optimizer:
             node.name = str(vars(obj).get("_name") or "")
             node.unbuilt = (
-                libraries.is_sonnet(obj)
-                and hasattr(obj, "_initialize")
-                and not getattr(obj, "_snt_once", None)
+                libraries.is_sonnet(obj) and hasattr(obj, "_initialize") and not getattr(obj, "_snt_once", None)
             )
 
     def _expand_layer(self, node: Live, layer: Any, role: str) -> None:
         node.is_layer, node.name, node.is_sequential = True, layer.name, libraries.is_sequential(layer)
-        node.members = [
-            member for sublayer in keras_layers.sublayers(layer) if (member := self._node(sublayer, role))
-        ]
+        node.members = [member for sublayer in keras_layers.sublayers(layer) if (member := self._node(sublayer, role))]
         node.unbuilt = keras_layers.is_unbuilt(layer)
         if restorers.loads_itself(layer):
             node.restorer = restorers.LayerRestorer(layer)
-        held = set(node.children.values())
+        held: set[Live | None] = set(node.children.values())
         for child in node.children.values():
             if child.is_container:  # not expanded yet
                 items = self.objects[child]
                 flat = tf.nest.flatten(list(items.values() if isinstance(items, Mapping) else items))
                 held.update(self._node(item, role) for item in flat if variables.is_variable(item))
         for weight in keras_layers.own_variables(layer):
-            child = self._node(weight, role)
-            if child and child.variable:
-                node.own.append(child.variable)
-                if child not in held:
-                    label = child.variable.leaf
-                    node.children[label if label not in node.children else f"{label}#{len(node.own)}"] = child
+            own = self._node(weight, role)
+            if own and own.variable:
+                node.own.append(own.variable)
+                if own not in held:
+                    label = own.variable.leaf
+                    node.children[label if label not in node.children else f"{label}#{len(node.own)}"] = own
 
     def _add_slots(self, node: Live, optimizer: Any) -> None:
-        created = {
-            id(variable): place for place, variable in enumerate(vars(optimizer).get("_variables", ()))
-        }
+        created = {id(variable): place for place, variable in enumerate(vars(optimizer).get("_variables", ()))}
         for label, slot, owners in optimizers.slots_of(optimizer, self.weights):
             child = self._variable_node(slot, roles.OPTIMIZER)
             if child and child.variable:
@@ -157,9 +149,7 @@ def _attributes(obj: Any) -> dict[str, Any]:
     if isinstance(obj, tf.train.Checkpoint):
         _ = obj.save_counter  # made on first use
         found = {
-            label: value
-            for label, value in vars(obj).items()
-            if not label.startswith(("_self_", "_save", "_attached"))
+            label: value for label, value in vars(obj).items() if not label.startswith(("_self_", "_save", "_attached"))
         }
         if isinstance(found.get("root"), weakref.ref):
             found["root"] = found["root"]()

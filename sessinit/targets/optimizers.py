@@ -48,16 +48,10 @@ def other_children(optimizer: Any, attributes: dict[str, Any]) -> dict[str, Any]
             _ = optimizer.iterations
         return dict(optimizer._trackable_children())
     slots = _slot_lists(optimizer)
-    return {
-        label: value
-        for label, value in attributes.items()
-        if label not in slots and label not in _BOOKKEEPING
-    }
+    return {label: value for label, value in attributes.items() if label not in slots and label not in _BOOKKEEPING}
 
 
-def slots_of(
-    optimizer: Any, weights: list[tuple[Any, Variable]]
-) -> Iterator[tuple[str, Any, tuple[Variable, ...]]]:
+def slots_of(optimizer: Any, weights: list[tuple[Any, Variable]]) -> Iterator[tuple[str, Any, tuple[Variable, ...]]]:
     """Each slot's label, the slot, and the weights that it may belong to."""
     if _keeps_slots_by_name(optimizer):
         for label in optimizer.get_slot_names():
@@ -72,21 +66,14 @@ def slots_of(
     lists = _slot_lists(optimizer)
     if not lists:
         return
-    positions = getattr(optimizer, "_trainable_variables_indices", None) or getattr(
-        optimizer, "_index_dict", {}
-    )
+    positions = getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", {})
     owners = {}
     for original, weight in weights if positions else ():
         for candidate in (original, *variables.plain_variables(original)[:1]):
-            if (
-                hasattr(variables.unwrap(candidate), "_unique_id")
-                and optimizer._var_key(candidate) in positions
-            ):
+            if hasattr(variables.unwrap(candidate), "_unique_id") and optimizer._var_key(candidate) in positions:
                 owners[positions[optimizer._var_key(candidate)]] = weight
                 break
-    by_name = OwnersByName(
-        (variables.own_name(original), weight.shape, weight) for original, weight in weights
-    )
+    by_name = OwnersByName((variables.own_name(original), weight.shape, weight) for original, weight in weights)
     for label, slots in lists.items():
         for position, slot in enumerate(slots):
             if not variables.is_variable(slot) or variables.unwrap(slot) is None:

@@ -43,9 +43,7 @@ def resolve(target: Any) -> Target:
 def _is_target(obj: Any) -> bool:
     if libraries.is_layer(obj) and not isinstance(obj, tf.__internal__.tracking.Trackable):
         raise SessInitError("This Keras model does not run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
-    return isinstance(
-        obj, (list, tuple, Mapping, tf.__internal__.tracking.Trackable)
-    ) or variables.is_variable(obj)
+    return isinstance(obj, (list, tuple, Mapping, tf.__internal__.tracking.Trackable)) or variables.is_variable(obj)
 
 
 def _wrong_type(obj: Any, where: str) -> SessInitError:
@@ -57,9 +55,7 @@ def _wrong_type(obj: Any, where: str) -> SessInitError:
 
 def _with_writer(target: Target) -> Target:
     copies = [variable.parts[0].handle.variables[0] for variable in target.model.variables if variable.parts]
-    if any(
-        isinstance(vars(copy).get("_handle", vars(copy).get("_variable")), SymbolicTensor) for copy in copies
-    ):
+    if any(isinstance(vars(copy).get("_handle", vars(copy).get("_variable")), SymbolicTensor) for copy in copies):
         default = tf.compat.v1.get_default_session()
         if default is None:
             raise SessInitError(

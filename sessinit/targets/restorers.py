@@ -28,9 +28,7 @@ class StateRestorer:
             # The stored name is the attribute's with the key's suffix: "table-keys" for "-keys".
             stored = [name for name in values if name.endswith(key)]
             if len(stored) != 1:
-                raise SessInitError(
-                    f"the file has {', '.join(values)} for it, and it needs {', '.join(before)}"
-                )
+                raise SessInitError(f"the file has {', '.join(values)} for it, and it needs {', '.join(before)}")
             tensors[key] = _tensor(values[stored[0]], tf.convert_to_tensor(present).dtype == tf.variant)
         try:
             self._obj._restore_from_tensors(tensors)
@@ -52,13 +50,9 @@ def _tensor(value: np.ndarray, is_variant: bool) -> Any:
 
 def loads_itself(layer: Any) -> bool:
     """Whether the layer's entries in a Keras file are anything but its variables in order."""
-    custom = not all(
-        libraries.defined_by_keras(layer, m) for m in ("load_own_variables", "save_own_variables")
-    )
+    custom = not all(libraries.defined_by_keras(layer, m) for m in ("load_own_variables", "save_own_variables"))
     altered = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
-    return bool(
-        custom or altered or libraries.is_keras(layer, "IndexLookup", "TextVectorization", "Discretization")
-    )
+    return bool(custom or altered or libraries.is_keras(layer, "IndexLookup", "TextVectorization", "Discretization"))
 
 
 class LayerRestorer:

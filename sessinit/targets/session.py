@@ -40,16 +40,12 @@ def raw_session(target: Any) -> Any:
     return target if isinstance(target, tf.compat.v1.Session.__base__) else None
 
 
-def graph_variables(
-    graph: Any, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)
-) -> list[Any]:
+def graph_variables(graph: Any, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)) -> list[Any]:
     found = {id(variable): variable for key in keys for variable in graph.get_collection(key)}
     local = {id(variable) for variable in graph.get_collection(_KEYS.LOCAL_VARIABLES)} - {
         id(variable) for variable in graph.get_collection(_KEYS.GLOBAL_VARIABLES)
     }
-    return [
-        variable for key, variable in found.items() if variables.is_variable(variable) and key not in local
-    ]
+    return [variable for key, variable in found.items() if variables.is_variable(variable) and key not in local]
 
 
 def list_by_op_name(found: list[Any]) -> Model:
@@ -71,9 +67,7 @@ def _assign_op(variable: Any) -> Any:
         return initializer
     consumers = _variable_op(variable).outputs[0].consumers()
     plain = [
-        op
-        for op in consumers
-        if op.type in _ASSIGN_OPS and not op.control_inputs and not op._control_flow_context
+        op for op in consumers if op.type in _ASSIGN_OPS and not op.control_inputs and not op._control_flow_context
     ]
     return plain[0] if plain else None
 

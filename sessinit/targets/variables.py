@@ -39,9 +39,7 @@ def unwrap(variable: Any) -> Any:
         if libraries.is_keras_variable(variable):
             variable = variable._value
             if variable is not None and not is_variable(variable):
-                raise SessInitError(
-                    "This Keras model does not run on TensorFlow. Set KERAS_BACKEND=tensorflow."
-                )
+                raise SessInitError("This Keras model does not run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
         elif type(variable).__name__.startswith("AutoCast"):
             variable = variable._variable
         elif libraries.is_tensorflow(variable, "AggregatingVariable", "CachingVariable"):
@@ -62,9 +60,7 @@ def replicas_of(variable: Any) -> Replicas:
     if not libraries.is_tensorflow(variable, "DistributedVariable"):
         return Replicas([variable])
     strategy = variable.distribute_strategy
-    summed = (
-        variable.synchronization == tf.VariableSynchronization.ON_READ and variable.aggregation.name == "SUM"
-    )
+    summed = variable.synchronization == tf.VariableSynchronization.ON_READ and variable.aggregation.name == "SUM"
     has_first = getattr(strategy.extended, "_id_in_cluster", 0) == 0
     return Replicas([unwrap(copy) for copy in variable.values], summed, has_first, strategy)
 
@@ -82,9 +78,7 @@ def _shards(variable: Any) -> list[Any]:
 
 def region_of(shard: Any) -> Region:
     info = unwrap(shard)._save_slice_info
-    return tuple(
-        slice(start, start + size) for start, size in zip(info.var_offset, info.var_shape, strict=True)
-    )
+    return tuple(slice(start, start + size) for start, size in zip(info.var_offset, info.var_shape, strict=True))
 
 
 def describe(variable: Any) -> Variable:
@@ -122,9 +116,7 @@ def merge_partitions(variables: list[Any]) -> list[Variable]:
         name = roles.bare(info.full_name)
         if name not in wholes:
             dtype, leaf = variable.dtype.base_dtype.name, name.rpartition("/")[2]
-            wholes[name] = Variable(
-                name, tuple(map(int, info.full_shape)), dtype, [], id(variable), leaf=leaf
-            )
+            wholes[name] = Variable(name, tuple(map(int, info.full_shape)), dtype, [], id(variable), leaf=leaf)
             described.append(wholes[name])
         wholes[name].parts.append(Part(region_of(variable), replicas_of(variable)))
     return described

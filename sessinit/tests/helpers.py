@@ -31,11 +31,7 @@ def noise(*shape, dtype=np.float32):
 
 
 def variables_of(model):
-    return (
-        list(model.values())
-        if isinstance(model, dict)
-        else getattr(model, "weights", None) or model.variables
-    )
+    return list(model.values()) if isinstance(model, dict) else getattr(model, "weights", None) or model.variables
 
 
 def randomise(model):
@@ -60,9 +56,7 @@ def assert_same(actual, expected):
 def assert_close(actual, expected, tolerance=1e-5):
     expected = np.asarray(expected, np.float64)
     assert np.abs(expected).max() > 0
-    np.testing.assert_allclose(
-        np.asarray(actual, np.float64), expected, 0, tolerance * np.abs(expected).max()
-    )
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, 0, tolerance * np.abs(expected).max())
 
 
 def fresh(**shapes):
@@ -110,18 +104,14 @@ def save_v1(path, arrays, step=None, **saver_options):
 def python(*arguments, env=None, check=True, timeout=400, cwd=None):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=environment, timeout=timeout, cwd=cwd
-    )
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, cwd=cwd)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
 
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager
@@ -129,9 +119,7 @@ def processes(*commands):
     """Python processes, each given as (arguments, environment), that do not outlive the block."""
     base = {**os.environ, "PYTHONPATH": str(ROOT)}
     started = [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)], env={**base, **env}, stdout=subprocess.PIPE, text=True
-        )
+        subprocess.Popen([sys.executable, *map(str, arguments)], env={**base, **env}, stdout=subprocess.PIPE, text=True)
         for arguments, env in commands
     ]
     try:

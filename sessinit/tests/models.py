@@ -103,9 +103,7 @@ def mixed(keras):
     x = L.Reshape((16, 4))(L.BatchNormalization(scale=False)(L.SeparableConv2D(4, 1)(x)))
     x = L.Normalization()(L.MultiHeadAttention(2, 2)(x, x))
     shared = L.Dense(4)
-    inner = keras.Sequential(
-        [keras.Input((16, 4)), L.Dense(4), L.TimeDistributed(L.Dense(4)), L.Dense(4), L.PReLU()]
-    )
+    inner = keras.Sequential([keras.Input((16, 4)), L.Dense(4), L.TimeDistributed(L.Dense(4)), L.Dense(4), L.PReLU()])
     inner.layers[0].trainable = False
     return keras.Model(inputs, L.SimpleRNN(3)(shared(inner(shared(x)))))
 

@@ -11,8 +11,7 @@ from sessinit.tests.models import stack
 
 NAMES = ["a/kernel", "a/bias", "b/kernel", "b/bias"]
 VALUES = {
-    name: np.random.default_rng(i).random((3, 3) if "kernel" in name else 3, "f4")
-    for i, name in enumerate(NAMES)
+    name: np.random.default_rng(i).random((3, 3) if "kernel" in name else 3, "f4") for i, name in enumerate(NAMES)
 }
 
 
@@ -29,10 +28,7 @@ def object_checkpoint(folder):
 def saved_model(folder):
     module = tf.Module()
     module.layers = {
-        layer: {
-            leaf: tf.Variable(VALUES[f"{layer}/{leaf}"], name=f"{layer}/{leaf}")
-            for leaf in ("kernel", "bias")
-        }
+        layer: {leaf: tf.Variable(VALUES[f"{layer}/{leaf}"], name=f"{layer}/{leaf}") for leaf in ("kernel", "bias")}
         for layer in "ab"
     }
     tf.saved_model.save(module, str(folder))
@@ -76,12 +72,8 @@ def torch_file(path, values, **options):
 def sharded(write_shard):
     def write(folder):
         for layer in "ab":
-            write_shard(
-                folder / f"shard-{layer}", {name: value for name, value in VALUES.items() if name[0] == layer}
-            )
-        (folder / "m").write_text(
-            json.dumps({"weight_map": {name: f"shard-{name[0]}" for name in VALUES}}, indent=1)
-        )
+            write_shard(folder / f"shard-{layer}", {name: value for name, value in VALUES.items() if name[0] == layer})
+        (folder / "m").write_text(json.dumps({"weight_map": {name: f"shard-{name[0]}" for name in VALUES}}, indent=1))
 
     return write
 

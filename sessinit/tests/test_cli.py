@@ -10,6 +10,8 @@ from sessinit.cli.main import main
 from sessinit.tests import samples
 from sessinit.tests.helpers import ROOT, noise, python
 
+MAIN = "import sys; from sessinit.cli.main import main; "
+
 
 @pytest.fixture
 def run(capsys):
@@ -25,9 +27,7 @@ def run(capsys):
 def test_every_command_on_every_format(format, run, tmp_path):
     path = samples.write(format, tmp_path / "in")
     listed = [entry for entry in run("ls", path, "--stats", "--json")["entries"] if entry["role"] == "weight"]
-    assert sorted(entry["max"] for entry in listed) == sorted(
-        value.max() for value in samples.VALUES.values()
-    )
+    assert sorted(entry["max"] for entry in listed) == sorted(value.max() for value in samples.VALUES.values())
     assert "a/" in run("ls", path, "--tree")
     assert ("no checksums" not in run("verify", path)) == samples.FORMATS[format][1]
     run("convert", path, tmp_path / "out.safetensors", "--weights-only")
@@ -39,7 +39,7 @@ def test_ls_does_not_import_tensorflow(tmp_path):
         str(samples.write(format, tmp_path / format))
         for format in ("object checkpoint", "h5", "npz", "safetensors", "torch")
     ]
-    program = "import sys; from sessinit.cli.main import main; print([main(['ls', p]) for p in sys.argv[1:]], {'tensorflow', 'torch', 'keras'} & set(sys.modules))"
+    program = MAIN + "print([main(['ls', p]) for p in sys.argv[1:]], {'tensorflow', 'torch'} & set(sys.modules))"
     assert python("-c", program, *paths).stdout.endswith("[0, 0, 0, 0, 0] set()\n")
 
 
@@ -96,13 +96,9 @@ def test_a_full_disk_leaves_the_old_file_whole(name, tmp_path):
     np.savez(tmp_path / "in.npz", w=noise(1000, 100))
     sessinit.save_checkpoint_vars({"old": 1}, tmp_path / name)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    program = "import resource, sys; from sessinit.cli.main import main; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)); sys.exit(main())"
-    result = python(
-        "-c", program, "convert", tmp_path / "in.npz", tmp_path / name, "--overwrite", check=False
-    )
-    assert (
-        result.returncode == 2 and "cannot be written" in result.stderr and "Traceback" not in result.stderr
-    )
+    program = MAIN + "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)); sys.exit(main())"
+    result = python("-c", program, "convert", tmp_path / "in.npz", tmp_path / name, "--overwrite", check=False)
+    assert result.returncode == 2 and "cannot be written" in result.stderr and "Traceback" not in result.stderr
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 

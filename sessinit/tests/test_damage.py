@@ -54,9 +54,7 @@ def damage(folder, fault):
     return file
 
 
-@pytest.mark.parametrize(
-    "fault", [None, "empty", "cut in half", "cut in the last tensor", "missing", "flipped bit"]
-)
+@pytest.mark.parametrize("fault", [None, "empty", "cut in half", "cut in the last tensor", "missing", "flipped bit"])
 @pytest.mark.parametrize("into", ["session", "keras"])
 def test_format_by_fault(sample, fault, into, tmp_path):
     format, original, name = sample
@@ -73,9 +71,7 @@ def test_format_by_fault(sample, fault, into, tmp_path):
         session,
         made,
     ):
-        target, state = (
-            (session, lambda: session.run(made)) if into == "session" else (model, lambda: values_of(model))
-        )
+        target, state = (session, lambda: session.run(made)) if into == "session" else (model, lambda: values_of(model))
         expected = state() if fault else list(samples.VALUES.values())
         if fault:
             with pytest.raises(SessInitError, match=culprit.name):
@@ -91,9 +87,7 @@ def test_every_flipped_bit_is_an_error_or_harmless(name, tmp_path):
     for file in list(tmp_path.iterdir()):
         data = file.read_bytes()
         for position in range(len(data)):
-            file.write_bytes(
-                data[:position] + bytes([data[position] ^ 1 << position % 8]) + data[position + 1 :]
-            )
+            file.write_bytes(data[:position] + bytes([data[position] ^ 1 << position % 8]) + data[position + 1 :])
             try:
                 np.testing.assert_equal(sessinit.load_checkpoint_vars(tmp_path / name), samples.VALUES)
             except SessInitError as error:
@@ -142,7 +136,7 @@ def test_stopping_midway_says_what_was_written(large, event, monkeypatch):
 
     monkeypatch.setattr(progress, "bar", striking_bar)
     with pytest.raises(
-        KeyboardInterrupt if event == "interrupt" else SessInitError, match="midway.*written.*w00"
+        KeyboardInterrupt if event == "interrupt" else SessInitError, match=r"midway.*written.*w00"
     ) as caught:
         SmartInit(data).init(model)
     changed = [name for name, old in zip(model, before, strict=True) if not np.array_equal(model[name], old)]

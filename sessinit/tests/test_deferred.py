@@ -87,9 +87,7 @@ def test_a_chain_and_no_weight_in_the_trace():
     function = tf.function(model)
     init = SmartInit([first, SmartInit(second, transform={"*": lambda value: calls.append(1) or value})])
     with init.deferred(model):
-        assert_close(
-            function(X), np.tanh(np.tanh(X.numpy() @ first["weights/0"]) @ second["weights/1"]), 1e-4
-        )
+        assert_close(function(X), np.tanh(np.tanh(X.numpy() @ first["weights/0"]) @ second["weights/1"]), 1e-4)
     assert function.get_concrete_function(X).graph.as_graph_def().ByteSize() < 10_000 and calls == [1]
 
 
@@ -125,9 +123,9 @@ def test_a_swallowed_fault_is_raised_on_leaving():
     with (
         pytest.raises(SessInitError, match="does not fit"),
         SmartInit({"weights/0": noise(9, 2)}).deferred(model),
-    ):  # noqa: SIM117
-        with contextlib.suppress(Exception):
-            model(X)
+        contextlib.suppress(Exception),
+    ):
+        model(X)
 
 
 def test_strict_applies_on_leaving():

@@ -60,9 +60,7 @@ def test_session(devices, resource):
     if not resource and "XLA" in devices[0]:
         pytest.skip("XLA devices have no reference variables")
     # A GPU has no kernels for reference variables of the other two.
-    stored = stored_for(
-        devices, DTYPES if resource or "CPU" in devices[0] else ["float32", "float16", "int64"]
-    )
+    stored = stored_for(devices, DTYPES if resource or "CPU" in devices[0] else ["float32", "float16", "int64"])
 
     def build():
         made = []
@@ -105,9 +103,7 @@ def test_mirrored():
     SmartInit(stored).init(model)
     assert_same(values_of(model), list(stored.values()))
     model["w"].values[0].assign_add(tf.ones((200, 200)))
-    assert_same(
-        [model["w"].values[1].numpy(), model["mean"].values[1].numpy()], [stored["w"], stored["mean"]]
-    )
+    assert_same([model["w"].values[1].numpy(), model["mean"].values[1].numpy()], [stored["w"], stored["mean"]])
 
 
 def test_mixed_precision_under_a_strategy(keras):

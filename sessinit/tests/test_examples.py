@@ -40,9 +40,7 @@ def published(name):
 
 def agree(actual, expected):
     expected = expected.detach().numpy()
-    print(
-        f"largest difference, relative to the outputs' scale: {np.abs(actual - expected).max() / np.abs(expected).max():.1e}"
-    )
+    print(f"relative difference: {np.abs(actual - expected).max() / np.abs(expected).max():.1e}")
     assert_close(actual, expected, 1e-4)
 
 

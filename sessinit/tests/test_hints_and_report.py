@@ -77,20 +77,14 @@ def test_hints_are_in_the_error_and_never_applied(stored, hint):
 
 
 def test_no_hint_where_two_answers_are_equally_good():
-    assert (
-        not SmartInit({"n/foo": noise(2), "n/qux": noise(2)}).plan(fresh(n__left=(2,), n__right=(2,))).hints
-    )
+    assert not SmartInit({"n/foo": noise(2), "n/qux": noise(2)}).plan(fresh(n__left=(2,), n__right=(2,))).hints
 
 
 def test_a_large_mismatch_fits_one_screen(caplog):
     leaves = [
-        f"{layer}/{leaf}"
-        for layer in ("attn/q", "attn/k", "attn/v", "mlp/up", "mlp/down")
-        for leaf in ("w", "b")
+        f"{layer}/{leaf}" for layer in ("attn/q", "attn/k", "attn/v", "mlp/up", "mlp/down") for leaf in ("w", "b")
     ]
-    model = {f"block{i}/{leaf}": tf.Variable(noise(2)) for i in range(24) for leaf in leaves} | fresh(
-        stem=(480,)
-    )
+    model = {f"block{i}/{leaf}": tf.Variable(noise(2)) for i in range(24) for leaf in leaves} | fresh(stem=(480,))
     stored = {f"old{i}/{leaf}": noise(3) for i in range(24) for leaf in leaves} | {"stem": noise(480)}
     text = str(SmartInit(stored).init(model))
     assert text.startswith("Loaded 1 of 241 variables (50% of the parameters) from <dict>\n")

@@ -187,9 +187,7 @@ def test_split_attributes_and_keras_1_names(keras, tmp_path):
         for index, layer in enumerate("ab"):
             file.attrs[f"layer_names{index}"] = [layer.encode()]
             for part, leaf in enumerate("Wb"):
-                file.create_dataset(
-                    f"{layer}/{layer}_{leaf}_1:0", data=arrays[2 * index + part], compression="gzip"
-                )
+                file.create_dataset(f"{layer}/{layer}_{leaf}_1:0", data=arrays[2 * index + part], compression="gzip")
                 file[layer].attrs[f"weight_names{part}"] = [f"{layer}_{leaf}_1:0".encode()]
     SmartInit(tmp_path / "old.keras", strict=True).init(model)
     assert_same(values_of(model), arrays)
@@ -227,17 +225,13 @@ def test_hdf5_may_not_point_outside(kind, tmp_path):
 
 @pytest.mark.parametrize("application", ["ResNet50", "MobileNetV2"])
 def test_applications_there_and_back(application, keras2, keras3, tmp_path):
-    old, new = (
-        getattr(k.applications, application)(weights=None, input_shape=(32, 32, 3)) for k in (keras2, keras3)
-    )
+    old, new = (getattr(k.applications, application)(weights=None, input_shape=(32, 32, 3)) for k in (keras2, keras3))
     images = noise(1, 32, 32, 3)
 
     def scramble(model):
         for weight in model.weights:
             kernel = len(weight.shape) > 1
-            weight.assign(
-                (noise(*weight.shape) - 0.5 * kernel) / np.prod(weight.shape[:-1], dtype="f4") ** 0.5
-            )
+            weight.assign((noise(*weight.shape) - 0.5 * kernel) / np.prod(weight.shape[:-1], dtype="f4") ** 0.5)
 
     for how in ("h5", "weights.h5", "checkpoint"):
         for keras, saved, model in ((keras2, old, new), (keras3, new, old)):

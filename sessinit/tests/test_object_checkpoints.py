@@ -72,9 +72,7 @@ def test_matching_only_counters_is_an_error(save, keras):
 
 def test_a_bare_model_into_a_checkpoint_target(save, keras):
     saved, model = randomise(stack(keras, None, None)), stack(keras, None, None)
-    SmartInit(save(saved), weights_only=True, strict=True).init(
-        tf.train.Checkpoint(model=model, step=tf.Variable(0))
-    )
+    SmartInit(save(saved), weights_only=True, strict=True).init(tf.train.Checkpoint(model=model, step=tf.Variable(0)))
     assert_same(values_of(model), values_of(saved))
 
 
@@ -212,9 +210,7 @@ def test_fine_tuning_leaves_the_optimizer_alone(save, keras):
         )
         assert not model.optimizer._momentums[0].numpy().any()
     SmartInit(path, ema=True).init(model)
-    assert_same(
-        values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average]
-    )
+    assert_same(values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average])
 
 
 def test_tables_generators_and_iterators(save):

@@ -105,16 +105,10 @@ def test_foreign_objects_in_a_torch_file_are_named_and_inert(torch, zip_format, 
         "x": MakesAFolder(tmp_path / "ran"),
     }
     torch.save(saved, tmp_path / "m", pickle_protocol=protocol, _use_new_zipfile_serialization=zip_format)
-    assert_same(
-        list(load_checkpoint_vars(tmp_path / "m").values()), [view.detach() for view in views.values()]
-    )
+    assert_same(list(load_checkpoint_vars(tmp_path / "m").values()), [view.detach() for view in views.values()])
     report = SmartInit(tmp_path / "m").init(model)
     assert_same(values_of(model), [views["w"]])
-    assert (
-        "args (argparse.Namespace)" in str(report)
-        and "mkdir" in str(report)
-        and not (tmp_path / "ran").exists()
-    )
+    assert "args (argparse.Namespace)" in str(report) and "mkdir" in str(report) and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("name", ["../m", "/etc/hostname", "a/../../m", "..\\m", "C:\\m", "ram://m"])
@@ -129,9 +123,7 @@ def test_a_shard_index_as_editors_save_it(encoding, tmp_path):
     index = samples.write("sharded safetensors", tmp_path)
     (tmp_path / "shard-a").rename(tmp_path / "blob")
     (tmp_path / "часть").symlink_to(tmp_path / "blob")
-    index.write_bytes(
-        ("\n" + index.read_text().replace("shard-a", "часть")).replace("\n", "\r\n\r\n").encode(encoding)
-    )
+    index.write_bytes(("\n" + index.read_text().replace("shard-a", "часть")).replace("\n", "\r\n\r\n").encode(encoding))
     np.testing.assert_equal(load_checkpoint_vars(index), samples.VALUES)
 
 

@@ -164,9 +164,7 @@ def test_best_checkpoint(tmp_path):
     assert best_checkpoint(tmp_path, pattern, by="epoch") == str(tmp_path / "GCN_add_10_0.85.pt")
     assert best_checkpoint(tmp_path, pattern, by="acc", mode="min") == str(tmp_path / "GCN_add_2_1e-3.pt")
     assert (
-        best_checkpoint(tmp_path, "GAT_{acc}.pt", by="acc")
-        is best_checkpoint(tmp_path / "no", pattern, "acc")
-        is None
+        best_checkpoint(tmp_path, "GAT_{acc}.pt", by="acc") is best_checkpoint(tmp_path / "no", pattern, "acc") is None
     )
     for loss in (10.5, 9.25):
         sessinit.save_checkpoint_vars({"w": loss}, tmp_path / f"net[1]-{loss}")

@@ -49,9 +49,7 @@ def test_parameter_servers(tmp_path):
         expected.append(value if rows == 1001 else expected[-1])
     ports = [f"localhost:{port}" for port in free_ports(3)]
     cluster = json.dumps({"ps": ports[:2], "worker": ports[2:]})
-    tasks = [
-        ([PROGRAMS / "server.py", cluster, *task, 150], {}) for task in (("ps", 0), ("ps", 1), ("worker", 0))
-    ]
+    tasks = [([PROGRAMS / "server.py", cluster, *task, 150], {}) for task in (("ps", 0), ("ps", 1), ("worker", 0))]
     with processes(*tasks):
 
         def in_graph():
@@ -64,18 +62,14 @@ def test_parameter_servers(tmp_path):
             graph.finalize()
             SmartInit(sources[0], strict=True).init(session)
             assert_same([session.run(spread)], expected[:1])
-        devices = python(
-            PROGRAMS / "coordinator.py", cluster, tmp_path / "out.npy", *sources, timeout=140
-        ).stdout
+        devices = python(PROGRAMS / "coordinator.py", cluster, tmp_path / "out.npy", *sources, timeout=140).stdout
     assert_same(np.load(tmp_path / "out.npy"), expected)
     assert "/job:ps/replica:0/task:0" in devices and "/job:ps/replica:0/task:1" in devices
 
 
 def test_a_killed_job_ends_as_an_uninterrupted_one(tmp_path):
     pretrained = {
-        f"{layer}/{name}": noise(*shape)
-        for layer in "ab"
-        for name, shape in (("kernel", (3, 3)), ("bias", (3,)))
+        f"{layer}/{name}": noise(*shape) for layer in "ab" for name, shape in (("kernel", (3, 3)), ("bias", (3,)))
     }
     np.savez(tmp_path / "pretrained.npz", **pretrained)
 

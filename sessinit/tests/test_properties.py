@@ -46,18 +46,12 @@ def by_its_own_reader(path, stored):
     if path.endswith(".safetensors"):
         with open(path, "rb") as file:
             found = pytest.importorskip("safetensors").deserialize(file.read())
-        return {
-            name: np.frombuffer(item["data"], stored[name].dtype).reshape(item["shape"])
-            for name, item in found
-        }
+        return {name: np.frombuffer(item["data"], stored[name].dtype).reshape(item["shape"]) for name, item in found}
     types = [tf.as_dtype(value.dtype) for value in stored.values()]
     tensors = tf.raw_ops.RestoreV2(
         prefix=path, tensor_names=list(stored), shape_and_slices=[""] * len(stored), dtypes=types
     )
-    return {
-        name: np.array(tensor.numpy(), stored[name].dtype)
-        for name, tensor in zip(stored, tensors, strict=True)
-    }
+    return {name: np.array(tensor.numpy(), stored[name].dtype) for name, tensor in zip(stored, tensors, strict=True)}
 
 
 @pytest.mark.parametrize("file", WRITABLE)
@@ -82,11 +76,7 @@ def test_an_index_of_many_blocks(tmp_path):
     stored = {f"{'long/' * 40}{index}": np.int32(index) for index in range(3000)}
     sessinit.save_checkpoint_vars(stored, tmp_path / "m")
     reader = tf.train.load_checkpoint(str(tmp_path / "m"))
-    assert (
-        {name: reader.get_tensor(name) for name in stored}
-        == stored
-        == sessinit.load_checkpoint_vars(tmp_path / "m")
-    )
+    assert {name: reader.get_tensor(name) for name in stored} == stored == sessinit.load_checkpoint_vars(tmp_path / "m")
 
 
 @pytest.mark.parametrize(
@@ -98,9 +88,7 @@ def test_a_dtype_that_the_format_cannot_hold(file, dtype, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-kinds = st.tuples(
-    st.sampled_from([(2,), (1, 2), (3,)]), st.sampled_from(["float16", "float32", "float64", "int32"])
-)
+kinds = st.tuples(st.sampled_from([(2,), (1, 2), (3,)]), st.sampled_from(["float16", "float32", "float64", "int32"]))
 few_names = st.sampled_from(["a", "b", "p/a", "step", "a/Adam"])
 options = st.fixed_dictionaries(
     {},

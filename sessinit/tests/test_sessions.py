@@ -12,9 +12,7 @@ both_kinds = pytest.mark.parametrize("resource", [True, False])
 
 
 def graph_of(resource=True, **shapes):
-    return lambda: {
-        n: v1.Variable(noise(*shape), name=n, use_resource=resource) for n, shape in shapes.items()
-    }
+    return lambda: {n: v1.Variable(noise(*shape), name=n, use_resource=resource) for n, shape in shapes.items()}
 
 
 @both_kinds
@@ -72,11 +70,7 @@ def test_a_shadow_that_keeps_its_old_value_is_reported(caplog):
     with session_of(build) as (session, _):
         report = SmartInit({"w": noise(3)}).init(session)
     assert list(report.causes) == ["w/ExponentialMovingAverage"]
-    assert (
-        "old value" in caplog.text
-        and "Adam" not in caplog.text
-        and "Training state: 5 missing" in caplog.text
-    )
+    assert "old value" in caplog.text and "Adam" not in caplog.text and "Training state: 5 missing" in caplog.text
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -118,9 +112,7 @@ def training_graph():
     weight = v1.get_variable("w", (3,))
     v1.get_variable("bn/mean/EMA", (3,), trainable=False)
     v1.get_variable("learning_rate", (), trainable=False)
-    step = v1.train.AdamOptimizer(0.5).minimize(
-        tf.reduce_sum(weight**2), v1.train.get_or_create_global_step()
-    )
+    step = v1.train.AdamOptimizer(0.5).minimize(tf.reduce_sum(weight**2), v1.train.get_or_create_global_step())
     with tf.control_dependencies([step]):
         train = tf.train.ExponentialMovingAverage(0.5).apply([weight])
     return train, v1.train.Saver(), {variable.op.name: variable for variable in v1.global_variables()}

@@ -134,15 +134,11 @@ def test_attention(projections, keras, tmp_path):
         source = torch.load(source)
         for leaf in ("weight", "bias"):
             thirds = source.pop(f"layer.in_proj_{leaf}").chunk(3)
-            source |= {
-                f"layer.{letter}_proj.{leaf}": third for letter, third in zip("qkv", thirds, strict=True)
-            }
+            source |= {f"layer.{letter}_proj.{leaf}": third for letter, third in zip("qkv", thirds, strict=True)}
     query, key, value = noise(2, 3, 4) * 4, noise(2, 5, width) * 4, noise(2, 5, width)
     layer(query, value, key)
     assert not SmartInit(source, strict=True).init(holding(layer)).warnings
-    assert_close(
-        layer(query, value, key), module(*map(torch.from_numpy, (query, key, value)))[0].detach(), 1e-4
-    )
+    assert_close(layer(query, value, key), module(*map(torch.from_numpy, (query, key, value)))[0].detach(), 1e-4)
 
 
 def test_linear_after_flatten(keras):

@@ -22,9 +22,7 @@ def compiled(keras, model):
 
 
 def fit(model, *callbacks, epochs=1):
-    return model.fit(
-        X, Y, batch_size=8, epochs=epochs, shuffle=False, verbose=0, callbacks=list(callbacks)
-    ).history
+    return model.fit(X, Y, batch_size=8, epochs=epochs, shuffle=False, verbose=0, callbacks=list(callbacks)).history
 
 
 @pytest.mark.parametrize("built", [True, False])
@@ -78,9 +76,7 @@ def monitored(init, how, run, **options):
         weight, step = v1.get_variable("w", (3,)), v1.train.get_or_create_global_step()
         train = tf.group(weight.assign_add(tf.ones(3)), step.assign_add(1))
         way = (
-            {"hooks": [init.as_hook()]}
-            if how == "hook"
-            else {"scaffold": v1.train.Scaffold(init_fn=init.as_init_fn())}
+            {"hooks": [init.as_hook()]} if how == "hook" else {"scaffold": v1.train.Scaffold(init_fn=init.as_init_fn())}
         )
         with v1.train.MonitoredTrainingSession(save_summaries_steps=None, **way, **options) as session:
             return run(session, weight, train)
@@ -99,9 +95,7 @@ both_ways = pytest.mark.parametrize("how", ["hook", "init_fn"])
 def test_monitored_session_loads_on_a_fresh_start_only(how, tmp_path):
     value = noise(3)
     starts = [monitored(SmartInit({"w": value}), how, one_step, checkpoint_dir=str(tmp_path)) for _ in "ab"]
-    assert_same(
-        [*starts, tf.train.load_variable(str(tmp_path / "model.ckpt-0"), "w")], [value, value + 1, value]
-    )
+    assert_same([*starts, tf.train.load_variable(str(tmp_path / "model.ckpt-0"), "w")], [value, value + 1, value])
 
 
 @both_ways
@@ -141,9 +135,7 @@ def test_only_the_chief_loads(how):
 
     def as_chief(session, weight, train):
         session.run(train)
-        return monitored(
-            SmartInit({"w": np.zeros(3, "f4")}), how, one_step, master=server.target, is_chief=False
-        )
+        return monitored(SmartInit({"w": np.zeros(3, "f4")}), how, one_step, master=server.target, is_chief=False)
 
     assert_same([monitored(SmartInit({"w": value}), how, as_chief, master=server.target)], [value + 1])
 

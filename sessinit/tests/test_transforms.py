@@ -9,9 +9,9 @@ from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, refu
 
 def test_steps_compose():
     stored, model = noise(2, 3, 4), fresh(w=(4, 6))
-    report = SmartInit(
-        {"w": stored}, transform={"w": [T.transpose(2, 0, 1), np.negative, T.reshape(4, -1)]}
-    ).init(model)
+    report = SmartInit({"w": stored}, transform={"w": [T.transpose(2, 0, 1), np.negative, T.reshape(4, -1)]}).init(
+        model
+    )
     assert_same(values_of(model), [-stored.transpose(2, 0, 1).reshape(4, 6)])
     assert "transpose (2, 0, 1), transform negative, reshape" in str(report)
 
@@ -53,9 +53,7 @@ def test_a_function_runs_once_and_cannot_harm_the_source():
 def test_split_and_join():
     fused, parts = {"b0/qkv/w": noise(2, 6)}, fresh(b0__q__w=(2, 1), b0__k__w=(2, 2), b0__v__w=(2, 3))
     names = ["*/q/w", "*/k/w", "*/v/w"]
-    report = SmartInit(
-        fused, transform={"*/qkv/w": T.split(*names, axis=-1, sizes=(1, 2, 3))}, strict=True
-    ).init(parts)
+    report = SmartInit(fused, transform={"*/qkv/w": T.split(*names, axis=-1, sizes=(1, 2, 3))}, strict=True).init(parts)
     assert_same(values_of(parts), np.split(fused["b0/qkv/w"], [1, 3], 1))
     assert not report.unused
     model = fresh(b0__qkv__w=(2, 6))

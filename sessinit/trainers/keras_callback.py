@@ -34,13 +34,9 @@ class LoadWeights(tf.keras.callbacks.Callback):
         if self.model in _started.get(self._init, ()):
             return False
         with tf.init_scope():
-            steps = int(
-                tf.convert_to_tensor(getattr(getattr(self.model, "optimizer", None), "iterations", 0))
-            )
+            steps = int(tf.convert_to_tensor(getattr(getattr(self.model, "optimizer", None), "iterations", 0)))
         if steps or getattr(self.model, "_initial_epoch", None):
-            logger.warning(
-                "Not loading: this model has already trained for %d steps. init(model) loads anyway.", steps
-            )
+            logger.warning("Not loading: this model has already trained for %d steps. init(model) loads anyway.", steps)
             self._remember()
             return False
         return True
@@ -66,7 +62,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
 
         # Wrapping the call, rather than spanning two callbacks, closes the block even if the batch fails.
         def first_batch(*args: Any, **kwargs: Any) -> Any:
-            vars(model)["train_function"] = train_function
+            model.train_function = train_function
             with self._init.deferred(model) as self.report:
                 result = train_function(*args, **kwargs)
             self._remember()
@@ -76,4 +72,4 @@ class LoadWeights(tf.keras.callbacks.Callback):
             self.report = self._init.init(model)  # its steps run elsewhere; init says how to build first
             self._remember()
         else:
-            vars(model)["train_function"] = first_batch
+            model.train_function = first_batch

@@ -55,9 +55,6 @@ def _session_creator() -> Any:
     """The creator of the monitored session that is calling its hooks' begin(). TensorFlow does not pass it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if (
-            frame.f_globals.get("__name__", "").endswith(".monitored_session")
-            and "session_creator" in frame.f_locals
-        ):
+        if frame.f_globals.get("__name__", "").endswith(".monitored_session") and "session_creator" in frame.f_locals:
             return frame.f_locals["session_creator"]
     return _NOT_MONITORED

@@ -45,21 +45,15 @@ def split_value(value: Value, count: int, axis: int, sizes: Sequence[int] | None
 
     def piece(number: int, start: int, size: int) -> Value:
         index = (*[slice(None)] * (axis % len(shape)), slice(start, start + size))
-        return value.then(
-            f"part {number + 1} of {count}", lambda array, _: array[index], with_axis(shape, axis, size)
-        )
+        return value.then(f"part {number + 1} of {count}", lambda array, _: array[index], with_axis(shape, axis, size))
 
     starts = itertools.accumulate(sizes, initial=0)
-    return [
-        piece(number, start, size) for number, (start, size) in enumerate(zip(starts, sizes, strict=False))
-    ]
+    return [piece(number, start, size) for number, (start, size) in enumerate(zip(starts, sizes, strict=False))]
 
 
 def join_values(values: Sequence[Value], axis: int) -> Value:
     shapes = [known_shape(value) for value in values]
-    require(
-        len({with_axis(shape, axis, 0) for shape in shapes}) == 1, f"{shapes} cannot be joined on axis {axis}"
-    )
+    require(len({with_axis(shape, axis, 0) for shape in shapes}) == 1, f"{shapes} cannot be joined on axis {axis}")
     require(len({value.dtype for value in values}) == 1, "the entries to join differ in dtype")
     shape = with_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))
     return combine(values, f"join {len(values)} entries", lambda *arrays: np.concatenate(arrays, axis), shape)

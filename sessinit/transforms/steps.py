@@ -73,9 +73,7 @@ def transpose(*axes: Any) -> Step:
         )
         return tuple(shape[axis] for axis in order) if order else shape[::-1]
 
-    return Step(
-        f"transpose {order or ''}".strip(), shape_of, lambda value, *_: value.transpose(order or None)
-    )
+    return Step(f"transpose {order or ''}".strip(), shape_of, lambda value, *_: value.transpose(order or None))
 
 
 def reshape(*shape: Any) -> Step:

@@ -48,9 +48,7 @@ def register_torch_layer(layer_class: type, conversion: str | Mapping[str, Any])
     hows = conversion.values() if isinstance(conversion, Mapping) else [conversion]
     for how in hows:
         how = how[1] if _is_named(how) else how
-        require(
-            not isinstance(how, str) or how in values.KINDS, f"{how!r} is none of {', '.join(values.KINDS)}."
-        )
+        require(not isinstance(how, str) or how in values.KINDS, f"{how!r} is none of {', '.join(values.KINDS)}.")
     _registered[layer_class] = conversion
 
 
@@ -65,9 +63,7 @@ def _library_classes(cls: type) -> tuple[str, ...]:
 
 
 def _is(owners: tuple[Owner, ...], level: int, pattern: str) -> bool:
-    return len(owners) > level and any(
-        re.fullmatch(pattern, name) for name in _library_classes(owners[level].cls)
-    )
+    return len(owners) > level and any(re.fullmatch(pattern, name) for name in _library_classes(owners[level].cls))
 
 
 def is_matrix(shape: tuple | None) -> bool:
@@ -84,9 +80,7 @@ def recipes(variable: Variable) -> list[Recipe]:
     def own(convert: Conversion | None) -> list[Recipe]:
         return [Recipe(1, (name,), convert) for name in names]
 
-    registered = (
-        next((_registered[c] for c in owners[0].cls.__mro__ if c in _registered), None) if owners else None
-    )
+    registered = next((_registered[c] for c in owners[0].cls.__mro__ if c in _registered), None) if owners else None
     how = registered.get(attribute, registered.get(leaf)) if isinstance(registered, Mapping) else registered
     if isinstance(registered, str) and not is_matrix(variable.shape) and torch_leaf != "weight":
         how = values.AS_STORED
@@ -103,9 +97,7 @@ def recipes(variable: Variable) -> list[Recipe]:
     for pattern, convert in _MAIN_WEIGHT:
         if _is(owners, 0, pattern) and torch_leaf:
             found = own(convert if torch_leaf == "weight" else values.as_stored)
-            wrapped = (
-                [Recipe(2, r.leaves, r.convert) for r in found] if _is(owners, 1, "TimeDistributed") else []
-            )
+            wrapped = [Recipe(2, r.leaves, r.convert) for r in found] if _is(owners, 1, "TimeDistributed") else []
             return found + wrapped
     return own(None)
 
@@ -127,9 +119,7 @@ def _recurrent(owners: tuple[Owner, ...], leaf: str) -> list[Recipe]:
         # torch keeps a stack in one module. Keras has a list of layers: rnn/1 is rnn.*_l1.
         if len(owners) > up and owners[up].attribute.isdigit():
             found.append(
-                Recipe(
-                    up + 1, tuple(f"{name}_l{owners[up].attribute}{direction}" for name in leaves), convert
-                )
+                Recipe(up + 1, tuple(f"{name}_l{owners[up].attribute}{direction}" for name in leaves), convert)
             )
     return found
 

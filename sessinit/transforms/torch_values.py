@@ -48,9 +48,7 @@ def per_channel(target: Shape, value: Value) -> Value:
         return value
     if [size for size in target if size != 1] == [size for size in shape if size != 1]:
         return apply_step(reshape(), value, target)
-    require(
-        shape in ((1,), target[-1:]), f"{shape} is neither one value nor one for each channel of {target}"
-    )
+    require(shape in ((1,), target[-1:]), f"{shape} is neither one value nor one for each channel of {target}")
     return value.then("repeat over positions", lambda array, _: np.broadcast_to(array, target), target)
 
 
@@ -66,9 +64,7 @@ def summed(_: Shape, first: Value, second: Value) -> Value:
 def _gru_gates(value: Value) -> Value:
     shape = known_shape(value)
     require(bool(shape) and shape[0] % 3 == 0, f"{shape} is not three GRU gates")
-    return value.then(
-        "gates r,z,n to z,r,n", lambda array, _: array.reshape(3, -1)[[1, 0, 2]].reshape(shape), shape
-    )
+    return value.then("gates r,z,n to z,r,n", lambda array, _: array.reshape(3, -1)[[1, 0, 2]].reshape(shape), shape)
 
 
 def gru_kernel(target: Shape, value: Value) -> Value:
@@ -104,9 +100,7 @@ def third_into_heads(which: int) -> Conversion:
 
 def settled_counter(target: Shape, value: Value) -> Value:
     """Sonnet corrects its averages by their age. A great age makes the correction vanish, as in PyTorch."""
-    return Value(
-        value.entries, (), "int64", ("mark the average as settled",), lambda _: np.array(10**9, np.int64)
-    )
+    return Value(value.entries, (), "int64", ("mark the average as settled",), lambda _: np.array(10**9, np.int64))
 
 
 AS_STORED = "tensorflow"

@@ -55,19 +55,14 @@ def _tokens(given: Any, name: str) -> list[Any]:
             try:
                 text = decode_text(file.read(0, file.size))
             except UnicodeError as error:
-                raise file_error(
-                    name, f"is not UTF-8 or UTF-16 text ({error})", "Save it as UTF-8."
-                ) from error
+                raise file_error(name, f"is not UTF-8 or UTF-16 text ({error})", "Save it as UTF-8.") from error
         # Only "\n" ends a line, since tokens may be spaces or Unicode separators. Blank lines are no tokens.
         tokens = [line for line in text.split("\n") if line]
     else:
         require(not isinstance(given, (dict, set)), f"Give {name} as a list in row order, or as a file.")
         tokens = [
-            six.ensure_str(token, errors="surrogateescape") if isinstance(token, bytes) else token
-            for token in given
+            six.ensure_str(token, errors="surrogateescape") if isinstance(token, bytes) else token for token in given
         ]
     if repeated := [repr(token) for token, count in Counter(tokens).items() if count > 1]:
-        raise file_error(
-            name, f"has duplicate tokens: {some(repeated)}", "Each row needs a token of its own."
-        )
+        raise file_error(name, f"has duplicate tokens: {some(repeated)}", "Each row needs a token of its own.")
     return tokens

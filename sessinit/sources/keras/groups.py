@@ -64,9 +64,7 @@ def _gather_layers(node: Saved, config: Any) -> None:
         for key, layer in layers.items():
             if layer in configs and not layer.name:
                 layer.name = str(configs[layer]["config"].get("name") or "")
-            node.members.append(
-                layer.name if layer.name and layer.name not in node.children else f"{holder}/{key}"
-            )
+            node.members.append(layer.name if layer.name and layer.name not in node.children else f"{holder}/{key}")
             node.children[node.members[-1]] = layer
     for child in node.children.values():
         _gather_layers(child, configs.get(child))

@@ -47,9 +47,7 @@ def add_datasets(source: Source, file: File, within: Span | None = None) -> dict
 
 
 def _outside(source: Source, name: str, what: str) -> Exception:
-    return file_error(
-        source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy."
-    )
+    return file_error(source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy.")
 
 
 def _tensor(source: Source, name: str, dataset: Any, span: Span) -> Tensor | None:

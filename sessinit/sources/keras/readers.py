@@ -58,8 +58,6 @@ def read_sharded(source: Source, path: str) -> None:
             for name, group in hdf5.add_datasets(source, source.open(shard)).items():
                 if name not in found or "name" in group.attrs:
                     found[name] = group
-    if absent := [
-        key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries
-    ]:
+    if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
     groups.describe(source, found)

@@ -23,9 +23,7 @@ def as_array(value: Any) -> np.ndarray:
         value = value.detach().cpu()
         name = str(value.dtype).removeprefix("torch.")
         value = (
-            value.float().numpy().astype(dtypes.to_numpy(name))
-            if name.startswith(("bf", "float8"))
-            else value.numpy()
+            value.float().numpy().astype(dtypes.to_numpy(name)) if name.startswith(("bf", "float8")) else value.numpy()
         )
     elif hasattr(value, "numpy"):
         value = value.numpy()
@@ -34,9 +32,7 @@ def as_array(value: Any) -> np.ndarray:
     if dtype is None:
         raise TypeError(f"no variable can hold the dtype {array.dtype}")
     if dtype == dtypes.STRING:
-        return np.array([six.ensure_binary(item) for item in array.ravel().tolist()], object).reshape(
-            array.shape
-        )
+        return np.array([six.ensure_binary(item) for item in array.ravel().tolist()], object).reshape(array.shape)
     return array.view(dtypes.to_numpy(dtype)) if array.dtype.names else array
 
 
@@ -67,15 +63,11 @@ def read(source: Source, mapping: Mapping) -> None:
     lazy = not isinstance(mapping, dict)
     for key in mapping:
         if not isinstance(key, (str, bytes)):
-            raise SessInitError(
-                f"The names in a mapping of weights must be strings, not {type(key).__name__}."
-            )
+            raise SessInitError(f"The names in a mapping of weights must be strings, not {type(key).__name__}.")
         for name, value in flatten(source.path, mapping[key], _lists_as_arrays, key_text(key)):
             plain = isinstance(value, _PlainList)
             holder = mapping if lazy and name == key and not plain else None
-            entry = source.add(
-                name, in_memory(source.path, name, value.array if plain else value, holder, key)
-            )
+            entry = source.add(name, in_memory(source.path, name, value.array if plain else value, holder, key))
             entry.untyped = plain or type(value) in (int, float)
             source.from_torch |= _is_torch(value)
     source.assign_roles_by_name()

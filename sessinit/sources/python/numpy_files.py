@@ -84,9 +84,7 @@ def _add_member(source: Source, name: str, span: Span) -> None:
 
         source.add(name, Computed(shape, dtypes.STRING, strings, checksummed=span.crc is not None))
     elif known := dtypes.from_numpy(dtype):
-        strides = tuple(
-            math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape))
-        )
+        strides = tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
         source.add(name, strided(span, shape, known, start, strides, not dtype.isnative))
     else:
         raise file_error(
@@ -123,6 +121,7 @@ def pickled_array(value: Any) -> Any:
     """The array that a pickled NumPy object stands for; an object array becomes its items."""
     if not isinstance(value, unpickle.Call):
         return value
+    shape: Shape
     if value.name == _SCALAR:
         shape, described, fortran, data = (), value.args[0], False, value.args[1]
     elif value.name == _ARRAY:

@@ -20,9 +20,7 @@ from sessinit.sources.spans import Span
 from sessinit.sources.tensors import strided, valid_shape
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
-_SAVE_STATE_DICT = (
-    "Where the model's code is at hand, run torch.save(model.state_dict(), path) and load that."
-)
+_SAVE_STATE_DICT = "Where the model's code is at hand, run torch.save(model.state_dict(), path) and load that."
 _STORAGES = {
     "Float": "float32",
     "Double": "float64",
@@ -144,9 +142,7 @@ def read_legacy(source: Source, path: str) -> None:
         storage = storages[key]
         if int.from_bytes(file.read(position, 8, f"the storage {key}"), "little") != storage.count:
             raise damaged(path, f"the storage {key} does not have the size that is declared")
-        spans[key] = Span(
-            file, position + 8, storage.count * dtypes.itemsize(storage.dtype), f"storage {key}"
-        )
+        spans[key] = Span(file, position + 8, storage.count * dtypes.itemsize(storage.dtype), f"storage {key}")
         position += 8 + spans[key].size
     _add_tensors(source, root, pickled, spans.__getitem__, False)
 
@@ -158,9 +154,7 @@ def _array_or_inert(value: Any) -> Any:
         return value
 
 
-def _add_tensors(
-    source: Source, root: Any, pickled: int, span_of: Callable[[str], Span], swapped: bool
-) -> None:
+def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str], Span], swapped: bool) -> None:
     path = source.path
     foreign, modules = [], []
     for name, value in flatten(path, root, _array_or_inert, most=visits_for(pickled)):
@@ -183,9 +177,7 @@ def _add_tensors(
                 modules.append(value.name)
     source.assign_roles_by_name()
     if (modules or foreign) and not any(entry.role == "weight" for entry in source.entries.values()):
-        what = (
-            f"a whole pickled module ({modules[0]})" if modules else f"only pickled objects: {some(foreign)}"
-        )
+        what = f"a whole pickled module ({modules[0]})" if modules else f"only pickled objects: {some(foreign)}"
         raise file_error(path, f"holds {what}, which cannot be read safely", _SAVE_STATE_DICT)
     if foreign:
         source.notes.append(f"Passed over without running them: {some(foreign, 20)}.")

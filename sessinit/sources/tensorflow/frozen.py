@@ -8,9 +8,7 @@ from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import protos, wire
 
 # A GraphDef has no magic number. It starts with a node, which starts with its name and then its op.
-_FIRST_NODE = re.compile(
-    rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x80-\xff]?[\x00-\x7f][\w./>-]+\x12[\x01-\x7f][A-Z_]"
-)
+_FIRST_NODE = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x80-\xff]?[\x00-\x7f][\w./>-]+\x12[\x01-\x7f][A-Z_]")
 
 
 def looks_like(head: bytes) -> bool:

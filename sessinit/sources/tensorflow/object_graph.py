@@ -52,11 +52,11 @@ def _parse(source: Source) -> list[Saved]:
     for node, message in zip(nodes, messages, strict=True):
         if 1 in message:
             node.children = {wire.text(e, 2): nodes[wire.number(e, 1)] for e in wire.children(message, 1)}
-        for attribute in wire.children(message, 2):
-            key = wire.text(attribute, 3)
+        for saved in wire.children(message, 2):
+            key = wire.text(saved, 3)
             if key.endswith("VARIABLE_VALUE") and key in source.entries:
                 node.entry = key
-                source.entries[key].variable_name = wire.text(attribute, 2)
+                source.entries[key].variable_name = wire.text(saved, 2)
             else:
                 node.state = by_object.get(key.rpartition(_ATTRIBUTES)[0], {})
     for node, message in zip(nodes, messages, strict=True):
@@ -88,11 +88,7 @@ def _gather_layers(node: Saved) -> None:
         for label in ("_operations", "_operations_by_depth", "_layers"):
             children.pop(label, None)
     else:
-        edges = [
-            match
-            for label in children
-            if label.startswith("layer") and (match := _LAYER_EDGE.fullmatch(label))
-        ]
+        edges = [match for label in children if label.startswith("layer") and (match := _LAYER_EDGE.fullmatch(label))]
         # The plain edges list every layer, so they come first and decide the order.
         edges.sort(key=lambda match: (bool(match[1]), int(match[2])))
         layers = [children.pop(match[0]) for match in edges]
@@ -107,7 +103,8 @@ def _name_layers(source: Source, model: Saved, optimizers: set[Saved]) -> None:
         return
     layers = [model.children[label] for label in model.members]
     for layer in layers:
-        guesses, direct = set(), set()
+        guesses: set[str] = set()
+        direct: set[str] = set()
         for path, node in layer.descend(lambda child: child not in optimizers and child is not model):
             if node.entry:
                 scopes = source.entries[node.entry].variable_name.split("/")[:-1]
@@ -160,9 +157,7 @@ def _describe_export(source: Source, nodes: list[Saved]) -> None:
             entry = source.entries[node.entry]
             entry.role = roles.role_by_name(entry.variable_name, None)
             if entry.role == roles.WEIGHT:
-                source.tree.add_path(
-                    export_scopes.completed(entry.variable_name, scopes.get(node, [])), entry.name
-                )
+                source.tree.add_path(export_scopes.completed(entry.variable_name, scopes.get(node, [])), entry.name)
     for path, node in source.tree.descend():
         if node.entry:
             source.entries[node.entry].label = path

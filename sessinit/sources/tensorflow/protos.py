@@ -11,14 +11,12 @@ from sessinit.sources.source import parsing
 from sessinit.sources.tensorflow import wire
 from sessinit.sources.tensors import Computed, Tensor, valid_shape
 
-DTYPES = dict(
-    enumerate(
-        "float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32 bfloat16 qint16 "
-        "quint16 uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 float8_e4m3fn "
-        "float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn".split(),
-        start=1,
-    )
-)
+_IN_ORDER = """
+    float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32 bfloat16 qint16
+    quint16 uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 float8_e4m3fn
+    float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn
+"""
+DTYPES = dict(enumerate(_IN_ORDER.split(), start=1))
 
 # TensorProto's typed fields. Every other dtype is in int_val.
 _FIXED_WIDTH_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
@@ -43,19 +41,13 @@ def extents_of(message: wire.Message) -> list[tuple[int, int]]:
 
 def region_of(extents: list[tuple[int, int]], shape: Shape) -> Region:
     pairs = zip(extents, shape, strict=True)
-    return tuple(
-        slice(0, size) if length == -1 else slice(start, start + length) for (start, length), size in pairs
-    )
+    return tuple(slice(0, size) if length == -1 else slice(start, start + length) for (start, length), size in pairs)
 
 
-def tensor_of(
-    path: str, name: str, message: wire.Message, shape: Shape, dtype: str, in_graph: bool
-) -> Tensor:
+def tensor_of(path: str, name: str, message: wire.Message, shape: Shape, dtype: str, in_graph: bool) -> Tensor:
     """A TensorProto. In a graph the last value may stand for all that follow, and nothing has a checksum."""
     count = math.prod(shape)
-    stored = sum(
-        1 if isinstance(item, int) else len(item) + 1 for items in message.values() for item in items
-    )
+    stored = sum(1 if isinstance(item, int) else len(item) + 1 for items in message.values() for item in items)
     limits.require_plausible_expansion(path, name, stored, count * dtypes.itemsize(dtype))
 
     def get() -> np.ndarray:

@@ -21,8 +21,10 @@ def find(source: Source, root: Saved) -> dict[Saved, str]:
             continue
         sonnet = labels <= _SONNET_PARTS and (
             _OPTIMIZER_LABEL.fullmatch(path.rpartition("/")[2])
-            or any(not child.entry for child in node.children.values())
-            and (labels >= {"step", "m", "v"} or labels & {"mom", "accumulated_momentum"})
+            or (
+                any(not child.entry for child in node.children.values())
+                and (labels >= {"step", "m", "v"} or labels & {"mom", "accumulated_momentum"})
+            )
         )
         if node.slots or labels & _MARKS or {"iter", "decay"} <= labels or sonnet:
             found[node] = path
@@ -45,9 +47,7 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
                 if node.entry:
                     entry = source.entries[node.entry]
                     owners = (
-                        (listed[index].entry,)
-                        if index in listed
-                        else by_name.find(entry.variable_name, entry.shape)
+                        (listed[index].entry,) if index in listed else by_name.find(entry.variable_name, entry.shape)
                     )
                     optimizer.slots.append(SavedSlot(label, node.entry, owners))
             del optimizer.children[label]
@@ -68,9 +68,7 @@ def describe(source: Source, optimizers: dict[Saved, str]) -> None:
 
 def _note_orphans(source: Source, optimizer: Saved) -> None:
     # Keras 3 names a slot "<optimizer>/<the variable's path with underscores>_<slot>".
-    slot_names = {
-        slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners
-    }
+    slot_names = {slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners}
     for name in optimizer.listed:
         entry = source.entries[name]
         if entry.role != roles.OPTIMIZER:

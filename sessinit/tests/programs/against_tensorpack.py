@@ -21,9 +21,7 @@ NAMES = ["conv0/W", "conv0/b", "bn/mean/EMA", "fc/W", "fc/W/Adam", "tower/fc/b",
 
 def outcome(make_init, start, resource):
     with tf.Graph().as_default(), tf.Session() as session:
-        variables = {
-            name: tf.Variable(value, name=name, use_resource=resource) for name, value in start.items()
-        }
+        variables = {name: tf.Variable(value, name=name, use_resource=resource) for name, value in start.items()}
         session.run(tf.global_variables_initializer())
         make_init().init(session)
         return session.run(variables)
@@ -47,9 +45,7 @@ def one_case(number):
         ("", lambda m: m.SmartInit([path, second])),
         (
             "",
-            lambda m: m.ChainInit(
-                [m.DictRestore(second), m.JustCurrentSession(), m.SaverRestoreRelaxed(path)]
-            ),
+            lambda m: m.ChainInit([m.DictRestore(second), m.JustCurrentSession(), m.SaverRestoreRelaxed(path)]),
         ),
         ("", lambda m: m.SaverRestore(path, ignore=["x"])),
         ("", lambda m: m.DictRestore(loose)),
@@ -58,9 +54,7 @@ def one_case(number):
     ]
     for scope, make in strategies:
         start = sample(scope)
-        expected, actual = (
-            outcome(lambda m=m, make=make: make(m), start, number % 3 > 0) for m in (theirs, sessinit)
-        )
+        expected, actual = (outcome(lambda m=m, make=make: make(m), start, number % 3 > 0) for m in (theirs, sessinit))
         np.testing.assert_equal(actual, expected)
         assert not np.array_equal(actual[scope + "conv0/W"], start[scope + "conv0/W"])
         assert type(make(sessinit)).__name__ == type(make(theirs)).__name__
@@ -74,9 +68,7 @@ def one_case(number):
         mixed = chain.ChainInit([a.SmartInit(path), b.SmartInit(second)])
         np.testing.assert_equal(outcome(lambda mixed=mixed: mixed, start, True), expected)
     np.testing.assert_equal(sessinit.load_chkpt_vars(path), varmanip.load_chkpt_vars(path))
-    adapters = [
-        module.CheckpointReaderAdapter(tf.train.load_checkpoint(path)) for module in (theirs, sessinit)
-    ]
+    adapters = [module.CheckpointReaderAdapter(tf.train.load_checkpoint(path)) for module in (theirs, sessinit)]
     answers = [
         (
             a.get_variable_to_shape_map(),

@@ -71,9 +71,7 @@ def write_seeds(folder):
     seed("zip", (work / "rich").read_bytes())
     torch.save({**rich, "state_dict": [base.T, base[1]]}, work / "rich", _use_new_zipfile_serialization=False)
     seed("torch", (work / "rich").read_bytes())
-    np.save(
-        work / "nested.npy", {"a": [np.ones((2, 2), ">f4", "F"), np.int8(1)], "b": {"c": "text", "d": [1, 2]}}
-    )
+    np.save(work / "nested.npy", {"a": [np.ones((2, 2), ">f4", "F"), np.int8(1)], "b": {"c": "text", "d": [1, 2]}})
     seed("npy", (work / "nested.npy").read_bytes())
 
 
@@ -137,11 +135,9 @@ def fuzz(target, folder, seconds):
                 with contextlib.suppress(sessinit.SessInitError):
                     call(data)
             except Exception as error:
-                where = [
-                    frame
-                    for frame in traceback.extract_tb(error.__traceback__)
-                    if "sessinit" in frame.filename
-                ][-1]
+                where = [frame for frame in traceback.extract_tb(error.__traceback__) if "sessinit" in frame.filename][
+                    -1
+                ]
                 finding = folder / "findings" / f"{target}-{type(error).__name__}-{where.name}-{where.lineno}"
                 if not finding.exists():
                     finding.write_bytes(data)
@@ -157,9 +153,7 @@ def fuzz(target, folder, seconds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", choices=["seeds", *TARGETS])
     parser.add_argument("folder", type=Path)
     parser.add_argument("seconds", type=int, nargs="?", default=300)

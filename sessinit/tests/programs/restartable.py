@@ -10,9 +10,7 @@ import tensorflow as tf
 from sessinit import AutoResume, SmartInit
 
 pretrained, run_dir, output, *hang_at = sys.argv[1:]
-model = keras.Sequential(
-    [keras.Input((3,)), keras.layers.Dense(3, name="a"), keras.layers.Dense(3, name="b")]
-)
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, name="a"), keras.layers.Dense(3, name="b")])
 optimizer = keras.optimizers.Adam(0.01)
 batches = iter(tf.data.Dataset.range(100).shuffle(50, seed=1))
 rng = tf.random.Generator.from_seed(2)

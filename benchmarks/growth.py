@@ -1,0 +1,142 @@
+"""How time, memory and reading grow. Each line is one run in a fresh process. Linux only; needs 10 GiB of each."""
+
+import functools
+import gc
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+from measure import measured, proc_number, set_cache
+from run import in_fresh_process
+from workloads import Module, Session, Shapes, ours, value
+
+from sessinit import SmartInit
+from sessinit.sources import writers
+from sessinit.sources.tensors import Computed
+
+
+def written(folder: str, shapes: Shapes, same: bool = False) -> str:
+    """A checkpoint, written one tensor at a time."""
+    get = functools.lru_cache(1)(value)
+    tensors = {
+        f"v{i}": Computed(shape, "float32", functools.partial(get, 0 if same else i, shape))
+        for i, shape in enumerate(shapes)
+    }
+    writers.write(f"{folder}/m", tensors)
+    set_cache([f"{folder}/m.data-00000-of-00001"], cold=False)
+    return f"{folder}/m"
+
+
+def gibibytes(folder: str, size: int) -> dict:
+    shapes: Shapes = [(1024, 1024)] * 256 * size
+    path, model, load = written(folder, shapes, same=True), Module(shapes), ours()
+    with measured() as result:
+        load(model, path)
+    assert np.array_equal(model.read(len(shapes) - 1), value(0, shapes[0]))
+    return result
+
+
+def plan(folder: str, count: int) -> dict:
+    path, model, _ = written(folder, [(2,)] * count, same=True), Module([(2,)] * count), ours()
+    with measured() as result:
+        assert len(SmartInit(path).plan(model.target).loaded) == count
+    return result
+
+
+def hints(folder: str, count: int) -> dict:
+    """A plan in which no name matches, less one that matches all."""
+    model, _ = Module([(2,)] * count), ours()
+    target = {f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(model.variables)}
+    stored = {f"tower0/layer_{i // 2}/{'Wb'[i % 2]}": value(i, (2,)) for i in range(count)}
+    with measured() as failing:
+        options = SmartInit(stored).plan(target).hints[0].options
+    with measured() as matching:
+        assert len(SmartInit(stored, **options).plan(target).loaded) == count
+    return {"seconds": failing["seconds"] - matching["seconds"]}
+
+
+def tenth(folder: str, count: int) -> dict:
+    path, model, load = (
+        written(folder, [(1024, 1024)] * count, same=True),
+        Module([(1024, 1024)] * (count // 10)),
+        ours(),
+    )
+    with measured() as result:
+        load(model, path)
+    return {**result, "file_mib": count * 4}
+
+
+def repeats(folder: str, in_session: int) -> dict:
+    shapes: Shapes = [(1024, 1024)] * 16
+    path, model, load = written(folder, shapes), (Session if in_session else Module)(shapes), ours()
+
+    def after(loads: int) -> np.ndarray:
+        for _ in range(loads):
+            load(model, path)
+        gc.collect()
+        ops = len(model.target.graph.get_operations()) if in_session else 0
+        return np.array([proc_number("status", "VmRSS") / 1024, len(os.listdir("/proc/self/fd")), ops])
+
+    before = after(10)
+    return dict(zip(("more_mib", "more_open_files", "more_ops"), after(100) - before, strict=True))
+
+
+def parameter_servers(folder: str, shards: int) -> dict:
+    import tensorflow as tf
+
+    path, load = written(folder, [(1 << 20, 256)]), ours()
+    ports = [f"localhost:{port}" for port in free_ports(3)]
+    cluster = {"ps": ports[:2], "worker": ports[2:]}
+    serve = "import sys, time, tensorflow as tf; s = tf.distribute.Server({}, {!r}, {}); time.sleep(240)"
+    tasks = [(job, index) for job, addresses in cluster.items() for index in range(len(addresses))]
+    servers = [subprocess.Popen([sys.executable, "-c", serve.format(cluster, *task)]) for task in tasks]
+    try:
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec(cluster), rpc_layer="grpc")
+        partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner(shards)
+        model = Module([])
+
+        def zeros(partition_shape=None, partition_offset=None):
+            return tf.zeros(partition_shape)
+
+        with tf.distribute.ParameterServerStrategy(resolver, partitioner).scope():
+            model.target.v0 = tf.Variable(zeros, shape=(1 << 20, 256), dtype=tf.float32)
+        with measured() as result:
+            load(model, path)
+        assert np.array_equal(np.concatenate([s.numpy() for s in model.target.v0.variables]), value(0, (1 << 20, 256)))
+        return result
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def free_ports(count: int) -> Iterator[int]:
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [server.getsockname()[1] for server in servers]
+    for server in servers:
+        server.close()
+    return iter(ports)
+
+
+CASES = {
+    gibibytes: (1, 2, 4, 8),
+    plan: (1000, 10_000, 100_000),
+    hints: (10_000,),
+    tenth: (250,),
+    repeats: (0, 1),
+    parameter_servers: (8,),
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3 and sys.argv[2].isdigit():
+        with tempfile.TemporaryDirectory() as scratch:
+            print(json.dumps(globals()[sys.argv[1]](scratch, int(sys.argv[2]))), flush=True)
+        os._exit(0)  # or a cluster's client would wait for its servers
+    for case, arguments in CASES.items():
+        for argument in arguments if case.__name__ in (sys.argv[1:] or [case.__name__]) else ():
+            figures = in_fresh_process("growth.py", case.__name__, str(argument))
+            print(f"{case.__name__}({argument}):", ", ".join(f"{k} {v:,.2f}" for k, v in figures.items()), flush=True)
