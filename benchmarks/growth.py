@@ -49,15 +49,19 @@ def plan(folder: str, count: int) -> dict:
 
 
 def hints(folder: str, count: int) -> dict:
-    """A plan in which no name matches, less one that matches all."""
-    model, _ = Module([(2,)] * count), ours()
-    target = {f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(model.variables)}
-    stored = {f"tower0/layer_{i // 2}/{'Wb'[i % 2]}": value(i, (2,)) for i in range(count)}
-    with measured() as failing:
-        options = SmartInit(stored).plan(target).hints[0].options
-    with measured() as matching:
-        assert len(SmartInit(stored, **options).plan(target).loaded) == count
-    return {"seconds": failing["seconds"] - matching["seconds"]}
+    from sessinit.matching.hints import suggest
+    from sessinit.matching.options import Options
+    from sessinit.matching.planner import match
+    from sessinit.sources.weights import source_of
+    from sessinit.targets.resolve import resolve
+
+    variables = Module([(2,)] * count).variables
+    model = resolve({f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(variables)}).model
+    stored = source_of({f"tower0/layer_{i // 2}/{'Wb'[i % 2]}": value(i, (2,)) for i in range(count)})
+    failed = match(stored, model, Options())
+    with measured() as result:
+        assert f"would match {count:,} more" in suggest(failed, model, model.variables)[0]
+    return result
 
 
 def tenth(folder: str, count: int) -> dict:

@@ -81,7 +81,8 @@ def main() -> None:
         aim = "" if work.aim is None else f"{work.aim:g}x" + " (missed)" * (ratio < work.aim)
         print(
             f"| {work.title} | {work.beside} | {ours['seconds']:.2f} | {peer['seconds']:.2f} | {ratio:.1f}x | {aim} "
-            f"| {ours['extra_mib']:,.0f} | {peer['extra_mib']:,.0f} | {floor['seconds']:.3f} | {ours['seconds'] / floor['seconds']:.1f}x |",
+            f"| {ours['extra_mib']:,.0f} | {peer['extra_mib']:,.0f} | {floor['seconds']:.3f} "
+            f"| {ours['seconds'] / floor['seconds']:.1f}x |",
             flush=True,
         )
     if arguments.chart:

@@ -45,6 +45,5 @@ with tempfile.TemporaryDirectory() as folder:
 report.show()
 np.testing.assert_array_equal(predictions, exported)
 unused = sum(name.startswith("optimizer/") for name in report.unused)
-print(
-    f"Equal predictions at epoch {int(restored.epoch)}, step {int(restored.global_step)}; {unused} optimizer entries unused."
-)
+epoch, step = int(restored.epoch), int(restored.global_step)
+print(f"Equal predictions at epoch {epoch}, step {step}; {unused} optimizer entries unused.")

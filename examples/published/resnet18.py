@@ -6,7 +6,7 @@ from keras import layers
 
 from sessinit import SmartInit
 
-SOURCE = "hf://timm/resnet18.a1_in1k"
+SOURCE = "hf://timm/resnet18.a1_in1k"  # its metadata does not say that it is from PyTorch
 
 
 def conv_bn(x, filters, size, stride, conv, bn):
@@ -42,7 +42,7 @@ def stripes(count, rng):
 
 def pretrained():
     model = resnet18(1000)
-    SmartInit(SOURCE, strict=True).init(model).show()
+    SmartInit(SOURCE, layout="torch", strict=True).init(model).show()
     return model
 
 
@@ -56,7 +56,7 @@ def fine_tune():
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
-    init = SmartInit(SOURCE, ignore="fc/*", strict=True)
+    init = SmartInit(SOURCE, layout="torch", ignore="fc/*", strict=True)
     model.fit(*stripes(64, rng), epochs=8, callbacks=[init.as_callback()], verbose=0)
     return model.evaluate(*stripes(200, rng), verbose=0)[1]
 

@@ -50,7 +50,7 @@ def _cast(source: Source, entry: Entry, dtype: str | None) -> Tensor:
     def get() -> np.ndarray:
         value = source.read(entry.name)
         source.require_unchanged()
-        if not dtypes.widens(entry.dtype, wanted) and (misfit := dtypes.first_misfit(value, wanted)) is not None:
+        if entry.dtype != wanted and (misfit := dtypes.first_misfit(value, wanted)) is not None:
             raise file_error(
                 source.path, f"'{entry.label}' holds {misfit}, which {wanted} cannot", "Use a wider --dtype."
             )

@@ -64,10 +64,12 @@ def info(name: str) -> Any:
 @functools.cache
 def widens(source: str, target: str) -> bool:
     """Whether `target` holds every value of `source` exactly."""
+    if source == target:
+        return True
     order = ["int", "float", "complex"]
     have, want = kind(source), kind(target)
     if have not in order or want not in order or order.index(have) > order.index(want):
-        return source == target
+        return False
     old, new = info(source), info(target)
     if want == "int":
         return bool(new.min <= old.min and old.max <= new.max)
@@ -78,6 +80,8 @@ def widens(source: str, target: str) -> bool:
 
 def first_misfit(value: np.ndarray, target: str) -> Any:
     """A value that a cast to `target` would turn into another number altogether, or None."""
+    if widens(str(from_numpy(value.dtype)), target):
+        return None
     chunks = np.nditer(value, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 18)
     for chunk in map(np.asarray, chunks):
         if kind(target) == "int":

@@ -41,9 +41,8 @@ def sound_values(feeds: list[Feed], spool: Spool) -> list[Feed]:
         except SessInitError as error:
             problems[job.feed] = plan.fault, str(error)
             return
-        if not dtypes.widens(str(dtypes.from_numpy(value.dtype)), wanted):
-            if (misfit := dtypes.first_misfit(value, wanted)) is not None:
-                problems[job.feed] = plan.misfit, f"the stored value {misfit} does not fit {wanted}"
+        if (misfit := dtypes.first_misfit(value, wanted)) is not None:
+            problems[job.feed] = plan.misfit, f"the stored value {misfit} does not fit {wanted}"
 
     for _ in pipeline.run(doubtful, rehearse):
         pass

@@ -54,7 +54,7 @@ class Load:
         self._show = next((wanted for wanted in shown if wanted is not None), None)
 
     def __enter__(self) -> "Load":
-        with self._cleanup as cleanup:
+        with _collector_paused(), self._cleanup as cleanup:
             for position, link in enumerate(self.chain.links):
                 if isinstance(link, FromSource):
                     try:
@@ -77,7 +77,7 @@ class Load:
         wanted: Callable[[Variable], bool] = lambda variable: True,
     ) -> None:
         """Load every variable that has not been loaded yet, or none. `together`: all workers make this call."""
-        with resolve.outside_traces(self.subject), contextlib.closing(Spool()) as spool:
+        with _collector_paused(), resolve.outside_traces(self.subject), contextlib.closing(Spool()) as spool:
             self.target = resolve.resolve(self.subject)
             strategy = workers.multi_worker_strategy(self.target.model) if together else None
             try:
@@ -275,7 +275,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def load(chain: Chain, subject: Any, assign: bool) -> Report:
-    with _collector_paused(), Load(chain, subject) as loading:
+    with Load(chain, subject) as loading:
         loading.round(assign, together=assign)
         if assign:
             loading.await_slots()

@@ -63,7 +63,8 @@ def summarise(chain: Chain, plans: dict[int, Plan], wins: dict[int, Win], target
         and variable.identity not in wins
         and not any(variable in p.left_alone for p in plans.values())
     ]
-    if chain.strict and unfilled:
+    hopeless = chain.faults or any(plan.faults and not plan.assignments and not plan.refused for plan in plans.values())
+    if chain.strict and unfilled and not hopeless:
         report.faults.append(
             f"strict is set, and {counted(len(unfilled), 'weight')} would keep the initial value: "
             f"{_names([variable.name for variable in unfilled])}. Give them a source, or name them in ignore=."

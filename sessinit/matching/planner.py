@@ -150,9 +150,9 @@ class _Planner:
             if convert is None and is_matrix(value.shape) and not transforms:
                 self.plan.fault(
                     variable,
-                    f"'{self.label(value)}' is a PyTorch matrix, and no layer of a known kind says how to turn it. State "
-                    f'it: layout={{"{variable.name}": "linear"}} (or "conv", "conv_transpose", "depthwise"), or '
-                    '"tensorflow" to take it as stored.',
+                    f"'{self.label(value)}' is a PyTorch matrix, and no layer of a known kind says how to turn it. "
+                    f'State it: layout={{"{variable.name}": "linear"}} (or "conv", "conv_transpose", "depthwise"), '
+                    'or "tensorflow" to take it as stored.',
                 )
                 return None
             try:

@@ -47,6 +47,14 @@ def pair_scoped(
     return pairs, result.doubts
 
 
+def pair_own_weights(layers: Layers, saved: Saved, live: Live) -> tuple[list[tuple[str, Variable]], list[Doubt]]:
+    """A model's own weights, beside its layers."""
+    leaves = {label: child.entry for label, child in saved.children.items() if child.entry}
+    result = Alignment()
+    stored = layers.of_entries(leaves, live.name, list(leaves.values()))
+    return _pair_leaves(stored, layers.of_variables(live, live.name, live.own), result), result.doubts
+
+
 def _saved_owners(node: Saved, path: Path) -> Iterator[tuple[Path, dict[str, str]]]:
     if leaves := {label: child.entry for label, child in node.children.items() if child.entry}:
         yield path, leaves

@@ -9,7 +9,7 @@ from sessinit.matching import orphans
 from sessinit.matching.layer_order import Layer, align, plain
 from sessinit.matching.layers import Layers, variables_of
 from sessinit.matching.plan import Doubt, Handover, Pair, Pairing
-from sessinit.matching.scoped_names import LEAF_ALIASES, pair_scoped
+from sessinit.matching.scoped_names import LEAF_ALIASES, pair_own_weights, pair_scoped
 from sessinit.matching.slots import pair_slots
 
 
@@ -62,12 +62,17 @@ class _Walk:
             elif saved.state and live.restorer:
                 self.result.handovers.append(Handover(live.restorer, saved.state, [live.variable]))
             return
+        by_names = self.structure == KERAS_NAMES and live.is_layer
+        if by_names:
+            pairs, doubts = (
+                pair_scoped(self.layers, saved, live, same_layer=live is not self.root)
+                if saved.flat
+                else pair_own_weights(self.layers, saved, live)
+            )
+            for entry, variable in pairs:
+                self.pair(entry, variable)
+            self.result.doubts += doubts
         if saved.flat:
-            if live.is_layer:
-                pairs, doubts = pair_scoped(self.layers, saved, live, same_layer=live is not self.root)
-                for entry, variable in pairs:
-                    self.pair(entry, variable)
-                self.result.doubts += doubts
             return
         if self.structure == KERAS_GROUPS and live.is_container:
             self.containers.append((saved, live))
@@ -76,7 +81,8 @@ class _Walk:
             self.pair_own_variables(saved, live)
         members = set(saved.members)
         for label, child in saved.children.items():
-            if label not in members and (counterpart := self.counterpart(saved, live, label)):
+            followed = label not in members and not (by_names and child.entry)
+            if followed and (counterpart := self.counterpart(saved, live, label)):
                 self.meet(child, counterpart)
         if members and live.is_layer:
             self.models.append((saved, live))
@@ -84,8 +90,7 @@ class _Walk:
             self.optimizers.append((saved, live))
 
     def counterpart(self, saved: Saved, live: Live, label: str) -> Live | None:
-        found = live.children.get(label)
-        if found and (self.structure != KERAS_NAMES or saved.children[label].renamed or not live.is_layer):
+        if found := live.children.get(label):
             return found
         if saved.children[label].renamed:
             for member in (*live.members, *live.children.values()):
@@ -95,12 +100,11 @@ class _Walk:
             return None
         # Keras generations differ in underscores, and in whether a weight goes by its attribute or its name.
         others = [label.lstrip("_"), "_" + label, LEAF_ALIASES.get(label, "")]
-        if self.structure != KERAS_NAMES:
-            for other in others:
-                if other in live.children and other not in saved.children:
-                    return live.children[other]
+        for other in others:
+            if other in live.children and other not in saved.children:
+                return live.children[other]
         named = [node for node in live.children.values() if node.variable and node.variable.leaf == label]
-        unclaimed = self.structure == KERAS_NAMES or not any(live.children.get(key) in named for key in saved.children)
+        unclaimed = not any(live.children.get(key) in named for key in saved.children)
         return named[0] if len(set(named)) == 1 and unclaimed else None
 
     def pair_own_variables(self, saved: Saved, live: Live) -> None:

@@ -17,11 +17,13 @@ class Location:
     format: str
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    shown: str = ""  # what to call it, if not by its path
 
     def open(self) -> Source:
         source = sniff.open_as(self.path, self.format)
         source.notes[:0] = self.notes
         source.warnings[:0] = self.warnings
+        source.path = self.shown or source.path
         return source
 
     def noting(self, note: str) -> "Location":
@@ -31,7 +33,8 @@ class Location:
 def locate(given: Any) -> Location:
     path = files.as_path(given)
     if path.startswith(hub.SCHEME):
-        return locate(hub.download(path)).noting(f"Taken from {path}.")
+        cached = locate(hub.download(path))
+        return replace(cached, shown=path).noting(f"Read {cached.path}.")
     if found := _checkpoint_at(path):
         return found
     folder, name = files.split(path)

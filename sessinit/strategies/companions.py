@@ -71,7 +71,7 @@ class SessionUpdate:
         array, dtype, shape = as_array(value), var.dtype.base_dtype.name, tuple(var.shape.as_list())
         stored = str(dtypes.from_numpy(array.dtype))
         problem = fit(array.shape, stored, shape, dtype, False, False).problem
-        if not problem and not dtypes.widens(stored, dtype) and dtypes.first_misfit(array, dtype) is not None:
+        if not problem and dtypes.first_misfit(array, dtype) is not None:
             problem = f"a value does not fit {dtype}"
         if not problem:
             return array.reshape(shape).astype(dtypes.to_numpy(dtype))

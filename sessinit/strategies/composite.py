@@ -28,7 +28,7 @@ class ChainInit(SessionInit):
         self.inits = list(sess_inits) if isinstance(sess_inits, Iterable) else [None]
         if wrong := [type(init).__name__ for init in self.inits if not is_session_init(init)]:
             raise SessInitError(
-                f"ChainInit needs a list of SessionInit objects, not {wrong[0]}. SmartInit([...]) takes paths and dicts."
+                f"ChainInit needs a list of SessionInit objects, not {wrong[0]}. For paths, use SmartInit([...])."
             )
         self._strict = strict
 

@@ -17,6 +17,7 @@ from sessinit.core.stored import Shape
 from sessinit.targets import host_buffers, variables
 from sessinit.targets.target import Buffer
 
+_STRIP_BYTES = 8 << 20
 _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
 
 
@@ -60,6 +61,9 @@ class EagerWriter:
 
 def _assign(replicas: variables.Replicas, buffer: Buffer, device: str) -> None:
     first = replicas.variables[0]
+    if len(replicas.variables) == 1 and _is_large_and_remote(first, buffer.array, device):
+        _send_in_strips(first, buffer.array, device)
+        return
     value = buffer.tensor if buffer.tensor is not None else _tensor(buffer.array, first.dtype, device)
     # A sum stays exact, integers included, when one copy holds it all.
     others = _tensor(np.zeros_like(buffer.array), first.dtype, device) if replicas.summed else value
@@ -67,6 +71,24 @@ def _assign(replicas: variables.Replicas, buffer: Buffer, device: str) -> None:
     for copy in replicas.variables[1:]:
         with tf.device(copy.device):
             assign_variable_op(copy.handle, others)
+
+
+def _is_large_and_remote(variable: Any, array: np.ndarray, device: str) -> bool:
+    if array.nbytes <= 2 * _STRIP_BYTES or device.startswith("/job:localhost/") or "/device:CPU:" not in device:
+        return False
+    return bool(variable.shape == array.shape and tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
+
+
+def _send_in_strips(variable: Any, array: np.ndarray, device: str) -> None:
+    """A message to another process is copied several times on its way, so each is kept small."""
+    rows = max(1, _STRIP_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        strip = _tensor(array[start : start + rows], variable.dtype, device)
+        tf.raw_ops.ResourceStridedSliceAssign(
+            ref=variable.handle, begin=[start], end=[start + rows], strides=[1], value=strip
+        )
+        context.async_wait()
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)  # which the partial writes turned on
 
 
 def _tensor(array: np.ndarray, dtype: Any, device: str) -> Any:

@@ -1,5 +1,6 @@
 """Listing a Keras model, a tf.Module, a tf.train.Checkpoint or a container as a graph of live objects."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -14,7 +15,12 @@ from sessinit.targets import keras_layers, libraries, naming, optimizers, restor
 
 _Trackable = tf.__internal__.tracking.Trackable
 _AutoTrackable = tf.__internal__.tracking.AutoTrackable
-_NEVER_STATE = (str, bytes, int, float, type(None), type)
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_hold_state(cls: Any) -> bool:
+    known = ("Variable", "KerasVariable", "PartitionedVariable", "Metric", "BaseOptimizer")
+    return issubclass(cls, (_Trackable, list, tuple, Mapping)) or any(base.__name__ in known for base in cls.__mro__)
 
 
 class Scan:
@@ -44,10 +50,12 @@ class Scan:
         naming.name_variables(self.model, listed=isinstance(target, (list, tuple)))
 
     def _node(self, obj: Any, role: str) -> Live | None:
-        if isinstance(obj, _NEVER_STATE):
+        if not _may_hold_state(obj.__class__):
             return None
         if variables.is_variable(obj):
             return self._variable_node(obj, role)
+        if libraries.is_tensorflow(obj, "DelegatingTrackableMixin"):
+            obj = obj._trackable  # saved as the object it wraps, like Keras 2's LossScaleOptimizer
         if id(obj) in self._nodes:
             return self._nodes[id(obj)]
         node = Live(cls=type(obj), kind=kind_of(type(obj).__name__))
@@ -159,7 +167,7 @@ def _attributes(obj: Any) -> dict[str, Any]:
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
     found = {label: value for label, value in vars(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})
-    return {**found, **{label: value for label, value in tracked.items() if label not in found}}
+    return {**found, **{label: value for label, value in tracked.items() if label and label not in found}}
 
 
 def _merged(checkpoint: Live, root: Live) -> Live:

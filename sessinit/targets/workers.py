@@ -13,8 +13,9 @@ TIMEOUT_SECONDS = 600
 def multi_worker_strategy(model: Model) -> Any:
     strategies = [part.handle.strategy for variable in model.variables for part in variable.parts[:1]]
     strategy = next(filter(None, strategies), None) if strategies else tf.distribute.get_strategy()
-    spans_workers = strategy and type(strategy.extended).__name__ == "CollectiveAllReduceExtended"
-    return strategy if spans_workers and strategy.extended._num_workers > 1 and tf.executing_eagerly() else None
+    if not strategy or type(strategy.extended).__name__ != "CollectiveAllReduceExtended":
+        return None
+    return strategy if strategy.extended._num_workers > 1 and tf.executing_eagerly() else None
 
 
 def agree(strategy: Any, failed: bool, digest: int) -> str:

@@ -11,7 +11,18 @@ import tensorflow as tf
 import sessinit
 from sessinit import ChainInit, DictRestore, SaverRestore, SaverRestoreRelaxed, SessInitError, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_same, fresh, noise, python, randomise, refused, save_v1, values_of
+from sessinit.tests.helpers import (
+    assert_same,
+    fresh,
+    noise,
+    python,
+    randomise,
+    refused,
+    save_v1,
+    session_of,
+    v1,
+    values_of,
+)
 
 
 def test_smart_init_returns_tensorpacks_classes(tmp_path):
@@ -237,3 +248,19 @@ def test_init_inside_a_trace_embeds_nothing():
 
     assert_same([read()], [value])
     assert read.get_concrete_function().graph.as_graph_def().ByteSize() < 5000
+
+
+def test_session_update_and_mismatch_logger(caplog):
+    with session_of(lambda: [v1.Variable(noise(2), name=name) for name in "ab"]) as (session, variables):
+        update, value, other = sessinit.SessionUpdate(session, variables), noise(1, 2), session.run(variables[1])
+        update.update({"a:0": value})
+        for wrong in ({"a:0": noise(2), "b:0": noise(3)}, {"c:0": noise(2)}):
+            with pytest.raises(SessInitError):
+                update.update(wrong)
+        assert_same(session.run(variables), [value[0], other])
+        assert_same([update.relaxed_value_for_var(value.astype("f8"), variables[0])], value)
+        assert update.relaxed_value_for_var(noise(3), variables[0], ignore_mismatch=True) is None
+    mismatches = sessinit.MismatchLogger("graph", "checkpoint")
+    mismatches.add("w:0")
+    mismatches.log()
+    assert caplog.messages[-1] == "In the graph but not in the checkpoint: w"

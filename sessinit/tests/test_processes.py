@@ -37,13 +37,13 @@ def test_two_mirrored_workers_load_together_or_not_at_all(tmp_path):
 def test_parameter_servers(tmp_path):
     def table(parts, axis):
         return tf.convert_to_tensor(
-            v1.get_variable("table", (1001, 200), partitioner=v1.fixed_size_partitioner(parts, axis))
+            v1.get_variable("table", (1001, 22_000), partitioner=v1.fixed_size_partitioner(parts, axis))
         )
 
     with session_of(lambda: (table(3, 1), v1.train.Saver())) as (session, (by_columns, saver)):
         expected, sources = [session.run(by_columns)], [saved_by(saver, session, tmp_path / "columns")]
     for name, rows in (("whole.npz", 1001), ("oversized.npz", 1002)):
-        value = noise(rows, 200)
+        value = noise(rows, 22_000)
         np.savez(tmp_path / name, table=value)
         sources.append(tmp_path / name)
         expected.append(value if rows == 1001 else expected[-1])

@@ -17,7 +17,7 @@ strategy = tf.distribute.ParameterServerStrategy(
 )
 with strategy.scope():
     model = tf.Module()
-    model.table = tf.Variable(np.zeros((1001, 200), "f4"))
+    model.table = tf.Variable(np.zeros((1001, 22_000), "f4"))
 results = []
 for source in sources:
     report = SmartInit(source, strict=True).plan(model)

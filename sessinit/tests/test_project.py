@@ -1,0 +1,52 @@
+"""The docs' code runs, the docs name the public interface, and imports run one way."""
+
+import ast
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+import sessinit
+from sessinit.cli.main import main
+from sessinit.tests.helpers import KERASES, ROOT
+from sessinit.tests.models import stack
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+LAYERS = ["core", "sources", "transforms", "matching", "targets", "report", "loading", "trainers", "strategies", "cli"]
+
+
+def run_page(page, namespace):
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(code, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("pretrained.npz", **{"body/bias": np.ones(3, "f4")})
+    run_page(page, {"model": stack(next(iter(KERASES.values())), "body", "head")})
+
+
+def test_the_docs_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(ROOT / "docs/resuming.md", {})
+    commands = re.findall(r"^sessinit (.*)", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
+    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 1, 0, 0]
+
+
+def test_every_public_name_is_documented():
+    text = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/pytorch.md").read_text()
+    assert not [
+        name for name in sessinit.__all__ + sessinit.transforms.__all__ if not re.search(rf"[`.]{name}\b", text)
+    ]
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_run_one_way(package):
+    nodes = [
+        node for file in (ROOT / "sessinit" / package).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+    ]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    used = {module.split(".")[1] for module in modules if module.startswith("sessinit.")}
+    assert used <= set(LAYERS[: LAYERS.index(package) + 1])
