@@ -185,7 +185,7 @@ def torch_load_and_assign() -> Callable:
 
 
 def ours() -> Callable:
-    import sessinit.loading.engine  # noqa: F401  (otherwise imported at the first load)
+    import sessinit.loading.immediate  # noqa: F401  (otherwise imported at the first load)
     from sessinit import SmartInit
 
     return lambda model, path: SmartInit(path, strict=True).init(model.target)

@@ -44,8 +44,8 @@ def sound_values(feeds: list[Feed], spool: Spool) -> list[Feed]:
         if (misfit := dtypes.first_misfit(value, wanted)) is not None:
             problems[job.feed] = plan.misfit, f"the stored value {misfit} does not fit {wanted}"
 
-    for _ in pipeline.run(doubtful, rehearse):
-        pass
+    with contextlib.closing(pipeline.run(doubtful, rehearse)) as tasks:
+        list(tasks)
     for feed in kept:
         if feed in problems:
             record, cause = problems[feed]

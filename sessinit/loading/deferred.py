@@ -8,6 +8,7 @@ from typing import Any
 from sessinit.core.errors import SessInitError, some
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.loading.engine import Load
+from sessinit.loading.immediate import await_slots
 from sessinit.matching.plan import Context
 from sessinit.report import render
 from sessinit.report.report import Report
@@ -100,5 +101,5 @@ class _Restorer:
                 f"{some(late)} could be matched only after a first use, which saw the initial value. "
                 "Store a variable in its attribute before you use it."
             )
-        load.await_slots()
+        await_slots(load)
         render.log(load.report)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sessinit.core import roles
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Part, Variable
 from sessinit.core.text import printable
@@ -64,7 +63,14 @@ class Load:
             self._cleanup = cleanup.pop_all()
         return self
 
+    def hold(self) -> None:
+        """Stay open past the block, until one more call of release()."""
+        self._holders += 1
+
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self._holders -= 1
         if not self._holders:
             self._cleanup.close()
@@ -236,31 +242,6 @@ class Load:
         stopped.written = written
         return stopped
 
-    def await_slots(self) -> None:
-        """Stay open until each optimizer has made the slots that the sources have values for."""
-        known = {variable.identity: variable for variable in self.target.model.variables}
-
-        logged = set(self.report.warnings)
-
-        def is_new_slot(variable: Variable) -> bool:
-            return variable.role == roles.OPTIMIZER and variable.identity not in known
-
-        def waiting() -> list[Any]:
-            nodes = {node for plan in self.plans.values() for node in plan.waiting}
-            return [self.target.objects[node] for node in nodes]
-
-        def on_slots(optimizer: Any) -> bool:
-            self.round(final=False, wanted=is_new_slot)
-            for warning in self.report.warnings:
-                if warning not in logged:
-                    logged.add(warning)
-                    render.logger.warning("%s", printable(warning))
-            return any(other is optimizer for other in waiting())
-
-        for optimizer in waiting():
-            self._holders += 1
-            optimizers.after_slot_creation(optimizer, self, on_slots, self.__exit__)
-
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
@@ -272,12 +253,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def load(chain: Chain, subject: Any, assign: bool) -> Report:
-    with Load(chain, subject) as loading:
-        loading.round(assign, together=assign)
-        if assign:
-            loading.await_slots()
-            render.log(loading.report)
-        return loading.report

@@ -15,6 +15,7 @@ from sessinit.matching.plan import Plan
 from sessinit.report.folding import fold
 from sessinit.report.outcome import Loaded, SourceUse
 from sessinit.report.report import Report
+from sessinit.report.sections import fold_faults
 from sessinit.targets.target import Target
 
 
@@ -34,7 +35,7 @@ def _size(variable: Variable) -> int:
 
 
 def _names(names: list[str]) -> str:
-    return ", ".join(name for name, _ in fold(names, 12))
+    return ", ".join(name for name, _ in fold(names))
 
 
 def summarise(chain: Chain, plans: dict[int, Plan], wins: dict[int, Win], target: Target, final: bool) -> Report:
@@ -111,7 +112,7 @@ def _sort_variables(
             "the load. Run those initialisers again to make them follow."
         )
     skipped = [(variable, cause) for variable, cause in misfits.items() if variable.role == roles.WEIGHT]
-    report.warnings += [f"Skipped {variable.name}: {cause}" for variable, cause in skipped]
+    report.warnings += ["Skipped " + line for line in fold_faults(f"{v.name}: {cause}" for v, cause in skipped)]
     if state := len(misfits) - len(skipped):
         report.warnings.append(f"Skipped {counted(state, 'variable')} of training state that did not fit.")
     return missing

@@ -1,7 +1,6 @@
 """From a source's listing, a model's listing and the options to a plan that holds every fault at once."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import replace
 
 from sessinit.core import roles
@@ -10,15 +9,12 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import OBJECT_GRAPH, Listing
 from sessinit.core.value import Value
 from sessinit.matching.by_name import pair_by_name
+from sessinit.matching.conversion import Converter
 from sessinit.matching.fit import fit
 from sessinit.matching.options import Options
-from sessinit.matching.patterns import Patterns
 from sessinit.matching.places import pair_by_structure
 from sessinit.matching.plan import Assignment, Context, Pair, Pairing, Plan
-from sessinit.transforms import torch_values
 from sessinit.transforms.regroup import Regroup
-from sessinit.transforms.steps import apply_step
-from sessinit.transforms.torch_layout import is_matrix
 
 TRAINING_STATE = "training state, and weights_only is set"
 
@@ -54,12 +50,9 @@ class _Planner:
         self.plan = Plan(
             self.listing, self.options, pairing, faults=list(pairing.faults), warnings=list(pairing.warnings)
         )
-        self.layouts: Mapping[str, str] = self.options.layout if isinstance(self.options.layout, Mapping) else {}
-        self.layout_patterns = Patterns(self.layouts)
-        self.transforms = Patterns(p for p, how in self.options.transform.items() if not isinstance(how, Regroup))
+        self.convert = Converter(self.plan)
         self.ignored: dict[str, str] = {}
         self.used: set[str] = set()
-        self.transformed: set[Variable] = set()
         self.taken_whole: set[Variable] = set()
 
     def run(self) -> Plan:
@@ -122,55 +115,15 @@ class _Planner:
         assignment = Assignment(variable, value, tuple(twin for twin in values[1:] if twin))
         if value.shape is None or value.runs_user_code or fit_assignment(plan, assignment, value.shape, value.dtype):
             plan.assignments.append(assignment)
-            assignment.transformed = variable in self.transformed
+            assignment.transformed = variable in self.convert.transformed
             if not assignment.transformed:
                 self.taken_whole.add(variable)
 
     def converted(self, pair: Pair) -> Value | None:
-        """The pair's value after the layout and the transforms, or None after noting why there is none."""
-        variable, value = pair.variable, pair.values[0]
-        if not pair.recipe and not self.transforms:
-            return value
-        names = [
-            *variable.aliases(),
-            *pair.names,
-            *(n for entry in value.entries for n in self.entry_names(entry)),
-        ]
-        transforms = self.transforms.matching(names)
-        target = tuple(size or 0 for size in variable.shape or ())
-        if pair.recipe:
-            convert = pair.recipe.convert
-            stated = [self.layouts[pattern] for pattern in self.layout_patterns.matching(names)]
-            if stated and stated[-1] != torch_values.BY_LAYER and len(pair.values) == 1:
-                keeps = len(value.shape or ()) < 2 or stated[-1] == torch_values.AS_STORED
-                # A vector has no layout, so its layer's own recipe, such as taking a third of it, still applies.
-                convert = (convert if len(value.shape or ()) < 2 else None) or (
-                    torch_values.as_stored if keeps else torch_values.KINDS[stated[-1]]
-                )
-            if convert is None and is_matrix(value.shape) and not transforms:
-                self.plan.fault(
-                    variable,
-                    f"'{self.label(value)}' is a PyTorch matrix, and no layer of a known kind says how to turn it. "
-                    f'State it: layout={{"{variable.name}": "linear"}} (or "conv", "conv_transpose", "depthwise"), '
-                    'or "tensorflow" to take it as stored.',
-                )
-                return None
-            try:
-                value = convert(target, *pair.values) if convert else value
-            except (ValueError, IndexError) as error:
-                self.plan.misfit(variable, f"'{self.label(value)}' {value.shape} cannot be converted: {error}")
-                return None
-        for pattern in transforms:
-            self.transformed.add(variable)
-            try:
-                value = apply_step(self.options.transform[pattern], value, target)
-            except Exception as error:
-                self.plan.fault(variable, f"transform '{pattern}' does not apply to {value.shape}: {error}.")
-                return None
-        return value
-
-    def label(self, value: Value) -> str:
-        return self.listing.entries[value.entries[0]].label
+        if not pair.recipe and not self.convert.transforms:
+            return pair.values[0]
+        stored = [name for entry in pair.values[0].entries for name in self.entry_names(entry)]
+        return self.convert(pair, [*pair.variable.aliases(), *pair.names, *stored])
 
     def hand_over(self) -> None:
         for handover in self.pairing.handovers:
@@ -180,7 +133,7 @@ class _Planner:
                 continue
             wanted = [variable for variable in handover.variables if variable not in self.plan.left_alone]
             for variable in wanted:
-                if self.transforms.matching(variable.aliases()):
+                if self.convert.transforms.matching(variable.aliases()):
                     self.plan.fault(variable, "its layer loads its values itself, so transform= cannot apply to it.")
             if wanted or not handover.variables:
                 spare = [variable for variable in handover.variables if variable in self.plan.left_alone]
@@ -220,12 +173,12 @@ class _Planner:
         """The faults that only the whole model shows."""
         plan, model = self.plan, self.context.model
         for variable in plan.left_alone:  # a pattern for something left alone is not idle
-            self.transforms.matching(variable.aliases())
-            self.layout_patterns.matching(variable.aliases())
+            self.convert.transforms.matching(variable.aliases())
+            self.convert.layouts.matching(variable.aliases())
         patterns = {
             "ignore": self.context.ignore,
-            "transform": self.transforms,
-            "layout": self.layout_patterns,
+            "transform": self.convert.transforms,
+            "layout": self.convert.layouts,
         }
         plan.idle_patterns = {(option, pattern) for option, given in patterns.items() for pattern in given.idle()}
         averages = self.listing.averages or any(roles.EMA_SUFFIX in name for name in self.listing.entries)
@@ -244,6 +197,8 @@ class _Planner:
                 "`with init.deferred(model):`, which fills variables as they are created."
             ]
             return
+        if unbuilt:
+            self.pairing.notes.append(f"Not built, so nothing is loaded into: {some(unbuilt)}.")
         if plan.faults:
             return
         wanted = [v for v in model.variables if v.role == roles.WEIGHT and v not in plan.left_alone and not v.optional]

@@ -121,7 +121,8 @@ def _by_state_file(folder: str, state: str) -> Location:
         )
     chosen = runs.newest(folder, alike or present)
     warning = f"{state} names {current}, which is gone; took {chosen}, the newest that is there."
-    return replace(locate(files.join(folder, chosen)), warnings=(warning,))
+    path = files.join(folder, chosen)
+    return replace(_checkpoint_at(path) or Location(path, sniff.V1_CHECKPOINT), warnings=(warning,))
 
 
 def _beside(folder: str, written: str) -> Location | None:

@@ -34,9 +34,9 @@ class SessionInit:
 
     def plan(self, target: Any) -> Report:
         """The report that `init` would give, with nothing assigned. Faults are listed in it, not raised."""
-        from sessinit.loading import engine
+        from sessinit.loading import immediate
 
-        return engine.load(chain_of(self), target, assign=False)
+        return immediate.load(chain_of(self), target, assign=False)
 
     def deferred(self, target: Any) -> AbstractContextManager[Report]:
         """A block in which each of the target's variables gets its value as it is created."""
@@ -65,9 +65,9 @@ class SessionInit:
         pass
 
     def _run_init(self, sess: Any) -> Any:
-        from sessinit.loading import engine
+        from sessinit.loading import immediate
 
-        return engine.load(self._chain(), sess, assign=True)
+        return immediate.load(self._chain(), sess, assign=True)
 
     def _chain(self) -> Chain:
         return Chain()

@@ -35,8 +35,13 @@ def is_keras(obj: Any, *names: str) -> bool:
     return _descends(obj, KERAS, *names)
 
 
-def is_sonnet(obj: Any, name: str = "Module") -> bool:
-    return _descends(obj, ("sonnet",), name)
+def is_sonnet(obj: Any) -> bool:
+    return _descends(obj, ("sonnet",), "Module")
+
+
+def awaits_sonnet_initialize(obj: Any) -> bool:
+    """Sonnet makes variables in an `_initialize` that runs once."""
+    return is_sonnet(obj) and hasattr(obj, "_initialize") and not getattr(obj, "_snt_once", None)
 
 
 def is_tensorflow(obj: Any, *names: str) -> bool:

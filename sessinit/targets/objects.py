@@ -120,8 +120,8 @@ class Scan:
             self._expand_layer(node, obj, role)
         elif isinstance(obj, tf.Module) and not node.is_optimizer:
             node.name = str(vars(obj).get("_name") or "")
-            node.unbuilt = (
-                libraries.is_sonnet(obj) and hasattr(obj, "_initialize") and not getattr(obj, "_snt_once", None)
+            node.unbuilt = libraries.awaits_sonnet_initialize(obj) and not any(
+                child.variable for child in node.children.values()
             )
 
     def _expand_layer(self, node: Live, layer: Any, role: str) -> None:

@@ -28,7 +28,7 @@ def may_create_slots(optimizer: Any) -> bool:
     if _keeps_slots_by_name(optimizer):
         return True
     if libraries.is_sonnet(optimizer):
-        return hasattr(optimizer, "_initialize") and not getattr(optimizer, "_snt_once", None)
+        return libraries.awaits_sonnet_initialize(optimizer)
     return hasattr(optimizer, "build") and not (vars(optimizer).get("built") or vars(optimizer).get("_built"))
 
 

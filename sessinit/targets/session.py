@@ -73,7 +73,7 @@ def _assign_op(variable: Any) -> Any:
 
 
 class SessionWriter:
-    batch_bytes = 40 << 20
+    batch_bytes = 32 << 20
 
     def __init__(self, session: Any) -> None:
         if session._closed:

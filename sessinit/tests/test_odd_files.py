@@ -211,3 +211,30 @@ def test_lies_and_limits_are_refused_under_a_memory_cap(tmp_path):
     answers = python("-c", UNDER_A_CAP, *(tmp_path / name for name in LIES)).stdout.splitlines()
     for (name, (_, cause)), answer in zip(LIES.items(), answers, strict=True):
         assert name in answer and cause in answer
+
+
+def test_a_state_file_that_also_looks_like_a_checkpoint(tmp_path):
+    table_end = bytes.fromhex("57fb808b247547db")
+    (tmp_path / "m").write_bytes(b'model_checkpoint_path: "gone"\n' + b" " * 48 + table_end)
+    with pytest.raises(SessInitError, match="damaged"):
+        open_weights(tmp_path / "m")
+
+
+@pytest.mark.parametrize("entry", [bytes(16), struct.pack("<H6xq", 1, -16)])
+def test_a_string_heap_that_hdf5_would_loop_on(entry, tmp_path):
+    with h5py.File(tmp_path / "m", "w") as file:
+        file.attrs["layer_names"] = ["a"]
+    data = (tmp_path / "m").read_bytes()
+    first = data.index(b"GCOL") + 16
+    (tmp_path / "m").write_bytes(data[:first] + entry + data[first + 16 :])
+    result = python("-m", "sessinit", "ls", tmp_path / "m", check=False, timeout=30)
+    assert result.returncode == 2 and "heap" in result.stderr
+
+
+def test_an_object_graph_that_is_too_deep(tmp_path):
+    root = inner = tf.Module()
+    for _ in range(101):
+        inner.next = tf.Module()
+        inner = inner.next
+    with pytest.raises(SessInitError, match="nesting depth"):
+        open_weights(tf.train.Checkpoint(root).write(str(tmp_path / "m")))

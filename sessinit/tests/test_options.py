@@ -24,6 +24,8 @@ from sessinit.tests.helpers import (
     values_of,
 )
 
+BFLOAT16 = tf.bfloat16.as_numpy_dtype
+
 
 def test_smart_init_returns_tensorpacks_classes(tmp_path):
     checkpoint = save_v1(tmp_path / "m", {"w": noise(1)})
@@ -154,6 +156,8 @@ def test_an_earlier_value_stands_when_the_later_is_skipped():
         (np.float32([7e4, 1]), noise(2, dtype="f2"), False, False),
         (np.int64([1, 2]), noise(2), False, False),
         (noise(2), np.int32([0, 0]), False, False),
+        (noise(2, dtype=BFLOAT16), noise(2, dtype="f2"), False, True),
+        (np.array([7e4, 1], BFLOAT16), noise(2, dtype="f2"), False, False),
         (noise(1, 3, 1), noise(3), False, True),
         (noise(2, 3, 4), noise(6, 4), False, True),
         (noise(6), noise(2, 1, 3), False, True),
@@ -184,7 +188,7 @@ def test_how_values_fit(stored, wanted, exact, relaxed, tmp_path):
 
 def test_mappings_of_anything():
     model = {**fresh(a=(2,), b=(2,), c=(), d__e=(2,)), "step": tf.Variable(0), "text": tf.Variable("")}
-    swapped = {"a": model["b"], "b": model["a"], "c": 1, "d": {"e": [0.5, 2]}, "step": 7, "text": "é"}
+    swapped = {"a": model["b"], "b": model["a"], "c": 1, "d": {"e": [0.5, 2], "setting": None}, "step": 7, "text": "é"}
     a, b = values_of(model)[:2]
     assert not SmartInit(swapped, strict=True).init(model).warnings
     assert_same(values_of(model), [b, a, 1, [0.5, 2], 7, "é".encode()])

@@ -1,12 +1,13 @@
 """The datasets and groups of an HDF5 file, kept within that file."""
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
 
 from sessinit.core import dtypes, limits
-from sessinit.core.errors import file_error
+from sessinit.core.errors import damaged, file_error
 from sessinit.sources.files import File, Window
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.python.unpickle import as_text
@@ -17,12 +18,29 @@ from sessinit.sources.tensors import Computed, Raw, Tensor
 MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
+class _CheckedHeaps(Window):
+    """HDF5 loops forever on a string heap whose entries do not advance, so we look at each heap before it does."""
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._start + self.tell()
+        count = super().readinto(buffer)
+        if memoryview(buffer)[:5] == b"GCOL\1":
+            size = int.from_bytes(self._file.read(start + 8, 8), "little")
+            heap, position = self._file.read(start, size, "a heap"), 16
+            while position + 16 <= size:
+                index, length = struct.unpack_from("<H6xQ", heap, position)
+                position += 16 + length + -length % 8 if index else length
+                if position > size or not (index or length):
+                    raise damaged(self._file.path, "a heap of strings is malformed")
+        return count
+
+
 def add_datasets(source: Source, file: File, within: Span | None = None) -> dict[str, Any]:
     """Add every dataset to the source, and return the groups by path. The root's is ""."""
     import h5py
 
     span = within or Span(file, 0, file.size, "the HDF5 data")
-    root = source.cleanup.enter_context(h5py.File(Window(file, span.offset, span.size), "r"))
+    root = source.cleanup.enter_context(h5py.File(_CheckedHeaps(file, span.offset, span.size), "r"))
     groups = {"": root}
     seen = {root["/"].id}
     queue = [("", root, 0)]

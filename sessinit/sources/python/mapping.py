@@ -7,7 +7,7 @@ import numpy as np
 import six
 
 from sessinit.core import dtypes
-from sessinit.core.errors import SessInitError, file_error
+from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.sources.python.nested import flatten, key_text
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
@@ -60,6 +60,7 @@ def in_memory(path: str, name: str, value: Any, holder: Mapping | None = None, k
 
 
 def read(source: Source, mapping: Mapping) -> None:
+    others = []
     lazy = not isinstance(mapping, dict)
     for key in mapping:
         if not isinstance(key, (str, bytes)):
@@ -67,9 +68,18 @@ def read(source: Source, mapping: Mapping) -> None:
         for name, value in flatten(source.path, mapping[key], _lists_as_arrays, key_text(key)):
             plain = isinstance(value, _PlainList)
             holder = mapping if lazy and name == key and not plain else None
-            entry = source.add(name, in_memory(source.path, name, value.array if plain else value, holder, key))
+            try:
+                tensor = in_memory(source.path, name, value.array if plain else value, holder, key)
+            except SessInitError:
+                if name == key_text(key):
+                    raise
+                others.append(name)  # nested settings, as in what torch.load returns
+                continue
+            entry = source.add(name, tensor)
             entry.untyped = plain or type(value) in (int, float)
             source.from_torch |= _is_torch(value)
+    if others:
+        source.notes.append(f"Passed over what is no array: {some(others)}.")
     source.assign_roles_by_name()
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from sessinit.core import roles
+from sessinit.core import limits, roles
 from sessinit.core.stored import KERAS_NAMES, OBJECT_GRAPH, Saved, SavedSlot
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import export_scopes, saved_optimizers, wire
@@ -21,6 +21,7 @@ def describe(source: Source) -> None:
     nodes = _parse(source)
     root = nodes[0]
     root.children.pop("root", None)
+    _require_shallow(source.path, root)
     source.tree, source.structure = root, OBJECT_GRAPH
     source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in nodes)
     optimizers = saved_optimizers.find(source, root)
@@ -65,6 +66,14 @@ def _parse(source: Source) -> list[Saved]:
             if slot_node.entry:
                 node.slots.append(SavedSlot(wire.text(slot, 2), slot_node.entry, (owner_node.entry,)))
     return nodes
+
+
+def _require_shallow(path: str, root: Saved) -> None:
+    seen, level, depth = {root}, {root}, 0
+    while level := {child for node in level for child in node.children.values()} - seen:
+        seen |= level
+        depth += 1
+        limits.require(path, "nesting depth", depth, limits.DEPTH)
 
 
 def _is_metric(node: Saved) -> bool:
