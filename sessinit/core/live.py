@@ -85,6 +85,7 @@ class Live:
     is_container: bool = False
     is_optimizer: bool = False
     is_sequential: bool = False
+    is_graph: bool = False  # Sequential or Functional: its layers are in order of use
     unbuilt: bool = False  # may still create variables
     restorer: Restorer | None = None
     slots: list[LiveSlot] = field(default_factory=list)

@@ -21,7 +21,7 @@ _OPTIMIZER_SCOPE = re.compile(
     rf"((training(_\d+)?/)?({_OPTIMIZERS})(_\d+)?|opt|optim|(\w+_)?optimizers?(_\w+)?|"
     r"(lr_)?schedulers?(_\w+)?|(amp_|grad_|loss_)?scaler)/"
 )
-_STATE_SCOPE = re.compile(r"(EMA|metrics|callbacks|loops|\w*rng(_states?)?)/|\w*rng_states?$")
+_STATE_SCOPE = re.compile(r"(EMA|metrics|callbacks|loops|hyper_parameters|\w*rng(_states?)?)/|\w*rng_states?$")
 _OPTIMIZER_SCALAR = re.compile(r"(beta[12]_power|learning_rate|lr|(current_)?loss_scale|good_steps)(_\d+)?")
 _COUNTER = re.compile(
     r"global_step\w*|(global_|train_|current_)?(steps?|epochs?|iter|iterations?)(_\d+)?|"

@@ -47,8 +47,11 @@ def plain(name: str) -> str:
     return name.replace("/", "_")  # Keras 3 forbids the slash, and its own models have "_" there
 
 
-def align(saved: list[Layer], live: list[Layer], names_bind: bool) -> Alignment:
-    """`names_bind`: layers with different chosen names never pair, even when no name at all agrees."""
+def align(saved: list[Layer], live: list[Layer], names_bind: bool, by_creation: bool) -> Alignment:
+    """`names_bind`: layers with different chosen names never pair, even when no name at all agrees.
+
+    `by_creation`: the lists' own order says little, so Keras's counters decide where both sides have them.
+    """
     result = Alignment()
     by_name = {plain(layer.name): layer for layer in saved if layer.name}
     result.pairs = [(by_name.pop(plain(m.name)), m) for m in live if m.chosen and plain(m.name) in by_name]
@@ -70,7 +73,10 @@ def align(saved: list[Layer], live: list[Layer], names_bind: bool) -> Alignment:
     kinds = {layer.kind for layer in saved}
     for kind in sorted(kinds):
         alike = [m for m in live if m.kind == kind or (not kind and m.kind not in kinds)]
-        in_order([s for s in saved if s.kind == kind], alike, result)
+        stored = [s for s in saved if s.kind == kind]
+        if by_creation and (first := _creation_order(stored)) and (second := _creation_order(alike)):
+            stored, alike = [stored[index] for index in first], [alike[index] for index in second]
+        in_order(stored, alike, result)
     return result
 
 

@@ -188,13 +188,14 @@ class _Planner:
         ignore = self.context.ignore
         unbuilt = [names[0] for names in model.unbuilt if not ignore.matching([*names, *(f"{n}/" for n in names)])]
         plan.idle_patterns -= {("ignore", pattern) for pattern in ignore.hit}
-        if not model.variables or (unbuilt and (unused or self.pairing.doubts)):
-            what = (
-                f"is not fully built: {some(unbuilt)} made no variables yet" if model.variables else "has no variables"
-            )
+        weightless = not any(variable.role == roles.WEIGHT for variable in model.variables)
+        if not model.variables or (weightless and unused) or (unbuilt and (unused or self.pairing.doubts)):
+            what = f"is not fully built: {some(unbuilt)} made no variables yet" if unbuilt else "has no weights"
             plan.faults[:] = [
                 f"the model {what}. Build it first (call it once on a batch), or load inside "
                 "`with init.deferred(model):`, which fills variables as they are created."
+                + " To load counters alone, ignore= the stored weights."
+                * (weightless and bool(model.variables))
             ]
             return
         if unbuilt:

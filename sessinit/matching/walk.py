@@ -17,6 +17,22 @@ def walk(layers: Layers, saved: Saved, live: Live) -> Pairing:
     return _Walk(layers, saved, live).run()
 
 
+def _in_writers_order(saved: Saved, live: Live) -> list[Live]:
+    """A subclass's layers as a Keras file lists them. Keras 2 lists a dict's by key, and Keras 3 as inserted.
+
+    Each saves the attributes on one side of the word "layers" under their own names, so an attribute that the
+    file lacks shows which of them wrote it.
+    """
+    members = list(live.members)
+    for label, child in live.children.items() if live.is_layer and not live.is_graph else ():
+        keys = [key for key, item in child.children.items() if item in members] if child.is_container else []
+        if label not in saved.children and not label.startswith("_") and not all(map(str.isdigit, keys)):
+            items = list(dict.fromkeys(child.children[key] for key in (sorted(keys) if label < "layers" else keys)))
+            for place, item in zip(sorted(map(members.index, items)), items, strict=True):
+                members[place] = item
+    return members
+
+
 class _Walk:
     def __init__(self, layers: Layers, saved: Saved, live: Live) -> None:
         self.layers, self.context = layers, layers.context
@@ -79,15 +95,30 @@ class _Walk:
             return
         if self.structure == KERAS_GROUPS and live.is_layer:
             self.pair_own_variables(saved, live)
+        if self.structure == OBJECT_GRAPH and live.is_container and self.pair_shifted_items(saved, live):
+            return
         members = set(saved.members)
         for label, child in saved.children.items():
             followed = label not in members and not (by_names and child.entry)
             if followed and (counterpart := self.counterpart(saved, live, label)):
                 self.meet(child, counterpart)
-        if members and live.is_layer:
+        if live.is_layer and live.members and (members or self.structure == KERAS_GROUPS):
             self.models.append((saved, live))
         if live.is_optimizer:
             self.optimizers.append((saved, live))
+
+    def pair_shifted_items(self, saved: Saved, live: Live) -> bool:
+        """Pair two lists whose items with weights are as many, but stand elsewhere because of items without."""
+        if len(live.members) < len(live.children) or not all(map(str.isdigit, [*saved.children, *live.children])):
+            return False
+        stored = [label for label, node in saved.children.items() if self.layers.weights_under(node, saved)]
+        layers = {label: self.layers.live(node) for label, node in live.children.items()}
+        wanted = [label for label, layer in layers.items() if layer.variables or layer.unbuilt]
+        if len(stored) != len(wanted) or set(stored) == set(wanted):
+            return False
+        for old, new in zip(sorted(stored, key=int), wanted, strict=True):
+            self.meet(saved.children[old], live.children[new])
+        return True
 
     def counterpart(self, saved: Saved, live: Live, label: str) -> Live | None:
         if found := live.children.get(label):
@@ -127,10 +158,20 @@ class _Walk:
 
     def pair_members(self, saved: Saved, live: Live) -> None:
         kinds = {member.kind for member in live.members}
+        if self.structure == KERAS_GROUPS:
+            # A layer that was saved under an attribute which the model lacks still has its name.
+            named = {plain(m.name): m for m in live.members if m not in self.placed and self.layers.live(m).chosen}
+            for label, child in saved.children.items():
+                if (
+                    not (live.is_container or label in saved.members or child in self.placed or child.renamed)
+                    and plain(child.name) in named
+                ):
+                    self.meet(child, named[plain(child.name)])
         labels = list(saved.children) if live.is_container else saved.members
         free = [(label, saved.children[label]) for label in labels if saved.children[label] not in self.placed]
         stored = [self.layers.saved(label, node, saved, kinds) for label, node in free]
-        wanted = [self.layers.live(member) for member in live.members if member not in self.placed]
+        members = _in_writers_order(saved, live) if self.structure == KERAS_GROUPS else live.members
+        wanted = [self.layers.live(member) for member in members if member not in self.placed]
         if self.structure == KERAS_GROUPS:
             wanted = [self.without_placed_weights(layer) for layer in wanted]
         aligned = align(
@@ -147,6 +188,7 @@ class _Walk:
                 )
             ],
             names_bind=self.structure != OBJECT_GRAPH,
+            by_creation=live.is_layer and not live.is_graph and self.structure != OBJECT_GRAPH,
         )
         self.result.doubts += aligned.doubts
         self.result.warnings += aligned.warnings

@@ -48,8 +48,10 @@ def _expression(pattern: str, by: str) -> re.Pattern:
         expression += re.escape(literal)
         if position == fields.index(by):
             expression += f"(?P<score> *{_NUMBER})"
+        elif field is not None and ((not position and not literal) or re.search("name|model|tag", field)):
+            expression += ".+?"
         elif field is not None:
-            # A field stops at the separator after it, so "net_{epoch}_{acc}" leaves "net_big_3_0.9" alone.
+            # Stopping at the next separator keeps "net_{epoch}_{acc}" off another model's "net_big_3_0.9".
             following = pieces[position + 1][0][:1] if position + 1 < len(pieces) else ""
             expression += f"(?:{_NUMBER}|[^{re.escape(following)}]+?)" if following else ".+?"
     return re.compile(expression)

@@ -65,6 +65,13 @@ class Source(Listing):
                 self.averages[by_label[averaged].name] = entry.name
             else:
                 entry.role = roles.role_by_name(entry.label, entry.shape)
+        # Beside a state dict, a loss or a score is no weight.
+        homes = ("state_dict/", "model_state_dict/", "model_state/", *["model/", "net/"] * self.from_torch)
+        if any(label.startswith(homes) for label in by_label):
+            for entry in self.entries.values():
+                beside = not entry.label.startswith(homes) and ("/" not in entry.label or entry.shape == ())
+                if entry.role == roles.WEIGHT and beside:
+                    entry.role = roles.STATE
 
     def read(self, name: str) -> np.ndarray:
         return self.tensors[name].read()

@@ -127,6 +127,7 @@ class Scan:
     def _expand_layer(self, node: Live, layer: Any, role: str) -> None:
         node.is_layer, node.name, node.is_sequential = True, layer.name, libraries.is_sequential(layer)
         node.members = [member for sublayer in keras_layers.sublayers(layer) if (member := self._node(sublayer, role))]
+        node.is_graph = libraries.is_keras(layer, "Sequential", "Functional")
         node.unbuilt = keras_layers.is_unbuilt(layer)
         if restorers.loads_itself(layer):
             node.restorer = restorers.LayerRestorer(layer)

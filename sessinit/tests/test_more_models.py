@@ -21,6 +21,7 @@ def containers(keras):
             super().__init__()
             Dense = keras.layers.Dense
             self.towers = {"z": Dense(3), "a": Dense(3)}
+            self.branches = {"z": Dense(3), "a": Dense(3)}
             self.grid = [[Dense(3), Dense(3)], [Dense(3)]]
             self.tied = self.also = Dense(3)
             self.inner = keras.Sequential([Dense(3), self.tied])
@@ -28,7 +29,14 @@ def containers(keras):
             self.unused = Dense(3)
 
         def call(self, x):
-            for layer in (*self.towers.values(), *self.grid[0], *self.grid[1], self.tied, self.inner):
+            for layer in (
+                *self.towers.values(),
+                *self.branches.values(),
+                *self.grid[0],
+                *self.grid[1],
+                self.tied,
+                self.inner,
+            ):
                 x = tf.tanh(layer(x))
             return x * self.loose[0] + self.loose[1]
 
@@ -41,7 +49,9 @@ def containers(keras):
 def test_containers_shared_and_unused_layers(how, writer, keras, tmp_path):
     if how == "h5" and hasattr(writer, "ops"):
         pytest.skip("Keras 3 cannot write a model with two weights of its own in the old format")
-    saved, model = randomise(containers(writer)), containers(keras)
+    saved = randomise(containers(writer))
+    keras.layers.Dense(1)  # so that the two sides' automatic names cannot agree by chance
+    model = containers(keras)
     if how == "h5" and not hasattr(writer, "ops"):
         for number, variable in enumerate(saved.loose):  # or Keras 2 cannot write them
             variable._handle_name = f"Variable_{number}:0"
@@ -129,3 +139,12 @@ def test_a_list_of_models_and_keras_variables(keras):
     assert_same([values_of(first)[1], values_of(second)[1]], list(stored.values()))
     SmartInit({"b": stored["second/fc/bias"]}).init({"b": first.weights[1]})
     assert_same(values_of(first)[1:], [stored["second/fc/bias"]])
+
+
+def test_a_subclass_into_a_sequential_with_its_layer_names(keras3, keras, tmp_path):
+    saved, model = (
+        randomise(models.subclassed(keras3)),
+        stack(keras, *(keras.layers.Dense(n, name=name) for n, name in ((4, "stem"), (2, "head")))),
+    )
+    SmartInit(save(saved, keras3, "weights.h5", tmp_path), strict=True).init(model)
+    assert_same(values_of(model), values_of(saved.stem) + values_of(saved.head))

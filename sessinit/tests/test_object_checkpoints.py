@@ -257,3 +257,21 @@ def test_waiting_for_slots_holds_one_checkpoint_open(save):
     assert open_files() == 2
     train_step(target.model, target.optimizer)
     assert open_files() == 0
+
+
+def test_an_item_without_weights_in_a_list_changes_nothing(save, snt):
+    saved = snt.Sequential([snt.Linear(3) for _ in "abc"])
+    saved(X)
+    model = snt.Sequential([snt.Linear(3), tf.identity, snt.Linear(3), snt.Flatten(), snt.Linear(3)])
+    model(X)
+    SmartInit(save(saved), strict=True).init(model)
+    assert_close(model(X), saved(X))
+
+
+def test_counters_beside_a_model_that_has_no_variables_yet(save):
+    path = save(model=Square(), step=tf.Variable(3))
+    target = tf.train.Checkpoint(model=tf.Module(), step=tf.Variable(0))
+    with refused({"step": target.step}, "no weights.*deferred"):
+        SmartInit(path).init(target)
+    SmartInit(path, ignore="model/*").init(target)
+    assert int(target.step) == 3

@@ -166,6 +166,7 @@ def test_best_checkpoint(tmp_path):
     assert (
         best_checkpoint(tmp_path, "GAT_{acc}.pt", by="acc") is best_checkpoint(tmp_path / "no", pattern, "acc") is None
     )
+    assert best_checkpoint(tmp_path, "{name}_{epoch}_{acc}.pt", "acc") == str(tmp_path / "GCN_add_big_1_0.99.pt")
     for loss in (10.5, 9.25):
         sessinit.save_checkpoint_vars({"w": loss}, tmp_path / f"net[1]-{loss}")
     assert step_in(best_checkpoint(tmp_path, "net[1]-{loss}", by="loss", mode="min")) == 9

@@ -199,3 +199,19 @@ def test_position_grid_is_resized_as_torch_would(method, grid):
     image = torch.from_numpy(stored[:, 2:].reshape(1, 4, 4, 3)).permute(0, 3, 1, 2)
     resized = nn.functional.interpolate(image, grid, mode=method).permute(0, 2, 3, 1).reshape(1, -1, 3)
     assert_close(model["position"], np.concatenate([stored[:, :2], resized], 1))
+
+
+@pytest.mark.parametrize("home", ["model_state_dict", "model"])
+def test_a_training_checkpoint_with_a_loss_beside_the_weights(home, keras, tmp_path):
+    module = nn.ModuleDict({"fc": nn.Linear(3, 3)})
+    state = {
+        home: module.state_dict(),
+        "optimizer": torch.optim.Adam(module.parameters()).state_dict(),
+        "loss": torch.tensor(0.5),
+        "arch": "mlp",
+    }
+    torch.save(state, tmp_path / "m")
+    for source in (tmp_path / "m", state):
+        model = stack(keras, "fc")
+        SmartInit(source, strict=True).init(model)
+        assert_same(values_of(model)[:1], [module.fc.weight.detach().T])

@@ -175,10 +175,10 @@ def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str
             state = getattr(value, "state", None)
             if isinstance(state, dict) and ("_parameters" in state or b"_parameters" in state):
                 modules.append(value.name)
+    source.from_torch = True
     source.assign_roles_by_name()
     if (modules or foreign) and not any(entry.role == "weight" for entry in source.entries.values()):
         what = f"a whole pickled module ({modules[0]})" if modules else f"only pickled objects: {some(foreign)}"
         raise file_error(path, f"holds {what}, which cannot be read safely", _SAVE_STATE_DICT)
     if foreign:
         source.notes.append(f"Passed over without running them: {some(foreign, 20)}.")
-    source.from_torch = True
