@@ -157,36 +157,20 @@ class _Walk:
             self.result.doubts.append(Doubt(message, list(live.own), list(stored.values())))
 
     def pair_members(self, saved: Saved, live: Live) -> None:
+        in_groups = self.structure == KERAS_GROUPS
+        if in_groups and live.is_layer:
+            self.pair_moved_layers(saved, live)
         kinds = {member.kind for member in live.members}
-        if self.structure == KERAS_GROUPS:
-            # A layer that was saved under an attribute which the model lacks still has its name.
-            named = {plain(m.name): m for m in live.members if m not in self.placed and self.layers.live(m).chosen}
-            for label, child in saved.children.items():
-                if (
-                    not (live.is_container or label in saved.members or child in self.placed or child.renamed)
-                    and plain(child.name) in named
-                ):
-                    self.meet(child, named[plain(child.name)])
         labels = list(saved.children) if live.is_container else saved.members
         free = [(label, saved.children[label]) for label in labels if saved.children[label] not in self.placed]
         stored = [self.layers.saved(label, node, saved, kinds) for label, node in free]
-        members = _in_writers_order(saved, live) if self.structure == KERAS_GROUPS else live.members
+        members = _in_writers_order(saved, live) if in_groups else live.members
         wanted = [self.layers.live(member) for member in members if member not in self.placed]
-        if self.structure == KERAS_GROUPS:
-            wanted = [self.without_placed_weights(layer) for layer in wanted]
+        with_weights = [layer for layer in stored if layer.entries]
+        stored_kinds = {layer.kind for layer in with_weights}
         aligned = align(
-            [layer for layer in stored if layer.entries],
-            [
-                layer
-                for layer in wanted
-                if layer.variables
-                or layer.unbuilt
-                or (
-                    layer.node.restorer
-                    and self.structure == KERAS_GROUPS
-                    and layer.kind in {s.kind for s in stored if s.entries}
-                )
-            ],
+            with_weights,
+            [layer for layer in wanted if self.expects_values(layer, stored_kinds)],
             names_bind=self.structure != OBJECT_GRAPH,
             by_creation=live.is_layer and not live.is_graph and self.structure != OBJECT_GRAPH,
         )
@@ -201,11 +185,20 @@ class _Walk:
             for pair in zip(with_state, holders, strict=True) if len(with_state) == len(holders) else ():
                 self.meet(*pair)
 
-    def without_placed_weights(self, layer: Layer) -> Layer:
-        """A Keras file holds a shared layer once, so a layer that only wraps such layers has nothing there."""
-        if layer.variables and all(variable in self.entry_of for variable in layer.variables):
-            return self.layers.of_variables(layer.node, layer.label, [])
-        return layer
+    def pair_moved_layers(self, saved: Saved, live: Live) -> None:
+        """A layer that was saved under an attribute which the model lacks still has its name."""
+        named = {plain(m.name): m for m in live.members if m not in self.placed and self.layers.live(m).chosen}
+        members = set(saved.members)
+        for label, child in saved.children.items():
+            if plain(child.name) in named and not (label in members or child in self.placed or child.renamed):
+                self.meet(child, named[plain(child.name)])
+
+    def expects_values(self, layer: Layer, stored_kinds: set[str]) -> bool:
+        if layer.unbuilt or self.structure != KERAS_GROUPS:
+            return bool(layer.unbuilt or layer.variables)
+        # A Keras file holds a shared layer once, so a layer that only wraps such layers has nothing there.
+        unfilled = any(variable not in self.entry_of for variable in layer.variables)
+        return unfilled or bool(layer.node.restorer and layer.kind in stored_kinds)
 
     def recover_orphans(self) -> None:
         listing = self.context.listing

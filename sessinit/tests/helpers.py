@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -23,6 +24,12 @@ if importlib.util.find_spec("tf_keras"):
     KERASES["keras2"] = tf_keras
 
 _seeds = itertools.count()
+
+
+@functools.cache
+def two_replicas():
+    """One strategy for all tests: two on the same CPUs would reuse each other's collective keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def noise(*shape, dtype=np.float32):

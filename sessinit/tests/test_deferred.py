@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, two_replicas, values_of
 from sessinit.tests.test_keras_files import save
 from sessinit.tests.test_object_checkpoints import train_step
 
@@ -51,7 +51,7 @@ def test_the_first_call_has_the_weights(kind, mode, keras, tmp_path):
     if kind == "sequential":
         getattr(saved.layers[3], "finalize_state", list)()
     path = save(saved, keras, "weights.h5" if kind == "subclassed" else "checkpoint", tmp_path)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if "mirrored" in mode else None
+    strategy = two_replicas() if "mirrored" in mode else None
     scope = strategy.scope if strategy else contextlib.nullcontext
     with scope():
         model = build()

@@ -7,7 +7,7 @@ import tensorflow as tf
 import sessinit
 from sessinit import SmartInit
 from sessinit.targets import host_buffers
-from sessinit.tests.helpers import assert_same, noise, session_of, v1, values_of
+from sessinit.tests.helpers import assert_same, noise, session_of, two_replicas, v1, values_of
 
 
 def on_gpu(*devices):
@@ -91,7 +91,7 @@ def test_no_second_copy_of_the_model_on_the_gpu(tmp_path):
 
 
 def test_mirrored():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = two_replicas()
     on_read = {"synchronization": tf.VariableSynchronization.ON_READ, "trainable": False}
     with strategy.scope():
         model = {
@@ -107,7 +107,7 @@ def test_mirrored():
 
 
 def test_mixed_precision_under_a_strategy(keras):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, dtype="mixed_float16", name="fc")])
     stored = {"fc/kernel": noise(3, 3), "fc/bias": noise(3)}
     assert not SmartInit(stored).init(model).warnings

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sessinit import AutoResume, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, session_of, v1, values_of
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, session_of, two_replicas, v1, values_of
 from sessinit.tests.models import stack
 from sessinit.tests.test_keras_files import save
 
@@ -88,7 +88,7 @@ def test_a_trained_model_with_metrics_and_preprocessing(how, writer, keras, tmp_
 def test_resume_with_fit(keras, setting, tmp_path):
     def job():
         mirrored = setting == "mirrored"
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if mirrored else contextlib.nullcontext():
+        with two_replicas().scope() if mirrored else contextlib.nullcontext():
             model, optimizer = stack(keras, None, None), keras.optimizers.Adam(0.05)
             if setting == "loss scale":
                 optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)

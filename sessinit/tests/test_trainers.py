@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, free_ports, noise, randomise, v1, values_of
+from sessinit.tests.helpers import assert_close, assert_same, free_ports, noise, randomise, two_replicas, v1, values_of
 
 X, Y = noise(8, 3), noise(8, 2)
 
@@ -64,7 +64,7 @@ def test_a_fault_stops_fit(keras, pretrained):
 
 def test_fit_under_a_strategy(keras, pretrained):
     reference, init = pretrained
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         model = models.subclassed(keras, build=False)
         model.compile(keras.optimizers.SGD(0.0), "mse")
     fit(model, init.as_callback())
