@@ -37,7 +37,7 @@ def gibibytes(folder: str, size: int) -> dict:
     path, model, load = written(folder, shapes, same=True), Module(shapes), ours()
     with measured() as result:
         load(model, path)
-    assert np.array_equal(model.read(len(shapes) - 1), value(0, shapes[0]))
+    assert np.array_equal(model.variables[-1].numpy(), value(0, shapes[0]))
     return result
 
 

@@ -104,7 +104,8 @@ class SessionWriter:
     @contextlib.contextmanager
     def expecting(self, batches: list[list[Part]]) -> Iterator[None]:
         # TensorFlow takes about as long to prepare a run as we take to feed it, so other threads work ahead.
-        pool = ThreadPoolExecutor(2, "sessinit")
+        # Its optimiser needs much memory for a run with many feeds, so those are prepared one at a time.
+        pool = ThreadPoolExecutor(2 if all(len(parts) <= 100 for parts in batches) else 1, "sessinit")
         try:
             self._prepared = deque(pool.submit(self._prepare, parts) for parts in batches)
             yield
