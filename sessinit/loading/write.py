@@ -10,7 +10,7 @@ from sessinit.sources.source import Source
 from sessinit.targets.target import Writer
 
 _RECHECK_BYTES = 32 << 20
-_BATCH_JOBS = 500
+_BATCH_JOBS = 2000
 
 
 def write(jobs: list[Job], writer: Writer, sources: Iterable[Source], done: list[Part], show: bool | None) -> None:

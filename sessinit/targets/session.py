@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2
 
 from sessinit.core import dtypes, live
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Part, Variable
 from sessinit.core.stored import Shape
-from sessinit.targets import variables
+from sessinit.targets import feed_runs, variables
 from sessinit.targets.target import Buffer
 
 _ASSIGN_OPS = ("Assign", "AssignVariableOp")
@@ -103,9 +102,8 @@ class SessionWriter:
 
     @contextlib.contextmanager
     def expecting(self, batches: list[list[Part]]) -> Iterator[None]:
-        # TensorFlow takes about as long to prepare a run as we take to feed it, so other threads work ahead.
-        # Its optimiser needs much memory for a run with many feeds, so those are prepared one at a time.
-        pool = ThreadPoolExecutor(2 if all(len(parts) <= 100 for parts in batches) else 1, "sessinit")
+        # TensorFlow copies the whole graph to prepare a run, so another thread works ahead.
+        pool = ThreadPoolExecutor(1, "sessinit")
         try:
             self._prepared = deque(pool.submit(self._prepare, parts) for parts in batches)
             yield
@@ -116,7 +114,7 @@ class SessionWriter:
     def _prepare(self, parts: list[Part]) -> list[tuple[Any, list[tuple[int, int]]]]:
         """Callables, each with the part and the replica that each of its feeds is for."""
         # Variables that were made from one tensor share the input that we feed, so they need separate runs.
-        runs: list[dict[str, tuple[str, tuple[int, int]]]] = []
+        runs: list[list[tuple[Any, tuple[int, int]]]] = []
         uses: dict[str, int] = {}
         for index, part in enumerate(parts):
             for replica, copy in enumerate(part.handle.variables):
@@ -124,17 +122,9 @@ class SessionWriter:
                 name = op.inputs[1].name
                 uses[name] = turn = uses.get(name, -1) + 1
                 if turn == len(runs):
-                    runs.append({})
-                runs[turn][name] = op.name, (index, replica)
-        # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
-        make = self._session._make_callable_from_options
-        return [
-            (
-                make(config_pb2.CallableOptions(feed=run, target=[op for op, _ in run.values()])),
-                [at for _, at in run.values()],
-            )
-            for run in runs
-        ]
+                    runs.append([])
+                runs[turn].append((op, (index, replica)))
+        return [(feed_runs.prepare(self._session, [op for op, _ in run]), [at for _, at in run]) for run in runs]
 
     def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
         def value(index: int, replica: int) -> np.ndarray:

@@ -1,0 +1,34 @@
+"""Session runs that feed values to assign ops, prepared without TensorFlow's graph optimiser where that is possible.
+
+The optimiser works through every initialiser behind the fed tensors, though none of them will run. That takes ten
+times as long as the rest of the preparation, and a session has no option to turn it off for one run.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+
+
+def prepare(session: Any, assign_ops: Sequence[Any]) -> Callable[..., Any]:
+    """A function that takes a value for each op, and runs them all. No two ops may have the same input."""
+    fed = [op.inputs[1] for op in assign_ops]
+    options = config_pb2.CallableOptions(feed=[tensor.name for tensor in fed], target=[op.name for op in assign_ops])
+    # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
+    make = session._make_callable_from_options
+    if not session.sess_str:
+        with contextlib.suppress(tf.errors.NotFoundError):
+            unoptimised = config_pb2.CallableOptions(feed=options.feed, target=[*options.target, _first_argument(fed[0])])
+            return make(unoptimised)
+    return make(options)
+
+
+def _first_argument(tensor: Any) -> str:
+    """The node by which a local session passes in its first feed.
+
+    It is made after the optimiser's turn. So the optimiser declines a run that names it, and the session goes on
+    with the graph as it is.
+    """
+    return f"_arg_{tensor.op.name}_{tensor.value_index}_0"
