@@ -1,15 +1,14 @@
 """One load of a chain into a target: match, check, write, report."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Part, Variable
 from sessinit.core.text import printable
-from sessinit.loading import check, write
+from sessinit.loading import check, collector, write
 from sessinit.loading.chain import Chain, Foreign, FromSource
 from sessinit.loading.jobs import Feed, Job
 from sessinit.loading.spool import Spool
@@ -53,7 +52,7 @@ class Load:
         self._show = next((wanted for wanted in shown if wanted is not None), None)
 
     def __enter__(self) -> "Load":
-        with _collector_paused(), self._cleanup as cleanup:
+        with collector.paused(), self._cleanup as cleanup:
             for position, link in enumerate(self.chain.links):
                 if isinstance(link, FromSource):
                     try:
@@ -83,7 +82,7 @@ class Load:
         wanted: Callable[[Variable], bool] = lambda variable: True,
     ) -> None:
         """Load every variable that has not been loaded yet, or none. `together`: all workers make this call."""
-        with _collector_paused(), resolve.outside_traces(self.subject), contextlib.closing(Spool()) as spool:
+        with collector.paused(), resolve.outside_traces(self.subject), contextlib.closing(Spool()) as spool:
             self.target = resolve.resolve(self.subject)
             strategy = workers.multi_worker_strategy(self.target.model) if together else None
             try:
@@ -241,15 +240,3 @@ class Load:
         stopped: Any = SessInitError(message) if isinstance(error, Exception) else KeyboardInterrupt(message)
         stopped.written = written
         return stopped
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Listing makes many small objects that all stay alive, and each full collection walks all of TensorFlow's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -5,6 +5,7 @@ from typing import Any
 from sessinit.core import roles
 from sessinit.core.live import Variable
 from sessinit.core.text import printable
+from sessinit.loading import collector
 from sessinit.loading.chain import Chain
 from sessinit.loading.engine import Load
 from sessinit.report import render
@@ -12,6 +13,7 @@ from sessinit.report.report import Report
 from sessinit.targets import optimizers
 
 
+@collector.paused()  # until the listings are freed, so that it never has to look at them
 def load(chain: Chain, subject: Any, assign: bool) -> Report:
     with Load(chain, subject) as loading:
         loading.round(assign, together=assign)

@@ -57,11 +57,11 @@ class Feed:
         dtypes.copy_into(out, self.earlier.value().reshape(out.shape))
         return out
 
-    def jobs(self) -> Iterator[Job]:
+    def jobs(self) -> list[Job]:
         parts = self.assignment.variable.parts
-        if self.tensor and self.tensor.shape == self.shape:
-            return (Job(self, [part]) for part in parts)  # each shard reads only its own rows
-        return iter([Job(self, parts)])
+        if len(parts) > 1 and self.tensor and self.tensor.shape == self.shape:
+            return [Job(self, [part]) for part in parts]  # each shard reads only its own rows
+        return [Job(self, parts)]
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ class Layers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._entries: dict[Saved, list[str]] = {}
+        self._weights: dict[Live, list[Variable]] = {}
         self._live: dict[Live, Layer] = {}
 
     def entries_under(self, node: Saved, parent: Saved | None = None) -> list[str]:
@@ -46,14 +47,18 @@ class Layers:
         ignored = bool(entries) and all(map(self.context.ignores_entry, entries))
         return Layer(node, label, shapes=shapes, ignored=ignored, entries=entries)
 
+    def live_weights(self, node: Live) -> list[Variable]:
+        if node not in self._weights:
+            found = [v for inner in _below(node) for v in variables_of(inner) if v.role == roles.WEIGHT and v.parts]
+            self._weights[node] = list(dict.fromkeys(found))
+        return self._weights[node]
+
     def live(self, node: Live) -> Layer:
         if node not in self._live:
-            below = _below(node)
-            found = dict.fromkeys(v for inner in below for v in variables_of(inner) if v.role == roles.WEIGHT)
-            layer = self.of_variables(node, node.name or node.kind, [v for v in found if v.parts])
+            layer = self.of_variables(node, node.name or node.kind, self.live_weights(node))
             layer.name, layer.kind = node.name, node.kind
             layer.chosen = bool(node.name) and automatic_kind(node.name, (node.kind,)) != node.kind
-            layer.unbuilt = self.context.partial and any(inner.unbuilt for inner in below)
+            layer.unbuilt = self.context.partial and any(inner.unbuilt for inner in _below(node))
             self._live[node] = layer
         return self._live[node]
 

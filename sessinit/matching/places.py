@@ -83,7 +83,7 @@ def _attempts(layers: Layers, tree: RenamedTree, live: Live) -> Iterator[_Attemp
     first = attempt("", tree.root, "", live)
     yield first
     best = first.score[0]
-    if best >= len(layers.live(live).variables):
+    if best >= len(layers.live_weights(live)):
         return
     searches = [("", live, "", tree.root)]
     if context.model.is_bundle and live is context.model.root:
@@ -94,7 +94,7 @@ def _attempts(layers: Layers, tree: RenamedTree, live: Live) -> Iterator[_Attemp
                 if label in tree.root.children:
                     searches.append((label, child, label + "/", tree.root.children[label]))
     for live_path, node, above, top in searches:
-        half = len(layers.live(node).variables) / 2
+        half = len(layers.live_weights(node)) / 2
         for path, saved in top.descend(lambda child: bool(child.children) and not child.slots):
             if not path or not _could_be(saved, node):
                 continue

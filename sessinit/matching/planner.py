@@ -104,15 +104,15 @@ class _Planner:
             plan.left_alone.setdefault(variable, self.ignored_as(pairs[0]))
         elif len(wanted) < len(pairs) and plan.left_alone.get(variable) != TRAINING_STATE:
             plan.left_alone.pop(variable, None)  # the pattern chose between two entries for a tied variable
-        if any(owner not in self.taken_whole for owner in variable.follows):
+        if not self.taken_whole.issuperset(variable.follows):
             plan.left_alone.setdefault(variable, "its variable was not loaded as stored")
         if variable in plan.left_alone:
             return
         values = [self.converted(pair) for pair in wanted]
         value = values[0]
-        if value is None or None in values:
+        if value is None or not all(values):
             return
-        assignment = Assignment(variable, value, tuple(twin for twin in values[1:] if twin))
+        assignment = Assignment(variable, value, tuple(filter(None, values[1:])))
         if value.shape is None or value.runs_user_code or fit_assignment(plan, assignment, value.shape, value.dtype):
             plan.assignments.append(assignment)
             assignment.transformed = variable in self.convert.transformed

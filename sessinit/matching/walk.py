@@ -204,7 +204,7 @@ class _Walk:
         listing = self.context.listing
         if self.structure != OBJECT_GRAPH or not any(live.is_layer and not saved.entry for saved, live in self.seen):
             return
-        unpaired = [v for v in self.layers.live(self.root).variables if v not in self.entry_of and v.owners]
+        unpaired = [v for v in self.layers.live_weights(self.root) if v not in self.entry_of and v.owners]
         for entry, variable in orphans.recover(listing, unpaired, self.context.partial) if listing.orphans else ():
             self.pair(entry, variable)
             self.result.notes[:] = [
@@ -213,7 +213,7 @@ class _Walk:
         for saved, live in self.seen if listing.from_keras_3 else ():
             for label, child in live.children.items():
                 if live.is_layer and child.is_container and label not in saved.children:
-                    lost = [v for v in self.layers.live(child).variables if v not in self.entry_of]
+                    lost = [v for v in self.layers.live_weights(child) if v not in self.entry_of]
                     self.result.causes.update(dict.fromkeys(lost, orphans.CAUSE))
 
     def pair_optimizer(self, saved: Saved, live: Live) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework.constant_op import convert_to_eager_tensor
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 
 from sessinit.core import dtypes
@@ -95,6 +95,6 @@ def _tensor(array: np.ndarray, dtype: Any, device: str) -> Any:
     if dtype.is_quantized:
         array = array.view(dtype.as_numpy_dtype)
     if host_buffers.is_local_host(device):
-        return convert_to_eager_tensor(array, context.context(), dtype)  # tf.constant, at a third of the cost
+        return EagerTensor(array, device, dtype.as_datatype_enum)  # tf.constant would copy it, and the array is ours
     with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
         return tf.constant(array, dtype)

@@ -19,8 +19,10 @@ def prepare(session: Any, assign_ops: Sequence[Any]) -> Callable[..., Any]:
     # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
     make = session._make_callable_from_options
     if not session.sess_str:
-        with contextlib.suppress(tf.errors.NotFoundError):
-            unoptimised = config_pb2.CallableOptions(feed=options.feed, target=[*options.target, _first_argument(fed[0])])
+        with contextlib.suppress(tf.errors.OpError):  # a real fault shows again below
+            unoptimised = config_pb2.CallableOptions(
+                feed=options.feed, target=[*options.target, _first_argument(fed[0])]
+            )
             return make(unoptimised)
     return make(options)
 

@@ -1,7 +1,7 @@
 """Every name by which a live variable can be addressed."""
 
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ class _Way(NamedTuple):
     layers: tuple[str, ...] = ()
     owners: tuple[Owner, ...] = ()
     nodes: tuple[Live, ...] = ()
+    in_layer: bool = False
 
 
 def name_variables(model: Model, listed: bool) -> None:
@@ -49,9 +50,11 @@ def name_variables(model: Model, listed: bool) -> None:
         if own_names[variable]:
             names[live.VARIABLE_NAMES] = own_names[variable]
         for scheme, name in names.items():
-            known = variable.names.setdefault(scheme, [])
-            if roles.bare(name) not in known:
-                known.append(roles.bare(name))
+            name = roles.bare(name)
+            if scheme not in variable.names:
+                variable.names[scheme] = [name]
+            elif name not in variable.names[scheme]:
+                variable.names[scheme].append(name)
         if variable not in shown:
             if listed:
                 shown[variable] = names.get(live.FULL_LAYER_NAMES) or own_names[variable] or path
@@ -74,7 +77,7 @@ def name_variables(model: Model, listed: bool) -> None:
 
 
 def _ways(root: Live) -> Iterator[tuple[Live, _Way]]:
-    visits: Counter[Live] = Counter()
+    visits: dict[Live, int] = {}
     queue = deque([(root, _Way())])
     while queue:
         node, way = queue.popleft()
@@ -82,12 +85,12 @@ def _ways(root: Live) -> Iterator[tuple[Live, _Way]]:
         if node.variable:
             continue
         layers = (*way.layers, node.name) if node.name else way.layers
-        nodes = (*way.nodes, node)
+        nodes, in_layer = (*way.nodes, node), way.in_layer or node.is_layer
         for label, child in _edges(node):
-            if visits[child] < _PATHS_PER_NODE and child not in nodes:
-                visits[child] += 1
+            if (count := visits.get(child, 0)) < _PATHS_PER_NODE and child not in nodes:
+                visits[child] = count + 1
                 owners = (Owner(node.cls, label.lstrip("_")), *way.owners)
-                queue.append((child, _Way((*way.attributes, label), layers, owners, nodes)))
+                queue.append((child, _Way((*way.attributes, label), layers, owners, nodes, in_layer)))
 
 
 def _edges(node: Live) -> Iterator[tuple[str, Live]]:
@@ -98,24 +101,23 @@ def _edges(node: Live) -> Iterator[tuple[str, Live]]:
 
 
 def _settle_role(variable: Variable, way: _Way, name: str, in_checkpoint: bool) -> None:
-    in_layer = any(node.is_layer for node in way.nodes)
     label = way.attributes[-1]
-    variable.optional = label == "save_counter" or (in_layer and not variable.parts)
+    variable.optional = label == "save_counter" or (way.in_layer and not variable.parts)
     if variable.role != roles.WEIGHT or not variable.parts:
         return
     at_top = in_checkpoint and len(way.attributes) == 1 and variable not in way.nodes[0].own
     if at_top and variable.shape == () and variable.dtype.startswith("int"):
         variable.role = roles.COUNTER
-    elif at_top or not in_layer:
-        in_container = all(node.is_container for node in way.nodes)
+    elif at_top or not way.in_layer:
         trainable = variable.shape != () and variable.parts[0].handle.variables[0].trainable
         if not trainable:
+            in_container = all(node.is_container for node in way.nodes)
             variable.role = roles.role_by_name(name if in_container else label, variable.shape)
 
 
 def _make_distinct(variables: list[Variable], shown: dict[Variable, str]) -> None:
-    uses: Counter[str] = Counter()
+    uses: dict[str, int] = {}
     for variable in variables:
         name = shown.get(variable, variable.name)
-        uses[name] += 1
-        variable.name = name if uses[name] == 1 else f"{name}#{uses[name]}"
+        count = uses[name] = uses.get(name, 0) + 1
+        variable.name = name if count == 1 else f"{name}#{count}"

@@ -1,5 +1,6 @@
 """From any kind of TensorFlow or Keras variable to the plain ones that hold its memory."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,8 @@ class Replicas:
 
 
 def is_variable(obj: Any) -> bool:
+    if type(obj) is ResourceVariable:  # the usual case, and the checks below are slow
+        return True
     return isinstance(obj, tf.Variable) or libraries.is_keras_variable(obj) or _is_sharded(obj)
 
 
@@ -101,7 +104,12 @@ def describe(variable: Any) -> Variable:
         name = name.removesuffix("/part_0")
     shape = inner.shape
     shape = None if shape.rank is None else tuple(shape.as_list())
-    return Variable(name, shape, inner.dtype.base_dtype.name, parts, id(inner), leaf=name.rpartition("/")[2])
+    return Variable(name, shape, _dtype_name(inner.dtype), parts, id(inner), leaf=name.rpartition("/")[2])
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype.base_dtype.name)
 
 
 def merge_partitions(variables: list[Any]) -> list[Variable]:
@@ -115,7 +123,7 @@ def merge_partitions(variables: list[Any]) -> list[Variable]:
             continue
         name = roles.bare(info.full_name)
         if name not in wholes:
-            dtype, leaf = variable.dtype.base_dtype.name, name.rpartition("/")[2]
+            dtype, leaf = _dtype_name(variable.dtype), name.rpartition("/")[2]
             wholes[name] = Variable(name, tuple(map(int, info.full_shape)), dtype, [], id(variable), leaf=leaf)
             described.append(wholes[name])
         wholes[name].parts.append(Part(region_of(variable), replicas_of(variable)))

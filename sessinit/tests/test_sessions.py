@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import sessinit
 from sessinit import SaverRestore, SessInitError, SmartInit
+from sessinit.targets import feed_runs
 from sessinit.tests.helpers import assert_same, noise, save_v1, saved_by, session_of, v1
 
 both_kinds = pytest.mark.parametrize("resource", [True, False])
@@ -184,3 +185,44 @@ def test_a_subclass_runs_at_its_place_in_the_chain():
         SmartInit([Doubling(), {"b": noise(5)}]).init(session)
     assert_same(session.run(list(variables.values())), [a * 2, later])
     session.close()
+
+
+def test_a_local_run_is_prepared_without_the_graph_optimiser():
+    def build():
+        variable = v1.Variable(noise(2))
+        with tf.control_dependencies([tf.Assert(tf.constant(False), ["was not stripped"])]):
+            return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant(noise(2)))
+
+    config = v1.ConfigProto(graph_options={"rewrite_options": {"debug_stripper": "ON"}})
+    with session_of(build, config) as (session, assign):
+        session.run(assign)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="was not stripped"):
+            feed_runs.prepare(session, [assign])(noise(2))
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "graph_options",
+    [
+        {"place_pruned_graph": True},
+        {"rewrite_options": {"disable_meta_optimizer": True}},
+        {"rewrite_options": {"fail_on_optimizer_errors": True}},
+        {"optimizer_options": {"global_jit_level": "ON_2", "cpu_global_jit": True}},
+    ],
+)
+def test_any_session_configuration(resource, graph_options, capfd):
+    stored = {name: noise(3) for name in "abcdef"}
+    config = v1.ConfigProto(graph_options=graph_options)
+    with session_of(graph_of(resource, **dict.fromkeys(stored, (3,))), config) as (session, variables):
+        capfd.readouterr()
+        SmartInit(stored).init(session)
+        assert "_arg_" not in capfd.readouterr().err
+        assert_same(session.run(list(variables.values())), list(stored.values()))
+
+
+def test_a_session_that_names_its_arguments_otherwise(monkeypatch):
+    monkeypatch.setattr(feed_runs, "_first_argument", lambda tensor: "no_such_node")
+    value = noise(3)
+    with session_of(graph_of(w=(3,))) as (session, variables):
+        SmartInit({"w": value}).init(session)
+        assert_same([session.run(variables["w"])], [value])

@@ -22,14 +22,14 @@ def read(source: Source, prefix: str) -> None:
     header = wire.parse(rows.pop(b""))
     shards = _open_shards(source, prefix, wire.number(header, 1))
     big_endian = wire.number(header, 2) == 1
-    shapes: dict[bytes, Shape] = {}
+    kinds: dict[tuple[int, wire.Bytes], tuple[str, Shape, int]] = {}  # most entries are like an earlier one
 
     def tensor(name: str, entry: wire.Message, whole: bool) -> Tensor:
-        dtype = protos.dtype_of(index.path, name, wire.number(entry, 1))
-        encoded = bytes(wire.blob(entry, 2))
-        if encoded not in shapes:
-            shapes[encoded] = protos.shape_of(index.path, name, encoded)
-        shape = shapes[encoded]
+        kind = wire.number(entry, 1), wire.blob(entry, 2)
+        if kind not in kinds:
+            dtype, shape = protos.dtype_of(index.path, name, kind[0]), protos.shape_of(index.path, name, kind[1])
+            kinds[kind] = dtype, shape, math.prod(shape) * dtypes.itemsize(dtype)
+        dtype, shape, nbytes = kinds[kind]
         if whole and 7 in entry:
             pieces = []
             for extents in map(protos.extents_of, wire.children(entry, 7)):
@@ -41,7 +41,7 @@ def read(source: Source, prefix: str) -> None:
         expected = table.unmask(int.from_bytes(wire.blob(entry, 6), "little"))
         if dtype in (dtypes.STRING, dtypes.VARIANT):
             return _framed(Span(shard, offset, size, name), shape, dtype, expected)
-        if size != math.prod(shape) * dtypes.itemsize(dtype):
+        if size != nbytes:
             raise damaged(index.path, f"'{name}' has {size:,} bytes for {dtype} {shape}")
         return Raw(Span(shard, offset, size, name, crc32c, expected), shape, dtype, swapped=big_endian)
 

@@ -23,15 +23,16 @@ def describe(source: Source) -> None:
     root.children.pop("root", None)
     _require_shallow(source.path, root)
     source.tree, source.structure = root, OBJECT_GRAPH
-    source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in nodes)
+    parents = [node for node in nodes if node.children]
+    source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in parents)
     optimizers = saved_optimizers.find(source, root)
-    metrics = {node for node in nodes if node.children and _is_metric(node)}
-    for node in nodes:
+    metrics = {node for node in parents if _is_metric(node)}
+    for node in parents:
         _gather_layers(node)
     if "_all_variables" in root.children and "variables" in root.children and not root.members:
         _describe_export(source, nodes)
         return
-    for node in nodes:
+    for node in parents:
         _name_layers(source, node, set(optimizers))
     _label(source, root, set(optimizers), metrics)
     saved_optimizers.describe(source, optimizers)
@@ -85,8 +86,6 @@ def _is_metric(node: Saved) -> bool:
 def _gather_layers(node: Saved) -> None:
     """Make a Sequential or Functional model's layers its members."""
     children = node.children
-    if not children:
-        return
     if children.pop("keras_api", None):
         for label in _SAVED_MODEL_LISTS:
             children.pop(label, None)

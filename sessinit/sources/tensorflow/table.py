@@ -58,9 +58,13 @@ def _block_rows(block: Bytes) -> Iterator[tuple[bytes, Bytes]]:
     end = len(block) - 4 - 4 * struct.unpack("<I", block[-4:])[0]
     position, key = 0, b""
     while position < end:
-        shared, position = varint(block, position)
-        unshared, position = varint(block, position)
-        size, position = varint(block, position)
+        shared, unshared, size = block[position : position + 3]
+        if shared | unshared | size < 0x80:
+            position += 3
+        else:
+            shared, position = varint(block, position)
+            unshared, position = varint(block, position)
+            size, position = varint(block, position)
         key = key[:shared] + block[position : position + unshared]
         position += unshared + size
         if position > end or len(key) > _KEY_BYTES:

@@ -34,19 +34,27 @@ def parse(data: Bytes) -> Message:
     position, end = 0, len(data)
     while position < end:
         tag = data[position]
-        tag, position = (tag, position + 1) if tag < 0x80 else varint(data, position)
+        position += 1
+        if tag >= 0x80:
+            tag, position = varint(data, position - 1)
         wire_type = tag & 7
         value: Any
-        if wire_type in (0, 2):
+        if wire_type == 2 or not wire_type:
             value = data[position]
-            value, position = (value, position + 1) if value < 0x80 else varint(data, position)
+            position += 1
+            if value >= 0x80:
+                value, position = varint(data, position - 1)
         elif wire_type in (1, 5):
             value = 8 if wire_type == 1 else 4
         else:
             raise ValueError("unknown field type")
         if wire_type:
             value, position = data[position : position + value], position + value
-        message.setdefault(tag >> 3, []).append(value)
+        field = tag >> 3
+        if field in message:
+            message[field].append(value)
+        else:
+            message[field] = [value]
     if position != end:
         raise ValueError("a field runs past the end")
     return message
