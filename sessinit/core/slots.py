@@ -12,14 +12,18 @@ class OwnersByName(Generic[T]):
     """Sonnet and tf_keras name a slot "<optimizer>/<slot>/<variable's name>"."""
 
     def __init__(self, variables: Iterable[tuple[str, tuple | None, T]]) -> None:
-        self._named: dict[str, list[tuple[tuple | None, T]]] = {}
+        named: dict[str, list[T]] = {}
+        shaped: dict[tuple[str, tuple | None], list[T]] = {}
         for name, shape, variable in variables:
-            self._named.setdefault(name, []).append((shape, variable))
+            named.setdefault(name, []).append(variable)
+            shaped.setdefault((name, shape), []).append(variable)
+        self._named = {name: tuple(group) for name, group in named.items()}
+        self._shaped = {key: tuple(group) for key, group in shaped.items()}
 
     def find(self, slot_name: str, shape: tuple | None) -> tuple[T, ...]:
         parts = slot_name.split("/")
         for start in range(1, len(parts)):
-            if named := self._named.get("/".join(parts[start:])):
+            if (name := "/".join(parts[start:])) in self._named:
                 # Factored slots, such as Adafactor's, have another shape than their variable.
-                return tuple(v for s, v in named if s == shape) or tuple(v for _, v in named)
+                return self._shaped.get((name, shape), self._named[name])
         return ()

@@ -1,5 +1,6 @@
 """Pairing by name: each view of the source against each way to address the model."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -100,14 +101,23 @@ def _fill(context: Context, pairing: Pairing, view: View, found: Found) -> None:
     sharing: dict[str, dict[Variable, None]] = {}
     for variable, name, _, _ in found:
         sharing.setdefault(name, {})[variable] = None
+
+    @functools.cache
+    def unignored_values(key: str) -> list[Value]:
+        values = view.values[key]
+        return [value for value in values if not context.ignores_entry(value.entries[0])] or values[:1]
+
+    @functools.cache
+    def unignored_variables(name: str) -> list[Variable]:
+        return [variable for variable in sharing[name] if not context.ignores_variable(variable)]
+
     doubted = set()
     for variable, name, keys, recipe in found:
         options = [view.values[key] for key in keys]
         if len(sharing[name]) == 1 and all(len(values) == 1 for values in options):
             pairing.pairs.append(Pair(variable, tuple(values[0] for values in options), keys, recipe))
             continue
-        wanted = [[v for v in values if not context.ignores_entry(v.entries[0])] or values[:1] for values in options]
-        rivals = [other for other in sharing[name] if other is variable or not context.ignores_variable(other)]
+        wanted, rivals = [unignored_values(key) for key in keys], unignored_variables(name)
         if context.ignores_variable(variable) or (len(rivals) == 1 and all(len(values) == 1 for values in wanted)):
             pairing.pairs.append(Pair(variable, tuple(values[0] for values in wanted), keys, recipe))
         elif name not in doubted:

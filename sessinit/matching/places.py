@@ -111,7 +111,7 @@ def _attempts(layers: Layers, tree: RenamedTree, live: Live) -> Iterator[_Attemp
 def _could_be(saved: Saved, live: Live) -> bool:
     if live.is_layer:
         return True
-    return not saved.children.keys().isdisjoint(live.children)
+    return not saved.children.keys().isdisjoint(live.children.keys())  # of two views, it walks the shorter
 
 
 def _score(context: Context, pairing: Pairing) -> tuple[float, ...]:

@@ -2,35 +2,35 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import TypeVar
 
 from sessinit.core.errors import some
-from sessinit.core.live import Live, Variable
-from sessinit.core.stored import Saved
+from sessinit.core.live import Live, LiveSlot, Variable
+from sessinit.core.stored import Saved, SavedSlot
+
+Slot = TypeVar("Slot", SavedSlot, LiveSlot)
 
 
 def pair_slots(
     saved: Saved, live: Live, entry_of: Mapping[Variable, str]
 ) -> tuple[list[tuple[str, Variable]], list[str], list[str]]:
     """The pairs, the entries of slots that do not exist yet, and warnings."""
-    stored: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    group_of = {}
-    for slot in saved.slots:
-        stored.setdefault((slot.label, slot.owners), []).append(slot.entry)
-        group_of.update({(slot.label, owner): (slot.label, slot.owners) for owner in slot.owners})
-    wanted: dict[tuple[str, tuple[str, ...]], list[Variable]] = {}
-    for live_slot in live.slots:
-        groups = {group_of.get((live_slot.label, entry_of.get(owner, ""))) for owner in live_slot.owners}
+    stored = _grouped(saved.slots)
+    group_of = {(slots[0].label, owner): key for key, slots in stored.items() for owner in slots[0].owners}
+    wanted: dict[tuple, list[Variable]] = {}
+    for alike in _grouped(live.slots).values():
+        groups = {group_of.get((alike[0].label, entry_of.get(owner, ""))) for owner in alike[0].owners}
         if len(groups) == 1 and (group := groups.pop()):
-            wanted.setdefault(group, []).append(live_slot.variable)
+            wanted.setdefault(group, []).extend(slot.variable for slot in alike)
     pairs: list[tuple[str, Variable]] = []
     waiting, guessed = [], []
     present = set(entry_of.values())
-    for group, entries in stored.items():
-        variables = wanted.get(group, [])
+    for group, slots in stored.items():
+        variables, entries = wanted.get(group, []), [slot.entry for slot in slots]
         if len(variables) == len(entries):
             pairs += zip(entries, variables, strict=True)
             guessed += [variable.name for variable in variables if len(entries) > 1]
-        elif not variables and present.intersection(group[1]):
+        elif not variables and present.intersection(slots[0].owners):
             waiting += entries
     if saved.loose_slots and live.slots:
         pairs += _pair_loose(saved, live, entry_of, {variable for _, variable in pairs})
@@ -41,6 +41,15 @@ def pair_slots(
         "right if the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
     )
     return pairs, waiting, [warning] * bool(guessed)
+
+
+def _grouped(slots: list[Slot]) -> dict[tuple, list[Slot]]:
+    """The slots that have the same label and the same candidates for their variable."""
+    groups: dict[tuple, list[Slot]] = {}
+    for slot in slots:
+        # Thousands of variables may share a name, so the key is not the whole tuple.
+        groups.setdefault((slot.label, slot.owners[:1], len(slot.owners)), []).append(slot)
+    return groups
 
 
 def _pair_loose(

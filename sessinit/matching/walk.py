@@ -135,8 +135,9 @@ class _Walk:
             if other in live.children and other not in saved.children:
                 return live.children[other]
         named = [node for node in live.children.values() if node.variable and node.variable.leaf == label]
-        unclaimed = not any(live.children.get(key) in named for key in saved.children)
-        return named[0] if len(set(named)) == 1 and unclaimed else None
+        if len(set(named)) != 1 or any(live.children.get(key) is named[0] for key in saved.children):
+            return None
+        return named[0]
 
     def pair_own_variables(self, saved: Saved, live: Live) -> None:
         stored = {label[5:]: child.entry for label, child in saved.children.items() if label.startswith("vars/")}

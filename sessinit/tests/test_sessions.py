@@ -189,9 +189,9 @@ def test_a_subclass_runs_at_its_place_in_the_chain():
 
 def test_a_local_run_is_prepared_without_the_graph_optimiser():
     def build():
-        variable = v1.Variable(noise(2))
+        variable, value = v1.Variable(noise(2)), tf.constant(noise(2))
         with tf.control_dependencies([tf.Assert(tf.constant(False), ["was not stripped"])]):
-            return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant(noise(2)))
+            return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
     config = v1.ConfigProto(graph_options={"rewrite_options": {"debug_stripper": "ON"}})
     with session_of(build, config) as (session, assign):
