@@ -1,5 +1,9 @@
-"""How time, memory and reading grow. Each line is one run in a fresh process. Linux only; needs 10 GiB of each."""
+"""How time, memory and reading grow. Each line is the median of three runs, each in a fresh process.
 
+Linux only; needs 10 GiB of memory and of disk. Arguments name the cases to run.
+"""
+
+import contextlib
 import functools
 import gc
 import json
@@ -8,16 +12,17 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 
 import numpy as np
 from measure import measured, proc_number, set_cache
-from run import in_fresh_process
+from run import in_fresh_process, medians
 from workloads import Module, Session, Shapes, ours, value
 
 from sessinit import SmartInit
 from sessinit.sources import writers
 from sessinit.sources.tensors import Computed
+
+DATA = ".data-00000-of-00001"
 
 
 def written(folder: str, shapes: Shapes, same: bool = False) -> str:
@@ -28,24 +33,37 @@ def written(folder: str, shapes: Shapes, same: bool = False) -> str:
         for i, shape in enumerate(shapes)
     }
     writers.write(f"{folder}/m", tensors)
-    set_cache([f"{folder}/m.data-00000-of-00001"], cold=False)
+    os.sync()
     return f"{folder}/m"
 
 
 def gibibytes(folder: str, size: int) -> dict:
     shapes: Shapes = [(1024, 1024)] * 256 * size
     path, model, load = written(folder, shapes, same=True), Module(shapes), ours()
+    set_cache([path + DATA], cold=False)
     with measured() as result:
         load(model, path)
-    assert np.array_equal(model.variables[-1].numpy(), value(0, shapes[0]))
+    expected = value(0, shapes[0])
+    assert all(np.array_equal(variable.numpy(), expected) for variable in model.variables)
     return result
 
 
-def plan(folder: str, count: int) -> dict:
-    path, model, _ = written(folder, [(2,)] * count, same=True), Module([(2,)] * count), ours()
+def planned(path: str, model: Module) -> dict:
+    ours()  # for its imports
     with measured() as result:
-        assert len(SmartInit(path).plan(model.target).loaded) == count
+        assert len(SmartInit(path).plan(model.target).loaded) == len(model.variables)
     return result
+
+
+def plan_by_name(folder: str, count: int) -> dict:
+    return planned(written(folder, [(2,)] * count, same=True), Module([(2,)] * count))
+
+
+def plan_by_object_graph(folder: str, count: int) -> dict:
+    import tensorflow as tf
+
+    model = Module([(2,)] * count)
+    return planned(tf.train.Checkpoint(model=model.target).write(f"{folder}/m"), model)
 
 
 def hints(folder: str, count: int) -> dict:
@@ -65,14 +83,14 @@ def hints(folder: str, count: int) -> dict:
 
 
 def tenth(folder: str, count: int) -> dict:
-    path, model, load = (
-        written(folder, [(1024, 1024)] * count, same=True),
-        Module([(1024, 1024)] * (count // 10)),
-        ours(),
-    )
-    with measured() as result:
-        load(model, path)
-    return {**result, "file_mib": count * 4}
+    shapes: Shapes = [(1024, 1024)] * count
+    path, model, load = written(folder, shapes, same=True), Module(shapes[: count // 10]), ours()
+    set_cache([path + DATA], cold=True)
+    counters = {"from_disk_mib": "read_bytes", "from_cache_or_disk_mib": "rchar"}
+    before = {key: proc_number("io", counter) for key, counter in counters.items()}
+    load(model, path)
+    read = {key: (proc_number("io", counter) - before[key]) / 2**20 for key, counter in counters.items()}
+    return {"file_mib": count * 4, **read}
 
 
 def repeats(folder: str, in_session: int) -> dict:
@@ -94,7 +112,9 @@ def parameter_servers(folder: str, shards: int) -> dict:
     import tensorflow as tf
 
     path, load = written(folder, [(1 << 20, 256)]), ours()
-    ports = [f"localhost:{port}" for port in free_ports(3)]
+    with contextlib.ExitStack() as stack:
+        unused = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        ports = [f"localhost:{listener.getsockname()[1]}" for listener in unused]
     cluster = {"ps": ports[:2], "worker": ports[2:]}
     serve = "import sys, time, tensorflow as tf; s = tf.distribute.Server({}, {!r}, {}); time.sleep(240)"
     tasks = [(job, index) for job, addresses in cluster.items() for index in range(len(addresses))]
@@ -118,17 +138,10 @@ def parameter_servers(folder: str, shards: int) -> dict:
             server.kill()
 
 
-def free_ports(count: int) -> Iterator[int]:
-    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [server.getsockname()[1] for server in servers]
-    for server in servers:
-        server.close()
-    return iter(ports)
-
-
 CASES = {
     gibibytes: (1, 2, 4, 8),
-    plan: (1000, 10_000, 100_000),
+    plan_by_name: (1000, 10_000, 100_000),
+    plan_by_object_graph: (1000, 10_000, 100_000),
     hints: (10_000,),
     tenth: (250,),
     repeats: (0, 1),
@@ -142,5 +155,5 @@ if __name__ == "__main__":
         os._exit(0)  # or a cluster's client would wait for its servers
     for case, arguments in CASES.items():
         for argument in arguments if case.__name__ in (sys.argv[1:] or [case.__name__]) else ():
-            figures = in_fresh_process("growth.py", case.__name__, str(argument))
+            figures = medians([in_fresh_process("growth.py", case.__name__, str(argument)) for _ in range(3)])
             print(f"{case.__name__}({argument}):", ", ".join(f"{k} {v:,.2f}" for k, v in figures.items()), flush=True)

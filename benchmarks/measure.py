@@ -25,15 +25,10 @@ def measured() -> Iterator[dict[str, float]]:
     result: dict[str, float] = {}
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before, read_before, start = (
-        proc_number("status", "VmRSS"),
-        proc_number("io", "rchar"),
-        time.perf_counter(),
-    )
+    before, start = proc_number("status", "VmRSS"), time.perf_counter()
     yield result
     result["seconds"] = time.perf_counter() - start
     result["extra_mib"] = (proc_number("status", "VmHWM") - before) / 1024
-    result["read_mib"] = (proc_number("io", "rchar") - read_before) / 2**20
 
 
 def set_cache(paths: list[str], cold: bool) -> None:

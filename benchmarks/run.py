@@ -22,6 +22,10 @@ def in_fresh_process(script: str, *arguments: str, env: dict[str, str] | None = 
     return json.loads(result.stdout.splitlines()[-1])
 
 
+def medians(results: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(result[key] for result in results) for key in results[0]}
+
+
 def compare(name: str, runs: int) -> dict[str, dict[str, float]]:
     env = {"TF_USE_LEGACY_KERAS": "1"} if WORKLOADS[name].model is Session else {}  # tensorpack needs it
     samples: dict[str, list[dict[str, float]]] = {"ours": [], "peer": [], "floor": []}
@@ -31,10 +35,7 @@ def compare(name: str, runs: int) -> dict[str, dict[str, float]]:
         for _ in range(runs):
             for side, results in samples.items():
                 results.append(in_fresh_process("measure.py", name, side, folder, env=env))
-    return {
-        side: {key: statistics.median(r[key] for r in results) for key in results[0]}
-        for side, results in samples.items()
-    }
+    return {side: medians(results) for side, results in samples.items()}
 
 
 def chart(rows: dict[str, dict], path: str) -> None:
