@@ -49,6 +49,12 @@ def role_by_name(name: str, shape: tuple | None) -> str:
     return WEIGHT
 
 
+def optimizer_named_in(slot_name: str) -> str:
+    """The kind of optimizer that made a slot, in lower case, if it kept its default name."""
+    parts = (re.sub(r"_\d+$|_", "", part).lower() for part in slot_name.split("/"))
+    return next((part for part in parts if part in _OPTIMIZERS.lower().split("|")), "")
+
+
 def averaged_name(name: str, names: Container[str]) -> str | None:
     """Which of `names` this is the moving average of.
 

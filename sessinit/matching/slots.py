@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Mapping
 from typing import TypeVar
 
+from sessinit.core import roles
 from sessinit.core.errors import some
-from sessinit.core.live import Live, LiveSlot, Variable
-from sessinit.core.stored import Saved, SavedSlot
+from sessinit.core.live import VARIABLE_NAMES, Live, LiveSlot, Variable
+from sessinit.core.stored import Listing, Saved, SavedSlot
 
 Slot = TypeVar("Slot", SavedSlot, LiveSlot)
 
@@ -41,6 +42,19 @@ def pair_slots(
         "right if the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
     )
     return pairs, waiting, [warning] * bool(guessed)
+
+
+def other_kind(listing: Listing, pairs: list[tuple[str, Variable]]) -> list[str]:
+    """A warning if the slots were saved by another kind of optimizer, to which the same labels mean other things."""
+    for entry, variable in pairs[:1]:
+        saved = roles.optimizer_named_in(listing.entries[entry].variable_name)
+        now = roles.optimizer_named_in(variable.names.get(VARIABLE_NAMES, [""])[0])
+        if saved and now and saved != now:
+            return [
+                f"The optimizer was saved as '{saved}' and is now '{now}', and it took over the old one's slots and "
+                "learning rate. To start it afresh, pass weights_only=True."
+            ]
+    return []
 
 
 def _grouped(slots: list[Slot]) -> dict[tuple, list[Slot]]:

@@ -10,7 +10,7 @@ from sessinit.matching.layer_order import Layer, align, plain
 from sessinit.matching.layers import Layers, variables_of
 from sessinit.matching.plan import Doubt, Handover, Pair, Pairing
 from sessinit.matching.scoped_names import LEAF_ALIASES, pair_own_weights, pair_scoped
-from sessinit.matching.slots import pair_slots
+from sessinit.matching.slots import other_kind, pair_slots
 
 
 def walk(layers: Layers, saved: Saved, live: Live) -> Pairing:
@@ -221,7 +221,7 @@ class _Walk:
         pairs, waiting, warnings = pair_slots(saved, live, self.entry_of)
         for entry, variable in pairs:
             self.pair(entry, variable)
-        self.result.warnings += warnings
+        self.result.warnings += warnings + other_kind(self.context.listing, pairs)
         if live.unbuilt:
             later = [child for child in saved.children.values() if child not in self.placed and not live.slots]
             waiting += [name for child in later for name in self.layers.entries_under(child, saved)]

@@ -178,6 +178,21 @@ def test_slots_of_nameless_variables_are_paired_in_order_with_a_warning(save, sn
     assert "paired in order" in caplog.text
 
 
+@pytest.mark.parametrize("slots", ["exist", "come later"])
+@pytest.mark.parametrize(
+    ("kind", "name", "warns"), [("RMSprop", None, True), ("Adam", None, False), ("Adam", "mine", False)]
+)
+def test_slots_from_another_kind_of_optimizer_come_with_a_warning(save, keras, kind, name, warns, slots, caplog):
+    saved, model, old = stack(keras, "body"), stack(keras, "body"), keras.optimizers.Adam()
+    new = getattr(keras.optimizers, kind)(**{"name": name} if name else {})
+    train_step(saved, old)
+    if slots == "exist":
+        train_step(model, new)
+    SmartInit(save(model=saved, optimizer=old)).init(tf.train.Checkpoint(model=model, optimizer=new))
+    train_step(model, new)
+    assert ("saved as 'adam' and is now 'rmsprop'" in caplog.text) == ("was saved as" in caplog.text) == warns
+
+
 def test_slots_of_an_ignored_head_are_left_alone(save, keras):
     saved, optimizer = stack(keras, "body", keras.layers.Dense(5, name="head")), keras.optimizers.Adam()
     train_step(saved, optimizer)
