@@ -1,7 +1,7 @@
 """Everything that can go wrong with the values, found before any is written."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Generator
 
 import numpy as np
 
@@ -20,9 +20,16 @@ from sessinit.sources.spans import crc32c
 _HELD = 32 * MIB
 
 
-def sound_values(feeds: list[Feed], spool: Spool) -> list[Feed]:
+def sound_values(feeds: list[Feed], spool: Spool, show: bool | None) -> list[Feed]:
     """The feeds of one plan whose values will do. The plan hears about the others."""
-    kept = [feed for feed in feeds if _has_value(feed, spool)]
+    sizes = {feed: feed.stored_bytes for feed in feeds if feed.assignment.value.runs_user_code}
+    kept = []
+    with progress.bar("Transforming", sum(sizes.values()), show) as advance:
+        for feed in feeds:
+            if _has_value(feed, spool):
+                kept.append(feed)
+            if feed in sizes:
+                advance(sizes[feed])
     doubtful = [
         job
         for feed in kept
@@ -44,8 +51,7 @@ def sound_values(feeds: list[Feed], spool: Spool) -> list[Feed]:
         if (misfit := dtypes.first_misfit(value, wanted)) is not None:
             problems[job.feed] = plan.misfit, f"the stored value {misfit} does not fit {wanted}"
 
-    with contextlib.closing(pipeline.run(doubtful, rehearse)) as tasks:
-        list(tasks)
+    _follow(pipeline.run(doubtful, rehearse), "Checking values", sum(job.nbytes for job in doubtful), show)
     for feed in kept:
         if feed in problems:
             record, cause = problems[feed]
@@ -103,8 +109,8 @@ def restorer_accepts(handover: Handover, plan: Plan, source: Source) -> bool:
 
 def verify(jobs: list[Job], show: bool | None, may_hold: bool) -> None:
     """Check every checksum. A load small enough to hold is read into its buffers at once, and so only once."""
-    sizes = [job.nbytes for job in jobs]
-    hold = may_hold and sum(sizes) <= _HELD
+    total = sum(job.nbytes for job in jobs)
+    hold = may_hold and total <= _HELD
 
     def check(job: Job) -> None:
         feed = job.feed
@@ -120,10 +126,26 @@ def verify(jobs: list[Job], show: bool | None, may_hold: bool) -> None:
                 feed.plan.faults.append(str(error))
 
     streams = hold or all(job.feed.source.tensors[job.feed.assignment.value.entries[0]].streams for job in jobs)
-    tasks = pipeline.run(jobs, check, Job.allocate if hold else None, bounded=not streams)
-    with contextlib.closing(tasks), progress.bar("Checking", sum(sizes), show) as advance:
+    _follow(pipeline.run(jobs, check, Job.allocate if hold else None, bounded=not streams), "Checking", total, show)
+
+
+def _follow(tasks: Generator[list[Job], None, None], title: str, total: int, show: bool | None) -> None:
+    with contextlib.closing(tasks), progress.bar(title, total, show) as advance:
         for task in tasks:
             advance(sum(job.nbytes for job in task))
+
+
+def damage_in(source: Source, names: Collection[str], show: bool | None) -> list[str]:
+    """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
+    faults = []
+    with progress.bar("Checking", sum(source.entries[name].nbytes for name in names), show) as advance:
+        for name in names:
+            try:
+                source.tensors[name].check()
+            except SessInitError as error:
+                faults.append(str(error))
+            advance(source.entries[name].nbytes)
+    return faults
 
 
 def digest(jobs: list[Job]) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sessinit.core.errors import SessInitError, some
+from sessinit.loading import check
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.loading.engine import Load
 from sessinit.loading.immediate import await_slots
@@ -53,12 +54,8 @@ class _Restorer:
         load.round(assign=False, final=False)
         for position, source in load.sources.items():
             context = Context(source, load.target.model, load.plans[position].options)
-            for name, tensor in source.tensors.items():
-                try:
-                    if not context.ignores_entry(name):
-                        tensor.check()
-                except SessInitError as error:
-                    load.chain.faults.append(str(error))
+            wanted = [name for name in source.entries if not context.ignores_entry(name)]
+            load.chain.faults += check.damage_in(source, wanted, load.show_progress)
         load.round(final=False, together=True)
 
     def on_use(self, plain: Any) -> None:

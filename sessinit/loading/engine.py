@@ -49,7 +49,7 @@ class Load:
         self._cleanup = contextlib.ExitStack()
         self._holders = 1
         shown = [link.options.progress for link in chain.links if isinstance(link, FromSource)]
-        self._show = next((wanted for wanted in shown if wanted is not None), None)
+        self.show_progress = next((wanted for wanted in shown if wanted is not None), None)
 
     def __enter__(self) -> "Load":
         with collector.paused(), self._cleanup as cleanup:
@@ -124,7 +124,7 @@ class Load:
         clean = not self.chain.faults and not any(plan.faults for plan in self.plans.values())
         jobs = [job for stretch in stretches for job in stretch.jobs]
         check.verify([job for feed in overridden for job in feed.jobs()], False, may_hold=False)
-        check.verify(jobs, self._show, may_hold=assign and clean and len(stretches) == 1)
+        check.verify(jobs, self.show_progress, may_hold=assign and clean and len(stretches) == 1)
         for position, source in self.sources.items():
             try:
                 source.require_unchanged()
@@ -158,7 +158,7 @@ class Load:
             elif wanted(variable):
                 fresh.append(Feed(assignment, plan, source, self.target.writer, stretch.feeds.get(variable)))
         replaced = []
-        for feed in check.sound_values(fresh, spool):
+        for feed in check.sound_values(fresh, spool, self.show_progress):
             assignment = feed.assignment
             replaced += [feed.earlier] if feed.earlier else []
             stretch.feeds[assignment.variable] = feed
@@ -215,7 +215,7 @@ class Load:
                     handover.restorer.restore(values, handover.spare, trial=False)
                     self._handed.add((id(source), next(iter(handover.entries.values()))))
                     done += [part for variable in handover.variables for part in variable.parts]
-                write.write(stretch.jobs, self.target.writer, self.sources.values(), done, self._show)
+                write.write(stretch.jobs, self.target.writer, self.sources.values(), done, self.show_progress)
                 resolve.refresh_layers(self.target, stretch.feeds)
             except BaseException as error:
                 raise self._stopped(error, done) from error

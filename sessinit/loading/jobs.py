@@ -44,6 +44,10 @@ class Feed:
         return wanted  # type: ignore[return-value]
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(self.source.entries[entry].nbytes for entry in self.assignment.value.entries)
+
+    @property
     def inputs(self) -> Inputs:
         return Inputs(self.source.read, self._current)
 

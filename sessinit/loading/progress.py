@@ -18,7 +18,7 @@ def _in_notebook() -> bool:
 def bar(title: str, total: int, wanted: bool | None) -> Iterator[Callable[[int], object]]:
     """Yields a function that advances the bar by some bytes. Unasked, it shows only where somebody watches."""
     watched = _in_notebook() or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-    if not (wanted or (wanted is None and watched and total >= _WORTH_A_BAR)):
+    if not total or not (wanted or (wanted is None and watched and total >= _WORTH_A_BAR)):
         yield lambda _: None
         return
     from tqdm import tqdm

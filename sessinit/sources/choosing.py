@@ -3,12 +3,14 @@
 import math
 import re
 import string
+from collections.abc import Callable
 from typing import Any
 
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.text import natural_key
 from sessinit.sources import files, runs
 from sessinit.sources.locate import Location, locate
+from sessinit.sources.source import Source
 
 _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
 
@@ -57,8 +59,8 @@ def _expression(pattern: str, by: str) -> re.Pattern:
     return re.compile(expression)
 
 
-def newest_whole(folder: str) -> tuple[Location | None, list[str]]:
-    """The run's newest checkpoint that passes every checksum, and warnings about the saves passed over."""
+def newest_whole(folder: str, damage_in: Callable[[Source], list[str]]) -> tuple[Location | None, list[str]]:
+    """The run's newest checkpoint in which `damage_in` finds nothing, and warnings about the saves passed over."""
     if files.is_file(folder) or files.is_file(folder + ".index"):
         raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
     warnings = [
@@ -81,7 +83,7 @@ def newest_whole(folder: str) -> tuple[Location | None, list[str]]:
     faults = []
     for name in reversed(runs.in_one_series(folder, names)):
         try:
-            return _verified(files.join(folder, name)), warnings
+            return _verified(files.join(folder, name), damage_in), warnings
         except SessInitError as error:
             faults.append(str(error))
             warnings.append(f"Passed over {name}: {error}")
@@ -94,9 +96,9 @@ def newest_whole(folder: str) -> tuple[Location | None, list[str]]:
     return None, warnings
 
 
-def _verified(path: str) -> Location:
+def _verified(path: str, damage_in: Callable[[Source], list[str]]) -> Location:
     location = locate(path)
     with location.open() as source:
-        for tensor in source.tensors.values():
-            tensor.check()
+        if faults := damage_in(source):
+            raise SessInitError(faults[0])
     return location

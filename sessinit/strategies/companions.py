@@ -16,7 +16,7 @@ from sessinit.report.render import logger
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.python.mapping import as_array
-from sessinit.sources.tensors import Computed
+from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, source_of
 from sessinit.strategies.restorers import DictRestore
 
@@ -114,14 +114,17 @@ def save_checkpoint_vars(dic: Mapping[str, Any], path: Any) -> None:
     """Write a mapping as .npz, as .safetensors, or else as a TensorFlow checkpoint with `path` as its prefix."""
     if not isinstance(dic, Mapping):
         raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
-    path = files.as_path(path)
     with source_of(dic) as source:
-        tensors = source.tensors
-        if writers.format_for(path) == "checkpoint":  # a Saver looks for op names
-            tensors = {bare(name): tensor for name, tensor in tensors.items()}
-            if len(tensors) < len(source.tensors):
-                raise SessInitError('A name is given both with and without ":0". Keep one.')
-        writers.write(path, tensors, source.from_torch)
+        _write(files.as_path(path), source.tensors, source.from_torch)
+
+
+def _write(path: str, tensors: Mapping[str, Tensor], from_torch: bool = False) -> None:
+    if writers.format_for(path) == "checkpoint":  # a Saver looks for op names
+        by_op_name = {bare(name): tensor for name, tensor in tensors.items()}
+        if len(by_op_name) < len(tensors):
+            raise SessInitError('A name is given both with and without ":0". Keep one.')
+        tensors = by_op_name
+    writers.write(path, tensors, from_torch)
 
 
 def dump_session_params(path: Any) -> None:
@@ -142,10 +145,7 @@ def dump_session_params(path: Any) -> None:
         )
         for variable in graph_variables(session.graph, (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES))
     }
-    path = files.as_path(path)
-    if writers.format_for(path) == "checkpoint":
-        tensors = {bare(name): tensor for name, tensor in tensors.items()}
-    writers.write(path, tensors)
+    _write(files.as_path(path), tensors)
 
 
 def _fetch(session: Any, variable: Any) -> np.ndarray:

@@ -54,8 +54,12 @@ class AutoResume(SessionInit):
         self.otherwise._setup_graph()
 
     def _chain(self) -> Chain:
+        from sessinit.loading import check
+
         try:
-            newest, warnings = choosing.newest_whole(self.run_dir)
+            newest, warnings = choosing.newest_whole(
+                self.run_dir, lambda source: check.damage_in(source, source.entries, show=None)
+            )
         except SessInitError as error:
             return Chain(faults=[" ".join(str(error).split())])
         if newest is None:

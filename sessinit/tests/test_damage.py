@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import os
+import re
 import shutil
 import threading
 import zipfile
@@ -170,3 +171,15 @@ def test_a_bar_shows_only_when_asked_or_watched(large, capsys):
     assert capsys.readouterr().err == ""
     SmartInit(data, progress=True).init(model)
     assert "96.0M" in capsys.readouterr().err
+    SmartInit(data, progress=False).init(model)
+    assert capsys.readouterr().err == ""
+
+
+def test_every_long_pass_has_a_bar(large, capsys):
+    stored, model, data = large
+    SmartInit(data, progress=True, transform={"w0*": lambda value: -value}).init(model)
+    assert re.search(r"(?s)Transforming.*40.0M.*Checking.*96.0M.*Loading.*96.0M", capsys.readouterr().err)
+    SmartInit(data, progress=True, ignore_mismatch=True).init({"w00": tf.Variable(stored["w01"].astype("f2"))})
+    assert "Checking values" in capsys.readouterr().err
+    with SmartInit(data, progress=True).deferred({"w00": model["w00"]}):
+        assert re.search(r"Checking.*96.0M", capsys.readouterr().err)
