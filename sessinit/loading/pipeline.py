@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from sessinit.core.limits import MIB
 from sessinit.loading.jobs import Job, in_groups
@@ -12,6 +13,17 @@ _TASK_BYTES, _TASK_JOBS = 4 * MIB, 1000
 _IN_FLIGHT = 24 * MIB
 _PAIR_IN_FLIGHT = 64 * MIB  # two large jobs may run side by side up to this size
 _WORTH_A_THREAD = 64 << 10  # per job; below it, threads only fight over the interpreter
+
+
+class _Task(NamedTuple):
+    jobs: list[Job]
+    size: int
+    future: Future | None  # None: done on the caller's thread
+
+    def finished(self) -> list[Job]:
+        if self.future:
+            self.future.result()
+        return self.jobs
 
 
 def run(
@@ -25,32 +37,33 @@ def run(
     Buffers are allocated in `prepare` because TensorFlow's scopes belong to the caller's thread.
     """
 
-    def run_task(task: list[Job]) -> list[Job]:
-        for job in task:
+    def run_all(group: list[Job]) -> None:
+        for job in group:
             work(job)
-        return task
 
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "sessinit")
-    flying: deque[tuple[Future, int]] = deque()
+    flying: deque[_Task] = deque()
     try:
-        for task in in_groups(jobs, _TASK_BYTES, _TASK_JOBS):
-            size = sum(job.nbytes for job in task)
-            inline = size < _WORTH_A_THREAD * len(task)
-            while flying and (inline or not _has_room(flying, size, bounded)):
-                yield flying.popleft()[0].result()
-            for job in task if prepare else ():
+        for group in in_groups(jobs, _TASK_BYTES, _TASK_JOBS):
+            size = sum(job.nbytes for job in group)
+            while flying and (not flying[0].future or not _has_room(flying, size, bounded)):
+                yield flying.popleft().finished()
+            for job in group if prepare else ():
                 prepare(job)  # type: ignore[misc]
-            if inline:
-                yield run_task(task)
+            if size < _WORTH_A_THREAD * len(group):
+                # It waits in line, done, so that a bias between two kernels does not hold up the second.
+                run_all(group)
+                flying.append(_Task(group, size, None))
             else:
-                flying.append((pool.submit(run_task, task), size))
+                flying.append(_Task(group, size, pool.submit(run_all, group)))
         while flying:
-            yield flying.popleft()[0].result()
+            yield flying.popleft().finished()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _has_room(flying: deque[tuple[Future, int]], size: int, bounded: bool) -> bool:
+def _has_room(flying: deque[_Task], size: int, bounded: bool) -> bool:
+    on_threads = sum(task.future is not None for task in flying)
     if not bounded:
-        return len(flying) < 8
-    return size + sum(held for _, held in flying) <= (_PAIR_IN_FLIGHT if len(flying) == 1 else _IN_FLIGHT)
+        return on_threads < 8
+    return size + sum(task.size for task in flying) <= (_PAIR_IN_FLIGHT if on_threads == 1 else _IN_FLIGHT)

@@ -51,7 +51,7 @@ def read(source: Source, path: str) -> None:
             raise damaged(path, f"'{name}' does not start where the tensor before it ends")
         end = stop
     source.aliases = {
-        name: held for name, held in metadata.items() if held in header and name not in (*header, "format")
+        name: held for name, held in metadata.items() if held in header and name not in header and name != "format"
     }
     source.from_torch = metadata.get("format") == "pt"
     source.assign_roles_by_name()

@@ -31,6 +31,7 @@ class Span:
         self.file, self.offset, self.size, self.name = file, offset, size, name
         self.crc, self.expected = crc, expected
         self.verified = crc is None
+        self._verifying = threading.Lock()  # many tensors may lie in one span, as in a .keras file
         self._require_stored()
 
     def _require_stored(self) -> None:
@@ -46,12 +47,13 @@ class Span:
             yield chunk
 
     def verify(self) -> None:
-        if self.verified or self.crc is None:
-            return
-        value = 0
-        for chunk in self.chunks():
-            value = self.crc(chunk, value)
-        self._compare(value)
+        with self._verifying:
+            if self.verified or self.crc is None:
+                return
+            value = 0
+            for chunk in self.chunks():
+                value = self.crc(chunk, value)
+            self._compare(value)
 
     def _compare(self, value: int) -> None:
         if value != self.expected:

@@ -17,7 +17,9 @@ import tensorflow as tf
 
 import sessinit
 from sessinit import SessInitError, SmartInit
+from sessinit.core import limits
 from sessinit.loading import progress
+from sessinit.sources.files import File
 from sessinit.tests import samples
 from sessinit.tests.helpers import KERASES, assert_same, fresh, noise, refused, session_of, v1, values_of
 from sessinit.tests.models import stack
@@ -183,3 +185,36 @@ def test_every_long_pass_has_a_bar(large, capsys):
     assert "Checking values" in capsys.readouterr().err
     with SmartInit(data, progress=True).deferred({"w00": model["w00"]}):
         assert re.search(r"Checking.*96.0M", capsys.readouterr().err)
+
+
+def test_too_many_entries(sample, monkeypatch):
+    _, folder, name = sample
+    monkeypatch.setattr(limits, "ENTRIES", 3)
+    with pytest.raises(SessInitError, match=r"number of entries is .*past the limit of 3"):
+        sessinit.open_weights(folder / name)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    sizes, read_into = [], File.read_into
+    monkeypatch.setattr(
+        File, "read_into", lambda file, buffer, at: (sizes.append(len(buffer)), read_into(file, buffer, at))
+    )
+    return sizes
+
+
+def test_a_part_of_a_file_is_all_that_is_read(large, bytes_read):
+    stored, model, data = large
+    SmartInit(data).init({"w07": model["w07"]})
+    assert_same([model["w07"].numpy()], [stored["w07"]])
+    assert 1 <= sum(bytes_read) / stored["w07"].nbytes < 1.01
+
+
+def test_threads_share_the_one_checksum_of_a_keras_archive(keras3, tmp_path, bytes_read):
+    saved, model = (
+        keras3.Sequential([keras3.Input((1024,)), *(keras3.layers.Dense(1024) for _ in range(12))]) for _ in "ab"
+    )
+    saved.save(tmp_path / "m.keras")
+    SmartInit(tmp_path / "m.keras").init(model)
+    assert_same(values_of(model), values_of(saved))
+    assert sum(bytes_read) < 2.1 * (tmp_path / "m.keras").stat().st_size
