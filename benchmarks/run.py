@@ -35,7 +35,10 @@ def compare(name: str, runs: int) -> dict[str, dict[str, float]]:
         for _ in range(runs):
             for side, results in samples.items():
                 results.append(in_fresh_process("measure.py", name, side, folder, env=env))
-    return {side: medians(results) for side, results in samples.items()}
+    return {
+        side: {**medians(results), "fastest": min(result["seconds"] for result in results)}
+        for side, results in samples.items()
+    }
 
 
 def chart(rows: dict[str, dict], path: str) -> None:
@@ -71,9 +74,10 @@ def main() -> None:
     parser.add_argument("--chart", help="also draw the table to this file (needs matplotlib)")
     arguments = parser.parse_args()
     print(
-        "| Work | Beside | sessinit, s | Other, s | Speed-up | Aim | Extra MiB | Other, MiB | Floor, s | Over floor |"
+        "| Work | Beside | sessinit, s | Other, s | Speed-up | Of the fastest | Aim | Extra MiB | Other, MiB "
+        "| Floor, s | Over floor |"
     )
-    print("|---|---|" + "--:|" * 8)
+    print("|---|---|" + "--:|" * 9)
     rows = {}
     for name in arguments.workloads or WORKLOADS:
         work = WORKLOADS[name]
@@ -81,7 +85,8 @@ def main() -> None:
         ratio = peer["seconds"] / ours["seconds"]
         aim = "" if work.aim is None else f"{work.aim:g}x" + " (missed)" * (ratio < work.aim)
         print(
-            f"| {work.title} | {work.beside} | {ours['seconds']:.2f} | {peer['seconds']:.2f} | {ratio:.1f}x | {aim} "
+            f"| {work.title} | {work.beside} | {ours['seconds']:.2f} | {peer['seconds']:.2f} | {ratio:.1f}x "
+            f"| {peer['fastest'] / ours['fastest']:.1f}x | {aim} "
             f"| {ours['extra_mib']:,.0f} | {peer['extra_mib']:,.0f} | {floor['seconds']:.3f} "
             f"| {ours['seconds'] / floor['seconds']:.1f}x |",
             flush=True,
