@@ -18,19 +18,17 @@ def prepare(session: Any, assign_ops: Sequence[Any]) -> Callable[..., Any]:
     options = config_pb2.CallableOptions(feed=[tensor.name for tensor in fed], target=[op.name for op in assign_ops])
     # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
     make = session._make_callable_from_options
-    if not session.sess_str:
-        with contextlib.suppress(tf.errors.OpError):  # a real fault shows again below
-            unoptimised = config_pb2.CallableOptions(
-                feed=options.feed, target=[*options.target, _first_argument(fed[0])]
-            )
-            return make(unoptimised)
+    with contextlib.suppress(tf.errors.OpError):  # a real fault shows again below
+        entrance = _entrance(session, fed[0])
+        return make(config_pb2.CallableOptions(feed=options.feed, target=[*options.target, entrance]))
     return make(options)
 
 
-def _first_argument(tensor: Any) -> str:
-    """The node by which a local session passes in its first feed.
+def _entrance(session: Any, tensor: Any) -> str:
+    """The node by which the session passes in its first feed: received on a cluster, an argument locally.
 
     It is made after the optimiser's turn. So the optimiser declines a run that names it, and the session goes on
     with the graph as it is.
     """
-    return f"_arg_{tensor.op.name}_{tensor.value_index}_0"
+    name = f"{tensor.op.name}_{tensor.value_index}"
+    return f"_recv_{name}" if session.sess_str else f"_arg_{name}_0"

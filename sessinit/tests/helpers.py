@@ -81,13 +81,13 @@ def refused(model, match):
 
 
 @contextlib.contextmanager
-def session_of(build, config=None):
+def session_of(build, config=None, target=""):
     """An initialised session on a new, finalised graph that is not the default one."""
     with tf.Graph().as_default() as graph:
         built = build()
         initializer = v1.global_variables_initializer()
     graph.finalize()
-    session = v1.Session(graph=graph, config=config)
+    session = v1.Session(target, graph, config)
     with contextlib.closing(session):
         session.run(initializer)
         yield session, built

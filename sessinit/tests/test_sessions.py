@@ -7,7 +7,7 @@ import tensorflow as tf
 import sessinit
 from sessinit import SaverRestore, SessInitError, SmartInit
 from sessinit.targets import feed_runs
-from sessinit.tests.helpers import assert_same, noise, save_v1, saved_by, session_of, v1
+from sessinit.tests.helpers import assert_same, free_ports, noise, save_v1, saved_by, session_of, v1
 
 both_kinds = pytest.mark.parametrize("resource", [True, False])
 
@@ -187,14 +187,16 @@ def test_a_subclass_runs_at_its_place_in_the_chain():
     session.close()
 
 
-def test_a_local_run_is_prepared_without_the_graph_optimiser():
+@pytest.mark.parametrize("served", [False, True])
+def test_a_run_is_prepared_without_the_graph_optimiser(served):
     def build():
         variable, value = v1.Variable(noise(2)), tf.constant(noise(2))
         with tf.control_dependencies([tf.Assert(tf.constant(False), ["was not stripped"])]):
             return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
     config = v1.ConfigProto(graph_options={"rewrite_options": {"debug_stripper": "ON"}})
-    with session_of(build, config) as (session, assign):
+    server = served and tf.distribute.Server({"local": [f"localhost:{free_ports(1)[0]}"]})
+    with session_of(build, config, server.target if server else "") as (session, assign):
         session.run(assign)
         with pytest.raises(tf.errors.InvalidArgumentError, match="was not stripped"):
             feed_runs.prepare(session, [assign])(noise(2))
@@ -220,8 +222,8 @@ def test_any_session_configuration(resource, graph_options, capfd):
         assert_same(session.run(list(variables.values())), list(stored.values()))
 
 
-def test_a_session_that_names_its_arguments_otherwise(monkeypatch):
-    monkeypatch.setattr(feed_runs, "_first_argument", lambda tensor: "no_such_node")
+def test_a_session_that_names_its_feeds_otherwise(monkeypatch):
+    monkeypatch.setattr(feed_runs, "_entrance", lambda session, tensor: "no_such_node")
     value = noise(3)
     with session_of(graph_of(w=(3,))) as (session, variables):
         SmartInit({"w": value}).init(session)
