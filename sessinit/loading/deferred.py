@@ -7,13 +7,13 @@ from typing import Any
 
 from sessinit.core.errors import SessInitError, some
 from sessinit.loading import check
-from sessinit.loading.chain import Chain, Foreign
+from sessinit.loading.chain import Chain, Foreign, FromSource
 from sessinit.loading.engine import Load
 from sessinit.loading.immediate import await_slots
 from sessinit.matching.plan import Context
 from sessinit.report import render
 from sessinit.report.report import Report
-from sessinit.targets import session
+from sessinit.targets import resolve, session
 from sessinit.targets.first_use import Watch
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
@@ -51,11 +51,13 @@ class _Restorer:
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
         load = self.load
-        load.round(assign=False, final=False)
-        for position, source in load.sources.items():
-            context = Context(source, load.target.model, load.plans[position].options)
-            wanted = [name for name in source.entries if not context.ignores_entry(name)]
-            load.chain.faults += check.damage_in(source, wanted, load.show_progress)
+        with resolve.outside_traces(load.subject):
+            model = resolve.resolve(load.subject).model
+        for position, link in enumerate(load.chain.links):
+            if isinstance(link, FromSource) and (source := load.sources.get(position)):
+                context = Context(source, model, link.options)
+                wanted = [name for name in source.entries if not context.ignores_entry(name)]
+                load.chain.faults += check.damage_in(source, wanted, load.show_progress)
         load.round(final=False, together=True)
 
     def on_use(self, plain: Any) -> None:

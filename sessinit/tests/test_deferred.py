@@ -166,3 +166,10 @@ def test_resuming_an_unbuilt_model_and_its_optimizer(keras, tmp_path):
     train_step(saved, optimizer)
     assert_close(model(X), saved(X))
     assert not report.missing and not report.unused
+
+
+def test_a_transform_runs_once_for_a_variable_that_exists():
+    variable, value, calls = tf.Variable(noise(3)), noise(3), []
+    with SmartInit({"w": value}, transform={"w": lambda v: calls.append(1) or -v}).deferred({"w": variable}):
+        assert_same([variable.numpy()], [-value])
+    assert len(calls) == 1
