@@ -1,5 +1,7 @@
 """Describing saved and live objects as layers to be paired."""
 
+import functools
+
 from sessinit.core import roles
 from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Live, Variable
@@ -14,7 +16,7 @@ class Layers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._entries: dict[Saved, list[str]] = {}
-        self._weights: dict[Live, list[Variable]] = {}
+        self._below = functools.cache(_below)
         self._live: dict[Live, Layer] = {}
 
     def entries_under(self, node: Saved, parent: Saved | None = None) -> list[str]:
@@ -48,17 +50,15 @@ class Layers:
         return Layer(node, label, shapes=shapes, ignored=ignored, entries=entries)
 
     def live_weights(self, node: Live) -> list[Variable]:
-        if node not in self._weights:
-            found = [v for inner in _below(node) for v in variables_of(inner) if v.role == roles.WEIGHT and v.parts]
-            self._weights[node] = list(dict.fromkeys(found))
-        return self._weights[node]
+        found = [v for inner in self._below(node) for v in variables_of(inner) if v.role == roles.WEIGHT and v.parts]
+        return list(dict.fromkeys(found))
 
     def live(self, node: Live) -> Layer:
         if node not in self._live:
             layer = self.of_variables(node, node.name or node.kind, self.live_weights(node))
             layer.name, layer.kind = node.name, node.kind
             layer.chosen = bool(node.name) and automatic_kind(node.name, (node.kind,)) != node.kind
-            layer.unbuilt = self.context.partial and any(inner.unbuilt for inner in _below(node))
+            layer.unbuilt = self.context.partial and any(inner.unbuilt for inner in self._below(node))
             self._live[node] = layer
         return self._live[node]
 

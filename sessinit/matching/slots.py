@@ -46,15 +46,17 @@ def pair_slots(
 
 def other_kind(listing: Listing, pairs: list[tuple[str, Variable]]) -> list[str]:
     """A warning if the slots were saved by another kind of optimizer, to which the same labels mean other things."""
-    for entry, variable in pairs[:1]:
-        saved = roles.optimizer_named_in(listing.entries[entry].variable_name)
-        now = roles.optimizer_named_in(variable.names.get(VARIABLE_NAMES, [""])[0])
-        if saved and now and saved != now:
-            return [
-                f"The optimizer was saved as '{saved}' and is now '{now}', and it took over the old one's slots and "
-                "learning rate. To start it afresh, pass weights_only=True."
-            ]
-    return []
+    if not pairs:
+        return []
+    entry, variable = pairs[0]
+    saved = roles.optimizer_named_in(listing.entries[entry].variable_name)
+    now = roles.optimizer_named_in(variable.names.get(VARIABLE_NAMES, [""])[0])
+    if not saved or not now or saved == now:
+        return []
+    return [
+        f"The optimizer was saved as '{saved}' and is now '{now}', and it took over the old one's slots and "
+        "learning rate. To start it afresh, pass weights_only=True."
+    ]
 
 
 def _grouped(slots: list[Slot]) -> dict[tuple, list[Slot]]:
