@@ -68,10 +68,11 @@ def plan_by_object_graph(folder: str, count: int) -> dict:
 
 def hints(folder: str, count: int) -> dict:
     from sessinit.matching.hints import suggest
+    from sessinit.targets.resolve import resolve
+
     from sessinit.matching.options import Options
     from sessinit.matching.planner import match
     from sessinit.sources.weights import source_of
-    from sessinit.targets.resolve import resolve
 
     variables = Module([(2,)] * count).variables
     model = resolve({f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(variables)}).model

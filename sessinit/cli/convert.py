@@ -6,12 +6,11 @@ import math
 import numpy as np
 
 from sessinit.cli.output import Result, size_text
-from sessinit.cli.selection import idle_warnings, select
+from sessinit.cli.selection import Ignored, select
 from sessinit.core import dtypes
 from sessinit.core.errors import file_error
-from sessinit.core.stored import Entry
+from sessinit.core.stored import TORCH, Entry
 from sessinit.core.text import counted
-from sessinit.matching.patterns import Patterns
 from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
@@ -24,19 +23,19 @@ def run(arguments: argparse.Namespace) -> Result:
     format = writers.format_for(output)
     if (existing := writers.existing_outputs(output)) and not arguments.overwrite:
         raise file_error(existing[0], "exists", "Choose another name, or pass --overwrite.")
-    ignore = Patterns(arguments.ignore)
+    ignore = Ignored(arguments.ignore)
     with locate(arguments.input).open() as source:
         tensors = {
             name: _cast(source, e, arguments.dtype) for name, e in select(source, arguments, True, ignore).items()
         }
         if not tensors:
             raise file_error(source.path, "nothing is left to write", "Check --ignore and --weights-only.")
-        writers.write(output, tensors, source.from_torch)
+        writers.write(output, tensors, source.written_by == TORCH)
     size = sum(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype) for tensor in tensors.values())
     result = Result({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
     result.say(f"Wrote {counted(len(tensors), 'entry')} ({size_text(size)}) to {output} as {format}", GREEN)
-    warnings = source.warnings + idle_warnings(ignore)
-    if source.from_torch and format != "safetensors":
+    warnings = source.warnings + ignore.warnings()
+    if source.written_by == TORCH and format != "safetensors":
         warnings.append(f'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".')
     if source.tree:
         warnings.append("The model's structure is not written, so the new file is matched by name alone.")

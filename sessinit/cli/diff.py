@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from sessinit.cli.output import FINDING, Result, number_chunks, table
-from sessinit.cli.selection import idle_warnings, select
+from sessinit.cli.selection import Ignored, select
 from sessinit.core.text import natural_key
-from sessinit.matching.patterns import Patterns
 from sessinit.report.render import BOLD, GREEN, YELLOW
 from sessinit.sources.locate import locate
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    ignore = Patterns(arguments.ignore)
+    ignore = Ignored(arguments.ignore)
     shapes: list[dict[str, Any]] = []
     types: list[dict[str, Any]] = []
     values: list[dict[str, Any]] = []
@@ -45,7 +44,7 @@ def run(arguments: argparse.Namespace) -> Result:
             result.say(f"{title} ({len(rows):,}):", f"{BOLD};{YELLOW}")
             result.lines += [("  " + line, "") for line in table(rows)]
     result.say(f"{equal:,} equal" if result.status else f"No difference in {equal:,} entries", GREEN)
-    result.say_remarks(first.notes + second.notes, first.warnings + second.warnings + idle_warnings(ignore))
+    result.say_remarks(first.notes + second.notes, first.warnings + second.warnings + ignore.warnings())
     return result
 
 

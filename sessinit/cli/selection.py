@@ -11,41 +11,50 @@ from sessinit.matching.patterns import Patterns
 from sessinit.sources.source import Source
 
 
-def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: Patterns) -> dict[str, Entry]:
+class Ignored:
+    """The patterns of --ignore, and which of them have left something out."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._patterns, self._idle = Patterns(patterns), dict.fromkeys(patterns)
+
+    def leave_out(self, names: list[str]) -> bool:
+        hits = self._patterns.matching(names)
+        for pattern in hits:
+            self._idle.pop(pattern, None)
+        return bool(hits)
+
+    def warnings(self) -> list[str]:
+        return [f"--ignore '{pattern}' hits nothing." for pattern in self._idle]
+
+
+def _is_wanted(entry: Entry, arguments: argparse.Namespace) -> bool:
+    # A graph or an iterator means nothing outside the checkpoint that it describes.
+    if entry.role == roles.METADATA or entry.dtype == "variant" or (entry.role == roles.AVERAGE and arguments.ema):
+        return False
+    return entry.role == roles.WEIGHT or not arguments.weights_only
+
+
+def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: Ignored) -> dict[str, Entry]:
     options = make_options({"prefix": arguments.prefix, "rename": dict(arguments.rename)} if rename else {})
-    chosen = {}
-    for name, entry in source.entries.items():
-        # A graph or an iterator means nothing outside the checkpoint that it describes.
-        if entry.role == roles.METADATA or entry.dtype == "variant":
-            continue
-        if entry.role == roles.AVERAGE and arguments.ema:
-            continue
-        if entry.role == roles.WEIGHT or not arguments.weights_only:
-            chosen[name] = entry
     if arguments.ema and rename and not source.averages:
-        raise file_error(source.path, "holds no moving averages", "Leave out --ema.")
-    labels = {name: entry.label for name, entry in chosen.items()}
-    stored = [*labels.items(), *((held, alias) for alias, held in source.aliases.items() if held in chosen)]
+        raise file_error(source.path, "holds no moving averages that it says whose they are", "Leave out --ema.")
+    labels = {entry: entry.label for entry in source.entries.values() if _is_wanted(entry, arguments)}
+    stored = [*labels.items(), *((held, alias) for alias, held in source.aliases.items() if held in labels)]
     # As in a load, rules may be written for the names inside a wrapper such as state_dict/.
-    faults: list[str] = []
-    for wrapper in renaming.wrappers(source, labels):
-        before = [label.removeprefix(wrapper) for _, label in stored]
-        after, found = renaming.renamed(before, options.rename)
-        faults = (faults or found) if found else []
-        if not found:
-            break
+    attempts = [
+        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename)
+        for wrapper in renaming.wrappers(source, labels)
+    ]
+    after, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
+    faults = [str(fault) for fault in idle]
     selected: dict[str, Entry] = {}
-    for (name, label), new in zip(stored, after, strict=True):
+    for (entry, label), new in zip(stored, after, strict=True):
         new = f"{options.prefix}/{new}" if options.prefix else new
-        if ignore.matching([label, new, roles.bare(name)]):
+        if ignore.leave_out([label, new, roles.bare(entry.name)]):
             continue
         if new in selected:
             faults.append(f"'{selected[new].label}' and '{label}' would both be called '{new}'.")
-        selected[new] = source.entries[source.averages.get(name, name) if arguments.ema else name]
+        selected[new] = source.averages.get(entry, entry) if arguments.ema else entry
     if faults:
         raise file_error(source.path, " ".join(faults).rstrip("."))
     return selected
-
-
-def idle_warnings(ignore: Patterns) -> list[str]:
-    return [f"--ignore '{pattern}' hits nothing." for pattern in ignore.idle()]

@@ -1,9 +1,12 @@
 """The one error type."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sessinit.core.text import printable
+
+if TYPE_CHECKING:
+    import sessinit
 
 
 class SessInitError(ValueError):
@@ -11,8 +14,13 @@ class SessInitError(ValueError):
 
     __module__ = "sessinit"
 
-    report: Any = None  # the Report, when a load was refused
+    report: "sessinit.Report | None" = None  # the Report, when a load was refused
     written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise SessInitError(message)
 
 
 def file_error(path: str, cause: str, way_out: str = "") -> SessInitError:

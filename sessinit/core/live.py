@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from enum import Enum
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from sessinit.core import roles
-from sessinit.core.stored import Region
+from sessinit.core.layer_names import kind_of
+from sessinit.core.stored import Region, Shape
 
-# The ways to address a variable.
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+# The schemes: ways to address a variable.
 VARIABLE_NAMES = "variable names"
 LAYER_NAMES = "layer names"
 FULL_LAYER_NAMES = "layer names with the model's"
@@ -21,17 +26,33 @@ INNER_ATTRIBUTES = "the model's attributes"
 KEYS = "dict keys"
 
 
-class Owner(NamedTuple):
-    """A layer around a variable, and the attribute under which it holds the next one in."""
+class Name(NamedTuple):
+    scheme: str
+    text: str
 
-    cls: type
+
+class Owner(NamedTuple):
+    """An object around a variable, and the attribute under which it holds the next one in."""
+
+    node: Holder
     attribute: str
 
 
-@dataclass(slots=True)
-class Part:
+class Part(NamedTuple):
+    """A whole variable or one partition of it, with its copy on each replica."""
+
     region: Region | None  # None: the whole variable
-    handle: Any  # the target's own business
+    copies: tuple[tf.Variable, ...]
+    summed: bool = False  # reading adds the copies up
+    has_first: bool = True  # the first copy of all is in this process
+    strategy: tf.distribute.Strategy | None = None
+
+
+class Loader(Protocol):
+    """The code by which an object takes its stored values itself: a table, an iterator, some layers."""
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        """Load `values`, leaving `spare` as they are. A trial undoes everything again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -41,85 +62,160 @@ class Variable:
     name: str
     shape: tuple[int | None, ...] | None
     dtype: str
-    parts: list[Part]
-    identity: int  # the same in every listing of one model
+    parts: tuple[Part, ...] = ()
+    identity: int = 0  # the same in every listing of one model
     role: str = roles.WEIGHT
-    names: dict[str, list[str]] = field(default_factory=dict)
+    names: tuple[Name, ...] = ()
     leaf: str = ""
     owners: tuple[Owner, ...] = ()  # innermost first
     follows: tuple[Variable, ...] = ()  # the weight that this is a slot of
     optional: bool = False  # never worth reporting as missing
+    trainable: bool = True
+    original: object = None  # the user's own object
+
+    @property
+    def sizes(self) -> Shape:
+        """The shape, with 0 for what is unknown."""
+        return tuple(size or 0 for size in self.shape or ())
+
+    @property
+    def layer(self) -> Layer | None:
+        holder = self.owners[0].node if self.owners else None
+        return holder if isinstance(holder, Layer) else None
+
+    def name_in(self, scheme: str) -> str:
+        return next((name.text for name in self.names if name.scheme == scheme), "")
 
     def aliases(self) -> list[str]:
-        return [self.name, *(name for names in self.names.values() for name in names)]
+        return [self.name, self.shown, *(name.text for name in self.names)]
 
-
-class Restorer(Protocol):
-    """An object that takes its stored values itself: a table, an iterator, a layer with its own loader."""
-
-    def restore(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
-        """Load `values`, leaving `spare` as they are. A trial undoes everything again."""
-
-
-@dataclass(slots=True)
-class LiveSlot:
-    label: str
-    variable: Variable
-    owners: tuple[Variable, ...]
-    created: int  # its place among all the optimizer's variables
+    @property
+    def shown(self) -> str:
+        """The name that people see in their model, where its attributes are private."""
+        if not self.name.startswith("_") and "/_" not in self.name:
+            return self.name
+        return self.name_in(LAYER_NAMES) or self.name
 
 
 @dataclass(eq=False, slots=True)
-class Live:
-    """One live object: a variable, a layer, a container or an optimizer."""
+class State(Variable):
+    """A table or an iterator: something to load that is no tensor."""
 
-    children: dict[str, Live] = field(default_factory=dict)
-    members: list[Live] = field(default_factory=list)  # sublayers or items, in order
-    own: list[Variable] = field(default_factory=list)  # a layer's variables, in the order Keras saves them
-    variable: Variable | None = None
+    loader: Loader | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Holder:
+    """A live object that holds variables or other objects."""
+
     cls: type = object
-    name: str = ""
-    kind: str = ""
-    is_layer: bool = False
-    is_container: bool = False
-    is_optimizer: bool = False
-    is_sequential: bool = False
-    is_graph: bool = False  # Sequential or Functional: its layers are in order of use
-    unbuilt: bool = False  # may still create variables
-    restorer: Restorer | None = None
-    slots: list[LiveSlot] = field(default_factory=list)
+    children: dict[str, Holder | Variable] = field(default_factory=dict)
 
-    def edges(self) -> Iterator[tuple[str, Live]]:
-        """Children by attribute, then the sublayers that no attribute leads to, by name."""
-        yield from self.children.items()
-        if self.is_layer and self.members:
-            held = set(self.children.values())
-            containers = [child for child in held if child.is_container]
-            for container in containers:
-                containers += [m for m in container.members if m.is_container and m not in held]
-                held.update(container.members)
-            yield from ((member.name, member) for member in self.members if member not in held)
+    def edges(self) -> Iterator[tuple[str, Holder | Variable]]:
+        return iter(self.children.items())
 
-    def descend(self) -> Iterator[tuple[str, Live]]:
-        """Every node outside the optimizers once, breadth first, with its path."""
-        seen = {self}
-        queue = deque([("", self)])
+    def descend(self) -> Iterator[tuple[str, Holder]]:
+        """Every object once, breadth first, with its path. It does not look into optimizers."""
+        seen: set[Holder] = {self}
+        queue: deque[tuple[str, Holder]] = deque([("", self)])
         while queue:
             path, node = queue.popleft()
             yield path, node
-            if node.is_optimizer or node.variable:
+            if isinstance(node, Optimizer):
                 continue
             for label, child in node.edges():
-                if child not in seen:
+                if isinstance(child, Holder) and child not in seen:
                     seen.add(child)
                     queue.append((f"{path}/{label}" if path else label, child))
+
+
+@dataclass(eq=False, slots=True)
+class Container(Holder):
+    by_position: bool = False  # a list or a tuple, whose keys shift when an item is inserted
+
+    def contents(self) -> Iterator[Holder | Variable]:
+        """Its items, with those of inner containers in their place."""
+        stack: list[Holder | Variable] = [self]
+        seen: set[Holder] = set()
+        while stack:
+            item = stack.pop()
+            if not isinstance(item, Container):
+                yield item
+            elif item not in seen:
+                seen.add(item)
+                stack += reversed(item.children.values())
+
+
+@dataclass(eq=False, slots=True)
+class Module(Holder):
+    name: str = ""
+    unbuilt: bool = False  # may still create variables
+
+
+class Style(Enum):
+    LAYER = "layer"
+    MODEL = "subclassed model"
+    FUNCTIONAL = "functional model"
+    SEQUENTIAL = "sequential model"
+
+
+@dataclass(eq=False, slots=True)
+class Layer(Module):
+    """A Keras layer or model."""
+
+    style: Style = Style.LAYER
+    keras_3: bool = True
+    layers: list[Layer] = field(default_factory=list)
+    own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
+    loader: Loader | None = None
+    settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide a kernel's layout
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.cls.__name__)
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether its layers are in order of use."""
+        return self.style in (Style.FUNCTIONAL, Style.SEQUENTIAL)
+
+    def loose_layers(self) -> list[Layer]:
+        """The layers that no attribute leads to."""
+        held = set(self.children.values())
+        for child in self.children.values():
+            if isinstance(child, Container):
+                held.update(child.contents())
+        return [layer for layer in self.layers if layer not in held]
+
+    def edges(self) -> Iterator[tuple[str, Holder | Variable]]:
+        yield from self.children.items()
+        if self.layers:
+            yield from ((layer.name, layer) for layer in self.loose_layers())
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    label: str
+    variable: Variable
+    owners: tuple[Variable, ...]  # more than one where the optimizer does not tell them apart
+
+
+@dataclass(eq=False, slots=True)
+class Optimizer(Holder):
+    slots: list[Slot] = field(default_factory=list)
+    ordered: list[Variable] = field(default_factory=list)  # all its variables, in the order of their creation
+    unbuilt: bool = False  # may still create slots
 
 
 @dataclass
 class Model:
     variables: list[Variable]
     schemes: list[str]  # in order of preference
-    root: Live | None = None
+    root: Holder | None = None
     is_bundle: bool = False  # a tf.train.Checkpoint or a dict: a holder of models rather than one
     is_checkpoint: bool = False
-    unbuilt: list[list[str]] = field(default_factory=list)  # each unbuilt layer's names
+    unbuilt: dict[Module, list[Name]] = field(default_factory=dict)  # each layer yet to be built, with its names
+    layer_kinds: frozenset[str] = frozenset()  # the classes of its Keras layers, whose names may be counters
+
+    def weights(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.role == roles.WEIGHT]

@@ -1,7 +1,11 @@
-"""Telling weights from training state by name."""
+"""Telling weights from training state where there is no structure to go by, only names.
+
+A name alone is a guess: a model may well have a part called `opt` or `scaler`. So each guess needs support.
+"""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 WEIGHT = "weight"
 OPTIMIZER = "optimizer"
@@ -18,35 +22,93 @@ _OPTIMIZERS = (
 )
 _SLOT = re.compile(rf"/({_OPTIMIZERS}|adam_[mv]|[A-Za-z]*Optimizer)(_\d+)?$")
 _OPTIMIZER_SCOPE = re.compile(
-    rf"((training(_\d+)?/)?({_OPTIMIZERS})(_\d+)?|opt|optim|(\w+_)?optimizers?(_\w+)?|"
+    rf"((training(_\d+)?/)?({_OPTIMIZERS})(_\d+)?|opt|optim|opt_state|(\w+_)?optimizers?(_\w+)?|"
     r"(lr_)?schedulers?(_\w+)?|(amp_|grad_|loss_)?scaler)/"
 )
-_STATE_SCOPE = re.compile(r"(EMA|metrics|callbacks|loops|hyper_parameters|\w*rng(_states?)?)/|\w*rng_states?$")
-_OPTIMIZER_SCALAR = re.compile(r"(beta[12]_power|learning_rate|lr|(current_)?loss_scale|good_steps)(_\d+)?")
-_COUNTER = re.compile(
-    r"global_step\w*|(global_|train_|current_)?(steps?|epochs?|iter|iterations?)(_\d+)?|"
-    r"save_counter|num_batches_tracked"
+# What only an optimizer, a schedule or a loss scaler keeps.
+_OPTIMIZER_PART = re.compile(
+    r"_?(beta_?[12](_power)?|learning_rate|lr|(current_)?loss_scale|good_steps|iter|iterations?|step|step_count|"
+    r"count|last_epoch|growth_\w+|exp_avg(_sq)?|momentum_buffer|square_avg|momentums|velocities|param_groups)"
 )
-_AVERAGE_SCOPE = re.compile(r"(ema|ema_model|model_ema|state_dict_ema|ema_state_dict)/(module\.)?")
+_STATE_SCOPE = re.compile(r"(EMA|metrics|callbacks|loops|hyper_parameters)/")
+_RANDOM_STATE = re.compile(r"\w*rng(_states?)?/|\w*rng_states?$")
+_OPTIMIZER_SCALAR = re.compile(r"(beta[12]_power|learning_rate|(current_)?loss_scale|good_steps)(_\d+)?")
+_COUNTER = re.compile(r"(global_|train_|current_)?(steps?|epochs?|iter|iterations?)(_\d+)?")
+_KNOWN_COUNTER = re.compile(r"global_step\w*|save_counter|num_batches_tracked")
+_AVERAGE_SCOPE = re.compile(
+    r"(ema|(model|state_dict|params|net|generator)_ema|ema_(model|state_dict|params|net|model_state_dict))"
+    r"(/|\.)(module\.|ema_model\.)?"
+)
+_HOMES = ("state_dict/", "model/", "model_state_dict/", "params/", "net/", "generator/", "model.", "")
+
+
+class Named(NamedTuple):
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
 
 
 def bare(name: str) -> str:
     return name[:-2] if name.endswith(":0") else name
 
 
-def role_by_name(name: str, shape: tuple | None) -> str:
-    name = bare(name)
+def role_by_leaf(name: str, shape: tuple[int | None, ...] | None, dtype: str) -> str:
+    """The role that a name's last part shows, where the shape and dtype bear it out."""
     leaf = name.rpartition("/")[2].rpartition(".")[2].lstrip("_")
-    if shape in ((), (1,)):
-        if _COUNTER.fullmatch(leaf):
-            return COUNTER
-        if _OPTIMIZER_SCALAR.fullmatch(leaf):
-            return OPTIMIZER
-    if _SLOT.search(name) or _OPTIMIZER_SCOPE.match(name):
-        return OPTIMIZER
-    if leaf in ("seed_generator_state", "state_var") or _STATE_SCOPE.match(name):
+    if leaf in ("seed_generator_state", "state_var") and "int" in dtype:
         return STATE
-    return WEIGHT
+    if shape not in ((), (1,)):
+        return WEIGHT
+    unscoped = leaf == name
+    if _KNOWN_COUNTER.fullmatch(leaf) or (_COUNTER.fullmatch(leaf) and (unscoped or "int" in dtype)):
+        return COUNTER
+    return OPTIMIZER if _OPTIMIZER_SCALAR.fullmatch(leaf) or name == "lr" else WEIGHT
+
+
+def roles_by_name(items: Iterable[Named]) -> dict[str, str]:
+    """The role of each name that is no weight."""
+    listed = list(items)
+    names = {item.name for item in listed}
+    scopes = [(item, _OPTIMIZER_SCOPE.match(item.name)) for item in listed]
+    proven = {scope[0] for item, scope in scopes if scope and _is_optimizers(item.name[scope.end() :], names)}
+    found = {}
+    for item, scope in scopes:
+        role = role_by_leaf(*item)
+        if averaged_name(item.name, names):
+            role = AVERAGE
+        elif role == WEIGHT and ((scope and scope[0] in proven) or _is_slot(item.name, names)):
+            role = OPTIMIZER
+        elif role == WEIGHT and _is_state(item):
+            role = STATE
+        if role != WEIGHT:
+            found[item.name] = role
+    return found
+
+
+def _is_optimizers(rest: str, names: Container[str]) -> bool:
+    """Whether a name within a scope is an optimizer's own word, or names a weight that stands outside."""
+    parts = rest.split("/")
+    if _OPTIMIZER_PART.fullmatch(parts[-1]) or any(map(_OPTIMIZER_PART.fullmatch, parts[:1])):
+        return True
+    # The slot's own name stands before or after the weight's: m/fc/kernel, fc/kernel/m, fc_kernel_momentum.
+    return "/".join(parts[1:]) in names or "/".join(parts[:-1]) in names or rest.endswith(("_momentum", "_velocity"))
+
+
+def _is_slot(name: str, names: Container[str]) -> bool:
+    slot = _SLOT.search(name)
+    return bool(slot and _without_scopes(name[: slot.start()], names))
+
+
+def _is_state(item: Named) -> bool:
+    if _RANDOM_STATE.match(item.name):
+        return not item.dtype.startswith(("float", "bfloat")) or item.shape == ()
+    return item.shape in ((), (1,)) and bool(_STATE_SCOPE.match(item.name))
+
+
+def _without_scopes(name: str, names: Container[str]) -> str | None:
+    """Inside a variable scope TensorFlow repeats the scope for a slot or an average: a/a/w/Adam."""
+    parts = name.split("/")
+    return next((rest for start in range(len(parts)) if (rest := "/".join(parts[start:])) in names), None)
 
 
 def optimizer_named_in(slot_name: str) -> str:
@@ -61,13 +123,11 @@ def averaged_name(name: str, names: Container[str]) -> str | None:
     An average of something that is no variable, as in hand-made batch norm, is itself a weight.
     """
     if name.endswith(EMA_SUFFIX):
-        # Inside a variable scope TensorFlow repeats the scope: a/a/w/ExponentialMovingAverage.
-        parts = name.removesuffix(EMA_SUFFIX).split("/")
-        candidates = ["/".join(parts[start:]) for start in range(len(parts))]
-    elif scope := _AVERAGE_SCOPE.match(name):
-        rest = name[scope.end() :]
-        homes = ("state_dict/", "model/", "model_state_dict/", "")
-        candidates = [home + inner + rest for home in homes for inner in ("", "module.")]
-    else:
+        return _without_scopes(name.removesuffix(EMA_SUFFIX), names)
+    if "ema" not in name:
         return None
-    return next((candidate for candidate in candidates if candidate in names), None)
+    for outer in ("", "state_dict/"):
+        if name.startswith(outer) and (scope := _AVERAGE_SCOPE.match(name, len(outer))):
+            homes = (outer + home + inner for home in _HOMES for inner in ("", "module."))
+            return next((home + name[scope.end() :] for home in homes if home + name[scope.end() :] in names), None)
+    return None

@@ -11,16 +11,16 @@ AVERAGE_SLOTS = ("_model_variables_moving_average", "average")
 class OwnersByName(Generic[T]):
     """Sonnet and tf_keras name a slot "<optimizer>/<slot>/<variable's name>"."""
 
-    def __init__(self, variables: Iterable[tuple[str, tuple | None, T]]) -> None:
+    def __init__(self, variables: Iterable[tuple[str, tuple[int | None, ...] | None, T]]) -> None:
         named: dict[str, list[T]] = {}
-        shaped: dict[tuple[str, tuple | None], list[T]] = {}
+        shaped: dict[tuple[str, tuple[int | None, ...] | None], list[T]] = {}
         for name, shape, variable in variables:
             named.setdefault(name, []).append(variable)
             shaped.setdefault((name, shape), []).append(variable)
         self._named = {name: tuple(group) for name, group in named.items()}
         self._shaped = {key: tuple(group) for key, group in shaped.items()}
 
-    def find(self, slot_name: str, shape: tuple | None) -> tuple[T, ...]:
+    def find(self, slot_name: str, shape: tuple[int | None, ...] | None) -> tuple[T, ...]:
         parts = slot_name.split("/")
         for start in range(1, len(parts)):
             if (name := "/".join(parts[start:])) in self._named:

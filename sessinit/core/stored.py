@@ -1,4 +1,4 @@
-"""What a weight file holds, as metadata."""
+"""What a source holds, as metadata."""
 
 from __future__ import annotations
 
@@ -6,20 +6,39 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, ClassVar
 
 from sessinit.core import dtypes, roles
+
+if TYPE_CHECKING:
+    from sessinit.core.value import Value
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
 
-# How a file records the model's structure.
-OBJECT_GRAPH = "object graph"
-KERAS_GROUPS = "Keras file structure"
-KERAS_NAMES = "Keras layer names"
+
+class Structure(Enum):
+    """How a file records the model that it was saved from."""
+
+    OBJECT_GRAPH = "object graph"
+    KERAS_GROUPS = "Keras file structure"
+    KERAS_NAMES = "Keras layer names"
 
 
-@dataclass(slots=True)
+class Naming(Enum):
+    """What the name of a saved object is worth."""
+
+    RECORDED = "recorded"
+    GUESSED = "guessed"  # worked out from variable names: good enough to pair by, not to keep layers apart by
+    STATED = "stated"  # the user's rule made it
+    LABEL = "label"  # all that is left of the structure, so it may be an attribute or a layer's name
+
+
+@dataclass(eq=False, slots=True)
 class Entry:
+    """One stored tensor. It is also the simplest Value: itself, unconverted."""
+
     name: str
     shape: Shape
     dtype: str
@@ -28,56 +47,94 @@ class Entry:
     variable_name: str = ""  # what the writer's variable was called, if that is stored apart
     untyped: bool = False  # a Python number or list: nobody chose its dtype
 
+    steps: ClassVar[tuple[str, ...]] = ()
+    runs_user_code: ClassVar[bool] = False
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return (self,)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * dtypes.itemsize(self.dtype)
 
 
-@dataclass(slots=True)
-class SavedSlot:
-    label: str
-    entry: str
-    owners: tuple[str, ...]  # more than one where the file cannot tell them apart
-
-
 @dataclass(eq=False, slots=True)
 class Saved:
-    """One saved object: a variable, a layer, a container or an optimizer."""
+    """A saved object that holds values or other objects: a module, a layer or a container."""
 
-    children: dict[str, Saved] = field(default_factory=dict)
-    members: list[str] = field(default_factory=list)  # children known by position, not by attribute
+    children: dict[str, Saved | Value] = field(default_factory=dict)
+    members: list[str] = field(default_factory=list)  # the children known by position, not by attribute
     name: str = ""
-    name_is_guess: bool = False
-    kind: str = ""
-    entry: str = ""
-    state: dict[str, str] = field(default_factory=dict)  # the entries of a table or an iterator
-    slots: list[SavedSlot] = field(default_factory=list)
-    listed: list[str] = field(default_factory=list)  # an optimizer's weights, in its order
-    loose_slots: list[str] = field(default_factory=list)  # its slots that no attribute leads to, in order
-    flat: bool = False  # what lies below is variable names split at "/", not objects
-    renamed: bool = False
+    naming: Naming = Naming.RECORDED
+    kind: str = ""  # its class, where the file says
+
+    def objects(self) -> Iterator[tuple[str, Saved]]:
+        return ((label, child) for label, child in self.children.items() if isinstance(child, Saved))
+
+    def values(self) -> dict[str, Value]:
+        return {label: child for label, child in self.children.items() if not isinstance(child, Saved)}
 
     def descend(self, enter: Callable[[Saved], bool] | None = None) -> Iterator[tuple[str, Saved]]:
-        """Every node once, breadth first, with its path."""
-        seen = {self}
-        queue = deque([("", self)])
+        """Every object once, breadth first, with its path."""
+        seen: set[Saved] = {self}
+        queue: deque[tuple[str, Saved]] = deque([("", self)])
         while queue:
             path, node = queue.popleft()
             yield path, node
-            for label, child in node.children.items():
+            for label, child in node.objects():
                 if child not in seen and (enter is None or enter(child)):
                     seen.add(child)
                     queue.append((f"{path}/{label}" if path else label, child))
 
-    def add_path(self, parts: list[str], entry: str) -> None:
+    def leaves(self, enter: Callable[[Saved], bool] | None = None) -> Iterator[tuple[str, Entry]]:
+        """Every entry below, by each edge that leads to it, nearest first."""
+        for path, node in self.descend(enter):
+            for label, child in node.children.items():
+                if isinstance(child, Entry):
+                    yield (f"{path}/{label}" if path else label), child
+
+    def reach(self, parts: list[str]) -> Saved:
+        """The object at this path, made if need be."""
         node = self
-        for part in parts[:-1]:
-            node = node.children.setdefault(part, Saved())
-        label, copies = parts[-1], 1
-        while label in node.children:
+        for part in parts:
+            child = node.children.get(part)
+            if not isinstance(child, Saved):
+                child = Saved()
+                node.add(part, child)
+            node = child
+        return node
+
+    def add(self, label: str, child: Saved | Value) -> None:
+        unique, copies = label, 1
+        while unique in self.children:
             copies += 1
-            label = f"{parts[-1]}#{copies}"
-        node.children[label] = Saved(entry=entry)
+            unique = f"{label}#{copies}"
+        self.children[unique] = child
+
+
+@dataclass(eq=False, slots=True)
+class SavedScopes(Saved):
+    """A layer of which only its variables' names were saved. What lies below is those names, split at "/"."""
+
+
+@dataclass(eq=False, slots=True)
+class SavedState(Saved):
+    """A table or an iterator. Its children go to the live object together."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedSlot:
+    label: str
+    entry: Entry
+    owners: tuple[Entry, ...]  # more than one where the file cannot tell them apart
+
+
+@dataclass(eq=False, slots=True)
+class SavedOptimizer(Saved):
+    slots: list[SavedSlot] = field(default_factory=list)
+    listed: list[Entry] = field(default_factory=list)  # the weights that it trains, in its order
+    loose: list[Entry] = field(default_factory=list)  # its variables that only their order identifies
 
 
 @dataclass
@@ -86,11 +143,17 @@ class Listing:
     format: str
     entries: dict[str, Entry] = field(default_factory=dict)
     tree: Saved | None = None
-    structure: str = ""
-    aliases: dict[str, str] = field(default_factory=dict)  # a tied name, and the entry that holds it
-    averages: dict[str, str] = field(default_factory=dict)  # a weight, and its moving average
-    orphans: dict[str, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
-    from_torch: bool = False
-    from_keras_3: bool = False
+    structure: Structure | None = None
+    aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
+    averages: dict[Entry, Entry] = field(default_factory=dict)  # a weight, and its moving average
+    orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
+    written_by: str = ""  # TORCH, KERAS_2, KERAS_3 or THEANO, where the file shows it
+    names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def weights(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]
+
+
+TORCH, KERAS_2, KERAS_3, THEANO = "PyTorch", "Keras 2", "Keras 3", "Theano"

@@ -1,38 +1,84 @@
 """What the strategies hand to the engine."""
 
+from __future__ import annotations
+
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
+from sessinit.core.errors import SessInitError
+from sessinit.core.faults import Fault, unreadable
 from sessinit.matching.options import Options
 from sessinit.sources.source import Source
 
 
-@dataclass
-class FromSource:
+@dataclass(frozen=True)
+class Link:
+    """One source, with its options."""
+
     open: Callable[[], Source]
     options: Options
 
 
-@dataclass
+@dataclass(frozen=True)
 class Foreign:
     """Somebody's own SessionInit. It runs at its place and answers for itself."""
 
     name: str
-    run: Callable[[Any], Any]
+    run: Callable[[object], object]
 
 
 @dataclass
 class Chain:
-    links: list[FromSource | Foreign] = field(default_factory=list)
+    links: list[Link | Foreign] = field(default_factory=list)
     strict: bool = False
-    faults: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def extend(self, other: "Chain") -> None:
+    def extend(self, other: Chain) -> None:
         self.links += other.links
         self.strict |= other.strict
         self.faults += other.faults
         self.warnings += other.warnings
         self.notes += other.notes
+
+    @property
+    def foreign(self) -> list[str]:
+        return [link.name for link in self.links if isinstance(link, Foreign)]
+
+    @property
+    def show_progress(self) -> bool | None:
+        wishes = (link.options.progress for link in self.links if isinstance(link, Link))
+        return next((wish for wish in wishes if wish is not None), None)
+
+
+class OpenChain:
+    """A chain's sources, by their position in it. They stay open until everybody who holds them lets go."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.sources: dict[int, Source] = {}
+        self.faults = list(chain.faults)
+        self._holders = 1
+        with contextlib.ExitStack() as cleanup:
+            for position, link in enumerate(chain.links):
+                try:
+                    if isinstance(link, Link):
+                        self.sources[position] = cleanup.enter_context(link.open())
+                except SessInitError as error:
+                    self.faults.append(unreadable(error))
+            self._cleanup = cleanup.pop_all()
+
+    def link(self, position: int) -> Link:
+        link = self.chain.links[position]
+        assert isinstance(link, Link)
+        return link
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def close(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._cleanup.close()

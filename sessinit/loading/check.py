@@ -1,132 +1,199 @@
-"""Everything that can go wrong with the values, found before any is written."""
+"""The second step: everything that can go wrong with the values, found before any is written."""
 
 import contextlib
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
+from sessinit.core.faults import Fault, Kind, misfit, unreadable
 from sessinit.core.limits import MIB
+from sessinit.core.live import Variable
+from sessinit.core.stored import Entry
+from sessinit.core.value import label_of
 from sessinit.loading import pipeline, progress
-from sessinit.loading.jobs import Feed, Job
-from sessinit.loading.spool import Spool
-from sessinit.matching.plan import Handover, Plan
-from sessinit.matching.planner import fit_assignment
+from sessinit.loading.chain import Foreign, OpenChain
+from sessinit.loading.jobs import Job
+from sessinit.loading.match import Plans
+from sessinit.matching.pairing import Handover
+from sessinit.matching.plan import Plan
+from sessinit.matching.planner import fitted
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c
+from sessinit.sources.spool import Spool
+from sessinit.targets.target import Writer
 
 _HELD = 32 * MIB
 
 
-def sound_values(feeds: list[Feed], spool: Spool, show: bool | None) -> list[Feed]:
-    """The feeds of one plan whose values will do. The plan hears about the others."""
-    sizes = {feed: feed.stored_bytes for feed in feeds if feed.assignment.value.runs_user_code}
-    kept = []
-    with progress.bar("Transforming", sum(sizes.values()), show) as advance:
-        for feed in feeds:
-            if _has_value(feed, spool):
-                kept.append(feed)
-            if feed in sizes:
-                advance(sizes[feed])
-    doubtful = [
-        job
-        for feed in kept
-        if not dtypes.widens(
-            feed.tensor.dtype if feed.tensor else feed.assignment.value.dtype, feed.assignment.variable.dtype
-        )
-        or (feed.assignment.transformed and not feed.tensor)
-        for job in feed.jobs()
-    ]
-    problems: dict[Feed, tuple[Callable, str]] = {}
+@dataclass
+class Stage:
+    """The sources between two foreign links. Each variable is written once in it, by the last that has a value."""
+
+    jobs: list[Job] = field(default_factory=list)
+    handovers: list[tuple[Handover, Source]] = field(default_factory=list)
+    then: Foreign | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    plans: Plans  # with the faults that only the values show
+    stages: list[Stage]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for stage in self.stages for job in stage.jobs]
+
+
+def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_write: bool) -> Checked:
+    show, checked = opened.chain.show_progress, {}
+    stages, overridden = [Stage()], []
+    latest: dict[Variable, Job] = {}
+    for position, link in enumerate(opened.chain.links):
+        if isinstance(link, Foreign):
+            stages[-1].jobs, stages[-1].then, latest = _by_part(latest.values()), link, {}
+            stages.append(Stage())
+        elif position in plans:
+            source = opened.sources[position]
+            jobs = [Job(a, source, writer, latest.get(a.variable)) for a in plans[position].assignments]
+            plan, jobs = _with_values(plans[position], jobs, spool, show)
+            plan = checked[position] = _with_loaders_tried(plan, source)
+            overridden += [job.earlier for job in jobs if job.earlier]
+            latest.update({job.variable: job for job in jobs})
+            overridden += [latest.pop(v) for handover in plan.handovers for v in handover.variables if v in latest]
+            stages[-1].handovers += [(handover, source) for handover in plan.handovers]
+    stages[-1].jobs = _by_part(latest.values())
+    clean = not opened.faults and not any(plan.faults for plan in checked.values())
+    damage = _verify(overridden, False, may_hold=False)
+    damage += _verify([job for stage in stages for job in stage.jobs], show, will_write and clean and len(stages) == 1)
+    for position, plan in checked.items():
+        source = opened.sources[position]
+        checked[position] = plan.with_faults([*(fault for of, fault in damage if of is source), *_changed(source)])
+    return Checked(checked, stages)
+
+
+def _by_part(jobs: Collection[Job]) -> list[Job]:
+    return [part for job in jobs for part in job.by_part()]
+
+
+def _changed(source: Source) -> list[Fault]:
+    try:
+        source.require_unchanged()
+    except SessInitError as error:
+        return [unreadable(error)]
+    return []
+
+
+def _with_values(plan: Plan, jobs: list[Job], spool: Spool, show: bool | None) -> tuple[Plan, list[Job]]:
+    """Run the user's functions, and rehearse each cast or conversion that could fail. Returns the sound jobs."""
+    faults = []
+    total = sum(job.stored_bytes for job in jobs if job.assignment.value.runs_user_code)
+    with progress.bar("Transforming", total, show) as advance:
+        for job in jobs:
+            if fault := _obstacle(job) or _computed(job, plan, spool):
+                faults.append(fault)
+            if job.assignment.value.runs_user_code:
+                advance(job.stored_bytes)
+    lost = {fault.variable for fault in faults}
+    doubtful = _by_part([job for job in jobs if job.variable not in lost and _needs_rehearsal(job)])
+    found: dict[Variable, Fault] = {}
 
     def rehearse(job: Job) -> None:
-        plan, wanted = job.feed.plan, job.feed.assignment.variable.dtype
         try:
-            value = job.stored_value()
+            if (value := dtypes.first_misfit(job.stored_value(), job.variable.dtype)) is not None:
+                found[job.variable] = misfit(
+                    job.variable, f"the stored value {value} does not fit {job.variable.dtype}"
+                )
         except SessInitError as error:
-            problems[job.feed] = plan.fault, str(error)
-            return
-        if (misfit := dtypes.first_misfit(value, wanted)) is not None:
-            problems[job.feed] = plan.misfit, f"the stored value {misfit} does not fit {wanted}"
+            found[job.variable] = Fault(Kind.FILE, str(error), variable=job.variable)
 
     _follow(pipeline.run(doubtful, rehearse), "Checking values", sum(job.nbytes for job in doubtful), show)
-    for feed in kept:
-        if feed in problems:
-            record, cause = problems[feed]
-            record(feed.assignment.variable, cause)
-    return [feed for feed in kept if feed not in problems]
+    faults += [found[job.variable] for job in jobs if job.variable in found]
+    plan = replace(plan, assignments=tuple(job.assignment for job in jobs)).with_faults(faults)
+    return plan, [job for job in jobs if job.variable not in lost and job.variable not in found]
 
 
-def _has_value(feed: Feed, spool: Spool) -> bool:
-    assignment, plan = feed.assignment, feed.plan
-    variable = assignment.variable
-    if obstacle := feed.writer.obstacle(variable):
-        plan.fault(variable, f"{obstacle}. ignore= leaves it alone.")
-        return False
+def _needs_rehearsal(job: Job) -> bool:
+    stored = job.tensor.dtype if job.tensor else job.assignment.value.dtype
+    return not dtypes.widens(stored, job.variable.dtype) or (job.assignment.transformed and not job.tensor)
+
+
+def _obstacle(job: Job) -> Fault | None:
+    obstacle = job.writer.obstacle(job.variable)
+    return Fault(Kind.MODEL, obstacle, "ignore= leaves it alone.", job.variable) if obstacle else None
+
+
+def _computed(job: Job, plan: Plan, spool: Spool) -> Fault | None:
+    """Compare a tied variable's entries, and keep the result of a user's function, which must run only once."""
+    assignment, variable = job.assignment, job.variable
     if not assignment.value.runs_user_code and not assignment.twins:
-        return True
+        return None
     try:
-        value = as_array(feed.value())
+        value = as_array(job.compute(assignment.value))
         for twin in assignment.twins:
-            other = as_array(twin.compute(feed.inputs))
+            other = as_array(job.compute(twin))
             if value.shape != other.shape or not ((value == other) | (value != value)).all():
-                labels = [feed.source.entries[v.entries[0]].label for v in (assignment.value, twin)]
-                plan.fault(
-                    variable,
-                    f"it is shared, and '{labels[0]}' and '{labels[1]}' differ. ignore= one of them.",
-                )
-                return False
+                cause = f"it is shared, and '{label_of(assignment.value)}' and '{label_of(twin)}' differ"
+                return Fault(Kind.AMBIGUOUS, cause, "ignore= one of them.", variable)
         if not assignment.value.runs_user_code:
-            return True
+            return None
         dtype = str(dtypes.from_numpy(value.dtype))
-        feed.tensor = spool.keep(value, dtype)
-    except Exception as error:
-        plan.fault(variable, str(error) if isinstance(error, SessInitError) else f"its transform raised {error!r}.")
-        return False
-    return fit_assignment(plan, assignment, value.shape, dtype)
-
-
-def restorer_accepts(handover: Handover, plan: Plan, source: Source) -> bool:
-    try:
-        values = {key: source.read(entry) for key, entry in handover.entries.items()}
+        tensor = spool.keep(value, dtype)
     except SessInitError as error:
-        plan.faults.append(str(error))
-        return False
-    try:
-        handover.restorer.restore(values, handover.spare, trial=True)
+        return Fault(Kind.TRANSFORM, str(error), variable=variable)
     except Exception as error:
-        cause = f"it loads its stored values itself, and refused them: {' '.join(str(error).split())[:400]}"
-        for variable in handover.variables:
-            plan.misfit(variable, cause)
-        if not handover.variables:
-            label = source.entries[next(iter(handover.entries.values()))].label
-            (plan.warnings if plan.options.ignore_mismatch else plan.faults).append(f"{label}: {cause}")
-        return False
-    return True
+        return Fault(Kind.TRANSFORM, f"its transform raised {error!r}", variable=variable)
+    outcome = fitted(variable, assignment.value, value.shape, dtype, plan.options)
+    if isinstance(outcome, Fault):
+        return outcome
+    job.serve(replace(assignment, fit=outcome), tensor)
+    return None
 
 
-def verify(jobs: list[Job], show: bool | None, may_hold: bool) -> None:
+def _with_loaders_tried(plan: Plan, source: Source) -> Plan:
+    faults = {id(handover): fault for handover in plan.handovers if (fault := _trial(handover, source))}
+    kept = tuple(handover for handover in plan.handovers if id(handover) not in faults)
+    return replace(plan, handovers=kept).with_faults(faults.values()) if faults else plan
+
+
+def _trial(handover: Handover, source: Source) -> Fault | None:
+    try:
+        values = {key: source.value_of(entry) for key, entry in handover.entries.items()}
+    except SessInitError as error:
+        return unreadable(error, handover.variables)
+    try:
+        handover.loader.load(values, handover.spare, trial=True)
+    except Exception as error:
+        entries = tuple(handover.entries.values())
+        who = ", ".join(variable.shown for variable in handover.variables[:3]) or entries[0].label
+        cause = f"{who}: it loads its stored values itself, and refused them: {' '.join(str(error).split())[:400]}"
+        remedy = "Use ignore= or ignore_mismatch=True to skip it."
+        return Fault(Kind.MISFIT, cause, remedy, None, entries, handover.variables, skippable=True)
+    return None
+
+
+def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[Source, Fault]]:
     """Check every checksum. A load small enough to hold is read into its buffers at once, and so only once."""
     total = sum(job.nbytes for job in jobs)
     hold = may_hold and total <= _HELD
+    damage = []
 
-    def check(job: Job) -> None:
-        feed = job.feed
+    def verify(job: Job) -> None:
         try:
             if hold:
                 job.fill()
-            elif job.parts[0] is feed.assignment.variable.parts[0]:
-                for entry in feed.assignment.value.entries:
-                    feed.source.tensors[entry].check()
+            elif job.parts[0] is job.variable.parts[0]:
+                for entry in job.assignment.value.entries:
+                    job.source.tensors[entry.name].check()
         except SessInitError as error:
-            feed.plan.refused.add(feed.assignment.variable)
-            if str(error) not in feed.plan.faults[-8:]:
-                feed.plan.faults.append(str(error))
+            damage.append((job.source, unreadable(error, (job.variable,))))
 
-    streams = hold or all(job.feed.source.tensors[job.feed.assignment.value.entries[0]].streams for job in jobs)
-    _follow(pipeline.run(jobs, check, Job.allocate if hold else None, bounded=not streams), "Checking", total, show)
+    streams = hold or all(job.source.tensors[e.name].streams for job in jobs for e in job.assignment.value.entries)
+    _follow(pipeline.run(jobs, verify, Job.allocate if hold else None, bounded=not streams), "Checking", total, show)
+    return damage
 
 
 def _follow(tasks: Generator[list[Job], None, None], title: str, total: int, show: bool | None) -> None:
@@ -135,16 +202,16 @@ def _follow(tasks: Generator[list[Job], None, None], title: str, total: int, sho
             advance(sum(job.nbytes for job in task))
 
 
-def damage_in(source: Source, names: Collection[str], show: bool | None) -> list[str]:
+def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> list[Fault]:
     """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
     faults = []
-    with progress.bar("Checking", sum(source.entries[name].nbytes for name in names), show) as advance:
-        for name in names:
+    with progress.bar("Checking", sum(entry.nbytes for entry in entries), show) as advance:
+        for entry in entries:
             try:
-                source.tensors[name].check()
+                source.tensors[entry.name].check()
             except SessInitError as error:
-                faults.append(str(error))
-            advance(source.entries[name].nbytes)
+                faults.append(unreadable(error))
+            advance(entry.nbytes)
     return faults
 
 

@@ -3,82 +3,82 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+
+import tensorflow as tf
 
 from sessinit.core.errors import SessInitError, some
-from sessinit.loading import check
-from sessinit.loading.chain import Chain, Foreign, FromSource
-from sessinit.loading.engine import Load
-from sessinit.loading.immediate import await_slots
-from sessinit.matching.plan import Context
+from sessinit.core.live import Layer, Variable
+from sessinit.loading import check, slots
+from sessinit.loading.chain import Chain, OpenChain
+from sessinit.loading.rounds import Load
+from sessinit.matching.pairing import Request
 from sessinit.report import render
 from sessinit.report.report import Report
-from sessinit.targets import resolve, session
+from sessinit.targets import backends, session
 from sessinit.targets.first_use import Watch
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
 
 
 @contextlib.contextmanager
-def restore_on_creation(chain: Chain, subject: Any) -> Iterator[Report]:
+def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
     if session.raw_session(subject):
         raise SessInitError("deferred() is for eager models. Build the graph, then call init(sess).")
-    if foreign := [link.name for link in chain.links if isinstance(link, Foreign)]:
-        raise SessInitError(f"deferred() cannot postpone {some(foreign)}. Build the model, then call init().")
-    with Load(chain, subject) as load:
-        restorer = _Restorer(load)
-        restorer.begin()
+    if chain.foreign:
+        raise SessInitError(f"deferred() cannot postpone {some(chain.foreign)}. Build the model, then call init().")
+    with contextlib.closing(OpenChain(chain)) as opened:
+        load = Load(opened, subject)
+        creation = _OnCreation(load)
+        creation.begin()
         try:
-            with restorer.watch.creations():
+            with creation.watch.creations():
                 yield load.report
         except Exception:
             # Keras and AutoGraph rewrap errors; ours is the one to see.
-            if restorer.error is None:
+            if creation.error is None:
                 raise
-        if restorer.error:
-            raise restorer.error
-        restorer.finish()
+        if creation.error:
+            raise creation.error
+        creation.finish()
 
 
-class _Restorer:
+class _OnCreation:
     def __init__(self, load: Load) -> None:
         self.load = load
         self.watch = Watch(self.on_use)
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
-        self.used_unloaded: dict[int, Any] = {}
+        self.used_unloaded: dict[int, tf.Variable] = {}
 
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
         load = self.load
-        with resolve.outside_traces(load.subject):
-            model = resolve.resolve(load.subject).model
-        for position, link in enumerate(load.chain.links):
-            if isinstance(link, FromSource) and (source := load.sources.get(position)):
-                context = Context(source, model, link.options)
-                wanted = [name for name in source.entries if not context.ignores_entry(name)]
-                load.chain.faults += check.damage_in(source, wanted, load.show_progress)
-        load.round(final=False, together=True)
+        with backends.outside_traces(load.subject):
+            model = backends.open_target(load.subject).model
+            for position, source in load.opened.sources.items():
+                request = Request(source, model, load.opened.link(position).options)
+                wanted = [entry for entry in source.entries.values() if not request.ignores(entry)]
+                load.opened.faults += check.damage_in(source, wanted, load.opened.chain.show_progress)
+            load.round(final=False, together=True)
 
-    def on_use(self, plain: Any) -> None:
+    def on_use(self, plain: tf.Variable) -> None:
         # Keras 3 swallows an error while it builds a layer, and tries again. So the error stays.
         if self.error:
             raise self.error
         try:
-            self.load.round(final=False)
+            with backends.outside_traces(self.load.subject):
+                self.load.round(final=False)
         except BaseException as error:
             self.error = error
             raise
         model = self.load.target.model
-        unsettled = (
-            {id(v) for _, node in model.root.descend() if node.unbuilt for v in node.own} if model.root else set()
-        )
+        growing = {variable for node in model.unbuilt if isinstance(node, Layer) for variable in node.own}
         for variable in model.variables:
-            copies = [copy for part in variable.parts for copy in part.handle.variables]
+            copies = _copies(variable)
             if variable.identity in self.load.settled:
                 for copy in copies:
                     self.watch.release(copy)
-            elif id(variable) not in unsettled and any(copy is plain for copy in copies):
+            elif variable not in growing and any(copy is plain for copy in copies):
                 self.misses[id(plain)] = _TRIES
         if self.watch.watches(plain):
             self.used_unloaded[id(plain)] = plain
@@ -88,17 +88,21 @@ class _Restorer:
 
     def finish(self) -> None:
         load = self.load
-        load.round()
+        with backends.outside_traces(load.subject):
+            load.round()
         late = [
-            variable.name
+            variable.shown
             for variable in load.target.model.variables
-            if variable.identity in load.settled
-            and any(id(copy) in self.used_unloaded for part in variable.parts for copy in part.handle.variables)
+            if variable.identity in load.settled and any(id(copy) in self.used_unloaded for copy in _copies(variable))
         ]
         if late:
             load.report.warnings.append(
                 f"{some(late)} could be matched only after a first use, which saw the initial value. "
                 "Store a variable in its attribute before you use it."
             )
-        await_slots(load)
+        slots.fill_on_creation(load)
         render.log(load.report)
+
+
+def _copies(variable: Variable) -> list[tf.Variable]:
+    return [copy for part in variable.parts for copy in part.copies]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.live import Part
-from sessinit.core.stored import Shape
-from sessinit.core.value import Inputs
-from sessinit.matching.plan import Assignment, Plan
+from sessinit.core.live import Variable
+from sessinit.core.stored import Entry, Shape
+from sessinit.core.value import Value, compute
+from sessinit.matching.plan import Assignment
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Tensor, region_shape
 from sessinit.targets.target import Buffer, Writer
@@ -20,94 +20,83 @@ from sessinit.targets.target import Buffer, Writer
 _TILE = 128
 
 
-@dataclass(eq=False, slots=True)
-class Feed:
-    """An assignment, with the open source that serves it."""
+class Job:
+    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "parts", "shape", "source", "tensor", "writer")
 
-    assignment: Assignment
-    plan: Plan
-    source: Source
-    writer: Writer
-    earlier: Feed | None = None  # what an earlier source of the chain has for the same variable
-    tensor: Tensor | None = None  # the value, if it needs no computing
+    def __init__(self, assignment: Assignment, source: Source, writer: Writer, earlier: Job | None = None) -> None:
+        self.source, self.writer = source, writer
+        self.earlier = earlier  # what an earlier source of the chain has for the same variable
+        self.parts = assignment.variable.parts
+        self.buffers: tuple[Buffer, ...] = ()
+        value = assignment.value
+        self.serve(assignment, source.tensors[value.name] if isinstance(value, Entry) else None)
 
-    def __post_init__(self) -> None:
-        if self.assignment.value.recipe is None:
-            self.tensor = self.source.tensors[self.assignment.value.entries[0]]
+    def serve(self, assignment: Assignment, tensor: Tensor | None) -> None:
+        """`tensor`: the value, if it needs no computing."""
+        self.assignment, self.tensor = assignment, tensor
+        variable = assignment.variable
+        self.shape: Shape = variable.shape  # type: ignore[assignment]
+        if variable.shape is None or None in variable.shape:
+            self.shape = tensor.shape if tensor else assignment.value.shape or ()
+        size = dtypes.itemsize(variable.dtype)
+        if tensor is None or tensor.dtype != variable.dtype:
+            size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
+        self.nbytes = size * sum(map(math.prod, self._shapes()))
 
     @property
-    def shape(self) -> Shape:
-        """The shape that the variable will have."""
-        wanted = self.assignment.variable.shape
-        if wanted is None or None in wanted:
-            return self.tensor.shape if self.tensor else self.assignment.value.shape or ()
-        return wanted  # type: ignore[return-value]
+    def variable(self) -> Variable:
+        return self.assignment.variable
 
     @property
     def stored_bytes(self) -> int:
-        return sum(self.source.entries[entry].nbytes for entry in self.assignment.value.entries)
+        return sum(entry.nbytes for entry in self.assignment.value.entries)
 
-    @property
-    def inputs(self) -> Inputs:
-        return Inputs(self.source.read, self._current)
+    def _shapes(self) -> list[Shape]:
+        return [region_shape(part.region) if part.region else self.shape for part in self.parts]
 
-    def value(self) -> np.ndarray:
-        return self.tensor.read() if self.tensor else self.assignment.value.compute(self.inputs)
+    def by_part(self) -> list[Job]:
+        """A job for each shard, where each can read only its own rows."""
+        if len(self.parts) == 1 or not self.tensor or self.tensor.shape != self.shape:
+            return [self]
+        jobs = [copy.copy(self) for _ in self.parts]
+        for job, part in zip(jobs, self.parts, strict=True):
+            job.parts = (part,)
+            job.serve(self.assignment, self.tensor)
+        return jobs
+
+    def compute(self, value: Value) -> np.ndarray:
+        return compute(value, self.source.value_of, self._current)
+
+    def _whole(self) -> np.ndarray:
+        return (self.tensor.read() if self.tensor else self.compute(self.assignment.value)).reshape(self.shape)
 
     def _current(self) -> np.ndarray:
         if self.earlier is None:
-            return self.writer.read(self.assignment.variable)
-        out = np.empty(self.earlier.shape, dtypes.to_numpy(self.assignment.variable.dtype))
-        dtypes.copy_into(out, self.earlier.value().reshape(out.shape))
+            return self.writer.read(self.variable)
+        out = np.empty(self.earlier.shape, dtypes.to_numpy(self.variable.dtype))
+        dtypes.copy_into(out, self.earlier._whole())
         return out
 
-    def jobs(self) -> list[Job]:
-        parts = self.assignment.variable.parts
-        if len(parts) > 1 and self.tensor and self.tensor.shape == self.shape:
-            return [Job(self, [part]) for part in parts]  # each shard reads only its own rows
-        return [Job(self, parts)]
-
-
-@dataclass(slots=True)
-class Job:
-    feed: Feed
-    parts: list[Part]
-    shapes: list[Shape] = field(init=False)
-    nbytes: int = field(init=False)
-    buffers: list[Buffer] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        assignment = self.feed.assignment
-        self.shapes = [region_shape(part.region) if part.region else self.feed.shape for part in self.parts]
-        size = dtypes.itemsize(assignment.variable.dtype)
-        if self.feed.tensor is None or self.feed.tensor.dtype != assignment.variable.dtype:
-            size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
-        self.nbytes = sum(map(math.prod, self.shapes)) * size
-
     def allocate(self, in_place: bool = False) -> None:
-        dtype = self.feed.assignment.variable.dtype
-        self.buffers = [
-            self.feed.writer.allocate(p, s, dtype, in_place) for p, s in zip(self.parts, self.shapes, strict=True)
-        ]
+        shaped = zip(self.parts, self._shapes(), strict=True)
+        self.buffers = tuple(self.writer.allocate(part, shape, self.variable.dtype, in_place) for part, shape in shaped)
 
     def stored_value(self) -> np.ndarray:
         """The value of this job's parts before the cast: of the one part, or of the whole variable."""
-        tensor = self.feed.tensor
-        if tensor and tensor.shape == self.feed.shape:
-            value = np.empty(self.shapes[0], dtypes.to_numpy(tensor.dtype))
-            tensor.read_into(value, self.parts[0].region)
-            return value
-        return self.feed.value().reshape(self.feed.shape)
+        if not self.tensor or self.tensor.shape != self.shape:
+            return self._whole()
+        value = np.empty(self._shapes()[0], dtypes.to_numpy(self.tensor.dtype))
+        self.tensor.read_into(value, self.parts[0].region)
+        return value
 
     def fill(self) -> None:
-        tensor = self.feed.tensor
-        by_part = tensor is not None and tensor.shape == self.feed.shape
-        if tensor and by_part and tensor.dtype == self.feed.assignment.variable.dtype:
-            tensor.read_into(self.buffers[0].array, self.parts[0].region)
+        by_part = self.tensor is not None and self.tensor.shape == self.shape
+        if self.tensor and by_part and self.tensor.dtype == self.variable.dtype:
+            self.tensor.read_into(self.buffers[0].array, self.parts[0].region)
             return
         value = self.stored_value()
-        for part, buffer in zip(self.parts, self.buffers, strict=True):
-            _copy(buffer.array, value if by_part else value[part.region or ...])
+        for buffer in self.buffers:
+            _copy(buffer.array, value if by_part else value[buffer.part.region or ...])
 
 
 def _copy(destination: np.ndarray, value: np.ndarray) -> None:

@@ -48,8 +48,9 @@ def run(
             size = sum(job.nbytes for job in group)
             while flying and (not flying[0].future or not _has_room(flying, size, bounded)):
                 yield flying.popleft().finished()
-            for job in group if prepare else ():
-                prepare(job)  # type: ignore[misc]
+            if prepare:
+                for job in group:
+                    prepare(job)
             if size < _WORTH_A_THREAD * len(group):
                 # It waits in line, done, so that a bias between two kernels does not hold up the second.
                 run_all(group)

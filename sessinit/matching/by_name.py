@@ -1,135 +1,200 @@
-"""Pairing by name: each view of the source against each way to address the model."""
+"""Pairing by name: each spelling of the source against each scheme of the model."""
 
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sessinit.core import live, roles
 from sessinit.core.errors import SessInitError, some
+from sessinit.core.faults import Fault, Kind
 from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Variable
-from sessinit.core.value import Value
-from sessinit.matching.plan import Context, Doubt, Pair, Pairing
-from sessinit.matching.views import View, spelling, views
+from sessinit.core.stored import Entry
+from sessinit.core.value import Value, known_shape
+from sessinit.matching.counters import Counters
+from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing, Request
+from sessinit.matching.spellings import Spelling, spellings, with_slashes
 from sessinit.transforms import torch_layout
-from sessinit.transforms.regroup import join_values, known_shape
+from sessinit.transforms.regroup import join_values
 from sessinit.transforms.torch_layout import Recipe
 
-Found = list[tuple[Variable, str, tuple[str, ...], Recipe | None]]
+
+class _Hit(NamedTuple):
+    variable: Variable
+    name: str  # the variable's
+    keys: tuple[str, ...]  # the stored names
+    reason: str
+    recipe: Recipe | None = None
 
 
-def pair_by_name(context: Context) -> Pairing:
-    everything = list(views(context))
-    usable = [view for view in everything if not view.rule_faults]
-    usable = usable or [min(reversed(everything), key=lambda view: (len(view.rule_faults), bool(view.naming)))]
-    schemes = context.model.schemes
-    if context.torch:  # a torch name is a path of attributes
+class _Coverage(NamedTuple):
+    weights: float
+    by_name: int  # how many of them need no counters
+    variables: int
+
+
+@dataclass
+class _Reading:
+    """One spelling against one scheme."""
+
+    spelling: Spelling
+    scheme: str
+    hits: list[_Hit] = field(default_factory=list)
+    pairing: Pairing = field(default_factory=lambda: Pairing(""))
+
+    @functools.cached_property
+    def coverage(self) -> _Coverage:
+        # Counting names as well as variables keeps a name that many variables share from looking like many matches.
+        weights = [hit for hit in self.hits if hit.variable.role == roles.WEIGHT]
+        count = min(len({hit.variable for hit in weights}), len({hit.name for hit in weights}))
+        by_name = len({hit.variable for hit in weights if hit.reason != ORDER})
+        return _Coverage(count + self.pairing.in_doubt(), min(count, by_name), len(self.hits))
+
+
+def pair_by_name(request: Request) -> Pairing:
+    everything = list(spellings(request))
+    usable = [spelling for spelling in everything if not spelling.idle]
+    usable = usable or [min(reversed(everything), key=lambda spelling: (len(spelling.idle), bool(spelling.naming)))]
+    schemes = request.model.schemes
+    if request.torch:  # a torch name is a path of attributes
         schemes = sorted(schemes, key=lambda scheme: scheme not in (live.KEYS, live.ATTRIBUTES))
-    recipes = {variable: torch_layout.recipes(variable) for variable in context.model.variables if context.torch}
-    tried = [(view, scheme, list(_find(context, view, scheme, recipes))) for scheme in schemes for view in usable]
-    scores = [_score(found) for _, _, found in tried]
-    best = [attempt for attempt, score in zip(tried, scores, strict=True) if score == max(scores)]
-    view, scheme, found = best[0]
-    if not found:
-        view = next((view for view in reversed(usable) if not view.naming), view)
-    pairing = Pairing(f"{view.naming} and {scheme}" if view.naming else scheme, names=view.names)
-    pairing.faults = view.rule_faults + view.faults
-    if view.wrapper:
-        pairing.notes.append(f"Stepped through '{view.wrapper}', which wraps all the weights.")
-    _fill(context, pairing, view, found)
-    chosen = {variable: view.values[keys[0]][0].entries for variable, _, keys, _ in found} if len(best) > 1 else {}
-    for other_view, other, rival in best[1:]:
-        if crossed := [
-            v.name for v, _, keys, _ in rival if chosen.get(v) not in (None, other_view.values[keys[0]][0].entries)
-        ]:
-            pairing.warnings.append(f"Matched by {scheme}; by {other}, {some(crossed)} would get other values.")
+    widest: list[_Reading] = []
+    for reading in (reading for scheme in schemes for reading in _readings(request, scheme, usable)):
+        if not widest or reading.coverage > widest[0].coverage:
+            widest = [reading]
+        elif reading.coverage == widest[0].coverage and reading.hits:
+            widest.append(reading)
+    best = widest[0]
+    if not best.hits and not best.pairing.doubts:
+        best.spelling = next((spelling for spelling in reversed(usable) if not spelling.naming), best.spelling)
+    pairing = _pairing(request, best)
+    for rival in [] if request.partial else widest[1:]:
+        if crossed := pairing.contradicts(_pairing(request, rival)):
+            _note_crossing(request, pairing, crossed, best.scheme, rival.scheme)
             break
     return pairing
 
 
-def _score(found: Found) -> tuple[int, int]:
-    # Counting entries as well as variables keeps a name that many variables share from looking like many matches.
-    weights = [(variable, name) for variable, name, _, _ in found if variable.role == roles.WEIGHT]
-    return min(len({variable for variable, _ in weights}), len({name for _, name in weights})), len(found)
+def _note_crossing(request: Request, pairing: Pairing, crossed: list[Variable], scheme: str, other: str) -> None:
+    cause = f"by {scheme} and by {other}, {some(variable.shown for variable in crossed)} would get different values"
+    if request.torch:
+        pairing.warnings.append(f"Matched by {scheme}, as PyTorch's names are; {cause}.")
+        return
+    lost = set(crossed)
+    entries = tuple(entry for pair in pairing.pairs if pair.variable in lost for entry in pair.value.entries)
+    pairing.pairs = [pair for pair in pairing.pairs if pair.variable not in lost]
+    remedy = "Pass a dict of the variables under the stored names, or rename= to names that only one of the two has."
+    pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, entries=entries, affects=tuple(crossed)))
 
 
-def _find(
-    context: Context, view: View, scheme: str, recipes: dict[Variable, list[Recipe]]
-) -> Iterator[tuple[Variable, str, tuple[str, ...], Recipe | None]]:
-    wary = bool(context.listing.tree and context.model.root and not context.options.rename)
-    for variable in context.model.variables:
-        for name in variable.names.get(scheme, ()):
-            if (wary or (context.torch and "/" not in name and scheme == live.VARIABLE_NAMES)) and _says_nothing(name):
-                continue
-            if not context.torch:
-                if name in view.values or _join_partitions(view, name, variable):
-                    yield variable, name, (name,), None
-                continue
-            for recipe in recipes[variable]:
-                parts = name.split("/")
-                module = parts[: -recipe.up]
-                keys = tuple(spelling(context, "/".join([*module, leaf])) for leaf in recipe.leaves)
-                if len(parts) >= recipe.up and all(key in view.values for key in keys):
-                    yield variable, name, keys, recipe
-                    break
+def _readings(request: Request, scheme: str, usable: list[Spelling]) -> Iterator[_Reading]:
+    names = [(name.text, v) for v in request.model.variables for name in v.names if name.scheme == scheme]
+    if request.torch:
+        yield from (_Reading(spelling, scheme, list(_torch_hits(request, spelling, names))) for spelling in usable)
+        return
+    counters = Counters(request, scheme)
+    for spelling in usable:
+        yield _read(request, _Reading(spelling, scheme), names, counters)
+
+
+def _read(request: Request, reading: _Reading, names: list[tuple[str, Variable]], counters: Counters) -> _Reading:
+    spelling = reading.spelling
+    if request.listing.tree and request.model.root and not request.listing.names_only:
+        # The structure has had its say. A name that is all defaults could only agree by chance.
+        names = [(name, v) for name, v in names if not _says_nothing(name) or _reason(spelling, name) == STATED]
+    numbered: dict[str, Variable] = {}
+    if len(names) != len(spelling.values) or not all(name in spelling.values for name, _ in names):
+        numbered = {name: variable for name, variable in names if counters.occur_in(name)}
+    respelling = counters.respell(numbered, spelling) if numbered else None
+    for name, variable in names:
+        if respelling and name in numbered:
+            if name in respelling.stored_as:
+                key, reason = respelling.stored_as[name]
+                reading.hits.append(_Hit(variable, name, (key,), _reason(spelling, key, reason)))
+        elif name in spelling.values or _join_partitions(spelling, name, variable):
+            reading.hits.append(_Hit(variable, name, (name,), _reason(spelling, name, counters.reason_for(name))))
+    if respelling:
+        reading.pairing.doubts, reading.pairing.warnings = respelling.doubts, respelling.warnings
+    return reading
+
+
+def _reason(spelling: Spelling, key: str, otherwise: str = NAME) -> str:
+    renamed = bool(spelling.names) and key in spelling.values and spelling.values[key].entries[0] in spelling.names
+    return STATED if renamed and otherwise != ORDER else otherwise
 
 
 def _says_nothing(name: str) -> bool:
-    """Whether a name is all defaults, so that sharing it with a saved object would be chance."""
     *scopes, leaf = name.split("/")
     return all(map(automatic_kind, scopes)) if scopes else bool(re.fullmatch(r"[Vv]ariable(_\d+)?", leaf))
 
 
-def _join_partitions(view: View, name: str, variable: Variable) -> bool:
+def _torch_hits(request: Request, spelling: Spelling, names: list[tuple[str, Variable]]) -> Iterator[_Hit]:
+    for name, variable in names:
+        parts = name.split("/")
+        if len(parts) == 1 and _says_nothing(name) and name == variable.name_in(live.VARIABLE_NAMES):
+            continue
+        for recipe in torch_layout.recipes(variable):
+            keys = tuple(with_slashes(request, "/".join([*parts[: -recipe.up], leaf])) for leaf in recipe.leaves)
+            if len(parts) >= recipe.up and all(key in spelling.values for key in keys):
+                yield _Hit(variable, name, keys, _reason(spelling, keys[0]), recipe)
+                break
+
+
+def _join_partitions(spelling: Spelling, name: str, variable: Variable) -> bool:
     """A dict that was dumped from a session has a partitioned variable as name/part_0, name/part_1, ..."""
     pieces: list[Value] = []
-    while (key := f"{name}/part_{len(pieces)}") in view.values:
-        pieces.append(view.values[key][0])
+    while (key := f"{name}/part_{len(pieces)}") in spelling.values:
+        pieces.append(spelling.values[key])
     if not pieces:
         return False
-    differing = [
-        a for a, (x, y) in enumerate(zip(known_shape(pieces[0]), variable.shape or (), strict=False)) if x != y
-    ]
+    sizes = zip(known_shape(pieces[0]), variable.sizes, strict=False)
     try:
-        view.values[name] = [join_values(pieces, differing[0] if differing else 0)]
+        spelling.add(name, join_values(pieces, next((axis for axis, (a, b) in enumerate(sizes) if a != b), 0)))
     except SessInitError:
         return False
     return True
 
 
-def _fill(context: Context, pairing: Pairing, view: View, found: Found) -> None:
-    sharing: dict[str, dict[Variable, None]] = {}
-    for variable, name, _, _ in found:
-        sharing.setdefault(name, {})[variable] = None
+def _pairing(request: Request, reading: _Reading) -> Pairing:
+    spelling, pairing = reading.spelling, reading.pairing
+    pairing.scheme = f"{spelling.naming} and {reading.scheme}" if spelling.naming else reading.scheme
+    pairing.names, pairing.wrapper, pairing.faults = spelling.names, spelling.wrapper, spelling.idle + spelling.faults
+    if spelling.wrapper:
+        pairing.notes.append(f"Stepped through '{spelling.wrapper}', which wraps all the weights.")
+    first: dict[str, _Hit] = {}
+    contested: dict[str, list[_Hit]] = {}
+    for hit in reading.hits:
+        earlier = first.setdefault(hit.name, hit)
+        if earlier.variable is not hit.variable or any(key in spelling.shared for key in hit.keys):
+            contested.setdefault(hit.name, [] if earlier is hit else [earlier]).append(hit)
+    for hit in reading.hits:
+        if hit.name not in contested:
+            pairing.pairs.append(_pair(hit, [spelling.values[key] for key in hit.keys]))
+    for hits in contested.values():
+        _settle(request, spelling, hits, pairing)
+    return pairing
 
-    @functools.cache
-    def unignored_values(key: str) -> list[Value]:
-        values = view.values[key]
-        return [value for value in values if not context.ignores_entry(value.entries[0])] or values[:1]
 
-    @functools.cache
-    def unignored_variables(name: str) -> list[Variable]:
-        return [variable for variable in sharing[name] if not context.ignores_variable(variable)]
+def _pair(hit: _Hit, values: list[Value]) -> Pair:
+    names = () if isinstance(values[0], Entry) and not hit.recipe else hit.keys
+    return Pair(hit.variable, values[0], hit.reason, hit.recipe, tuple(values[1:]), names)
 
-    doubted = set()
-    for variable, name, keys, recipe in found:
-        options = [view.values[key] for key in keys]
-        if len(sharing[name]) == 1 and all(len(values) == 1 for values in options):
-            pairing.pairs.append(Pair(variable, tuple(values[0] for values in options), keys, recipe))
-            continue
-        wanted, rivals = [unignored_values(key) for key in keys], unignored_variables(name)
-        if context.ignores_variable(variable) or (len(rivals) == 1 and all(len(values) == 1 for values in wanted)):
-            pairing.pairs.append(Pair(variable, tuple(values[0] for values in wanted), keys, recipe))
-        elif name not in doubted:
-            doubted.add(name)
-            entries = [entry for values in wanted for value in values for entry in value.entries]
-            if len(rivals) > 1:
-                message = (
-                    f"'{name}' is the name of {len(rivals)} variables ({some(v.name for v in rivals)}). Give them "
-                    "distinct names, pass a dict of variables, or rename= to their attribute paths."
-                )
-            else:
-                message = (
-                    f"'{name}' is the name of {len(entries)} stored entries ({some(entries)}). ignore= all but one."
-                )
-            pairing.doubts.append(Doubt(message, rivals, entries, skippable=False))
+
+def _settle(request: Request, spelling: Spelling, hits: list[_Hit], pairing: Pairing) -> None:
+    """A name that several variables or several entries have is a doubt, unless `ignore` leaves one of each."""
+    everything = [spelling.all_called(key) for key in hits[0].keys]
+    offered = [[value for value in values if not request.ignores(value)] or values[:1] for values in everything]
+    rivals = [hit.variable for hit in hits if not request.ignores(hit.variable)]
+    if len(rivals) <= 1 and (not rivals or all(len(values) == 1 for values in offered)):
+        pairing.pairs += [_pair(hit, [values[0] for values in offered]) for hit in hits]
+        return
+    entries = tuple(entry for values in offered for value in values for entry in value.entries)
+    if len(rivals) > 1:
+        cause = f"'{hits[0].name}' is the name of {len(rivals)} variables ({some(v.shown for v in rivals)})"
+        remedy = "Give them distinct names, pass a dict of variables, or rename= to their attribute paths."
+    else:
+        cause = f"'{hits[0].name}' is the name of {len(entries)} stored entries ({some(e.name for e in entries)})"
+        remedy = "ignore= all but one."
+    pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, entries=entries, affects=tuple(rivals)))

@@ -8,15 +8,18 @@ from typing import NamedTuple
 from sessinit.core import dtypes
 from sessinit.core.stored import Shape
 
+Wanted = tuple[int | None, ...] | None
+
 
 class Fit(NamedTuple):
     problem: str = ""
     steps: tuple[str, ...] = ()
     warning: str = ""
+    reshapes: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
-def fit(shape: Shape, dtype: str, wanted_shape: tuple | None, wanted_dtype: str, exact: bool, untyped: bool) -> Fit:
+def fit(shape: Shape, dtype: str, wanted_shape: Wanted, wanted_dtype: str, exact: bool, untyped: bool) -> Fit:
     steps, warnings = [], []
     if not _compatible(shape, wanted_shape):
         regroups = wanted_shape is not None and _regroups(shape, wanted_shape)
@@ -35,16 +38,16 @@ def fit(shape: Shape, dtype: str, wanted_shape: tuple | None, wanted_dtype: str,
                 return Fit(f"the stored dtype {dtype} does not fit {wanted_dtype}{aside}")
             if not untyped:
                 warnings.append(f"narrow {dtype} to {wanted_dtype}")
-    return Fit("", tuple(steps), " and ".join(warnings))
+    return Fit("", tuple(steps), " and ".join(warnings), not _compatible(shape, wanted_shape))
 
 
-def _compatible(shape: Shape, wanted: tuple | None) -> bool:
+def _compatible(shape: Shape, wanted: Wanted) -> bool:
     if wanted is None or shape == wanted:
         return True
     return len(shape) == len(wanted) and all(b in (a, None) for a, b in zip(shape, wanted, strict=True))
 
 
-def _regroups(shape: Shape, wanted: tuple) -> bool:
+def _regroups(shape: Shape, wanted: tuple[int | None, ...]) -> bool:
     """Whether one shape is the other with neighbouring axes merged, axes of length 1 aside."""
     if None in wanted:
         return False

@@ -2,16 +2,18 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, require
 from sessinit.transforms import torch_values
 from sessinit.transforms.regroup import Regroup
-from sessinit.transforms.steps import Step, require
+from sessinit.transforms.steps import How, Step
 
-Rename = Mapping[Any, Any] | Callable[[str], str]
+Rules = Mapping[str | re.Pattern[str], str | Callable[[re.Match[str]], str]]
+Rename = Rules | Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,26 @@ class Options:
     weights_only: bool = False
     ema: bool = False
     layout: str | Mapping[str, str] | None = None
-    transform: Mapping[str, Any] = field(default_factory=dict)
+    transform: Mapping[str, How | Regroup] = field(default_factory=dict)
     progress: bool | None = None
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
 
+    def patterns(self) -> set[tuple[str, str]]:
+        """Each pattern, with the name of its option."""
+        layouts = self.layout if isinstance(self.layout, Mapping) else ()
+        by_option = {"ignore": self.ignore, "transform": self.steps, "layout": layouts}
+        return {(option, pattern) for option, patterns in by_option.items() for pattern in patterns}
 
-def make_options(given: Mapping[str, Any], exact: bool = False) -> Options:
+    @cached_property
+    def regroups(self) -> dict[str, Regroup]:
+        return {pattern: how for pattern, how in self.transform.items() if isinstance(how, Regroup)}
+
+    @cached_property
+    def steps(self) -> dict[str, How]:
+        return {pattern: how for pattern, how in self.transform.items() if not isinstance(how, Regroup)}
+
+
+def make_options(given: Mapping[str, object], exact: bool = False) -> Options:
     known = [option.name for option in fields(Options) if option.name != "exact"]
     for name in given:
         if name not in known:
@@ -37,25 +53,25 @@ def make_options(given: Mapping[str, Any], exact: bool = False) -> Options:
             raise TypeError(
                 f"Unknown option {name!r}. " + (f"Did you mean {close[0]!r}?" if close else f"There are: {known}.")
             )
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     for name, normalise in _NORMALISERS.items():
         if name in chosen:
             chosen[name] = normalise(chosen[name])
     return Options(**chosen, exact=exact)
 
 
-def _prefix(prefix: Any) -> str:
+def _prefix(prefix: str) -> str:
     require(isinstance(prefix, str), f"prefix must be a string, not {type(prefix).__name__}.")
     return prefix.strip("/")
 
 
-def _ignore(ignore: Any) -> tuple[str, ...]:
-    patterns = tuple(ignore) if hasattr(ignore, "__iter__") and not isinstance(ignore, str) else (ignore,)
+def _ignore(ignore: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
     require(all(isinstance(pattern, str) for pattern in patterns), "ignore takes names or globs, as strings.")
     return patterns
 
 
-def _rename(rename: Any) -> Rename | None:
+def _rename(rename: Rename) -> Rename | None:
     if not isinstance(rename, Mapping):
         require(
             callable(rename),
@@ -71,7 +87,7 @@ def _rename(rename: Any) -> Rename | None:
     return dict(rename) or None
 
 
-def _layout(layout: Any) -> str | dict[str, str]:
+def _layout(layout: str | Mapping[str, str]) -> str | dict[str, str]:
     whole = (torch_values.BY_LAYER, torch_values.AS_STORED)
     if not isinstance(layout, Mapping):
         require(layout in whole, f'layout must be "torch", "tensorflow" or {{pattern: kind}}, not {layout!r}.')
@@ -86,7 +102,7 @@ def _layout(layout: Any) -> str | dict[str, str]:
     return by_pattern
 
 
-def _transform(transform: Any) -> dict[str, Any]:
+def _transform(transform: Mapping[str, How | Regroup]) -> dict[str, How | Regroup]:
     require(isinstance(transform, Mapping), 'transform must be {pattern: function}; "*" is every variable.')
     for pattern, how in transform.items():
         steps = how if isinstance(how, (list, tuple)) else [how]
@@ -98,7 +114,7 @@ def _transform(transform: Any) -> dict[str, Any]:
     return dict(transform)
 
 
-_NORMALISERS: dict[str, Callable[[Any], Any]] = {
+_NORMALISERS: dict[str, Callable[..., object]] = {
     "prefix": _prefix,
     "ignore": _ignore,
     "rename": _rename,

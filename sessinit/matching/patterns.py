@@ -1,33 +1,36 @@
 """Names and globs."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Iterable
 
+from sessinit.core import literals
 from sessinit.core.roles import bare
 
 
 class Patterns:
-    """A set of patterns that remembers which of them have hit something."""
-
     def __init__(self, patterns: Iterable[str]) -> None:
         self.all = list(patterns)
-        self.hit: set[str] = set()
-        self._exact: dict[str, list[str]] = {}
-        for pattern in self.all:
-            self._exact.setdefault(bare(pattern), []).append(pattern)
-        self._globs = [(p, re.compile(fnmatch.translate(bare(p))).match) for p in self.all if re.search(r"[*?[]", p)]
-        self._order = {pattern: position for position, pattern in enumerate(self.all)}
+        self._exact: dict[str, list[int]] = {}
+        for number, pattern in enumerate(self.all):
+            self._exact.setdefault(bare(pattern), []).append(number)
+        self._globs = [number for number, pattern in enumerate(self.all) if re.search(r"[*?[]", pattern)]
+        self._index = literals.Index([literals.in_glob(bare(self.all[number])) for number in self._globs])
+        self._compiled = functools.cache(_compile)
 
     def __bool__(self) -> bool:
         return bool(self.all)
 
-    def matching(self, names: list[str]) -> list[str]:
+    def matching(self, names: Iterable[str]) -> list[str]:
         """The patterns that any of the names answers to, in the order given."""
-        found = {pattern for name in names for pattern in self._exact.get(name, ())}
-        found.update(pattern for pattern, match in self._globs if any(map(match, names)))
-        self.hit |= found
-        return sorted(found, key=self._order.__getitem__)
+        found: set[int] = set()
+        for name in set(names) if self.all else ():
+            found.update(self._exact.get(name, ()))
+            globs = (self._globs[candidate] for candidate in self._index.candidates(name))
+            found.update(number for number in globs if self._compiled(self.all[number]).match(name))
+        return [self.all[number] for number in sorted(found)]
 
-    def idle(self) -> list[str]:
-        return [pattern for pattern in self.all if pattern not in self.hit]
+
+def _compile(glob: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(bare(glob)))

@@ -1,234 +1,219 @@
-"""From a source's listing, a model's listing and the options to a plan that holds every fault at once."""
+"""From a matcher's answer and the options to a plan that holds every fault at once."""
 
-import functools
+import re
 from dataclasses import replace
 
 from sessinit.core import roles
 from sessinit.core.errors import some
+from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import OBJECT_GRAPH, Listing
+from sessinit.core.stored import Entry, Listing, Shape
 from sessinit.core.value import Value
-from sessinit.matching.by_name import pair_by_name
-from sessinit.matching.conversion import Converter
-from sessinit.matching.fit import fit
+from sessinit.matching import matchers
+from sessinit.matching.converter import Converter
+from sessinit.matching.exemptions import Exemptions
+from sessinit.matching.fit import Fit, fit
+from sessinit.matching.meaning.interpreter import interpret
 from sessinit.matching.options import Options
-from sessinit.matching.places import pair_by_structure
-from sessinit.matching.plan import Assignment, Context, Pair, Pairing, Plan
-from sessinit.transforms.regroup import Regroup
+from sessinit.matching.pairing import Handover, Pair, Pairing, Request
+from sessinit.matching.plan import Assignment, Plan
 
-TRAINING_STATE = "training state, and weights_only is set"
+BY_POSITION = (
+    "If they are the get_weights() of this very architecture, load them in order: "
+    "model.set_weights(list(load_checkpoint_vars(path).values()))."
+)
 
 
-def match(listing: Listing, model: Model, options: Options, partial: bool = False) -> Plan:
+def make_plan(listing: Listing, model: Model, options: Options, partial: bool = False) -> Plan:
     """`partial`: the model is still being built, so what is absent is no fault yet."""
-    context = Context(listing, model, options, partial)
-    return _Planner(context, _pairing(context)).run()
+    request = Request(listing, model, options, partial)
+    pairing = matchers.choose(request)
+    interpret(request, pairing)
+    return plan_for(request, pairing)
 
 
-def _pairing(context: Context) -> Pairing:
-    regroups = any(isinstance(how, Regroup) for how in context.options.transform.values())
-    walked = None if context.torch or regroups else pair_by_structure(context)
-    if walked is None:
-        return pair_by_name(context)
-    found = walked.weights()
-    complete = len(found) >= sum(variable.role == roles.WEIGHT for variable in context.model.variables)
-    # Two checkpoints' labels are the user's own words; variable names must not paper over a difference.
-    labels_bind = context.model.is_bundle and context.listing.structure == OBJECT_GRAPH and not context.options.rename
-    if complete or walked.doubts or walked.faults or (labels_bind and (walked.pairs or context.model.is_checkpoint)):
-        return walked
-    named = pair_by_name(context)
-    entries = {pair.variable: pair.values[0].entries for pair in named.pairs}
-    agrees = all(entries.get(pair.variable) == pair.values[0].entries for pair in walked.pairs)
-    better = len(named.weights()) > len(found) or (not found and bool(named.doubts))
-    return named if better and agrees and not walked.handovers and not walked.waiting else walked
+def plan_for(request: Request, pairing: Pairing) -> Plan:
+    planner = _Planner(request, pairing)
+    plan = planner.plan()
+    return plan if request.partial else _judged(plan, request, pairing, planner.exemptions)
+
+
+def fitted(variable: Variable, value: Value, shape: Shape, dtype: str, options: Options) -> Fit | Fault:
+    """How a value of this shape and dtype goes into the variable, or why it does not."""
+    by_user = value.runs_user_code
+    outcome = fit(shape, dtype, variable.shape, variable.dtype, options.exact and not by_user, value.untyped)
+    if by_user and (outcome.problem or outcome.reshapes):
+        cause = f"its transform returned {dtype} {shape}, and it needs {variable.dtype} {variable.shape}"
+        return Fault(Kind.TRANSFORM, cause, variable=variable)
+    if outcome.problem:
+        after = f", after {', '.join(value.steps)}" if value.steps else ""
+        return misfit(variable, outcome.problem + after, value.entries, shape if shape != variable.shape else None)
+    return outcome
 
 
 class _Planner:
-    def __init__(self, context: Context, pairing: Pairing) -> None:
-        self.context, self.pairing = context, pairing
-        self.listing, self.options = context.listing, context.options
-        self.plan = Plan(
-            self.listing, self.options, pairing, faults=list(pairing.faults), warnings=list(pairing.warnings)
-        )
-        self.convert = Converter(self.plan)
-        self.ignored: dict[str, str] = {}
-        self.used: set[str] = set()
-        self.taken_whole: set[Variable] = set()
+    def __init__(self, request: Request, pairing: Pairing) -> None:
+        self.request, self.pairing = request, pairing
+        self.exemptions, self.convert = Exemptions(request, pairing), Converter(request, pairing)
+        self.left_alone: dict[Variable, str] = {}
+        self.assignments: dict[Variable, Assignment] = {}
+        self.faults: list[Fault] = []
+        self.hit: set[str] = set()  # the patterns of layout and transform
 
-    def run(self) -> Plan:
-        self.leave_alone()
-        by_variable: dict[Variable, list[Pair]] = {}
-        for pair in self.pairing.pairs:
-            by_variable.setdefault(pair.variable, []).append(pair)
-            for value in pair.values:
-                self.used.update(value.entries)
-        for variable, pairs in by_variable.items():
-            self.assign(variable, pairs)
-        self.hand_over()
-        self.settle_doubts()
-        self.account_for_entries()
-        if not self.context.partial:
-            self.judge()
-        return self.plan
+    def plan(self) -> Plan:
+        request, pairing = self.request, self.pairing
+        first: dict[Variable, Pair] = {}
+        several: dict[Variable, list[Pair]] = {}
+        for pair in pairing.pairs:
+            if (earlier := first.setdefault(pair.variable, pair)) is not pair:
+                several.setdefault(pair.variable, [earlier]).append(pair)
+        for variable in sorted(request.model.variables, key=lambda variable: bool(variable.follows)):
+            self._assign(variable, several.get(variable) or ([first[variable]] if variable in first else []))
+        handovers = tuple(filter(None, map(self._hand_over, pairing.handovers)))
+        self.faults += filter(None, map(self._unsettled, pairing.doubts))
+        ignored = self.exemptions.entries
+        waiting = {o: [entry for entry in entries if entry not in ignored] for o, entries in pairing.waiting.items()}
+        waiting = {} if request.options.weights_only else {o: entries for o, entries in waiting.items() if entries}
+        used = self._used() | {entry for entries in waiting.values() for entry in entries}
+        others = [e for e in request.listing.entries.values() if e not in used and e.role != roles.METADATA]
+        patterns = {"transform": self.convert.transforms, "layout": self.convert.layouts}
+        idle = {(option, pattern) for option, given in patterns.items() for pattern in set(given.all) - self.hit}
+        return Plan(
+            request.listing,
+            request.options,
+            pairing.scheme,
+            tuple(self.assignments.values()),
+            handovers,
+            left_alone=self.left_alone,
+            ignored={entry: ignored[entry] for entry in others if entry in ignored},
+            unused=tuple(entry for entry in others if entry not in ignored),
+            waiting=waiting,
+            causes=pairing.causes,
+            names=pairing.names,
+            wrapper=pairing.wrapper,
+            prefixes=tuple(pairing.prefixes),
+            idle_patterns=frozenset(idle),
+            warnings=(*pairing.warnings, *self.exemptions.crossed()),
+            notes=tuple(pairing.notes),
+        ).with_faults([*pairing.faults, *self.faults])
 
-    def entry_names(self, entry: str) -> list[str]:
-        return self.context.stored_names(entry) + self.pairing.names.get(entry, [])
+    def _note_patterns(self, names: list[str]) -> None:
+        self.hit.update(self.convert.transforms.matching(names), self.convert.layouts.matching(names))
 
-    def leave_alone(self) -> None:
-        ignore = self.context.ignore
-        for name in self.listing.entries if ignore else ():
-            if hits := ignore.matching(self.entry_names(name)):
-                self.ignored[name] = f"ignored by '{hits[0]}'"
-        for variable in self.context.model.variables if ignore or self.options.weights_only else ():
-            if ignore and (hits := ignore.matching(variable.aliases())):
-                self.plan.left_alone[variable] = f"ignored by '{hits[0]}'"
-            elif self.options.weights_only and variable.role != roles.WEIGHT:
-                self.plan.left_alone[variable] = TRAINING_STATE
-
-    def ignored_as(self, pair: Pair) -> str:
-        names = [entry for value in pair.values for entry in value.entries]
-        if self.options.ema:
-            names += [weight for name in names if (weight := self.averaged.get(name))]
-        return next((self.ignored[name] for name in names if name in self.ignored), "")
-
-    @functools.cached_property
-    def averaged(self) -> dict[str, str]:
-        return {average: weight for weight, average in self.listing.averages.items()}
-
-    def assign(self, variable: Variable, pairs: list[Pair]) -> None:
-        plan = self.plan
+    def _assign(self, variable: Variable, pairs: list[Pair]) -> None:
         if len(pairs) > 1:
-            pairs = list({tuple((v.entries, v.steps) for v in pair.values): pair for pair in pairs}.values())
-        wanted = [pair for pair in pairs if not self.ignored_as(pair)] if self.ignored else pairs
-        if not wanted:
-            plan.left_alone.setdefault(variable, self.ignored_as(pairs[0]))
-        elif len(wanted) < len(pairs) and plan.left_alone.get(variable) != TRAINING_STATE:
-            plan.left_alone.pop(variable, None)  # the pattern chose between two entries for a tied variable
-        if not self.taken_whole.issuperset(variable.follows):
-            plan.left_alone.setdefault(variable, "its variable was not loaded as stored")
-        if variable in plan.left_alone:
-            return
-        values = [self.converted(pair) for pair in wanted]
-        value = values[0]
-        if value is None or not all(values):
-            return
-        assignment = Assignment(variable, value, tuple(filter(None, values[1:])))
-        if value.shape is None or value.runs_user_code or fit_assignment(plan, assignment, value.shape, value.dtype):
-            plan.assignments.append(assignment)
-            assignment.transformed = variable in self.convert.transformed
-            if not assignment.transformed:
-                self.taken_whole.add(variable)
-
-    def converted(self, pair: Pair) -> Value | None:
-        if not pair.recipe and not self.convert.transforms:
-            return pair.values[0]
-        stored = [name for entry in pair.values[0].entries for name in self.entry_names(entry)]
-        return self.convert(pair, [*pair.variable.aliases(), *pair.names, *stored])
-
-    def hand_over(self) -> None:
-        for handover in self.pairing.handovers:
-            self.used.update(handover.entries.values())
-            if reason := next((self.ignored[name] for name in handover.entries.values() if name in self.ignored), ""):
-                self.plan.left_alone.update(dict.fromkeys(handover.variables, reason))
-                continue
-            wanted = [variable for variable in handover.variables if variable not in self.plan.left_alone]
-            for variable in wanted:
-                if self.convert.transforms.matching(variable.aliases()):
-                    self.plan.fault(variable, "its layer loads its values itself, so transform= cannot apply to it.")
-            if wanted or not handover.variables:
-                spare = [variable for variable in handover.variables if variable in self.plan.left_alone]
-                self.plan.handovers.append(replace(handover, variables=wanted, spare=spare))
-
-    def settle_doubts(self) -> None:
-        for doubt in self.pairing.doubts:
-            self.used.update(doubt.entries)
-            variables = [variable for variable in doubt.variables if variable not in self.plan.left_alone]
-            if not variables or all(entry in self.ignored for entry in doubt.entries):
-                self.plan.left_alone.update(dict.fromkeys(variables, self.ignored[doubt.entries[0]]))
-            elif doubt.skippable and self.options.ignore_mismatch:
-                self.plan.misfits.update(dict.fromkeys(variables, doubt.message.partition(". ")[0]))
+            pairs = list({(pair.value, pair.partners): pair for pair in reversed(pairs)}.values())[::-1]
+        why = self.exemptions.of_variable(variable, pairs)
+        if pairs and not why and not all(map(self._is_loaded_as_stored, variable.follows)):
+            why = "its variable was not loaded as stored"
+        if why:
+            self.left_alone[variable] = why
+            self._note_patterns(variable.aliases())  # a pattern for something left alone is not idle
+        elif pairs:
+            outcome = self._assignment(variable, [pair for pair in pairs if not self.exemptions.of_pair(pair)])
+            if isinstance(outcome, Fault):
+                self.faults.append(outcome)
             else:
-                self.plan.refused.update(variables)
-                self.plan.faults.append(doubt.message)
+                self.assignments[variable] = outcome
 
-    def account_for_entries(self) -> None:
-        waiting = {} if self.options.weights_only else self.pairing.waiting
-        self.plan.waiting = {
-            optimizer: kept
-            for optimizer, names in waiting.items()
-            if (kept := [n for n in names if n not in self.ignored])
-        }
-        self.used.update(name for names in self.plan.waiting.values() for name in names)
-        if self.options.ema:
-            self.used.update([self.averaged[name] for name in self.used if name in self.averaged])
-        for name, entry in self.listing.entries.items():
-            if name in self.used or entry.role == roles.METADATA:
-                continue
-            if name in self.ignored:
-                self.plan.ignored_entries[name] = self.ignored[name]
-            else:
-                self.plan.unused.append(name)
+    def _is_loaded_as_stored(self, weight: Variable) -> bool:
+        return weight in self.assignments and not self.assignments[weight].transformed
 
-    def judge(self) -> None:
-        """The faults that only the whole model shows."""
-        plan, model = self.plan, self.context.model
-        for variable in plan.left_alone:  # a pattern for something left alone is not idle
-            self.convert.transforms.matching(variable.aliases())
-            self.convert.layouts.matching(variable.aliases())
-        patterns = {
-            "ignore": self.context.ignore,
-            "transform": self.convert.transforms,
-            "layout": self.convert.layouts,
-        }
-        plan.idle_patterns = {(option, pattern) for option, given in patterns.items() for pattern in given.idle()}
-        averages = self.listing.averages or any(roles.EMA_SUFFIX in name for name in self.listing.entries)
-        if self.options.ema and not averages:
-            plan.warnings.append("ema=True, but it holds no moving averages; the plain weights were taken.")
-        unused = [e for name in plan.unused if (e := self.listing.entries[name]).role == roles.WEIGHT]
-        ignore = self.context.ignore
-        unbuilt = [names[0] for names in model.unbuilt if not ignore.matching([*names, *(f"{n}/" for n in names)])]
-        plan.idle_patterns -= {("ignore", pattern) for pattern in ignore.hit}
-        weightless = not any(variable.role == roles.WEIGHT for variable in model.variables)
-        if not model.variables or (weightless and unused) or (unbuilt and (unused or self.pairing.doubts)):
-            what = f"is not fully built: {some(unbuilt)} made no variables yet" if unbuilt else "has no weights"
-            plan.faults[:] = [
-                f"the model {what}. Build it first (call it once on a batch), or load inside "
-                "`with init.deferred(model):`, which fills variables as they are created."
-                + " To load counters alone, ignore= the stored weights."
-                * (weightless and bool(model.variables))
-            ]
-            return
-        if unbuilt:
-            self.pairing.notes.append(f"Not built, so nothing is loaded into: {some(unbuilt)}.")
-        if plan.faults:
-            return
-        wanted = [v for v in model.variables if v.role == roles.WEIGHT and v not in plan.left_alone and not v.optional]
-        matched = self.pairing.pairs or self.pairing.handovers or self.pairing.doubts
-        if not matched or (unused and wanted and not self.pairing.weights() and not self.pairing.doubts):
-            stored = some((e.label for e in unused or self.listing.entries.values()), 3) or "nothing"
-            what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
-            plan.faults.append(
-                f"{what}. It has {stored}; the model has {some((v.name for v in wanted or model.variables), 3)}. "
-                "Check the path, or bring the names together with prefix= or rename=."
-            )
+    def _assignment(self, variable: Variable, pairs: list[Pair]) -> Assignment | Fault:
+        values: list[Value] = []
+        transformed = False
+        for pair in pairs:
+            if names := self.convert.names(pair):
+                self._note_patterns(names)
+                transformed |= bool(self.convert.transforms.matching(names))
+            value = self.convert(pair)
+            if isinstance(value, Fault):
+                return value
+            values.append(value)
+        value, outcome = values[0], None
+        if value.shape is not None and not value.runs_user_code:
+            outcome = fitted(variable, value, value.shape, value.dtype, self.request.options)
+        if isinstance(outcome, Fault):
+            return outcome
+        return Assignment(variable, value, pairs[0].reason, outcome, tuple(values[1:]), transformed)
+
+    def _hand_over(self, handover: Handover) -> Handover | None:
+        ignored = self.exemptions.entries
+        if why := next((ignored[entry] for entry in handover.entries.values() if entry in ignored), ""):
+            self.left_alone.update(dict.fromkeys(handover.variables, why))
+            return None
+        wanted = tuple(variable for variable in handover.variables if variable not in self.left_alone)
+        for variable in wanted:
+            if patterns := self.convert.transforms.matching(variable.aliases()):
+                self.hit.update(patterns)
+                cause = "its layer loads its values itself, so transform= cannot apply to it"
+                self.faults.append(Fault(Kind.TRANSFORM, cause, variable=variable))
+        if handover.variables and not wanted:
+            return None
+        return replace(handover, variables=wanted, spare=tuple(v for v in handover.variables if v not in wanted))
+
+    def _unsettled(self, doubt: Fault) -> Fault | None:
+        """The doubt, unless `ignore` or another way to the same variables has made it needless."""
+        ignored = self.exemptions.entries
+        variables = tuple(v for v in doubt.affects if v not in self.left_alone and v not in self.assignments)
+        if doubt.entries and all(entry in ignored for entry in doubt.entries):
+            self.left_alone.update(dict.fromkeys(variables, ignored[doubt.entries[0]]))
+            return None
+        return replace(doubt, affects=variables) if variables else None
+
+    def _used(self) -> set[Entry]:
+        pairing = self.pairing
+        used = {entry for pair in pairing.pairs for value in (pair.value, *pair.partners) for entry in value.entries}
+        used.update(entry for handover in pairing.handovers for entry in handover.entries.values())
+        used.update(entry for doubt in pairing.doubts for entry in doubt.entries)
+        used.update(entry for assignment in self.assignments.values() for entry in assignment.value.entries)
+        return used
 
 
-def fit_assignment(plan: Plan, assignment: Assignment, shape: tuple[int, ...], dtype: str) -> bool:
-    """Record how the value fits its variable, or that it does not."""
-    variable, value = assignment.variable, assignment.value
-    exact = plan.options.exact and not value.runs_user_code
-    outcome = fit(shape, dtype, variable.shape, variable.dtype, exact, value.untyped)
-    if value.runs_user_code and (outcome.problem or any(step.startswith("reshape") for step in outcome.steps)):
-        plan.fault(
-            variable,
-            f"its transform returned {dtype} {shape}, and it needs {variable.dtype} {variable.shape}.",
+def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptions) -> Plan:
+    """The plan with the faults that only the whole model shows."""
+    model, listing, ignore = request.model, request.listing, request.ignore
+    scopes = [[name.text or node.name for name in names] for node, names in model.unbuilt.items()]
+    excused = {names[0]: ignore.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
+    unbuilt = [name for name, patterns in excused.items() if not patterns]
+    idle = set(ignore.all) - exemptions.hit.union(*excused.values())
+    plan = replace(plan, idle_patterns=plan.idle_patterns | {("ignore", pattern) for pattern in idle})
+    if request.options.ema and not listing.averages and not any(roles.EMA_SUFFIX in n for n in listing.entries):
+        plan = replace(
+            plan, warnings=(*plan.warnings, "ema=True, but it holds no moving averages; the plain weights were taken.")
         )
-    elif outcome.problem:
-        if shape != variable.shape:
-            plan.wrong_shapes[variable] = shape
-        done = f", after {', '.join(value.steps)}" if value.steps else ""
-        plan.misfit(variable, f"{outcome.problem} (from '{plan.listing.entries[value.entries[0]].label}'{done})")
-    else:
-        assignment.steps, assignment.warning = outcome.steps, outcome.warning
-        return True
-    return False
+    unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
+    if not model.variables or (unused and not model.weights()) or (unbuilt and (unused or pairing.doubts)):
+        return replace(plan, faults=(_not_built(model, unbuilt),))
+    if unbuilt:
+        plan = replace(plan, notes=(*plan.notes, f"Not built, so nothing is loaded into: {some(unbuilt)}."))
+    return plan if plan.faults else plan.with_faults(_no_match(plan, model, pairing, unused))
+
+
+def is_positional(entries: list[Entry]) -> bool:
+    return bool(entries) and all(re.fullmatch(r"(arr_\d+/|arr_)?\d+", entry.label) for entry in entries)
+
+
+def _not_built(model: Model, unbuilt: list[str]) -> Fault:
+    what = f"is not fully built: {some(unbuilt)} made no variables yet" if unbuilt else "has no weights"
+    remedy = (
+        "Build it first (call it once on a batch), or load inside `with init.deferred(model):`, which fills "
+        "variables as they are created."
+    )
+    if model.variables and not model.weights():
+        remedy += " To load counters alone, ignore= the stored weights."
+    return Fault(Kind.MODEL, f"the model {what}", remedy)
+
+
+def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -> list[Fault]:
+    wanted = [variable for variable in model.weights() if variable not in plan.left_alone and not variable.optional]
+    matched = pairing.pairs or pairing.handovers or pairing.doubts
+    if matched and not (unused and wanted and not pairing.weights() and not pairing.doubts):
+        return []
+    if is_positional(unused):
+        cause = "its arrays have positions (arr_0, arr_1, ...) in place of names, so nothing shows whose they are"
+        return [Fault(Kind.NO_MATCH, cause, BY_POSITION)]
+    what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
+    stored = some((entry.label for entry in unused or plan.listing.entries.values()), 3) or "nothing"
+    cause = f"{what}. It has {stored}; the model has {some((v.shown for v in wanted or model.variables), 3)}"
+    return [Fault(Kind.NO_MATCH, cause, "Check the path, or bring the names together with prefix= or rename=.")]

@@ -1,64 +1,89 @@
 """Stepping through wrappers, and applying `rename`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
-from sessinit.core import roles
+from sessinit.core import literals, roles
 from sessinit.core.errors import some
-from sessinit.core.stored import Listing
-from sessinit.matching.options import Rename
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.stored import Entry, Listing
+from sessinit.matching.options import Rename, Rules
 
 _WRAPPER = re.compile(r"(state_dict|model_state_dict|model_state|model|module|_orig_mod)[/.]")
 _NESTED_DICT = re.compile(r"[^/.]+/")
 
 
-def wrappers(listing: Listing, names: Mapping[str, str]) -> Iterator[str]:
-    """ "", then each longer run of containers that wraps all the weights."""
+class Renamed(NamedTuple):
+    names: list[str]
+    faults: list[Fault]
+
+
+def wrappers(listing: Listing, names: Mapping[Entry, str]) -> Iterator[str]:
+    """No wrapper, then each longer run of containers that wraps all the weights."""
     yield ""
-    weights = [
-        name for key, name in names.items() if listing.entries[key].role == roles.WEIGHT and key not in listing.orphans
-    ]
+    weights = [name for entry, name in names.items() if entry.role == roles.WEIGHT and entry not in listing.orphans]
     wrapper = ""
     while weights:
         found = _WRAPPER.match(weights[0], len(wrapper))
-        if not found and "PyTorch" in listing.format:
+        if not found and ("PyTorch" in listing.format or listing.averages):
             found = _NESTED_DICT.match(weights[0], len(wrapper))
+            if found and "PyTorch" not in listing.format and found[0] != "params/":
+                return
         if not found or not all(name.startswith(wrapper + found[0]) for name in weights):
             return
         wrapper += found[0]
         yield wrapper
 
 
-def renamed(names: list[str], rename: Rename | None) -> tuple[list[str], list[str]]:
-    """The new names, and the faults of the rules."""
+def renamed(names: list[str], rename: Rename | None) -> Renamed:
     if rename is None:
-        return names, []
-    rules = rename.items() if isinstance(rename, Mapping) else [(None, rename)]
-    faults = []
-    for pattern, replacement in rules:
-        rule = "the rename function" if pattern is None else f"the rename rule '{getattr(pattern, 'pattern', pattern)}'"
-        try:
-            if pattern is None:
-                after = [replacement(name) for name in names]
-            else:
-                substitute = re.compile(pattern).sub
-                after = [substitute(replacement, name) for name in names]
-        except Exception as error:
-            return names, [f"{rule} raised {error!r}. It must handle every stored name."]
-        if wrong := [name for name, new in zip(names, after, strict=True) if not isinstance(new, str)]:
-            return names, [f"{rule} returned no string for {some(wrong)}. Use ignore= to drop an entry."]
-        if after == names:
-            faults.append(f"{rule} changes no name. Mend or remove it; the names it sees are like {some(names, 3)}.")
-        names = after
-    return names, faults
+        return Renamed(names, [])
+    try:
+        after, idle = _by_rules(names, rename) if isinstance(rename, Mapping) else _by_function(names, rename)
+    except Exception as error:
+        return Renamed(names, [Fault(Kind.OPTION, f"rename raised {error!r}", "It must handle every stored name.")])
+    if wrong := [name for name, new in zip(names, after, strict=True) if not isinstance(new, str)]:
+        cause = f"the rename function returned no string for {some(wrong)}"
+        return Renamed(names, [Fault(Kind.OPTION, cause, "Use ignore= to drop an entry.")])
+    remedy = f"Mend or remove it; the names it sees are like {some(after, 3)}."
+    return Renamed(after, [Fault(Kind.OPTION, f"{rule} changes no name", remedy) for rule in idle])
 
 
-def collisions(before: list[str], after: list[str]) -> list[str]:
+def _by_function(names: list[str], function: Callable[[str], str]) -> tuple[list[str], list[str]]:
+    after = [function(name) for name in names]
+    return after, ["the rename function"] if after == names else []
+
+
+def _by_rules(names: list[str], rules: Rules) -> tuple[list[str], list[str]]:
+    patterns, replacements = [re.compile(pattern) for pattern in rules], list(rules.values())
+    index = literals.Index([literals.in_regex(pattern) for pattern in patterns])
+    idle = dict(enumerate(patterns))
+
+    def apply(name: str, first: int) -> tuple[str, int]:
+        """The name after the next rule that changes it, and the number of the rule after that."""
+        for number in index.candidates(name):
+            if number >= first and (new := patterns[number].sub(replacements[number], name)) != name:
+                idle.pop(number, None)
+                return new, number + 1
+        return name, len(patterns)
+
+    after = []
+    for name in names:
+        number = 0
+        while number < len(patterns):
+            name, number = apply(name, number)
+        after.append(name)
+    return after, [f"the rename rule '{pattern.pattern}'" for pattern in idle.values()]
+
+
+def collisions(before: list[str], after: list[str]) -> list[Fault]:
     origins: dict[str, dict[str, None]] = {}
     for old, new in zip(before, after, strict=True):
         origins.setdefault(new, {})[roles.bare(old)] = None
+    remedy = "Make the rules more specific, or ignore= all but one."
     return [
-        f"rename gives {some(olds)} the one name '{new}'. Make the rules more specific, or ignore= all but one."
+        Fault(Kind.OPTION, f"rename gives {some(olds)} the one name '{new}'", remedy)
         for new, olds in origins.items()
         if len(olds) > 1
     ]

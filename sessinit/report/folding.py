@@ -24,6 +24,10 @@ def fold(names: Iterable[str], most: int = 8) -> list[tuple[str, int]]:
     return ordered
 
 
+def folded(names: Iterable[str], most: int = 8) -> str:
+    return ", ".join(name for name, _ in fold(names, most))
+
+
 def _cut(names: list[str], depth: int) -> dict[str, int]:
     """Star whatever lies below `depth` parts, and each name's last part, where that merges names."""
     groups: dict[str, list[str]] = {}

@@ -1,9 +1,14 @@
 """What a load did, as data."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sessinit.core.faults import Fault
 from sessinit.core.hint import Hint
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +18,19 @@ class Loaded:
     source: str
     entry: str
     steps: tuple[str, ...] = ()
+    reason: str = ""  # why it was paired with that entry: stated, name, place, order or run
+    variable: "tf.Variable" = field(default=None, compare=False, repr=False)  # the live one
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Loaded, (self.source, self.entry, self.steps, self.reason)  # a copy of a report holds no model
+
+
+class Sentence(str):
+    """A fault in words. It keeps the parts that say which faults are alike."""
+
+    subject = ""  # the variable that it is about
+    sort = ""  # what it has in common with faults of the same kind
+    gist = ""  # what it has in common with faults that differ only in their subject
 
 
 @dataclass
@@ -36,10 +54,15 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)
+    sides: list[str] = field(default_factory=list)  # a sentence and a table, where no hint is safe
     variables: int = 0
     parameters: int = 0
     parameters_loaded: int = 0
     applied: bool = False  # False for a plan, and for a load that was refused
+    shown: dict[str, str] = field(default_factory=dict)  # how to print the names that hold private attributes
+
+    def add_faults(self, faults: Iterable[Fault], origin: str = "") -> None:
+        self.faults += dict.fromkeys(sentence(fault, origin) for fault in faults)
 
     @property
     def ok(self) -> bool:
@@ -48,14 +71,24 @@ class Outcome:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON holds."""
+        fields = {name: value for name, value in vars(self).items() if name != "shown" and not name.startswith("_")}
         return {
             "ok": self.ok,
-            **{name: value.copy() if hasattr(value, "copy") else value for name, value in vars(self).items()},
+            **{name: value.copy() if hasattr(value, "copy") else value for name, value in fields.items()},
             "loaded": {
-                name: {"source": item.source, "entry": item.entry, "steps": list(item.steps)}
+                name: {"source": item.source, "entry": item.entry, "steps": list(item.steps), "reason": item.reason}
                 for name, item in self.loaded.items()
             },
             "training_state": sorted(self.training_state),
             "sources": [asdict(source) for source in self.sources],
+            "faults": [str(fault) for fault in self.faults],
             "hints": [str(hint) for hint in self.hints],
         }
+
+
+def sentence(fault: Fault, origin: str = "") -> Sentence:
+    text = Sentence(str(fault) if str(fault).startswith(origin) else origin + str(fault))
+    text.sort, text.gist = origin + fault.kind.name, str(text)
+    if fault.variable:
+        text.subject, text.gist = fault.variable.shown, origin + fault.cause
+    return text

@@ -3,7 +3,7 @@
 import html
 import logging
 import os
-from typing import Any
+from typing import TextIO
 
 from sessinit.core.text import printable
 from sessinit.report.outcome import Outcome
@@ -15,7 +15,7 @@ BOLD, RED, GREEN, YELLOW, CYAN = "1", "31", "32", "33", "36"
 _HTML_ROWS = 1000
 
 
-def wants_colour(stream: Any) -> bool:
+def wants_colour(stream: TextIO) -> bool:
     is_terminal = hasattr(stream, "isatty") and stream.isatty()
     return bool(is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
 
@@ -25,11 +25,7 @@ def paint(text: str, code: str, colour: bool) -> str:
 
 
 def _colour_of(section: Section) -> str:
-    return (
-        CYAN
-        if section.title.startswith("Hint")
-        else {logging.ERROR: RED, logging.WARNING: YELLOW}.get(section.level, "")
-    )
+    return CYAN if section.is_hint else {logging.ERROR: RED, logging.WARNING: YELLOW}.get(section.level, "")
 
 
 def as_text(outcome: Outcome, colour: bool = False) -> str:
@@ -45,6 +41,7 @@ def as_error(outcome: Outcome) -> str:
     lines = [f"Nothing was loaded{origin and ' from ' + origin}; the model is unchanged."]
     lines += [f"  - {fault}" for fault in fold_faults(outcome.faults)]
     lines += [f"  Hint: {hint}" for hint in outcome.hints]
+    lines += [f"  {line}" for line in outcome.sides]
     return "\n".join(map(printable, lines))
 
 
@@ -70,7 +67,10 @@ def as_html(outcome: Outcome) -> str:
         table = "".join("<tr>" + "".join(cell.format(escape(text)) for text in row) + "</tr>" for row in rows)
         return f"<details{' open' * opened}><summary>{title}</summary><table>{table}</table></details>"
 
-    loaded = [(name, f"from {item.entry} in {item.source}") for name, item in outcome.loaded.items()]
+    loaded = [
+        (outcome.shown.get(name, name), f"from {item.entry} in {item.source}, by {item.reason}")
+        for name, item in outcome.loaded.items()
+    ]
     parts = [f"<div><b>{escape(headline(outcome))}</b></div>"]
     parts += [block(s, s.level >= logging.WARNING and len(s.rows) <= 8) for s in sections(outcome)]
     if loaded:

@@ -1,7 +1,7 @@
 """The report that every load returns."""
 
 import sys
-from typing import Any
+from typing import TextIO
 
 from sessinit.report import render
 from sessinit.report.outcome import Outcome
@@ -20,7 +20,7 @@ class Report(Outcome):
     def _repr_html_(self) -> str:
         return render.as_html(self)
 
-    def show(self, file: Any = None) -> None:
+    def show(self, file: TextIO | None = None) -> None:
         """Print the report, in colour on a terminal."""
         stream = file or sys.stdout
         print(render.as_text(self, render.wants_colour(stream)), file=stream)

@@ -2,14 +2,18 @@
 
 import logging
 import math
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sessinit.core.errors import some
 from sessinit.core.text import counted
-from sessinit.report.folding import fold
-from sessinit.report.outcome import Outcome
+from sessinit.report.folding import fold, folded
+from sessinit.report.outcome import Outcome, Sentence
+
+_REASONS = {"stated": "a stated rule", "name": "name", "place": "place", "order": "order", "run": "a run"}
+_FAULT_LINES = 4
+_FAULT_LENGTH = 1000
 
 
 @dataclass
@@ -17,6 +21,7 @@ class Section:
     title: str
     level: int
     rows: list[tuple[str, str]] = field(default_factory=list)  # a name, and a remark on it
+    is_hint: bool = False
 
     def folded(self) -> list[str]:
         by_remark: dict[str, list[str]] = {}
@@ -43,17 +48,29 @@ def headline(outcome: Outcome) -> str:
 
 
 def fold_faults(faults: Iterable[str]) -> list[str]:
-    """Faults of the form "name: cause" that differ only in numbers become one."""
-    groups: dict[str, list[str]] = {}
-    faults = list(faults)
+    """One line for all faults that differ only in their variable, and only a few lines for each kind."""
+    by_sort: dict[str, dict[str, list[Sentence]]] = {}
     for fault in faults:
-        cause = re.sub(r"\(from '[^']*'", "", fault.partition(": ")[2]) if len(faults) > 20 else fault
-        groups.setdefault(cause or fault, []).append(fault)
+        text = fault if isinstance(fault, Sentence) else Sentence(fault)
+        by_sort.setdefault(text.sort, {}).setdefault(text.gist or text, []).append(text)
     lines = []
-    for group in groups.values():
-        others = ", ".join(name for name, _ in fold((fault.partition(": ")[0] for fault in group[1:]), 4))
-        lines.append(group[0] + (f" Likewise {len(group) - 1:,} more: {others}." if others else ""))
+    for by_gist in by_sort.values():
+        groups = list(by_gist.values())
+        shown = groups[: max(1, _FAULT_LINES // len(by_sort))]
+        lines += [_cut(group[0]) + _others("Likewise", group[1:]) for group in shown]
+        lines[-1] += _others("Of the same kind are", [fault for group in groups[len(shown) :] for fault in group])
     return lines
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _FAULT_LENGTH else f"{text[: _FAULT_LENGTH - 300]} ... {text[-290:]}"
+
+
+def _others(lead: str, faults: list[Sentence]) -> str:
+    if not faults:
+        return ""
+    names = folded([fault.subject for fault in faults if fault.subject], 3)
+    return f" {lead} {len(faults):,} more{': ' + names if names else ''}."
 
 
 def sections(outcome: Outcome) -> Iterator[Section]:
@@ -68,6 +85,8 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         )
     for fault in fold_faults(outcome.faults):
         yield Section(f"Error: {fault}", logging.ERROR)
+    if reasons := Counter(item.reason for item in outcome.loaded.values()):
+        yield Section("Paired by " + ", ".join(f"{_REASONS[why]} ({n:,})" for why, n in reasons.items()), logging.INFO)
     converted = [(name, ", ".join(item.steps)) for name, item in outcome.loaded.items() if item.steps]
     missing = [(name, outcome.causes.get(name, "")) for name in weights(outcome.missing)]
     for title, level, rows in (
@@ -81,7 +100,7 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         ("Converted", logging.INFO, converted),
     ):
         if rows:
-            yield Section(f"{title} ({len(rows):,})", level, rows)
+            yield Section(f"{title} ({len(rows):,})", level, [(outcome.shown.get(n, n), text) for n, text in rows])
     kinds = {"missing": outcome.missing, "unused": outcome.unused, "left alone": outcome.skipped}
     state = {kind: count for kind, names in kinds.items() if (count := len(names) - len(weights(names)))}
     if state:
@@ -89,4 +108,7 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         yield Section(f"Training state: {counts}", logging.WARNING if "missing" in state else logging.INFO)
     yield from (Section(f"Warning: {warning}", logging.WARNING) for warning in _first(outcome.warnings, 12))
     yield from (Section(f"Note: {note}", logging.INFO) for note in outcome.notes)
-    yield from (Section(f"Hint: {hint}", logging.WARNING if missing else logging.INFO) for hint in outcome.hints)
+    level = logging.WARNING if missing else logging.INFO
+    yield from (Section(f"Hint: {hint}", level, is_hint=True) for hint in outcome.hints)
+    if outcome.sides:
+        yield Section(outcome.sides[0].rstrip("."), logging.INFO, [(row, "") for row in outcome.sides[1:]])

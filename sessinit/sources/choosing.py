@@ -4,9 +4,9 @@ import math
 import re
 import string
 from collections.abc import Callable
-from typing import Any
 
 from sessinit.core.errors import SessInitError, file_error
+from sessinit.core.faults import Fault
 from sessinit.core.text import natural_key
 from sessinit.sources import files, runs
 from sessinit.sources.locate import Location, locate
@@ -15,7 +15,7 @@ from sessinit.sources.source import Source
 _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
 
 
-def best_checkpoint(folder: Any, pattern: str, by: str, mode: str = "max") -> str | None:
+def best_checkpoint(folder: files.PathLike, pattern: str, by: str, mode: str = "max") -> str | None:
     """The path in `folder` whose name fits `pattern` with the highest (or lowest) number in the field `by`.
 
     `pattern` is the format string that named the files, such as "net_{epoch}_{acc:.3f}.pt". It serves
@@ -59,7 +59,7 @@ def _expression(pattern: str, by: str) -> re.Pattern:
     return re.compile(expression)
 
 
-def newest_whole(folder: str, damage_in: Callable[[Source], list[str]]) -> tuple[Location | None, list[str]]:
+def newest_whole(folder: str, damage_in: Callable[[Source], list[Fault]]) -> tuple[Location | None, list[str]]:
     """The run's newest checkpoint in which `damage_in` finds nothing, and warnings about the saves passed over."""
     if files.is_file(folder) or files.is_file(folder + ".index"):
         raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
@@ -96,9 +96,9 @@ def newest_whole(folder: str, damage_in: Callable[[Source], list[str]]) -> tuple
     return None, warnings
 
 
-def _verified(path: str, damage_in: Callable[[Source], list[str]]) -> Location:
+def _verified(path: str, damage_in: Callable[[Source], list[Fault]]) -> Location:
     location = locate(path)
     with location.open() as source:
         if faults := damage_in(source):
-            raise SessInitError(faults[0])
+            raise SessInitError(str(faults[0]))
     return location

@@ -16,11 +16,13 @@ from sessinit.core import limits
 from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.text import decode_text
 
+PathLike = str | os.PathLike
+
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _REMOTE_CHUNK = 8 * limits.MIB
 
 
-def as_path(path: Any) -> str:
+def as_path(path: object) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise SessInitError(f"Expected a path (str or os.PathLike), not {type(path).__name__}.")
     text = os.fsdecode(path)

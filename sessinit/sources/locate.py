@@ -3,10 +3,9 @@
 import difflib
 import os
 from dataclasses import dataclass, replace
-from typing import Any
 
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.sources import files, hub, runs, sniff
+from sessinit.sources import files, hub, registry, runs, sniff
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
 
@@ -30,7 +29,7 @@ class Location:
         return replace(self, notes=(note, *self.notes))
 
 
-def locate(given: Any) -> Location:
+def locate(given: files.PathLike) -> Location:
     path = files.as_path(given)
     if path.startswith(hub.SCHEME):
         cached = locate(hub.download(path))
@@ -72,7 +71,7 @@ def _without_index(prefix: str) -> SessInitError:
 
 def _checkpoint_at(prefix: str) -> Location | None:
     if files.is_file(prefix + ".index"):
-        return Location(prefix, sniff.CHECKPOINT)
+        return Location(prefix, registry.CHECKPOINT)
     folder, name = files.split(prefix)
     sharded = v1.SHARD.fullmatch(name)
     if (sharded and sharded[2] != "?????") or files.is_file(prefix) or not name:
@@ -80,14 +79,14 @@ def _checkpoint_at(prefix: str) -> Location | None:
     for neighbour in files.names_in(folder):
         shard = v1.SHARD.fullmatch(neighbour)
         if shard and name in (shard[1], runs.prefix_of(neighbour)):
-            return Location(files.join(folder, runs.prefix_of(neighbour)), sniff.V1_CHECKPOINT)
+            return Location(files.join(folder, runs.prefix_of(neighbour)), registry.V1_CHECKPOINT)
     return None
 
 
 def _in_folder(folder: str) -> Location:
     variables = files.join(folder, "variables", "variables")
     if files.is_file(variables + ".index"):
-        return Location(variables, sniff.SAVED_MODEL)
+        return Location(variables, registry.SAVED_MODEL)
     names = files.names_in(folder)
     if "saved_model.pb" in names:
         raise _without_index(variables)
@@ -122,7 +121,7 @@ def _by_state_file(folder: str, state: str) -> Location:
     chosen = runs.newest(folder, alike or present)
     warning = f"{state} names {current}, which is gone; took {chosen}, the newest that is there."
     path = files.join(folder, chosen)
-    return replace(_checkpoint_at(path) or Location(path, sniff.V1_CHECKPOINT), warnings=(warning,))
+    return replace(_checkpoint_at(path) or Location(path, registry.V1_CHECKPOINT), warnings=(warning,))
 
 
 def _beside(folder: str, written: str) -> Location | None:

@@ -1,17 +1,17 @@
 """The checkpoints in a run folder, and what its `checkpoint` state file says."""
 
-import codecs
 import re
 
 from sessinit.core.errors import SessInitError, damaged, file_error, some
 from sessinit.core.text import decode_text, natural_key
-from sessinit.sources import files, shard_index, sniff
+from sessinit.sources import files, registry, shard_index, sniff
 from sessinit.sources.source import parsing
-from sessinit.sources.tensorflow import v1
+from sessinit.sources.tensorflow import messages, v1
 
 STATE_FILE = "checkpoint"
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
-_STATE_LINE = re.compile(r"""^\s*(all_)?model_checkpoint_paths?\s*:\s*(["'])(.*)\2\s*(#.*)?$""", re.MULTILINE)
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
+_ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
     ".h5",
     ".hdf5",
@@ -46,19 +46,17 @@ def is_state_file(path: str) -> bool:
 def named_by_state(path: str) -> list[str]:
     """The current checkpoint, then the earlier ones from the newest, as written."""
     with files.File(path) as file, parsing(path, "the state file"):
-        lines = _STATE_LINE.findall(file.read_text())
-        current = [_unescape(value) for earlier, _, value, _ in lines if not earlier]
-        named = current + [_unescape(value) for earlier, _, value, _ in reversed(lines) if earlier]
+        state = messages.parse_text("CheckpointState", _QUOTED.sub(_with_sound_escapes, file.read_text()))
+    written = [state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)]
+    named = [messages.text(name) for name in written if name]
     if not named:
         raise damaged(path, "it names no checkpoint")
     return list(dict.fromkeys(named))
 
 
-def _unescape(value: str) -> str:
-    escape = r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})"""
-    if "\\" in re.sub(escape, "", value):
-        return value  # a Windows path, typed without doubling its backslashes
-    return codecs.escape_decode(value.encode("utf-8", "surrogateescape"))[0].decode("utf-8", "surrogateescape")
+def _with_sound_escapes(quoted: re.Match[str]) -> str:
+    """People type Windows paths into the file without doubling their backslashes."""
+    return quoted[0].replace("\\", "\\\\") if "\\" in _ESCAPE.sub("", quoted[2]) else quoted[0]
 
 
 def base_name(written: str) -> str:
@@ -80,7 +78,7 @@ def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
         ):
             found.add(prefix)
     if not found:
-        found = {name for name in names if _format_if_any(files.join(folder, name)) == sniff.V1_CHECKPOINT}
+        found = {name for name in names if _format_if_any(files.join(folder, name)) == registry.V1_CHECKPOINT}
     return sorted(found, key=natural_key)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import math
-from typing import Any
 
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error
+from sessinit.core.stored import TORCH
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, valid_shape
@@ -50,14 +50,14 @@ def read(source: Source, path: str) -> None:
         if start != end:
             raise damaged(path, f"'{name}' does not start where the tensor before it ends")
         end = stop
-    source.aliases = {
-        name: held for name, held in metadata.items() if held in header and name not in header and name != "format"
-    }
-    source.from_torch = metadata.get("format") == "pt"
-    source.assign_roles_by_name()
+    for name, held in metadata.items():
+        if held in header and name not in header and name != "format":
+            source.aliases[name] = source.entries[held]
+    if metadata.get("format") == "pt":
+        source.written_by = TORCH
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
         raise ValueError("a name is repeated")

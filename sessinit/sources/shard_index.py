@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
 
 from sessinit.core.errors import damaged, file_error, some
 from sessinit.sources import files
@@ -13,7 +12,7 @@ from sessinit.sources.source import Source, parsing
 def read_index(path: str) -> dict[str, list[str]]:
     """Each key with the names of the files that hold it."""
     with files.File(path) as file, parsing(path, "the shard index"):
-        index: Any = json.loads(file.read_text())
+        index = json.loads(file.read_text())
         if not isinstance(index, dict) or "weight_map" not in index:
             raise file_error(path, "is JSON, but no shard index: it has no weight_map", "Pass the weight file.")
         listed = {key: [held] if isinstance(held, str) else list(held) for key, held in index["weight_map"].items()}
@@ -51,8 +50,8 @@ def read_sharded(source: Source, path: str, read_shard: Callable[[Source, str], 
                 source.add(key, tensor)
         source.files += shard.files
         source.notes += shard.notes
-        source.aliases.update(shard.aliases)
-        source.from_torch |= shard.from_torch
+        tied = {alias: held.name for alias, held in shard.aliases.items() if held.name in source.entries}
+        source.aliases.update({alias: source.entries[held] for alias, held in tied.items()})
+        source.written_by = source.written_by or shard.written_by
     if absent := [key for key in index if key not in source.entries and key not in source.aliases]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
-    source.assign_roles_by_name()

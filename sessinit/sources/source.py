@@ -57,24 +57,11 @@ class Source(Listing):
         entry = self.entries[name] = Entry(name, tensor.shape, tensor.dtype, label=roles.bare(name))
         return entry
 
-    def assign_roles_by_name(self) -> None:
-        by_label = {entry.label: entry for entry in self.entries.values()}
-        for entry in self.entries.values():
-            if averaged := roles.averaged_name(entry.label, by_label):
-                entry.role = roles.AVERAGE
-                self.averages[by_label[averaged].name] = entry.name
-            else:
-                entry.role = roles.role_by_name(entry.label, entry.shape)
-        # Beside a state dict, a loss or a score is no weight.
-        homes = ("state_dict/", "model_state_dict/", "model_state/", *["model/", "net/"] * self.from_torch)
-        if any(label.startswith(homes) for label in by_label):
-            for entry in self.entries.values():
-                beside = not entry.label.startswith(homes) and ("/" not in entry.label or entry.shape == ())
-                if entry.role == roles.WEIGHT and beside:
-                    entry.role = roles.STATE
-
     def read(self, name: str) -> np.ndarray:
         return self.tensors[name].read()
+
+    def value_of(self, entry: Entry) -> np.ndarray:
+        return self.tensors[entry.name].read()
 
     def require_unchanged(self) -> None:
         for file in self.files:

@@ -17,12 +17,14 @@ zip_crc: Crc = crc32.iso_hdlc
 
 _CHUNK = MIB // 4  # stays in the processor's cache between the read and the checksum
 _SPLIT_FROM = 64 * MIB
+_LOCKS = [threading.Lock() for _ in range(251)]
 _scratch = threading.local()
 
 
 class Span:
     """Bytes that are stored as they are."""
 
+    __slots__ = ("crc", "expected", "file", "name", "offset", "size", "verified")
     seekable = True
 
     def __init__(
@@ -31,7 +33,6 @@ class Span:
         self.file, self.offset, self.size, self.name = file, offset, size, name
         self.crc, self.expected = crc, expected
         self.verified = crc is None
-        self._verifying = threading.Lock()  # many tensors may lie in one span, as in a .keras file
         self._require_stored()
 
     def _require_stored(self) -> None:
@@ -47,7 +48,8 @@ class Span:
             yield chunk
 
     def verify(self) -> None:
-        with self._verifying:
+        # Many tensors may lie in one span, as in a .keras file. Spans share locks, which would double their size.
+        with _LOCKS[self.offset % len(_LOCKS)]:
             if self.verified or self.crc is None:
                 return
             value = 0

@@ -25,9 +25,10 @@ def valid_shape(path: str, name: str, shape: Sequence[object]) -> Shape:
 
 
 class Tensor:
+    __slots__ = ("checksummed", "dtype", "shape")
     shape: Shape
     dtype: str
-    checksummed = False
+    checksummed: bool
     streams = True  # check() takes no memory to speak of
 
     def read(self) -> np.ndarray:
@@ -48,6 +49,7 @@ class Tensor:
 class Computed(Tensor):
     """A value that can only be had whole."""
 
+    __slots__ = ("_get",)
     streams = False
 
     def __init__(self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False) -> None:
@@ -62,6 +64,8 @@ class Computed(Tensor):
 
 class Raw(Tensor):
     """C-order bytes within a span."""
+
+    __slots__ = ("span", "start", "swapped")
 
     def __init__(self, span: Span, shape: Shape, dtype: str, start: int = 0, swapped: bool = False) -> None:
         self.span, self.shape, self.dtype, self.start, self.swapped = span, shape, dtype, start, swapped

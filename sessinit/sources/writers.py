@@ -8,7 +8,7 @@ import struct
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from sessinit.core import dtypes
 from sessinit.core.errors import file_error, some
 from sessinit.sources import files, runs, safetensors
 from sessinit.sources.spans import crc32c
-from sessinit.sources.tensorflow import bundle, protos, table
-from sessinit.sources.tensorflow.wire import encode_field, encode_varint
+from sessinit.sources.tensorflow import bundle, messages, protos, table
+from sessinit.sources.tensorflow.varints import encode_varint
 from sessinit.sources.tensors import Tensor
 
 Tensors = Mapping[str, Tensor]
@@ -75,7 +75,7 @@ def _require_writable(path: str, format: str, tensors: Tensors) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(paths: list[str]) -> Iterator[list[Any]]:
+def _replacing(paths: list[str]) -> Iterator[list[BinaryIO]]:
     """Streams to temporary files, which take the paths' places together or not at all."""
 
     def beside(path: str) -> str:
@@ -105,7 +105,7 @@ def _replacing(paths: list[str]) -> Iterator[list[Any]]:
             files.remove(path)
 
 
-def _write_bytes(stream: Any, data: memoryview | bytes) -> None:
+def _write_bytes(stream: BinaryIO, data: memoryview | bytes) -> None:
     for start in range(0, len(data), 1 << 22):
         stream.write(bytes(data[start : start + (1 << 22)]))
 
@@ -113,17 +113,17 @@ def _write_bytes(stream: Any, data: memoryview | bytes) -> None:
 def _write_checkpoint(prefix: str, tensors: Tensors) -> None:
     codes = {name: code for code, name in protos.DTYPES.items()}
     stale = set(existing_outputs(prefix + ".index")) - {prefix + ".index", prefix + _ONLY_SHARD}
-    rows = [(b"", encode_field(1, 1) + encode_field(3, encode_field(1, 1)))]
+    rows = [(b"", messages.make("BundleHeader", num_shards=1, version={"producer": 1}).SerializeToString())]
     offset = 0
     with _replacing([prefix + _ONLY_SHARD, prefix + ".index"]) as (shard, index):
         for name in sorted(tensors, key=str.encode):
             tensor = tensors[name]
             data, crc = _bundle_bytes(tensor)
             _write_bytes(shard, data)
-            shape = b"".join(encode_field(2, encode_field(1, size)) for size in tensor.shape)
-            fields = {1: codes[tensor.dtype], 2: shape, 4: offset, 5: len(data)}
-            entry = b"".join(encode_field(field, value) for field, value in fields.items())  # type: ignore[arg-type]
-            rows.append((name.encode(), entry + struct.pack("<BI", 6 << 3 | 5, table.mask(crc))))
+            shape = messages.make("Shape", dim=[{"size": size} for size in tensor.shape]).SerializeToString()
+            place = {"offset": offset, "size": len(data), "crc32c": table.mask(crc)}
+            entry = messages.make("BundleEntry", dtype=codes[tensor.dtype], shape=shape, **place)
+            rows.append((name.encode(), entry.SerializeToString()))
             offset += len(data)
         index.write(table.encode_table(rows))
     for path in stale:
@@ -143,16 +143,16 @@ def _bundle_bytes(tensor: Tensor) -> tuple[memoryview | bytes, int]:
 class _Unseekable:
     """gfile claims to seek while writing, and cannot."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: BinaryIO) -> None:
         self._stream, self.flush = stream, stream.flush
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         self._stream.write(bytes(data))
         return len(data)
 
 
-def _write_npz(stream: Any, tensors: Tensors, remote: bool) -> None:
-    sink: Any = _Unseekable(stream) if remote else stream
+def _write_npz(stream: BinaryIO, tensors: Tensors, remote: bool) -> None:
+    sink = cast(BinaryIO, _Unseekable(stream)) if remote else stream
     with zipfile.ZipFile(sink, "w") as archive:
         for name, tensor in tensors.items():
             value = tensor.read()
@@ -164,10 +164,10 @@ def _write_npz(stream: Any, tensors: Tensors, remote: bool) -> None:
                 np.lib.format.write_array(member, value, allow_pickle=False)
 
 
-def _write_safetensors(stream: Any, tensors: Tensors, from_torch: bool) -> None:
+def _write_safetensors(stream: BinaryIO, tensors: Tensors, from_torch: bool) -> None:
     codes = {name: code for code, name in safetensors.DTYPES.items()}
     names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name].dtype))  # keeps each aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}} if from_torch else {}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}} if from_torch else {}
     offset = 0
     for name in names:
         tensor = tensors[name]

@@ -23,9 +23,9 @@ class SessionInit:
 
     def init(self, sess: Any) -> Report:
         """Load into a session, a model, a tf.train.Checkpoint, or a list or dict of variables."""
-        from sessinit.targets import resolve
+        from sessinit.targets import backends
 
-        with resolve.outside_traces(sess):
+        with backends.outside_traces(sess):
             self._setup_graph()
             report = self._run_init(sess)
         if isinstance(report, Report):

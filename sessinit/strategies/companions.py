@@ -10,6 +10,7 @@ import numpy as np
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.roles import bare
+from sessinit.core.stored import TORCH
 from sessinit.core.text import printable
 from sessinit.matching.fit import fit
 from sessinit.report.render import logger
@@ -17,7 +18,7 @@ from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.tensors import Computed, Tensor
-from sessinit.sources.weights import open_weights, source_of
+from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
 
 
@@ -114,8 +115,8 @@ def save_checkpoint_vars(dic: Mapping[str, Any], path: Any) -> None:
     """Write a mapping as .npz, as .safetensors, or else as a TensorFlow checkpoint with `path` as its prefix."""
     if not isinstance(dic, Mapping):
         raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
-    with source_of(dic) as source:
-        _write(files.as_path(path), source.tensors, source.from_torch)
+    with origin_of(dic).open() as source:
+        _write(files.as_path(path), source.tensors, source.written_by == TORCH)
 
 
 def _write(path: str, tensors: Mapping[str, Tensor], from_torch: bool = False) -> None:

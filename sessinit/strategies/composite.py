@@ -5,12 +5,12 @@ from os import PathLike
 from typing import Any
 
 from sessinit.core.errors import SessInitError, some
-from sessinit.loading.chain import Chain, FromSource
+from sessinit.core.faults import unreadable
+from sessinit.loading.chain import Chain, Link
 from sessinit.matching.options import Options, make_options
-from sessinit.sources import choosing, sniff
+from sessinit.sources import choosing, registry
 from sessinit.sources.files import as_path
 from sessinit.sources.locate import Location
-from sessinit.sources.weights import Weights
 from sessinit.strategies.base import SessionInit, chain_of, is_session_init
 from sessinit.strategies.restorers import (
     DictRestore,
@@ -58,16 +58,16 @@ class AutoResume(SessionInit):
 
         try:
             newest, warnings = choosing.newest_whole(
-                self.run_dir, lambda source: check.damage_in(source, source.entries, show=None)
+                self.run_dir, lambda source: check.damage_in(source, source.entries.values(), show=None)
             )
         except SessInitError as error:
-            return Chain(faults=[" ".join(str(error).split())])
+            return Chain(faults=[unreadable(SessInitError(" ".join(str(error).split())))])
         if newest is None:
             chain = Chain(warnings=warnings, notes=[f"{self.run_dir} holds no checkpoint, so this is a fresh start."])
             chain.extend(chain_of(self.otherwise))
             return chain
-        options = Options(exact=newest.format in sniff.TENSORFLOW_CHECKPOINTS)
-        return Chain([FromSource(newest.open, options)], warnings=warnings, notes=[f"Resumed from {newest.path}."])
+        options = Options(exact=newest.format in registry.TENSORFLOW_CHECKPOINTS)
+        return Chain([Link(newest.open, options)], warnings=warnings, notes=[f"Resumed from {newest.path}."])
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> SessionInit:
@@ -102,8 +102,8 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
             "a SessionInit, a list of these, or None."
         )
     location = locate_or_postpone(obj)
-    if isinstance(location, Location) and location.format not in sniff.TENSORFLOW_CHECKPOINTS:
-        return DictRestore(Weights(location), **options)
+    if isinstance(location, Location) and location.format not in registry.TENSORFLOW_CHECKPOINTS:
+        return DictRestore._of(location, checked)
     return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from sessinit.core.errors import SessInitError
+from sessinit.core.faults import unreadable
 from sessinit.core.roles import bare
-from sessinit.loading.chain import Chain, FromSource
-from sessinit.matching.options import make_options
+from sessinit.loading.chain import Chain, Link
+from sessinit.matching.options import Options, make_options
 from sessinit.sources.files import as_path
 from sessinit.sources.locate import Location, locate
-from sessinit.sources.weights import source_of
+from sessinit.sources.weights import Origin, origin_of
 from sessinit.strategies.base import SessionInit
 
 
@@ -50,10 +51,10 @@ class SaverRestore(SessionInit):
         given = make_options({"prefix": self.prefix, "ignore": self.ignore})
         options = replace(self._options, prefix=given.prefix, ignore=tuple(map(bare, given.ignore)))
         if not isinstance(self._location, Location):
-            return Chain(faults=[str(self._location)])
+            return Chain(faults=[unreadable(self._location)])
         location, path = self._location, self.path
         return Chain(
-            [FromSource(lambda: (location if path == location.path else locate(path)).open(), options)],
+            [Link(lambda: (location if path == location.path else locate(path)).open(), options)],
             options.strict,
         )
 
@@ -73,7 +74,14 @@ class DictRestore(SessionInit):
                 f"DictRestore needs a mapping, not {type(variable_dict).__name__}. For a file, use SmartInit(path)."
             )
         self._options = make_options({"ignore_mismatch": ignore_mismatch, **options})
-        self._weights = dict(variable_dict) if isinstance(variable_dict, dict) else variable_dict
+        self._origin = origin_of(variable_dict)
+
+    @classmethod
+    def _of(cls, origin: Origin, options: Options) -> "DictRestore":
+        """The same for any source, which is what SmartInit returns for all but TensorFlow's checkpoints."""
+        made = cls.__new__(cls)
+        made._origin, made._options = origin, options
+        return made
 
     def _chain(self) -> Chain:
-        return Chain([FromSource(lambda: source_of(self._weights), self._options)], self._options.strict)
+        return Chain([Link(self._origin.open, self._options)], self._options.strict)

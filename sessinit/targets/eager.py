@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -29,28 +28,30 @@ class EagerWriter:
 
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         worthwhile = in_place and math.prod(shape) >= _DIRECT_FROM
-        if worthwhile and (own := host_buffers.memory_of(part.handle.variables[0], shape)):
-            return Buffer(own[1], own[0])
-        return Buffer(np.empty(shape, dtypes.to_numpy(dtype)))
+        if worthwhile and (own := host_buffers.memory_of(part.copies[0], shape)):
+            return Buffer(part, own[1], own[0])
+        return Buffer(part, np.empty(shape, dtypes.to_numpy(dtype)))
 
-    def expecting(self, batches: list[list[Part]]) -> contextlib.AbstractContextManager:
+    def expecting(self, batches: list[list[Part]]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
-        by_device: dict[str, list[tuple[Part, Buffer]]] = {}
-        for part, buffer in batch:
-            by_device.setdefault(part.handle.variables[0].device, []).append((part, buffer))
-        for device, items in by_device.items():
-            with tf.device(device):
-                for part, buffer in items:
-                    _assign(part.handle, buffer, device)
-                    done.append(part)
+    def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
+        by_device: dict[str, list[int]] = {}
+        for index, buffer in enumerate(batch):
+            by_device.setdefault(buffer.part.copies[0].device, []).append(index)
+        # Values start on the host, so they must be copied even where the program forbids silent copies.
+        with context.device_policy(context.DEVICE_PLACEMENT_SILENT):
+            for device, indices in by_device.items():
+                with tf.device(device):
+                    for index in indices:
+                        touching(index)
+                        _assign(batch[index], device)
         if not all(map(host_buffers.is_local_host, by_device)):
             context.async_wait()  # or every batch would wait in memory for its turn
 
     def read(self, variable: Variable) -> np.ndarray:
         pieces = [
-            [np.asarray(copy.read_value()) for copy in part.handle.variables[: None if part.handle.summed else 1]]
+            [np.asarray(copy.read_value()) for copy in part.copies[: None if part.summed else 1]]
             for part in variable.parts
         ]
         return variables.assemble(variable, pieces)
@@ -59,27 +60,28 @@ class EagerWriter:
         return ""
 
 
-def _assign(replicas: variables.Replicas, buffer: Buffer, device: str) -> None:
-    first = replicas.variables[0]
-    if len(replicas.variables) == 1 and _is_large_and_remote(first, buffer.array, device):
+def _assign(buffer: Buffer, device: str) -> None:
+    part = buffer.part
+    first = part.copies[0]
+    if len(part.copies) == 1 and _is_large_and_remote(first, buffer.array, device):
         _send_in_strips(first, buffer.array, device)
         return
     value = buffer.tensor if buffer.tensor is not None else _tensor(buffer.array, first.dtype, device)
     # A sum stays exact, integers included, when one copy holds it all.
-    others = _tensor(np.zeros_like(buffer.array), first.dtype, device) if replicas.summed else value
-    assign_variable_op(first.handle, value if replicas.has_first else others)
-    for copy in replicas.variables[1:]:
+    others = _tensor(np.zeros_like(buffer.array), first.dtype, device) if part.summed else value
+    assign_variable_op(first.handle, value if part.has_first else others)
+    for copy in part.copies[1:]:
         with tf.device(copy.device):
             assign_variable_op(copy.handle, others)
 
 
-def _is_large_and_remote(variable: Any, array: np.ndarray, device: str) -> bool:
+def _is_large_and_remote(variable: tf.Variable, array: np.ndarray, device: str) -> bool:
     if array.nbytes <= 2 * _STRIP_BYTES or device.startswith("/job:localhost/") or "/device:CPU:" not in device:
         return False
     return bool(variable.shape == array.shape and tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
 
 
-def _send_in_strips(variable: Any, array: np.ndarray, device: str) -> None:
+def _send_in_strips(variable: tf.Variable, array: np.ndarray, device: str) -> None:
     """A message to another process is copied several times on its way, so each is kept small."""
     rows = max(1, _STRIP_BYTES * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
@@ -91,7 +93,7 @@ def _send_in_strips(variable: Any, array: np.ndarray, device: str) -> None:
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)  # which the partial writes turned on
 
 
-def _tensor(array: np.ndarray, dtype: Any, device: str) -> Any:
+def _tensor(array: np.ndarray, dtype: tf.DType, device: str) -> tf.Tensor:
     if dtype.is_quantized:
         array = array.view(dtype.as_numpy_dtype)
     if host_buffers.is_local_host(device):

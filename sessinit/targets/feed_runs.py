@@ -6,13 +6,12 @@ times as long as the rest of the preparation, and a session has no option to tur
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 
-def prepare(session: Any, assign_ops: Sequence[Any]) -> Callable[..., Any]:
+def prepare(session: tf.compat.v1.Session, assign_ops: Sequence[tf.Operation]) -> Callable[..., object]:
     """A function that takes a value for each op, and runs them all. No two ops may have the same input."""
     fed = [op.inputs[1] for op in assign_ops]
     options = config_pb2.CallableOptions(feed=[tensor.name for tensor in fed], target=[op.name for op in assign_ops])
@@ -24,7 +23,7 @@ def prepare(session: Any, assign_ops: Sequence[Any]) -> Callable[..., Any]:
     return make(options)
 
 
-def _entrance(session: Any, tensor: Any) -> str:
+def _entrance(session: tf.compat.v1.Session, tensor: tf.Tensor) -> str:
     """The node by which the session passes in its first feed: received on a cluster, an argument locally.
 
     It is made after the optimiser's turn. So the optimiser declines a run that names it, and the session goes on

@@ -7,7 +7,6 @@ Every use goes through its handle, so each new variable gets a subclass that rep
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
@@ -19,13 +18,13 @@ _OUTERMOST = 10_000  # before any strategy's creator, so that we see a mirrored 
 
 
 @functools.cache
-def _watched_class(cls: Any) -> type:
-    def handle(self: Any) -> Any:
+def _watched_class(cls: type) -> type:
+    def handle(self: tf.Variable) -> tf.Tensor:
         if listener := vars(self).get(_LISTENER):
             listener(self)
         return vars(self)["_handle"]
 
-    def private_handle(self: Any) -> Any:
+    def private_handle(self: tf.Variable) -> tf.Tensor:
         # Eager ops fetch this from C, which would crash on an exception. A handle to nothing fails the op instead.
         try:
             return handle(self)
@@ -44,12 +43,12 @@ def _watched_class(cls: Any) -> type:
 class Watch:
     """Calls `on_use(variable)` at each use of a variable that was created in the block and not yet released."""
 
-    def __init__(self, on_use: Callable[[Any], None]) -> None:
+    def __init__(self, on_use: Callable[[tf.Variable], None]) -> None:
         self._on_use = on_use
-        self._watched: dict[int, tuple[Any, type]] = {}
+        self._watched: dict[int, tuple[tf.Variable, type]] = {}
         self._busy = False
 
-    def watches(self, plain: Any) -> bool:
+    def watches(self, plain: tf.Variable) -> bool:
         return id(plain) in self._watched
 
     @contextlib.contextmanager
@@ -71,7 +70,7 @@ class Watch:
         finally:
             self._busy = busy
 
-    def _create(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+    def _create(self, next_creator: Callable[..., tf.Variable], **kwargs: object) -> tf.Variable:
         variable = next_creator(**kwargs)
         for plain in variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ():
             if id(plain) not in self._watched and "_handle" in vars(plain):
@@ -81,12 +80,12 @@ class Watch:
         return variable
 
     @tf.autograph.experimental.do_not_convert
-    def _heard(self, plain: Any) -> None:
+    def _heard(self, plain: tf.Variable) -> None:
         if not self._busy:
             with self.paused():
                 self._on_use(plain)
 
-    def release(self, plain: Any) -> None:
+    def release(self, plain: tf.Variable) -> None:
         if watched := self._watched.pop(id(plain), None):
             plain.__class__ = watched[1]
             vars(plain).pop(_LISTENER, None)

@@ -7,7 +7,6 @@ is here. Wherever it is not known to be safe, `memory_of` returns None and the c
 import ctypes
 import functools
 import types
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +21,7 @@ def is_local_host(device: str) -> bool:
     return device.startswith("/job:localhost/") and "/device:CPU:" in device
 
 
-def memory_of(variable: Any, shape: Shape) -> tuple[Any, np.ndarray] | None:
+def memory_of(variable: tf.Variable, shape: Shape) -> tuple[tf.Tensor, np.ndarray] | None:
     """The variable's tensor, and a writable array over it that keeps it alive."""
     if variable.dtype.name not in _DTYPES or not shape or 0 in shape or not is_local_host(variable.device):
         return None
@@ -33,15 +32,15 @@ def memory_of(variable: Any, shape: Shape) -> tuple[Any, np.ndarray] | None:
     return (tensor, array) if array.shape == shape else None
 
 
-def _unshared(variable: Any) -> tuple[Any, np.ndarray]:
+def _unshared(variable: tf.Variable) -> tuple[tf.Tensor, np.ndarray]:
     # Snapshots and other variables may share the buffer. Any sparse access, even of no rows, makes TensorFlow
     # give the variable a buffer of its own if it has not; the second op ends the sparse mode that this begins.
     tf.raw_ops.ResourceGather(resource=variable.handle, indices=np.zeros(0, np.int64), dtype=variable.dtype)
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     tensor = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     view = tensor._numpy()
-    memory: Any = (ctypes.c_uint8 * view.nbytes).from_address(view.ctypes.data)  # `view` may be marked read-only
-    memory.owner = view, tensor
+    memory = (ctypes.c_uint8 * view.nbytes).from_address(view.ctypes.data)  # `view` may be marked read-only
+    vars(memory)["owner"] = view, tensor
     return tensor, np.frombuffer(memory, dtypes.to_numpy(variable.dtype.name)).reshape(view.shape)
 
 

@@ -2,9 +2,14 @@
 
 import functools
 import re
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import cast
 
+import tensorflow as tf
+
+from sessinit.core.live import Holder, Layer, Style, Variable
 from sessinit.targets import libraries, variables
+from sessinit.targets.protocols import KerasLayer
 
 _BOOKKEEPING = re.compile(
     r"_(layers|functional|operations|operations_by_depth|nodes|nodes_by_depth|(non_)?trainable_(variables|weights)|"
@@ -13,6 +18,19 @@ _BOOKKEEPING = re.compile(
     r"checkpoint|tracked|created_nodes|updates|callable_losses|build_shapes_dict|call_\w+|tensor_usage_count)|"
     r"compiled_(loss|metrics)|loss|history|call_signature_parameters|layer(_with_weights)?-\d+"
 )
+_SETTINGS = ("equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled")
+_STYLES = {"Sequential": Style.SEQUENTIAL, "Functional": Style.FUNCTIONAL, "Model": Style.MODEL}
+# Keras's own layers that may build without making a variable. Any other is taken to make some.
+_WEIGHTLESS = re.compile(
+    r"\.layers\.(regularization|reshaping|pooling|merging|activations?\.(?!prelu)|core\.(activation|identity|"
+    r"masking|lambda|input|tf_op|wrapper)|preprocessing\.(?!normalization|index_lookup|\w+_lookup)|"
+    r"normalization\.(unit|spectral)|attention\.(base_dense_)?attention|attention\.additive|"
+    r"rnn\.(rnn|base_rnn|bidirectional|time_distributed|stacked|base_wrapper))|\.(models|engine)\."
+)
+
+
+def is_keras_3(layer: object) -> bool:
+    return "_trainable_weights" not in vars(layer)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,7 +38,7 @@ def _is_bookkeeping(label: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(label))
 
 
-def without_bookkeeping(layer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+def without_bookkeeping(layer: object, attributes: dict[str, object]) -> dict[str, object]:
     kept = {}
     for label, value in attributes.items():
         if not _is_bookkeeping(label) or (label == "loss" and libraries.is_layer(value)):
@@ -32,47 +50,67 @@ def without_bookkeeping(layer: Any, attributes: dict[str, Any]) -> dict[str, Any
     return kept
 
 
-def sublayers(layer: Any) -> list[Any]:
+def describe(layer: KerasLayer) -> Layer:
+    style = next((style for name, style in _STYLES.items() if libraries.is_keras(layer, name)), Style.LAYER)
+    node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style, keras_3=is_keras_3(layer))
+    node.settings = {name: value for name in _SETTINGS if (value := vars(layer).get(name)) is not None}
+    return node
+
+
+def sublayers(layer: KerasLayer) -> list[KerasLayer]:
     if libraries.is_keras(layer, "Bidirectional"):
-        return [layer.forward_layer, layer.backward_layer]
-    if libraries.is_keras(layer, "Functional", "Sequential"):
-        found = layer.layers
-    else:
-        found = layer._flatten_layers(include_self=False, recursive=False)
+        return [vars(layer)["forward_layer"], vars(layer)["backward_layer"]]
+    is_graph = libraries.is_keras(layer, "Functional", "Sequential")
+    found = layer.layers if is_graph else layer._flatten_layers(include_self=False, recursive=False)
     return [inner for inner in found if libraries.is_layer(inner) and not libraries.is_keras(inner, "InputLayer")]
 
 
-def own_variables(layer: Any) -> list[Any]:
-    fields = vars(layer)
-    suffix = "weights" if "_trainable_weights" in fields else "variables"
-    listed = [*fields.get(f"_trainable_{suffix}", ()), *fields.get(f"_non_trainable_{suffix}", ())]
-    return list({id(v): v for v in listed if variables.is_variable(v)}.values())
+def own_variables(layer: KerasLayer) -> list[tf.Variable]:
+    fields, word = vars(layer), "variables" if is_keras_3(layer) else "weights"
+    listed = [*fields.get(f"_trainable_{word}", ()), *fields.get(f"_non_trainable_{word}", ())]
+    return list({id(variable): variable for variable in listed if variables.is_variable(variable)}.values())
 
 
-def is_unbuilt(layer: Any) -> bool:
+def keeps_working_state(layer: object) -> bool:
+    """Whether the layer's variables outside its weights are no part of the model, such as a stateful RNN's states."""
+    return libraries.is_keras(layer, "RNN", "IndexLookup", "Discretization")
+
+
+def is_unbuilt(layer: KerasLayer) -> bool:
     """Whether the layer may still create variables of its own."""
-    own = own_variables(layer)
-    if any(variables.unwrap(variable) is None for variable in own):
+    if any(variables.unwrap(variable) is None for variable in own_variables(layer)):
         return True
     if layer.built:
         return False
-    if libraries.defined_by_keras(layer, "build"):
-        makers = [vars(cls)["build"] for cls in type(layer).__mro__ if "build" in vars(cls) and cls.__name__ != "Layer"]
-        return libraries.is_keras(layer, "MultiHeadAttention", "GroupedQueryAttention") or any(
-            map(_adds_weights, makers)
-        )
-    return True
+    if not libraries.defined_by_keras(layer, "build"):
+        return True
+    if libraries.is_keras(layer, "MultiHeadAttention", "GroupedQueryAttention"):
+        return True
+    builder = next(cls for cls in type(layer).__mro__ if "build" in vars(cls))
+    return builder.__name__ != "Layer" and not _WEIGHTLESS.search(builder.__module__)
 
 
-def _adds_weights(function: Any) -> bool:
-    closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    wrapped = [inner for inner in closure if hasattr(inner, "__code__") and inner is not function]
-    return (hasattr(function, "__code__") and "add_weight" in function.__code__.co_names) or any(
-        map(_adds_weights, wrapped)
-    )
+def refresh(objects: Mapping[Holder, object], loaded: Collection[Variable], handed_over: bool) -> None:
+    """Normalization computes with constants made from its variables. So they must be made again, and so must the
+    traces that hold the old ones."""
+    layers = {node: cast(KerasLayer, layer) for node, layer in objects.items() if isinstance(node, Layer)}
+    stale = handed_over
+    for node, layer in layers.items():
+        finalize = getattr(layer, "finalize_state", None)
+        if finalize and layer.built and any(variable in loaded for variable in node.own):
+            finalize()
+            stale |= not _is_default(layer, "finalize_state")
+    if stale:
+        retrace([layer for node, layer in layers.items() if node.style is not Style.LAYER])
 
 
-def refresh(layer: Any) -> None:
-    """Normalization computes with constants made from its variables, so they must be made again."""
-    if hasattr(layer, "finalize_state") and layer.built:
-        layer.finalize_state()
+def _is_default(layer: KerasLayer, method: str) -> bool:
+    return next(cls for cls in type(layer).__mro__ if method in vars(cls)).__name__ == "Layer"
+
+
+def retrace(models: list[KerasLayer]) -> None:
+    for model in models:
+        for job in ("train", "test", "predict"):
+            function = vars(model).get(f"{job}_function")
+            if function is not None and not getattr(function, "loading", False):
+                getattr(model, f"make_{job}_function")(force=True)

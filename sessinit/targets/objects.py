@@ -3,176 +3,180 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TypeAlias, cast
 
 import tensorflow as tf
 
 from sessinit.core import roles
-from sessinit.core.layer_names import kind_of
-from sessinit.core.live import Live, LiveSlot, Model, Variable
-from sessinit.targets import keras_layers, libraries, naming, optimizers, restorers, variables
+from sessinit.core.live import Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Variable
+from sessinit.targets import keras_layers, libraries, loaders, naming, optimizers, variables
+from sessinit.targets.protocols import KerasLayer
 
-_Trackable = tf.__internal__.tracking.Trackable
+_Trackable: TypeAlias = tf.__internal__.tracking.Trackable
 _AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
 
 @functools.lru_cache(maxsize=4096)
-def _may_hold_state(cls: Any) -> bool:
+def _may_hold_state(cls: type) -> bool:
     known = ("Variable", "KerasVariable", "PartitionedVariable", "Metric", "BaseOptimizer")
     return issubclass(cls, (_Trackable, list, tuple, Mapping)) or any(base.__name__ in known for base in cls.__mro__)
 
 
 class Scan:
-    def __init__(self, target: Any) -> None:
-        self.objects: dict[Live, Any] = {}
-        self.weights: list[tuple[Any, Variable]] = []
-        self._nodes: dict[int, Live] = {}
-        self._variables: list[Variable] = []
-        self._weights_only = libraries.is_layer(target)  # a Keras model means its weights
-        # Weights first, so that a variable which an optimizer also holds is known as a weight.
-        self._queues: dict[str, deque[Live]] = {
-            roles.WEIGHT: deque(),
-            roles.STATE: deque(),
-            roles.OPTIMIZER: deque(),
-        }
-        root = self._node(target, roles.WEIGHT) or Live()
-        while queued := next(((role, queue) for role, queue in self._queues.items() if queue), None):
-            self._expand(queued[1].popleft(), queued[0])
-        is_checkpoint = isinstance(target, tf.train.Checkpoint)
-        if is_checkpoint and "root" in root.children:
-            root = _merged(root, root.children["root"])
-        for node, obj in list(self.objects.items()):
-            if node.is_optimizer:
-                self._add_slots(node, obj)
-        holder = root.is_container or (is_checkpoint and not root.is_layer and not root.name)
-        self.model = Model(self._variables, [], root, is_bundle=holder, is_checkpoint=is_checkpoint)
-        naming.name_variables(self.model, listed=isinstance(target, (list, tuple)))
+    """`training_state`: whether optimizers, and metrics outside a Keras model, are listed too."""
 
-    def _node(self, obj: Any, role: str) -> Live | None:
-        if not _may_hold_state(obj.__class__):
+    def __init__(self, subject: object, training_state: bool = True, within: naming.Position | None = None) -> None:
+        self.objects: dict[Holder, object] = {}
+        self._nodes: dict[int, Holder] = {}
+        self._variables: dict[int, Variable] = {}
+        self._training_state, self._metrics = training_state, training_state and not libraries.is_layer(subject)
+        # Weights first, so that a variable which an optimizer also holds is known as a weight.
+        self._queues: dict[str, deque[Holder]] = {
+            role: deque() for role in (roles.WEIGHT, roles.STATE, roles.OPTIMIZER)
+        }
+        found = self._node(subject, roles.WEIGHT)
+        root = found if isinstance(found, Holder) else Holder(children={"state": found} if found else {})
+        while role := next((role for role, queue in self._queues.items() if queue), None):
+            self._expand(self._queues[role].popleft(), role)
+        is_checkpoint = isinstance(subject, tf.train.Checkpoint)
+        if is_checkpoint:
+            root = _with_its_root(root)
+        self._add_slots()
+        self._mark_working_state()
+        self.model = Model(list(self._variables.values()), [], root, is_checkpoint=is_checkpoint)
+        self.model.is_bundle = isinstance(root, Container) or (is_checkpoint and not isinstance(root, Module))
+        self.model.layer_kinds = self._layer_kinds()
+        self.positions = naming.name_variables(self.model, isinstance(subject, (list, tuple)), within)
+
+    def _node(self, obj: object, role: str) -> Holder | Variable | None:
+        if not _may_hold_state(cast(Hashable, obj.__class__)):
             return None
         if variables.is_variable(obj):
-            return self._variable_node(obj, role)
+            return self._variable(obj, role)
         if libraries.is_tensorflow(obj, "DelegatingTrackableMixin"):
-            obj = obj._trackable  # saved as the object it wraps, like Keras 2's LossScaleOptimizer
-        if id(obj) in self._nodes:
-            return self._nodes[id(obj)]
-        node = Live(cls=type(obj), kind=kind_of(type(obj).__name__))
-        if isinstance(obj, (list, tuple, Mapping)):
-            if not len(obj):
+            obj = vars(obj)["_trackable"]  # saved as the object it wraps, like Keras 2's LossScaleOptimizer
+        if id(obj) not in self._nodes:
+            if loaders.has_own_state(obj) and not libraries.is_optimizer(obj):
+                return self._state(obj, role)
+            if (node := self._describe(obj)) is None:
                 return None
-            node.is_container, node.kind = True, "container"
-        elif libraries.is_optimizer(obj) or libraries.is_metric(obj):
-            if self._weights_only:
-                return None
-            node.is_optimizer = libraries.is_optimizer(obj)
-            role = roles.OPTIMIZER if node.is_optimizer else roles.STATE
-        elif not isinstance(obj, _Trackable) or libraries.is_tensorflow(
-            obj, "DatasetV2", "Function", "ConcreteFunction"
-        ):
-            return None
-        elif isinstance(obj, tf.random.Generator):
-            role = roles.STATE
-        self._nodes[id(obj)], self.objects[node] = node, obj
-        self._queues[role].append(node)
-        return node
-
-    def _variable_node(self, obj: Any, role: str) -> Live | None:
-        inner = variables.unwrap(obj)
-        if inner is None:
-            return None
-        if id(inner) not in self._nodes:
-            variable = variables.describe(obj)
-            variable.role = role
-            self._variables.append(variable)
-            node = self._nodes[id(inner)] = Live(variable=variable)
-            self.objects[node] = obj
-            if role == roles.WEIGHT:
-                self.weights.append((obj, variable))
-        return self._nodes[id(inner)]
-
-    def _expand(self, node: Live, role: str) -> None:
-        obj = self.objects[node]
-        if node.is_container:
-            items = (
-                obj.items()
-                if isinstance(obj, Mapping)
-                else zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
+            self._nodes[id(obj)], self.objects[node] = node, obj
+            is_state = libraries.is_metric(obj) or isinstance(obj, tf.random.Generator)
+            self._queues[roles.OPTIMIZER if isinstance(node, Optimizer) else roles.STATE if is_state else role].append(
+                node
             )
-            node.children = {str(key): child for key, item in items if (child := self._node(item, role))}
-            node.members = [child for child in node.children.values() if not child.variable]
-            return
-        if restorers.has_own_state(obj) and not node.is_optimizer:
-            is_table = isinstance(obj, tf.saved_model.experimental.TrackableResource)
-            node.restorer = restorers.StateRestorer(obj)
-            node.variable = Variable("", None, "state", [], id(obj), role if is_table else roles.STATE)
-            self._variables.append(node.variable)
-            return
+        return self._nodes[id(obj)]
+
+    def _describe(self, obj: object) -> Holder | None:
+        if isinstance(obj, (list, tuple, Mapping)):
+            by_position = not isinstance(obj, Mapping) and not hasattr(obj, "_fields")
+            return Container(type(obj), by_position=by_position) if len(obj) else None
+        if libraries.is_optimizer(obj):
+            return Optimizer(type(obj), unbuilt=optimizers.may_create_slots(obj)) if self._training_state else None
+        if libraries.is_metric(obj):
+            return Holder(type(obj)) if self._metrics else None
+        if libraries.is_layer(obj):
+            return keras_layers.describe(cast(KerasLayer, obj))
+        if isinstance(obj, tf.Module):
+            return Module(type(obj), name=str(vars(obj).get("_name") or ""))
+        if libraries.is_tensorflow(obj, "DatasetV2", "Function", "ConcreteFunction"):
+            return None
+        return Holder(type(obj)) if isinstance(obj, _Trackable) else None
+
+    def _variable(self, obj: tf.Variable, role: str) -> Variable | None:
+        inner = variables.unwrap(obj)
+        if inner is not None and id(inner) not in self._variables:
+            variable = variables.describe(obj)
+            variable.role, self._variables[variable.identity] = role, variable
+        return self._variables.get(id(inner))
+
+    def _state(self, obj: object, role: str) -> Variable:
+        if id(obj) not in self._variables:
+            role = role if isinstance(obj, tf.saved_model.experimental.TrackableResource) else roles.STATE
+            loader = loaders.StateLoader(obj)
+            self._variables[id(obj)] = State("", None, "state", (), id(obj), role, original=obj, loader=loader)
+        return self._variables[id(obj)]
+
+    def _expand(self, node: Holder, role: str) -> None:
+        obj = self.objects[node]
         attributes = _attributes(obj)
-        if node.is_optimizer:
+        if isinstance(node, Optimizer):
             attributes = optimizers.other_children(obj, attributes)
-            node.unbuilt = optimizers.may_create_slots(obj)
-        elif libraries.is_layer(obj) or libraries.is_metric(obj):
+        elif isinstance(node, Layer) or libraries.is_metric(obj):
             attributes = keras_layers.without_bookkeeping(obj, attributes)
         node.children = {label: child for label, value in attributes.items() if (child := self._node(value, role))}
-        if libraries.is_layer(obj):
-            self._expand_layer(node, obj, role)
-        elif isinstance(obj, tf.Module) and not node.is_optimizer:
-            node.name = str(vars(obj).get("_name") or "")
-            node.unbuilt = libraries.awaits_sonnet_initialize(obj) and not any(
-                child.variable for child in node.children.values()
-            )
+        if isinstance(node, Layer):
+            self._expand_layer(node, cast(KerasLayer, obj), role)
+        elif isinstance(node, Module) and libraries.awaits_sonnet_initialize(obj):
+            node.unbuilt = not any(isinstance(child, Variable) for child in node.children.values())
 
-    def _expand_layer(self, node: Live, layer: Any, role: str) -> None:
-        node.is_layer, node.name, node.is_sequential = True, layer.name, libraries.is_sequential(layer)
-        node.members = [member for sublayer in keras_layers.sublayers(layer) if (member := self._node(sublayer, role))]
-        node.is_graph = libraries.is_keras(layer, "Sequential", "Functional")
-        node.unbuilt = keras_layers.is_unbuilt(layer)
-        if restorers.loads_itself(layer):
-            node.restorer = restorers.LayerRestorer(layer)
-        held: set[Live | None] = set(node.children.values())
+    def _expand_layer(self, node: Layer, layer: KerasLayer, role: str) -> None:
+        inner = (self._node(sublayer, role) for sublayer in keras_layers.sublayers(layer))
+        node.layers = [member for member in inner if isinstance(member, Layer)]
+        node.loader = loaders.LayerLoader(layer) if loaders.loads_itself(layer) else None
+        held: set[Holder | Variable | None] = set(node.children.values())
         for child in node.children.values():
-            if child.is_container:  # not expanded yet
-                items = self.objects[child]
-                flat = tf.nest.flatten(list(items.values() if isinstance(items, Mapping) else items))
-                held.update(self._node(item, role) for item in flat if variables.is_variable(item))
+            if isinstance(child, Container):  # not expanded yet
+                items = tf.nest.flatten(list(_attributes(self.objects[child]).values()))
+                held.update(self._variable(item, role) for item in items if variables.is_variable(item))
         for weight in keras_layers.own_variables(layer):
-            own = self._node(weight, role)
-            if own and own.variable:
-                node.own.append(own.variable)
+            if own := self._variable(weight, role):
+                own.trainable &= layer.trainable
+                node.own.append(own)
                 if own not in held:
-                    label = own.variable.leaf
-                    node.children[label if label not in node.children else f"{label}#{len(node.own)}"] = own
+                    node.children[own.leaf if own.leaf not in node.children else f"{own.leaf}#{len(node.own)}"] = own
 
-    def _add_slots(self, node: Live, optimizer: Any) -> None:
-        created = {id(variable): place for place, variable in enumerate(vars(optimizer).get("_variables", ()))}
-        for label, slot, owners in optimizers.slots_of(optimizer, self.weights):
-            child = self._variable_node(slot, roles.OPTIMIZER)
-            if child and child.variable:
-                child.variable.follows = owners if len(owners) == 1 else ()
-                node.slots.append(LiveSlot(label, child.variable, owners, created.get(id(slot), 0)))
+    def _add_slots(self) -> None:
+        found = {node: obj for node, obj in self.objects.items() if isinstance(node, Optimizer)}
+        weights = [v for v in self._variables.values() if v.role == roles.WEIGHT and v.parts] if found else []
+        for node, optimizer in found.items():
+            for label, slot, owners in optimizers.slots_of(optimizer, weights):
+                if variable := self._variable(slot, roles.OPTIMIZER):
+                    variable.follows = owners if len(owners) == 1 else ()
+                    node.slots.append(Slot(label, variable, owners))
+            known = (self._variables.get(id(variables.unwrap(v))) for v in optimizers.in_order(optimizer))
+            node.ordered = [variable for variable in known if variable]
+
+    def _mark_working_state(self) -> None:
+        for node, obj in self.objects.items():
+            if isinstance(node, Layer) and keras_layers.keeps_working_state(obj):
+                held = [c.contents() if isinstance(c, Container) else [c] for c in node.children.values()]
+                for variable in (item for items in held for item in items if isinstance(item, Variable)):
+                    if variable.parts and variable not in node.own:
+                        variable.role, variable.optional = roles.STATE, True
+
+    def _layer_kinds(self) -> frozenset[str]:
+        kinds = {node.kind for node in self.objects if isinstance(node, Layer)}
+        if not kinds and any(libraries.is_keras_variable(v.original) for v in self._variables.values()):
+            return frozenset({"layer"})
+        return frozenset(kinds)
 
 
-def _attributes(obj: Any) -> dict[str, Any]:
+def _attributes(obj: object) -> dict[str, object]:
+    if isinstance(obj, Mapping):
+        return {str(key): item for key, item in obj.items()}
+    if isinstance(obj, (list, tuple)):
+        return dict(zip(map(str, getattr(obj, "_fields", range(len(obj)))), obj, strict=True))
     if isinstance(obj, tf.train.Checkpoint):
-        _ = obj.save_counter  # made on first use
-        found = {
-            label: value for label, value in vars(obj).items() if not label.startswith(("_self_", "_save", "_attached"))
-        }
+        counter = obj.save_counter  # made on first use
+        private = ("_self_", "_save", "_attached")
+        found = {label: value for label, value in vars(obj).items() if not label.startswith(private)}
         if isinstance(found.get("root"), weakref.ref):
             found["root"] = found["root"]()
-        return {**found, "save_counter": obj.save_counter}
+        return {**found, "save_counter": counter}
     if not isinstance(obj, _AutoTrackable) and not libraries.is_keras(obj, "Metric", "BaseOptimizer"):
-        return dict(obj._trackable_children())
+        return dict(cast(_Trackable, obj)._trackable_children())
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
     found = {label: value for label, value in vars(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})
     return {**found, **{label: value for label, value in tracked.items() if label and label not in found}}
 
 
-def _merged(checkpoint: Live, root: Live) -> Live:
+def _with_its_root(checkpoint: Holder) -> Holder:
     """Checkpoint(root, step=...) saves the root's attributes as its own."""
-    extra = {label: child for label, child in checkpoint.children.items() if label != "root"}
-    root.children = {**root.children, **extra}
+    root = checkpoint.children.get("root")
+    if not isinstance(root, Holder):
+        return checkpoint
+    root.children.update({label: child for label, child in checkpoint.children.items() if label != "root"})
     return root

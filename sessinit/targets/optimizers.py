@@ -1,7 +1,8 @@
 """The slots of each family of optimizer, and the moment when it creates them."""
 
+from typing import TypeAlias
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,21 +11,23 @@ from sessinit.core.slots import OwnersByName
 from sessinit.targets import libraries, variables
 
 _BOOKKEEPING = {"_variables", "_trainable_variables", "_weights", "_slots", "_non_slot_dict", "_hyper"}
+Optimizer: TypeAlias = tf.compat.v1.train.Optimizer  # or any of the other families, which share no base class
+Slots = Iterator[tuple[str, tf.Variable, tuple[Variable, ...]]]
 _HOOKS = "_sessinit_unhook"
 
 
-def _keeps_slots_by_name(optimizer: Any) -> bool:
+def _keeps_slots_by_name(optimizer: Optimizer) -> bool:
     """Legacy Keras and v1 optimizers."""
     return isinstance(getattr(optimizer, "_slots", None), Mapping) and "_slots" in vars(optimizer)
 
 
-def _creating_method(optimizer: Any) -> str:
+def _creating_method(optimizer: Optimizer) -> str:
     if _keeps_slots_by_name(optimizer):
         return "_create_slots"
     return "_initialize" if libraries.is_sonnet(optimizer) else "build"
 
 
-def may_create_slots(optimizer: Any) -> bool:
+def may_create_slots(optimizer: Optimizer) -> bool:
     if _keeps_slots_by_name(optimizer):
         return True
     if libraries.is_sonnet(optimizer):
@@ -32,7 +35,7 @@ def may_create_slots(optimizer: Any) -> bool:
     return hasattr(optimizer, "build") and not (vars(optimizer).get("built") or vars(optimizer).get("_built"))
 
 
-def _slot_lists(optimizer: Any) -> dict[str, list]:
+def _slot_lists(optimizer: Optimizer) -> dict[str, list[tf.Variable]]:
     return {
         label: value
         for label, value in vars(optimizer).items()
@@ -40,7 +43,7 @@ def _slot_lists(optimizer: Any) -> dict[str, list]:
     }
 
 
-def other_children(optimizer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+def other_children(optimizer: Optimizer, attributes: dict[str, object]) -> dict[str, object]:
     """Everything but the slots: counters, rates and inner optimizers."""
     if _keeps_slots_by_name(optimizer):
         if hasattr(optimizer, "_create_hypers"):
@@ -51,41 +54,56 @@ def other_children(optimizer: Any, attributes: dict[str, Any]) -> dict[str, Any]
     return {label: value for label, value in attributes.items() if label not in slots and label not in _BOOKKEEPING}
 
 
-def slots_of(optimizer: Any, weights: list[tuple[Any, Variable]]) -> Iterator[tuple[str, Any, tuple[Variable, ...]]]:
+def slots_of(optimizer: Optimizer, weights: list[Variable]) -> Slots:
     """Each slot's label, the slot, and the weights that it may belong to."""
-    if _keeps_slots_by_name(optimizer):
-        for label in optimizer.get_slot_names():
-            for original, weight in weights:
-                try:
-                    slot = optimizer.get_slot(variables.unwrap(original), label)
-                except (KeyError, AttributeError):
-                    continue
-                if slot is not None:
+    return _named_slots(optimizer, weights) if _keeps_slots_by_name(optimizer) else _listed_slots(optimizer, weights)
+
+
+def _named_slots(optimizer: Optimizer, weights: list[Variable]) -> Slots:
+    for label in optimizer.get_slot_names():
+        for weight in weights:
+            with contextlib.suppress(KeyError, AttributeError):
+                if (slot := optimizer.get_slot(variables.unwrap(weight.original), label)) is not None:
                     yield label, slot, (weight,)
-        return
+
+
+def _listed_slots(optimizer: Optimizer, weights: list[Variable]) -> Slots:
     lists = _slot_lists(optimizer)
     if not lists:
         return
-    positions = getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", {})
-    owners = {}
-    for original, weight in weights if positions else ():
-        for candidate in (original, *variables.plain_variables(original)[:1]):
-            if hasattr(variables.unwrap(candidate), "_unique_id") and optimizer._var_key(candidate) in positions:
-                owners[positions[optimizer._var_key(candidate)]] = weight
-                break
-    by_name = OwnersByName((variables.own_name(original), weight.shape, weight) for original, weight in weights)
+    trained = trained_by(optimizer, weights)
+    by_name = OwnersByName((variables.own_name(weight.original), weight.shape, weight) for weight in weights)
     for label, slots in lists.items():
         for position, slot in enumerate(slots):
             if not variables.is_variable(slot) or variables.unwrap(slot) is None:
                 continue
-            if positions:
-                yield label, slot, (owners[position],) if position in owners else ()
-            else:
+            if trained is None:
                 yield label, slot, by_name.find(variables.own_name(slot), tuple(slot.shape))
+            else:
+                yield label, slot, (trained[position],) if position in trained else ()
+
+
+def trained_by(optimizer: Optimizer, weights: list[Variable]) -> dict[int, Variable] | None:
+    """The weights by their place in the optimizer's lists, if it keeps a record of that."""
+    positions = getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", None)
+    if not positions:
+        return None
+    trained = {}
+    for weight in weights:
+        for candidate in (weight.original, weight.parts[0].copies[0]):
+            if hasattr(variables.unwrap(candidate), "_unique_id") and optimizer._var_key(candidate) in positions:
+                trained[positions[optimizer._var_key(candidate)]] = weight
+                break
+    return trained
+
+
+def in_order(optimizer: Optimizer) -> list[tf.Variable]:
+    """Its own variables, as a Keras file lists them."""
+    return list(vars(optimizer).get("_weights" if _keeps_slots_by_name(optimizer) else "_variables", ()))
 
 
 def after_slot_creation(
-    optimizer: Any, owner: object, callback: Callable[[Any], bool], release: Callable[[], None]
+    optimizer: Optimizer, owner: object, callback: Callable[[object], bool], release: Callable[[], None]
 ) -> None:
     """Call `callback` whenever the optimizer has made slots, until it returns False; then call `release`."""
     unhook(optimizer)
@@ -101,7 +119,7 @@ def after_slot_creation(
         release()
 
     @tf.autograph.experimental.do_not_convert
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         # Legacy optimizers come here at every step, mostly without making anything.
         made = sum(map(len, optimizer._slots.values())) if _keeps_slots_by_name(optimizer) else 0
@@ -114,7 +132,7 @@ def after_slot_creation(
     vars(optimizer).update({method: hooked, _HOOKS: (owner, undo)})
 
 
-def unhook(optimizer: Any, unless: object = None) -> None:
+def unhook(optimizer: Optimizer, unless: object = None) -> None:
     owner, undo = vars(optimizer).get(_HOOKS, (unless, None))
     if undo and owner is not unless:
         undo()

@@ -3,9 +3,8 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +29,7 @@ _READ_NO_VALUE = (
 _KEYS = tf.compat.v1.GraphKeys
 
 
-def raw_session(target: Any) -> Any:
+def raw_session(target: object) -> tf.compat.v1.Session:
     """The session inside any number of monitored wrappers, or None if `target` is no session."""
     if hasattr(target, "_tf_sess"):
         return target._tf_sess()
@@ -39,7 +38,9 @@ def raw_session(target: Any) -> Any:
     return target if isinstance(target, tf.compat.v1.Session.__base__) else None
 
 
-def graph_variables(graph: Any, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)) -> list[Any]:
+def graph_variables(
+    graph: tf.Graph, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)
+) -> list[tf.Variable]:
     found = {id(variable): variable for key in keys for variable in graph.get_collection(key)}
     local = {id(variable) for variable in graph.get_collection(_KEYS.LOCAL_VARIABLES)} - {
         id(variable) for variable in graph.get_collection(_KEYS.GLOBAL_VARIABLES)
@@ -47,19 +48,19 @@ def graph_variables(graph: Any, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _
     return [variable for key, variable in found.items() if variables.is_variable(variable) and key not in local]
 
 
-def list_by_op_name(found: list[Any]) -> Model:
+def list_by_op_name(found: list[tf.Variable]) -> Model:
     described = variables.merge_partitions(found)
     variables.assign_roles(described)
     for variable in described:
-        variable.names = {live.VARIABLE_NAMES: [variable.name]}
+        variable.names = (live.Name(live.VARIABLE_NAMES, variable.name),)
     return Model(described, [live.VARIABLE_NAMES])
 
 
-def _variable_op(variable: Any) -> Any:
+def _variable_op(variable: tf.Variable) -> tf.Operation:
     return variable.handle.op if hasattr(variable, "handle") else variable.op
 
 
-def _assign_op(variable: Any) -> Any:
+def _assign_op(variable: tf.Variable) -> tf.Operation:
     """An op of the graph that assigns its second input to the variable."""
     initializer = variable.initializer
     if getattr(initializer, "type", None) in _ASSIGN_OPS:
@@ -74,7 +75,7 @@ def _assign_op(variable: Any) -> Any:
 class SessionWriter:
     batch_bytes = 32 << 20
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: tf.compat.v1.Session) -> None:
         if session._closed:
             raise SessInitError("The session is closed. Load while it is open.")
         self._session = session
@@ -83,7 +84,7 @@ class SessionWriter:
     def obstacle(self, variable: Variable) -> str:
         if variable.dtype == dtypes.VARIANT:
             return "a variant cannot be assigned from a file"
-        for copy in (copy for part in variable.parts for copy in part.handle.variables):
+        for copy in (copy for part in variable.parts for copy in part.copies):
             if _variable_op(copy).graph is not self._session.graph:
                 return "it belongs to another graph than the session's"
             if _assign_op(copy) is None:
@@ -93,12 +94,12 @@ class SessionWriter:
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         numpy_dtype = dtypes.to_numpy(dtype)
         if numpy_dtype.hasobject:
-            return Buffer(np.empty(shape, object))
+            return Buffer(part, np.empty(shape, object))
         # A session adopts an aligned array instead of copying it, and would then copy it at the first update.
         size = math.prod(shape) * numpy_dtype.itemsize
         memory = np.empty(size + 128, np.uint8)
         start = -memory.ctypes.data % 64 + max(8, numpy_dtype.itemsize)
-        return Buffer(memory[start : start + size].view(numpy_dtype).reshape(shape))
+        return Buffer(part, memory[start : start + size].view(numpy_dtype).reshape(shape))
 
     @contextlib.contextmanager
     def expecting(self, batches: list[list[Part]]) -> Iterator[None]:
@@ -111,13 +112,13 @@ class SessionWriter:
             pool.shutdown(cancel_futures=True)
             self._prepared.clear()
 
-    def _prepare(self, parts: list[Part]) -> list[tuple[Any, list[tuple[int, int]]]]:
+    def _prepare(self, parts: list[Part]) -> list[tuple[Callable[..., object], list[tuple[int, int]]]]:
         """Callables, each with the part and the replica that each of its feeds is for."""
         # Variables that were made from one tensor share the input that we feed, so they need separate runs.
-        runs: list[list[tuple[Any, tuple[int, int]]]] = []
+        runs: list[list[tuple[tf.Operation, tuple[int, int]]]] = []
         uses: dict[str, int] = {}
         for index, part in enumerate(parts):
-            for replica, copy in enumerate(part.handle.variables):
+            for replica, copy in enumerate(part.copies):
                 op = _assign_op(copy)
                 name = op.inputs[1].name
                 uses[name] = turn = uses.get(name, -1) + 1
@@ -126,27 +127,28 @@ class SessionWriter:
                 runs[turn].append((op, (index, replica)))
         return [(feed_runs.prepare(self._session, [op for op, _ in run]), [at for _, at in run]) for run in runs]
 
-    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
+    def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
         def value(index: int, replica: int) -> np.ndarray:
-            replicas, array = batch[index][0].handle, batch[index][1].array
-            if replicas.summed and (replica or not replicas.has_first):
+            part, array, _ = batch[index]
+            if part.summed and (replica or not part.has_first):
                 return np.zeros_like(array)
-            dtype = replicas.variables[replica].dtype
+            dtype = part.copies[replica].dtype
             return array.view(dtype.as_numpy_dtype) if dtype.is_quantized else array
 
         for run, feeds in self._prepared.popleft().result():
+            for index, _ in feeds:
+                touching(index)
             run(*(value(*feed) for feed in feeds))
-            done += [batch[index][0] for index, _ in feeds]
 
     def read(self, variable: Variable) -> np.ndarray:
         try:
-            pieces = self._session.run([part.handle.variables for part in variable.parts])
+            pieces = self._session.run([list(part.copies) for part in variable.parts])
         except tf.errors.FailedPreconditionError as error:
             raise SessInitError("it is not initialised yet; run its initializer before the load") from error
         return variables.assemble(variable, [[np.asarray(copy) for copy in copies] for copies in pieces])
 
     def why_stale(self, variable: Variable) -> str:
-        assign = _assign_op(variable.parts[0].handle.variables[0]) if variable.parts else None
+        assign = _assign_op(variable.parts[0].copies[0]) if variable.parts else None
         queue = [assign.inputs[1].op] if assign else []
         seen, read = set(queue), []
         for op in queue:

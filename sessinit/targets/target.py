@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from sessinit.core.live import Live, Model, Part, Variable
+from sessinit.core.live import Holder, Model, Part, Variable
 from sessinit.core.stored import Shape
 
+if TYPE_CHECKING:
+    import tensorflow as tf
 
-@dataclass(slots=True)
-class Buffer:
+
+class Buffer(NamedTuple):
     """Memory for one part's new value. Any thread may fill `array`."""
 
+    part: Part
     array: np.ndarray
-    tensor: Any = None  # set when `array` is the variable's own memory
+    tensor: tf.Tensor | None = None  # set when `array` is the variable's own memory
 
 
 class Writer(Protocol):
@@ -32,11 +35,11 @@ class Writer(Protocol):
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         """`in_place`: every check has passed, so the buffer may be the variable's own memory."""
 
-    def expecting(self, batches: list[list[Part]]) -> AbstractContextManager:
+    def expecting(self, batches: list[list[Part]]) -> AbstractContextManager[None]:
         """A block in which assign() is called for exactly these batches, in order."""
 
-    def assign(self, batch: Sequence[tuple[Part, Buffer]], done: list[Part]) -> None:
-        """Write the batch, adding each part to `done` as soon as it is written."""
+    def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
+        """Write the batch. `touching` hears of each buffer's index before it is written, so that none goes unlisted."""
 
     def read(self, variable: Variable) -> np.ndarray:
         """The present value, in a new array."""
@@ -49,4 +52,15 @@ class Writer(Protocol):
 class Target:
     model: Model
     writer: Writer
-    objects: dict[Live, Any] = field(default_factory=dict)
+    objects: dict[Holder, object] = field(default_factory=dict)  # the user's object behind each node
+    # Hears which variables were loaded, and whether any object loaded values itself.
+    after_load: Callable[[Collection[Variable], bool], None] = lambda loaded, handed_over: None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One kind of model."""
+
+    description: str
+    recognises: Callable[[object], bool]
+    open: Callable[[object], Target]

@@ -1,6 +1,7 @@
 """Agreement between the workers of a MultiWorkerMirroredStrategy, before any of them writes."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -10,19 +11,48 @@ from sessinit.core.live import Model
 TIMEOUT_SECONDS = 600
 
 
-def multi_worker_strategy(model: Model) -> Any:
-    strategies = [part.handle.strategy for variable in model.variables for part in variable.parts[:1]]
+Agree = Callable[[bool, Callable[[], int]], str]
+
+
+@contextlib.contextmanager
+def agreement(model: Model, together: bool) -> Iterator[Agree]:
+    """Yields a function of our outcome and our values' digest, which returns why not to go on, or "".
+
+    If the block fails before it asks, the others hear of that, and do not wait in vain.
+    """
+    strategy = _multi_worker_strategy(model) if together else None
+    asked = False
+
+    def agree(ok: bool, digest: Callable[[], int]) -> str:
+        nonlocal asked
+        if strategy is None:
+            return ""
+        ours = digest() if ok else 0
+        asked = True
+        objection = _exchange(strategy, not ok, ours)
+        return objection if ok else ""
+
+    try:
+        yield agree
+    except Exception:
+        if strategy and not asked:
+            _exchange(strategy, True, 0)
+        raise
+
+
+def _multi_worker_strategy(model: Model) -> tf.distribute.Strategy | None:
+    strategies = [part.strategy for variable in model.variables for part in variable.parts[:1]]
     strategy = next(filter(None, strategies), None) if strategies else tf.distribute.get_strategy()
     if not strategy or type(strategy.extended).__name__ != "CollectiveAllReduceExtended":
         return None
     return strategy if strategy.extended._num_workers > 1 and tf.executing_eagerly() else None
 
 
-def agree(strategy: Any, failed: bool, digest: int) -> str:
+def _exchange(strategy: tf.distribute.Strategy, failed: bool, digest: int) -> str:
     """Tell the others how our check went. Returns why not to go on, or ""."""
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=TIMEOUT_SECONDS)
 
-    def exchange() -> Any:
+    def exchange() -> tf.Tensor:
         mine = tf.constant([int(failed), digest], tf.int64)
         return tf.distribute.get_replica_context().all_reduce("SUM", mine, options)
 

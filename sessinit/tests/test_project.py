@@ -13,7 +13,19 @@ from sessinit.tests.helpers import KERASES, ROOT
 from sessinit.tests.models import stack
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
-LAYERS = ["core", "sources", "transforms", "matching", "targets", "report", "loading", "trainers", "strategies", "cli"]
+LAYERS = [
+    "core",
+    "sources",
+    "transforms",
+    "matching",
+    "advice",
+    "targets",
+    "report",
+    "loading",
+    "trainers",
+    "strategies",
+    "cli",
+]
 
 
 def run_page(page, namespace):

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from sessinit.report.render import logger
-from sessinit.targets import resolve
+from sessinit.targets import backends
 
 # For each SessionInit, the models that it has started. A new callback in a second fit must know too.
 _started: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
         # A BackupAndRestore before us has shown itself by now; one after us overwrites what we load.
         if not self._is_fresh():
             return
-        listed = resolve.resolve(self.model).model
+        listed = backends.open_target(self.model).model
         self._waits_for_build = not listed.variables or bool(listed.unbuilt)
         if not self._waits_for_build:
             self.report = self._init.init(self.model)
@@ -68,6 +68,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
             self._remember()
             return result
 
+        vars(first_batch)["loading"] = True
         if type(model.distribute_strategy).__name__.startswith("ParameterServer"):
             self.report = self._init.init(model)  # its steps run elsewhere; init says how to build first
             self._remember()

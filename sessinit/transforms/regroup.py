@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from sessinit.core.stored import Shape
-from sessinit.core.value import Value, combine
-from sessinit.transforms.steps import require, with_axis
+from sessinit.core.conversions import Concat, Slice, with_axis
+from sessinit.core.errors import require
+from sessinit.core.value import Value, convert, known_shape
 
 
 @dataclass(frozen=True)
@@ -20,9 +18,17 @@ class Regroup:
 
 
 def split(*names: str, axis: int, sizes: Sequence[int] | None = None) -> Regroup:
-    """Cut the stored entry that the pattern names into pieces called `names`, of equal size unless `sizes` says.
+    """Cut the stored entry that the pattern names into pieces, before names are matched.
 
-    Each * in a name stands for what the same * matched in the pattern. `axis` counts in the stored layout.
+    Args:
+        names: What the pieces are called. Each * stands for what the same * matched in the pattern.
+        axis: Where to cut, counted in the stored layout.
+        sizes: The size of each piece, unless they are equal.
+
+    >>> halves = {"both/bias": transforms.split("fc/bias", "gate/bias", axis=0)}
+    >>> _ = SmartInit({"both/bias": [1.0, 2.0, 3.0, 4.0]}, transform=halves).init(model)
+    >>> model.get_weights()[1].tolist()
+    [1.0, 2.0]
     """
     require(
         len(names) > 1 and len(sizes or names) == len(names),
@@ -32,7 +38,17 @@ def split(*names: str, axis: int, sizes: Sequence[int] | None = None) -> Regroup
 
 
 def join(*names: str, axis: int) -> Regroup:
-    """Concatenate the stored entries called `names` into one, which the pattern names."""
+    """Concatenate the stored entries called `names` into one, which the pattern names.
+
+    Args:
+        names: The entries, in order. Each * stands for what the same * is in the pattern.
+        axis: Where to join, counted in the stored layout.
+
+    >>> whole = {"fc/bias": transforms.join("left", "right", axis=0)}
+    >>> _ = SmartInit({"left": [1.0], "right": [2.0]}, transform=whole).init(model)
+    >>> model.get_weights()[1].tolist()
+    [1.0, 2.0]
+    """
     require(len(names) > 1, "join needs two or more names")
     return Regroup(names, axis, True)
 
@@ -42,23 +58,9 @@ def split_value(value: Value, count: int, axis: int, sizes: Sequence[int] | None
     with_axis(shape, axis, 0)
     sizes = sizes or [shape[axis] // count] * count
     require(sum(sizes) == shape[axis], f"axis {axis} of {shape} does not split into {list(sizes)}")
-
-    def piece(number: int, start: int, size: int) -> Value:
-        index = (*[slice(None)] * (axis % len(shape)), slice(start, start + size))
-        return value.then(f"part {number + 1} of {count}", lambda array, _: array[index], with_axis(shape, axis, size))
-
-    starts = itertools.accumulate(sizes, initial=0)
-    return [piece(number, start, size) for number, (start, size) in enumerate(zip(starts, sizes, strict=False))]
+    stops = itertools.accumulate(sizes)
+    return [convert(Slice(axis, stop - size, stop), value) for stop, size in zip(stops, sizes, strict=True)]
 
 
 def join_values(values: Sequence[Value], axis: int) -> Value:
-    shapes = [known_shape(value) for value in values]
-    require(len({with_axis(shape, axis, 0) for shape in shapes}) == 1, f"{shapes} cannot be joined on axis {axis}")
-    require(len({value.dtype for value in values}) == 1, "the entries to join differ in dtype")
-    shape = with_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))
-    return combine(values, f"join {len(values)} entries", lambda *arrays: np.concatenate(arrays, axis), shape)
-
-
-def known_shape(value: Value) -> Shape:
-    assert value.shape is not None
-    return value.shape
+    return convert(Concat(axis), *values)

@@ -1,26 +1,30 @@
 """Steps for `transform`: functions of a value that can state their output shape beforehand."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from sessinit.core import dtypes
-from sessinit.core.errors import SessInitError
+from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Transpose
+from sessinit.core.errors import require
 from sessinit.core.stored import Shape
-from sessinit.core.value import Inputs, Value
-
-Current = Callable[[], np.ndarray]
+from sessinit.core.value import Value, convert
+from sessinit.transforms.surgery import AdaptChannels, Overlap, ResizeGrid
 
 
 @dataclass(frozen=True)
 class Step:
-    """One conversion.
+    """A step of your own that states its shape, so that `plan` can check it without running it.
 
-    `output_shape(shape, variable_shape)` returns the shape that comes out, or raises ValueError.
-    `function(value, output_shape, current)` does the work; `current()` gives the variable's present value.
+    Args:
+        name: What the report calls it.
+        output_shape: `output_shape(shape, variable_shape)` returns the shape that comes out, or raises ValueError.
+        function: `function(value, output_shape, current)` does the work. `current()` gives the variable's value.
+
+    >>> halve = transforms.Step("halve", lambda shape, _: shape, lambda value, shape, current: value / 2)
+    >>> SmartInit({"fc/bias": [2.0, 4.0]}, transform={"*": halve}).init(model).loaded["fc/bias"].steps[0]
+    'halve'
     """
 
     name: str
@@ -28,122 +32,131 @@ class Step:
     function: Callable[[np.ndarray, Shape, Current], np.ndarray]
 
 
-def apply_step(step: Any, value: Value, target: Shape) -> Value:
+@dataclass(frozen=True)
+class BuiltIn(Step):
+    """A step that becomes a Conversion once the shapes are known, and so can be saved in a mapping."""
+
+    conversion: Callable[[Shape, Shape], Conversion] = field(repr=False)
+
+
+How = Step | Callable[[np.ndarray], np.ndarray] | Sequence["How"]
+
+
+def built_in(name: str, conversion: Callable[[Shape, Shape], Conversion]) -> Step:
+    def output_shape(shape: Shape, target: Shape) -> Shape:
+        return conversion(shape, target).output_shape(shape) or ()
+
+    def function(value: np.ndarray, shape: Shape, current: Current) -> np.ndarray:
+        return conversion(value.shape, shape).apply_beside([value], current)
+
+    return BuiltIn(name, output_shape, function, conversion)
+
+
+def apply_step(step: How, value: Value, target: Shape) -> Value:
     """`value` after a Step, a plain function, or a list of these."""
-    if isinstance(step, (list, tuple)):
+    if isinstance(step, Sequence):
         for item in step:
             value = apply_step(item, value, target)
         return value
     if not isinstance(step, Step):
         name = getattr(step, "__name__", type(step).__name__)
-        return value.then(f"transform {name}", lambda array, _: np.asarray(step(array)), None, user_code=True)
+        return convert(Opaque(f"transform {name}", lambda array, _: step(array)), value)
+    if isinstance(step, BuiltIn) and value.shape is not None:
+        return convert(step.conversion(value.shape, target), value)
 
-    def run(array: np.ndarray, inputs: Inputs) -> np.ndarray:
-        return np.asarray(step.function(array, tuple(step.output_shape(array.shape, target)), inputs.current))
+    def run(array: np.ndarray, current: Current) -> np.ndarray:
+        return step.function(array, tuple(step.output_shape(array.shape, target)), current)
 
     shape = None if value.shape is None else tuple(step.output_shape(value.shape, target))
-    ours = step.function.__module__.startswith("sessinit.transforms.")
-    return value.then(step.name, run, shape, user_code=not ours)
+    return convert(Opaque(step.name, run, shape), value)
 
 
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise SessInitError(message)
+def _numbers(given: tuple[int | Sequence[int], ...]) -> Shape:
+    return tuple(int(number) for number in np.ravel(np.array(given, int)))
 
 
-def with_axis(shape: Shape, axis: int, size: int) -> Shape:
-    require(-len(shape) <= axis < len(shape), f"the shape {shape} has no axis {axis}")
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)
+def transpose(*axes: int | Sequence[int]) -> Step:
+    """Permute the axes.
 
+    Args:
+        axes: The new order. Without any, the axes are reversed.
 
-def _numbers(given: tuple) -> Shape:
-    return tuple(given[0]) if len(given) == 1 and isinstance(given[0], (list, tuple)) else given
-
-
-def transpose(*axes: Any) -> Step:
-    """Permute the axes; without arguments, reverse them."""
+    >>> stored = {"fc/kernel": np.ones((2, 4), "float32")}
+    >>> SmartInit(stored, transform={"*": transforms.transpose()}).init(model).loaded["fc/kernel"].steps
+    ('transpose (1, 0)',)
+    """
     order = _numbers(axes)
 
-    def shape_of(shape: Shape, _: Shape) -> Shape:
-        require(
-            not order or sorted(axis + len(shape) * (axis < 0) for axis in order) == list(range(len(shape))),
-            f"{order} is no order of the axes of {shape}",
-        )
-        return tuple(shape[axis] for axis in order) if order else shape[::-1]
+    def conversion(shape: Shape, _: Shape) -> Conversion:
+        given = tuple(axis + len(shape) if axis < 0 else axis for axis in order)
+        return Transpose(given or tuple(reversed(range(len(shape)))))
 
-    return Step(f"transpose {order or ''}".strip(), shape_of, lambda value, *_: value.transpose(order or None))
+    return built_in(f"transpose {order or ''}".strip(), conversion)
 
 
-def reshape(*shape: Any) -> Step:
-    """Reshape in C order; without arguments, to the variable's shape. One size may be -1."""
+def reshape(*shape: int | Sequence[int]) -> Step:
+    """Reshape in C order.
+
+    Args:
+        shape: The new sizes, of which one may be -1. Without any, the variable's shape.
+
+    >>> SmartInit({"fc/kernel": np.ones((2, 4), "float32")}, transform={"*": transforms.reshape()}).plan(model).ok
+    True
+    """
     sizes = _numbers(shape)
 
-    def shape_of(old: Shape, target: Shape) -> Shape:
-        return np.broadcast_to(0, old).reshape(sizes if shape else target).shape
+    def conversion(old: Shape, target: Shape) -> Conversion:
+        return Reshape(np.broadcast_to(0, old).reshape(sizes if shape else target).shape)
 
-    return Step("reshape", shape_of, lambda value, new, _: value.reshape(new))
+    return built_in("reshape", conversion)
 
 
 def overlap() -> Step:
-    """Copy what the stored value and the variable have in common, and keep the variable's values elsewhere."""
+    """Copy what the stored value and the variable have in common, and keep the variable's values elsewhere.
 
-    def shape_of(shape: Shape, target: Shape) -> Shape:
-        require(len(shape) == len(target), f"{shape} and {target} differ in rank")
-        return target
-
-    def copy(value: np.ndarray, target: Shape, current: Current) -> np.ndarray:
-        common = tuple(slice(min(a, b)) for a, b in zip(value.shape, target, strict=True))
-        out = holding_both(current(), value)
-        out[common] = value[common]
-        return out
-
-    return Step("copy the overlap", shape_of, copy)
-
-
-def holding_both(current: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """`current` in a dtype that also holds `value`, so that the usual range check sees the true numbers."""
-    stored, own = str(dtypes.from_numpy(value.dtype)), str(dtypes.from_numpy(current.dtype))
-    if dtypes.widens(stored, own):
-        return current
-    return current.astype(value.dtype if dtypes.widens(own, stored) else f"{dtypes.kind(own)}64")
+    >>> _ = SmartInit({"fc/bias": [7.0]}, transform={"*": transforms.overlap()}).init(model)
+    >>> model.get_weights()[1].tolist()
+    [7.0, 0.0]
+    """
+    return built_in("copy the overlap", lambda _, target: Overlap(target))
 
 
 def adapt_input_channels(axis: int = -2) -> Step:
     """Fit a first convolution to another number of input channels, keeping its response to a grey image.
 
     One channel gets the sum. For more, the stored channels repeat in turn and are scaled.
+
+    Args:
+        axis: The kernel's axis of input channels.
+
+    >>> grey = {"kernel": tf.Variable(tf.zeros((3, 3, 1, 8)))}
+    >>> colour = {"kernel": np.ones((3, 3, 3, 8), "float32")}
+    >>> _ = SmartInit(colour, transform={"kernel": transforms.adapt_input_channels()}).init(grey)
+    >>> float(grey["kernel"][0, 0, 0, 0])
+    3.0
     """
-
-    def adapt(value: np.ndarray, shape: Shape, _: Current) -> np.ndarray:
-        old, new = value.shape[axis], shape[axis]
-        kernel = np.moveaxis(value.astype(np.float64), axis, -1)
-        if new < old:
-            adapted = kernel[..., :new] + kernel[..., new:].sum(-1, keepdims=True) / new
-        else:
-            source = np.arange(new) % old
-            adapted = kernel[..., source] / np.bincount(source)[source]
-        return np.moveaxis(adapted, -1, axis).astype(value.dtype)
-
-    return Step("adapt input channels", lambda shape, target: with_axis(shape, axis, target[axis]), adapt)
+    return built_in("adapt input channels", lambda _, target: AdaptChannels(axis, target[axis]))
 
 
 def flatten_to_channels_last(channels: int, *spatial: int) -> Step:
     """Reorder the rows of a Dense kernel that followed a channels-first Flatten.
 
-    Only the number of channels is needed; the spatial sizes, if given, are checked.
+    Args:
+        channels: The number of channels that were flattened.
+        spatial: The other sizes. They are only checked, and can be left out.
+
+    >>> rows = {"fc/kernel": np.arange(8, dtype="float32").reshape(4, 2)}
+    >>> _ = SmartInit(rows, transform={"*": transforms.flatten_to_channels_last(2)}).init(model)
+    >>> model.get_weights()[0][:, 0].tolist()
+    [0.0, 4.0, 2.0, 6.0]
     """
 
-    def shape_of(shape: Shape, _: Shape) -> Shape:
-        fits = shape[0] == channels * math.prod(spatial) if spatial else shape[0] % channels == 0
+    def conversion(shape: Shape, _: Shape) -> Conversion:
+        fits = not spatial or shape[0] == channels * math.prod(spatial)
         require(fits, f"{shape[0]} rows are no flattened {(channels, *spatial)}")
-        return shape
+        return ChannelsLast(int(channels))
 
-    def reorder(value: np.ndarray, shape: Shape, _: Current) -> np.ndarray:
-        return value.reshape(channels, -1, *shape[1:]).swapaxes(0, 1).reshape(shape)
-
-    return Step("reorder rows from channels-first", shape_of, reorder)
+    return built_in("reorder rows from channels-first", conversion)
 
 
 def resize_position_grid(
@@ -152,13 +165,22 @@ def resize_position_grid(
     new_grid: tuple[int, int] | None = None,
     method: str = "bicubic",
 ) -> Step:
-    """Resize position embeddings of shape (..., tokens, width), leaving the leading class tokens as they are.
+    """Resize position embeddings of shape (..., tokens, width).
 
-    A grid is square unless given. "bicubic" and "bilinear" are PyTorch's, with align_corners=False.
+    Args:
+        class_tokens: How many leading tokens stay as they are.
+        old_grid: The stored grid's rows and columns, if it is not square.
+        new_grid: The same for the variable.
+        method: "bicubic" or "bilinear", as PyTorch has them with align_corners=False.
+
+    >>> larger = {"positions": tf.Variable(tf.zeros((1, 1 + 9, 8)))}
+    >>> stored = {"positions": np.ones((1, 1 + 4, 8), "float32")}
+    >>> SmartInit(stored, transform={"*": transforms.resize_position_grid()}).plan(larger).ok
+    True
     """
     require(method in ("bicubic", "bilinear"), f'method must be "bicubic" or "bilinear", not {method!r}')
 
-    def grid_of(shape: Shape, given: tuple[int, int] | None) -> tuple[int, int]:
+    def grid_of(shape: Shape, given: tuple[int, int] | None) -> Shape:
         cells = shape[-2] - class_tokens if len(shape) > 1 else 0
         grid = given or (math.isqrt(max(cells, 0)),) * 2
         require(
@@ -166,30 +188,9 @@ def resize_position_grid(
             f"{shape} is not {class_tokens} class tokens and a {grid[0]} x {grid[1]} grid; "
             "give class_tokens, old_grid or new_grid",
         )
-        return grid
+        return tuple(grid)
 
-    def shape_of(shape: Shape, target: Shape) -> Shape:
-        grid_of(shape, old_grid)
-        return with_axis(shape, -2, class_tokens + math.prod(grid_of(target, new_grid)))
+    def conversion(shape: Shape, target: Shape) -> Conversion:
+        return ResizeGrid(class_tokens, grid_of(shape, old_grid), grid_of(target, new_grid), method)
 
-    def resize(value: np.ndarray, shape: Shape, _: Current) -> np.ndarray:
-        old, new = grid_of(value.shape, old_grid), grid_of(shape, new_grid)
-        grid = value[..., class_tokens:, :].astype(np.float64).reshape(*shape[:-2], *old, shape[-1])
-        rows, columns = (_interpolation(a, b, method) for a, b in zip(old, new, strict=True))
-        resized = np.einsum("ah,bw,...hwc->...abc", rows, columns, grid, optimize=True)
-        resized = resized.reshape(*shape[:-2], -1, shape[-1]).astype(value.dtype)
-        return np.concatenate([value[..., :class_tokens, :], resized], -2)
-
-    return Step("resize the position grid", shape_of, resize)
-
-
-def _interpolation(old: int, new: int, method: str) -> np.ndarray:
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    matrix = np.zeros((new, old))
-    for offset in range(-1, 3):
-        taps = np.floor(centres).astype(int) + offset
-        x = np.abs(centres - taps)
-        cubic = np.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))
-        weights = cubic if method == "bicubic" else np.maximum(0, 1 - x)
-        np.add.at(matrix, (np.arange(new), np.clip(taps, 0, old - 1)), weights)
-    return matrix
+    return built_in("resize the position grid", conversion)

@@ -4,19 +4,21 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard, cast
 
+from sessinit.core.errors import require
 from sessinit.core.live import Owner, Variable
+from sessinit.transforms import einsum
 from sessinit.transforms import torch_values as values
-from sessinit.transforms.steps import apply_step, require
-from sessinit.transforms.torch_values import Conversion
+from sessinit.transforms.steps import How, apply_step
+from sessinit.transforms.torch_values import Turn
 
 
 @dataclass(frozen=True)
 class Recipe:
     up: int  # how many parts to take off the variable's name to reach the torch module's
     leaves: tuple[str, ...]
-    convert: Conversion | None  # None: the layer's kind is unknown
+    convert: Turn | None  # None: the layer's kind is unknown
 
 
 _TORCH_LEAF = {
@@ -26,23 +28,29 @@ _TORCH_LEAF = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
-_MAIN_WEIGHT: list[tuple[str, Conversion]] = [
+_MAIN_WEIGHT: list[tuple[str, Turn]] = [
     ("Dense|Linear", values.linear),
-    ("Embedding|Embed|LayerNormalization|LayerNorm|RMSNormalization", values.as_stored),
+    ("Embedding|Embed|PositionEmbedding|LayerNormalization|LayerNorm|RMSNormalization", values.as_stored),
     ("DepthwiseConv[12]D", values.depthwise),
     ("Conv[123]D(Transpose)?", values.convolution),
     ("PReLU", values.per_channel),
 ]
 _PROJECTIONS = {"query_dense": (0, "q"), "key_dense": (1, "k"), "value_dense": (2, "v")}
-_registered: dict[type, Any] = {}
+Registration = str | Mapping[str, str | How | tuple[str, str | How]]
+_registered: dict[type, Registration] = {}
 
 
-def register_torch_layer(layer_class: type, conversion: str | Mapping[str, Any]) -> None:
+def register_torch_layer(layer_class: type, conversion: Registration) -> None:
     """Say how PyTorch's tensors go into a layer class of your own, and its subclasses.
 
-    `conversion` is a kind ("linear", "conv", "conv_transpose", "depthwise", "embedding", "tensorflow"),
-    which applies to each matrix of the layer; or {variable: how} or {variable: (torch_name, how)},
-    where `how` is a kind, a function of the value, or steps.
+    Args:
+        layer_class: The class.
+        conversion: A kind ("linear", "conv", "conv_transpose", "depthwise", "embedding", "tensorflow"), which
+            applies to each matrix of the layer; or {variable: how} or {variable: (torch_name, how)}, where `how`
+            is a kind, a function of the value, or steps.
+
+    >>> class MyLinear(keras.layers.Layer): ...
+    >>> transforms.register_torch_layer(MyLinear, {"matrix": ("weight", "linear")})
     """
     require(isinstance(layer_class, type), f"register_torch_layer needs a class, not {layer_class!r}.")
     hows = conversion.values() if isinstance(conversion, Mapping) else [conversion]
@@ -52,21 +60,21 @@ def register_torch_layer(layer_class: type, conversion: str | Mapping[str, Any])
     _registered[layer_class] = conversion
 
 
-def _is_named(how: Any) -> bool:
+def _is_named(how: object) -> TypeGuard[tuple[str, str | How]]:
     return isinstance(how, tuple) and len(how) == 2 and isinstance(how[0], str)
 
 
 @functools.lru_cache(maxsize=1024)
 def _library_classes(cls: type) -> tuple[str, ...]:
-    libraries = ("keras", "tf_keras", "sonnet")
+    libraries = ("keras", "tf_keras", "sonnet", "keras_hub", "keras_nlp")
     return tuple(base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] in libraries)
 
 
 def _is(owners: tuple[Owner, ...], level: int, pattern: str) -> bool:
-    return len(owners) > level and any(re.fullmatch(pattern, name) for name in _library_classes(owners[level].cls))
+    return len(owners) > level and any(re.fullmatch(pattern, name) for name in _library_classes(owners[level].node.cls))
 
 
-def is_matrix(shape: tuple | None) -> bool:
+def is_matrix(shape: tuple[int | None, ...] | None) -> bool:
     return shape is None or sum(size != 1 for size in shape) > 1
 
 
@@ -77,21 +85,27 @@ def recipes(variable: Variable) -> list[Recipe]:
     torch_leaf = _TORCH_LEAF.get(leaf) or _TORCH_LEAF.get(attribute)
     names = [name for name in dict.fromkeys((leaf, attribute, torch_leaf)) if name]
 
-    def own(convert: Conversion | None) -> list[Recipe]:
+    def own(convert: Turn | None) -> list[Recipe]:
         return [Recipe(1, (name,), convert) for name in names]
 
-    registered = next((_registered[c] for c in owners[0].cls.__mro__ if c in _registered), None) if owners else None
+    registered = (
+        next((_registered[c] for c in owners[0].node.cls.__mro__ if c in _registered), None) if owners else None
+    )
     how = registered.get(attribute, registered.get(leaf)) if isinstance(registered, Mapping) else registered
     if isinstance(registered, str) and not is_matrix(variable.shape) and torch_leaf != "weight":
         how = values.AS_STORED
     if how is not None:
         if _is_named(how):
-            names, how = [how[0]], how[1]
-        return own(values.KINDS[how] if isinstance(how, str) else lambda shape, v: apply_step(how, v, shape))
+            return [Recipe(1, (how[0],), _turn(how[1]))]
+        return own(_turn(cast("str | How", how)))
     if _is(owners, 0, "(LSTM|GRU|SimpleRNN)Cell") and leaf in ("kernel", "recurrent_kernel", "bias"):
         return _recurrent(owners, leaf)
     if _is(owners, 1, "MultiHeadAttention|GroupedQueryAttention") and leaf in ("kernel", "bias"):
         return _attention(owners[1].attribute, "bias" if leaf == "bias" else "weight", names)
+    if _is(owners, 0, "EinsumDense") and variable.layer and leaf in ("kernel", "bias"):
+        return own(_by_equation(str(variable.layer.settings["equation"])) if leaf == "kernel" else values.einsum_bias)
+    if _is_table(variable):  # a table that its layer slices, such as one of positions
+        return [Recipe(1, (name,), values.as_stored) for name in (*names, "weight")]
     if _is(owners, 1, "BaseBatchNorm") and (statistic := _TORCH_LEAF.get(owners[1].attribute)):
         return [Recipe(2, (statistic,), values.settled_counter if leaf == "counter" else values.per_channel)]
     for pattern, convert in _MAIN_WEIGHT:
@@ -102,11 +116,27 @@ def recipes(variable: Variable) -> list[Recipe]:
     return own(None)
 
 
+def _is_table(variable: Variable) -> bool:
+    layer = variable.layer
+    if layer is None or len(variable.sizes) != 2 or len(layer.own) != 1:
+        return False
+    return bool(re.search("position(al)?embedding", layer.kind) or re.fullmatch(r"(\w+_)?embeddings?", variable.leaf))
+
+
+def _turn(how: str | How) -> Turn:
+    return values.KINDS[how] if isinstance(how, str) else lambda shape, value: apply_step(how, value, shape)
+
+
+def _by_equation(equation: str) -> Turn | None:
+    axes = einsum.axes_of(equation)
+    return (lambda shape, value: einsum.from_matrix(values.linear(shape, value), axes, shape)) if axes else None
+
+
 def _recurrent(owners: tuple[Owner, ...], leaf: str) -> list[Recipe]:
     gru = _is(owners, 0, "GRUCell")
     if leaf == "bias":
         leaves: tuple[str, ...] = ("bias_ih", "bias_hh")
-        convert: Conversion = values.gru_bias if gru else values.summed
+        convert: Turn = values.gru_bias if gru else values.summed
     else:
         leaves = ("weight_ih" if leaf == "kernel" else "weight_hh",)
         convert = values.gru_kernel if gru else values.linear
@@ -127,7 +157,7 @@ def _recurrent(owners: tuple[Owner, ...], leaf: str) -> list[Recipe]:
 def _attention(projection: str, leaf: str, own_names: list[str]) -> list[Recipe]:
     if projection in _PROJECTIONS:
         third, letter = _PROJECTIONS[projection]
-        convert: Conversion = values.into_heads
+        convert: Turn = values.into_heads
         modules = [f"{letter}_proj", projection.removesuffix("_dense")]
         fused = [Recipe(2, (f"in_proj_{leaf}",), values.third_into_heads(third))]
         fused.append(Recipe(2, (f"{letter}_proj_{leaf}",), convert))

@@ -3,42 +3,40 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
+from sessinit.core.conversions import Fill, Reorder, Repeat, Reshape, Stack, Sum, Transpose
+from sessinit.core.errors import require
 from sessinit.core.stored import Shape
-from sessinit.core.value import Value, combine
-from sessinit.transforms.regroup import known_shape, split_value
-from sessinit.transforms.steps import apply_step, require, reshape
+from sessinit.core.value import Value, convert, known_shape
+from sessinit.transforms.regroup import split_value
 
-Conversion = Callable[..., Value]
+Turn = Callable[..., Value]
 
 
 def as_stored(_: Shape, value: Value) -> Value:
     return value
 
 
-def _permuted(value: Value, order: Shape, kind: str) -> Value:
-    shape = tuple(known_shape(value)[axis] for axis in order)
-    return value.then(f"{kind}: transpose {order}", lambda array, _: array.transpose(order), shape)
+def reshaped(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else convert(Reshape(shape), value)
 
 
 def linear(target: Shape, value: Value) -> Value:
     require(len(known_shape(value)) == 2, f"a Linear weight has two axes, and this is {value.shape}")
-    return _permuted(value, (1, 0), "Linear")
+    return convert(Transpose((1, 0), "Linear"), value)
 
 
 def convolution(target: Shape, value: Value) -> Value:
     """(out, in, ...) to (..., in, out). The same move turns a transposed convolution's (in, out, ...)."""
     rank = len(known_shape(value))
     require(rank == len(target) > 2, f"{value.shape} is no convolution weight for {target}")
-    return _permuted(value, (*range(2, rank), 1, 0), "convolution")
+    return convert(Transpose((*range(2, rank), 1, 0), "convolution"), value)
 
 
 def depthwise(target: Shape, value: Value) -> Value:
     value = convolution(target, value)
     expected = (*target[:-2], 1, target[-2] * target[-1])
     require(value.shape == expected, f"the weight is not that of a depthwise convolution for {target}")
-    return apply_step(reshape(), value, target)
+    return reshaped(value, target)
 
 
 def per_channel(target: Shape, value: Value) -> Value:
@@ -47,24 +45,21 @@ def per_channel(target: Shape, value: Value) -> Value:
     if shape == target or len(shape) != 1:
         return value
     if [size for size in target if size != 1] == [size for size in shape if size != 1]:
-        return apply_step(reshape(), value, target)
+        return reshaped(value, target)
     require(shape in ((1,), target[-1:]), f"{shape} is neither one value nor one for each channel of {target}")
-    return value.then("repeat over positions", lambda array, _: np.broadcast_to(array, target), target)
+    return convert(Repeat(target), value)
+
+
+def einsum_bias(target: Shape, value: Value) -> Value:
+    return reshaped(value, target) if value.shape == (math.prod(target),) else value
 
 
 def summed(_: Shape, first: Value, second: Value) -> Value:
-    require(first.shape == second.shape, "the two biases differ in shape")
-
-    def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a + b if a.itemsize >= 4 else a.astype(np.float32) + b.astype(np.float32)
-
-    return combine([first, second], "sum the two biases", add, known_shape(first))
+    return convert(Sum(), first, second)
 
 
 def _gru_gates(value: Value) -> Value:
-    shape = known_shape(value)
-    require(bool(shape) and shape[0] % 3 == 0, f"{shape} is not three GRU gates")
-    return value.then("gates r,z,n to z,r,n", lambda array, _: array.reshape(3, -1)[[1, 0, 2]].reshape(shape), shape)
+    return convert(Reorder(0, (1, 0, 2), "gates r,z,n to z,r,n"), value)
 
 
 def gru_kernel(target: Shape, value: Value) -> Value:
@@ -73,9 +68,7 @@ def gru_kernel(target: Shape, value: Value) -> Value:
 
 def gru_bias(target: Shape, first: Value, second: Value) -> Value:
     require(len(target) == 2, "PyTorch's GRU needs reset_after=True in Keras")
-    require(first.shape == second.shape, "the two biases differ in shape")
-    gates = [_gru_gates(first), _gru_gates(second)]
-    return combine(gates, "stack the two biases", lambda *both: np.stack(both), (2, *known_shape(first)))
+    return convert(Stack(), _gru_gates(first), _gru_gates(second))
 
 
 def into_heads(target: Shape, value: Value) -> Value:
@@ -91,21 +84,21 @@ def out_of_heads(target: Shape, value: Value) -> Value:
 
 def _regrouped(value: Value, expected: Shape, target: Shape) -> Value:
     require(value.shape == expected, f"converted it is {value.shape}, and the heads {target} need {expected}")
-    return apply_step(reshape(), value, target)
+    return reshaped(value, target)
 
 
-def third_into_heads(which: int) -> Conversion:
+def third_into_heads(which: int) -> Turn:
     return lambda target, value: into_heads(target, split_value(value, 3, 0)[which])
 
 
 def settled_counter(target: Shape, value: Value) -> Value:
     """Sonnet corrects its averages by their age. A great age makes the correction vanish, as in PyTorch."""
-    return Value(value.entries, (), "int64", ("mark the average as settled",), lambda _: np.array(10**9, np.int64))
+    return convert(Fill(10**9, (), "int64", "mark the average as settled"), value)
 
 
 AS_STORED = "tensorflow"
 BY_LAYER = "torch"
-KINDS: dict[str, Conversion] = {
+KINDS: dict[str, Turn] = {
     AS_STORED: as_stored,
     "embedding": as_stored,
     "linear": linear,

@@ -2,52 +2,51 @@
 
 import os
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
 
-import numpy as np
 import six
 
 from sessinit.core import limits
-from sessinit.core.errors import file_error, some
+from sessinit.core.conversions import Conversion
+from sessinit.core.errors import file_error, require, some
 from sessinit.core.stored import Shape
 from sessinit.core.text import decode_text
 from sessinit.sources import files
-from sessinit.transforms.steps import Current, Step, holding_both, require, with_axis
+from sessinit.transforms.steps import Step, built_in
+from sessinit.transforms.surgery import RemapRows
+
+Vocabulary = files.PathLike | Iterable[object]
 
 
-def remap_vocabulary(old: Any, new: Any, axis: int = 0) -> Step:
+def remap_vocabulary(old: Vocabulary, new: Vocabulary, axis: int = 0) -> Step:
     """Give each token of `new` the row that it had in `old`. New tokens keep their initial values.
 
-    Each vocabulary is a list of tokens, or the path of a text file with one token on each line.
+    Args:
+        old: The stored vocabulary: a list of tokens, or the path of a text file with one token on each line.
+        new: The model's vocabulary, in either form.
+        axis: The axis that counts tokens.
+
+    >>> step = transforms.remap_vocabulary(["a", "b", "c"], ["c", "a"])
+    >>> _ = SmartInit({"fc/bias": [1.0, 2.0, 3.0]}, transform={"fc/bias": step}).init(model)
+    >>> model.get_weights()[1].tolist()
+    [3.0, 1.0]
     """
     before, after = _tokens(old, "the old vocabulary"), _tokens(new, "the new vocabulary")
     position = {token: row for row, token in enumerate(before)}
-    kept = [row for row, token in enumerate(after) if token in position]
-    rows = np.array([position[after[row]] for row in kept], int)
-    require(bool(kept), "The two vocabularies share no token. Check that each has one token on a line.")
+    remap = RemapRows(axis, tuple(position.get(token, -1) for token in after))
+    shared = any(row >= 0 for row in remap.rows)
+    require(shared, "The two vocabularies share no token. Check that each has one token on a line.")
 
-    def shape_of(shape: Shape, target: Shape) -> Shape:
-        require(
-            shape[axis] == len(before),
-            f"the old vocabulary has {len(before):,} tokens for {shape[axis]:,} rows",
-        )
-        require(
-            target[axis] == len(after),
-            f"the new vocabulary has {len(after):,} tokens for {target[axis]:,} rows",
-        )
-        return with_axis(shape, axis, len(after))
+    def conversion(shape: Shape, target: Shape) -> Conversion:
+        require(shape[axis] == len(before), f"the old vocabulary has {len(before):,} tokens for {shape[axis]:,} rows")
+        require(target[axis] == len(after), f"the new vocabulary has {len(after):,} tokens for {target[axis]:,} rows")
+        return remap
 
-    def remap(value: np.ndarray, _: Shape, current: Current) -> np.ndarray:
-        out = holding_both(current(), value)
-        for start in range(0, len(kept), 1024):
-            block = slice(start, start + 1024)
-            np.moveaxis(out, axis, 0)[kept[block]] = np.moveaxis(value, axis, 0)[rows[block]]
-        return out
-
-    return Step(f"remap by vocabulary ({len(kept):,} of {len(after):,} tokens kept)", shape_of, remap)
+    return built_in(remap.describe(), conversion)
 
 
-def _tokens(given: Any, name: str) -> list[Any]:
+def _tokens(given: Vocabulary, name: str) -> list[object]:
+    tokens: list[object]
     if isinstance(given, (str, os.PathLike)):
         name = files.as_path(given)
         with files.File(name) as file:

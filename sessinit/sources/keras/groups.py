@@ -1,87 +1,90 @@
 """The structure of a Keras v3 file: a group per object, with its variables under vars/ by position."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from sessinit.core import roles
 from sessinit.core.layer_names import kind_of, split_counter
-from sessinit.core.stored import KERAS_GROUPS, Saved
+from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, Structure
 from sessinit.core.text import natural_key
-from sessinit.sources.python.unpickle import as_text
+from sessinit.sources.keras import config as configs
+from sessinit.sources.keras.config import Config
 from sessinit.sources.source import Source
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 _METRICS = {"metrics", "_metrics", "_compile_metrics", "compiled_metrics", "_loss_tracker", "_compile_loss"}
 
 
-def _parts(path: str) -> list[str]:
+def parts_of(path: str) -> list[str]:
     return path.replace("\\", "/").split("/")  # Keras 2 on Windows joined paths with backslashes
 
 
-def applies(groups: dict[str, Any]) -> bool:
-    return any(_parts(path)[-1] == "vars" for path in groups)
+def is_own_variables(path: str) -> bool:
+    return parts_of(path)[-1] == "vars"
 
 
-def describe(source: Source, groups: dict[str, Any], config: Any = None) -> None:
+def describe(source: Source, names: Mapping[str, str], config: Config | None = None) -> None:
+    """`names`: each vars group's path, with the layer's name if the file has it."""
     root = source.tree = Saved()
-    source.structure = KERAS_GROUPS
-
-    def node_at(parts: list[str]) -> Saved:
-        node = root
-        for part in parts:
-            if part not in node.children:
-                node.children[part] = Saved(kind=kind_of(split_counter(part)[0]))
-            node = node.children[part]
-        return node
-
-    for path in sorted(groups, key=natural_key):
-        *parts, last = _parts(path)
-        if last == "vars":
-            node = node_at(parts)
-            node.name = as_text(groups[path].attrs.get("name", node.name))
+    source.structure = Structure.KERAS_GROUPS
+    if any(names.values()):
+        source.written_by = KERAS_3
+    for path in sorted(names, key=natural_key):
+        root.reach(parts_of(path)[:-1]).name = names[path]
     for name in sorted(source.entries, key=natural_key):
-        parts = _parts(name)
-        if "vars" not in parts[:-1]:
-            continue
-        at = len(parts) - 2 - parts[-2::-1].index("vars")
-        if any(part == "optimizer" or part.endswith("_optimizer") for part in parts[:at]):
-            source.entries[name].role = roles.OPTIMIZER
-        elif _METRICS.intersection(parts[:at]):
-            source.entries[name].role = roles.STATE
-        else:
-            node_at(parts[:at]).children["/".join(parts[at:])] = Saved(entry=name)
-    _gather_layers(root, config)
-    for label, node in root.descend():
-        if node.entry:
-            source.entries[node.entry].label = label
+        parts = parts_of(name)
+        if "vars" in parts[:-1]:
+            at = len(parts) - 2 - parts[-2::-1].index("vars")
+            if _METRICS.intersection(parts[:at]):
+                source.entries[name].role = roles.STATE
+            else:
+                root.reach(parts[:at]).children["/".join(parts[at:])] = source.entries[name]
+    if any("_layer_checkpoint_dependencies" in node.children for _, node in root.descend()):
+        source.written_by = KERAS_2
+    with_variables = {root.reach(parts_of(path)[:-1]) for path in names}
+    containers = {node for _, node in root.descend() if names and node not in with_variables} - {root}
+    _gather(root, config)
+    for node in containers:
+        if not node.members and not node.values():
+            node.kind = "container"
+    if not source.names_only:
+        for label, entry in root.leaves(lambda child: not isinstance(child, SavedOptimizer)):
+            entry.label = label
 
 
-def _gather_layers(node: Saved, config: Any) -> None:
+def _gather(node: Saved, config: Config | None) -> None:
     """Make the layers of each model its members, labelled with their names where those are known."""
-    configs: dict[Saved, Any] = {}
+    for label, child in list(node.objects()):
+        child.kind = kind_of(split_counter(label)[0])
+        if _is_optimizer(label, child):
+            node.children[label] = _as_optimizer(child)
+    inner: dict[Saved, Config] = {}
     for holder in _LAYER_LISTS:
-        layers = node.children.pop(holder, Saved()).children
-        configs.update(_configs_of(list(layers.values()), config))
+        listed = node.children.pop(holder, None)
+        layers = dict(listed.objects()) if isinstance(listed, Saved) else {}
         for key, layer in layers.items():
-            if layer in configs and not layer.name:
-                layer.name = str(configs[layer]["config"].get("name") or "")
+            layer.kind = kind_of(split_counter(key)[0])
+        inner.update(configs.of_layers(list(layers.values()), config))
+        for key, layer in layers.items():
+            if layer in inner and not layer.name:
+                layer.name = configs.name_in(inner[layer])
             node.members.append(layer.name if layer.name and layer.name not in node.children else f"{holder}/{key}")
             node.children[node.members[-1]] = layer
-    for child in node.children.values():
-        _gather_layers(child, configs.get(child))
+    for _, child in node.objects():
+        _gather(child, inner.get(child))
 
 
-def _configs_of(layers: list[Saved], config: Any) -> dict[Saved, Any]:
-    """config.json lists a model's layers in the order in which their groups are numbered."""
-    settings = config.get("config") if isinstance(config, dict) else None
-    listed = settings.get("layers") if isinstance(settings, dict) else None
-    by_class: dict[str, list[Any]] = {}
-    for item in listed if isinstance(listed, list) else ():
-        if isinstance(item, dict) and isinstance(item.get("config"), dict):
-            by_class.setdefault(kind_of(str(item.get("class_name"))), []).append(item)
-    configs: dict[Saved, Any] = {}
-    for kind, items in by_class.items():
-        alike = [layer for layer in layers if layer.kind == kind]
-        # Sequential and Functional share a kind, but are numbered apart.
-        if len(alike) == len(items) and len({item["class_name"] for item in items}) == 1:
-            configs.update(zip(alike, items, strict=True))
-    return configs
+def _is_optimizer(label: str, node: Saved) -> bool:
+    """The name needs support, since a layer may be called `query_optimizer`: an optimizer begins with its step."""
+    if not label.endswith(("optimizer", "_opt")) and label != "opt":
+        return False
+    first = node.children.get("vars/0")
+    if isinstance(first, Entry):
+        return first.shape == () and (first.dtype.startswith("int") or label == "optimizer")
+    return label == "optimizer" or "inner_optimizer" in node.children
+
+
+def _as_optimizer(node: Saved) -> SavedOptimizer:
+    for _, entry in node.leaves():
+        entry.role = roles.OPTIMIZER
+    ordered = [child for child in node.children.values() if isinstance(child, Entry)]
+    return SavedOptimizer(dict(node.objects()), name=node.name, loose=ordered)

@@ -1,8 +1,10 @@
 """The datasets and groups of an HDF5 file, kept within that file."""
 
+from __future__ import annotations
+
 import math
 import struct
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +17,17 @@ from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Computed, Raw, Tensor
 
+if TYPE_CHECKING:
+    import h5py
+
+Groups = dict[str, "h5py.Group"]
 MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
 class _CheckedHeaps(Window):
     """HDF5 loops forever on a string heap whose entries do not advance, so we look at each heap before it does."""
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         start = self._start + self.tell()
         count = super().readinto(buffer)
         if memoryview(buffer)[:5] == b"GCOL\1":
@@ -35,7 +41,7 @@ class _CheckedHeaps(Window):
         return count
 
 
-def add_datasets(source: Source, file: File, within: Span | None = None) -> dict[str, Any]:
+def add_datasets(source: Source, file: File, within: Span | None = None) -> Groups:
     """Add every dataset to the source, and return the groups by path. The root's is ""."""
     import h5py
 
@@ -68,7 +74,7 @@ def _outside(source: Source, name: str, what: str) -> Exception:
     return file_error(source.path, f"'{name}' is {what}, which points outside the file", "Save a self-contained copy.")
 
 
-def _tensor(source: Source, name: str, dataset: Any, span: Span) -> Tensor | None:
+def _tensor(source: Source, name: str, dataset: h5py.h5d.DatasetID, span: Span) -> Tensor | None:
     import h5py
 
     properties = dataset.get_create_plist()

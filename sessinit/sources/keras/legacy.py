@@ -1,17 +1,24 @@
 """The structure of a Keras 2 HDF5 file: layers in order, each with its weights' names."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from sessinit.core import roles
 from sessinit.core.errors import damaged
-from sessinit.core.stored import KERAS_NAMES, Saved
+from sessinit.core.stored import KERAS_2, KERAS_3, THEANO, Entry, Saved, SavedOptimizer, SavedScopes, Structure
+from sessinit.sources.keras.hdf5 import Groups
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source
 
+if TYPE_CHECKING:
+    import h5py
+
+_OPTIMIZER = "optimizer_weights"
 _OWN_WEIGHTS = "top_level_model_weights"
 
 
-def home_of(groups: dict[str, Any]) -> str | None:
+def home_of(groups: Groups) -> str | None:
     """The group that lists the layers, if this is such a file."""
     for path in ("model_weights", ""):
         if path in groups and ("layer_names" in groups[path].attrs or "layer_names0" in groups[path].attrs):
@@ -19,35 +26,54 @@ def home_of(groups: dict[str, Any]) -> str | None:
     return None
 
 
-def describe(source: Source, groups: dict[str, Any], home: str) -> None:
+def describe(source: Source, groups: Groups, home: str) -> None:
     root = source.tree = Saved()
-    source.structure = KERAS_NAMES
-    for entry in source.entries.values():
-        entry.role = roles.OPTIMIZER if entry.name.startswith("optimizer_weights/") else roles.WEIGHT
+    source.structure, source.written_by = Structure.KERAS_NAMES, _writer(groups[home])
+    in_order = {}
     for layer in [*_names(groups[home], "layer_names"), _OWN_WEIGHTS]:
         path = f"{home}/{layer}" if home else layer
         if path not in groups:
             if layer == _OWN_WEIGHTS:
                 continue
             raise damaged(source.path, f"the layer '{layer}' is listed and not stored")
-        node = root if layer == _OWN_WEIGHTS else Saved(name=layer, flat=True)
-        for weight in _names(groups[path], "weight_names"):
-            name = f"{path}/{weight}"
-            if name not in source.entries:
-                raise damaged(source.path, f"'{name}' is listed and not stored")
-            source.entries[name].variable_name = roles.bare(weight)
+        node = root if layer == _OWN_WEIGHTS else SavedScopes(name=layer)
+        for entry in _listed(source, groups[path], path):
+            in_order[entry.name] = entry
             # The name scopes up to the layer's own say nothing about the weight's place within it.
-            inside = f"/{roles.bare(weight)}".split(f"/{layer}/", 1)[-1].strip("/").split("/")
-            node.add_path(inside[-1:] if node is root else inside, name)
+            *inside, leaf = f"/{entry.variable_name}".split(f"/{layer}/", 1)[-1].strip("/").split("/")
+            node.reach([] if node is root else inside).add(leaf, entry)
         if node is not root and node.children:
             root.children[layer] = node
             root.members.append(layer)
-    for label, node in root.descend():
-        if node.entry:
-            source.entries[node.entry].label = label
+    # HDF5 lists by name. Keras's own order is evidence, so the entries take it.
+    source.entries = {**in_order, **source.entries}
+    for label, entry in root.leaves():
+        entry.label = label
+    if _OPTIMIZER in groups:
+        for name, entry in source.entries.items():
+            if name.startswith(_OPTIMIZER + "/"):
+                entry.role = roles.OPTIMIZER
+        root.add("optimizer", SavedOptimizer(loose=_listed(source, groups[_OPTIMIZER], _OPTIMIZER)))
 
 
-def _names(group: Any, attribute: str) -> list[str]:
+def _writer(group: h5py.Group) -> str:
+    if as_text(group.attrs.get("backend", "")) == "theano":
+        return THEANO
+    return KERAS_3 if as_text(group.attrs.get("keras_version", "")).startswith("3.") else KERAS_2
+
+
+def _listed(source: Source, group: h5py.Group, path: str) -> list[Entry]:
+    entries = []
+    for weight in _names(group, "weight_names"):
+        entry = source.entries.get(f"{path}/{weight}")
+        if entry is None:
+            raise damaged(source.path, f"'{path}/{weight}' is listed and not stored")
+        entry.variable_name = roles.bare(weight)
+        entries.append(entry)
+    return entries
+
+
+def _names(group: h5py.Group, attribute: str) -> list[str]:
     """A list of names, which Keras splits over numbered attributes when it is long."""
     if attribute in group.attrs:
         return [as_text(name) for name in group.attrs[attribute]]

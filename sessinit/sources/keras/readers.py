@@ -2,13 +2,13 @@
 
 import json
 import tempfile
-from typing import Any
 
 from sessinit.core import limits
 from sessinit.core.errors import damaged, some
 from sessinit.sources import archive, shard_index
 from sessinit.sources.files import File, reporting
 from sessinit.sources.keras import groups, hdf5, legacy
+from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source, parsing
 
 WEIGHTS_MEMBER = "model.weights.h5"
@@ -19,10 +19,14 @@ def read_hdf5(source: Source, path: str) -> None:
     home = legacy.home_of(found)
     if home is not None:
         legacy.describe(source, found, home)
-    elif groups.applies(found):
-        groups.describe(source, found)
-    else:
-        source.assign_roles_by_name()
+    elif names := _layer_names(found):
+        groups.describe(source, names)
+
+
+def _layer_names(found: hdf5.Groups) -> dict[str, str]:
+    return {
+        path: as_text(group.attrs.get("name", "")) for path, group in found.items() if groups.is_own_variables(path)
+    }
 
 
 def read_zip(source: Source, path: str) -> None:
@@ -45,14 +49,14 @@ def read_zip(source: Source, path: str) -> None:
         found = hdf5.add_datasets(source, source.cleanup.enter_context(File(path, unpacked)))
         for tensor in source.tensors.values():
             tensor.checksummed = True
-    groups.describe(source, found, config)
+    groups.describe(source, _layer_names(found), config)
     if assets := [name for name in members if name.startswith("assets/")]:
         source.warnings.append(f"Assets are not weights and are not loaded: {some(assets)}.")
 
 
 def read_sharded(source: Source, path: str) -> None:
     index = shard_index.read_index(path)
-    found: dict[str, Any] = {}
+    found: hdf5.Groups = {}
     for shard in shard_index.shard_paths(path, index):
         with parsing(shard, "the shard"):
             for name, group in hdf5.add_datasets(source, source.open(shard)).items():
@@ -60,4 +64,4 @@ def read_sharded(source: Source, path: str) -> None:
                     found[name] = group
     if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
-    groups.describe(source, found)
+    groups.describe(source, _layer_names(found))

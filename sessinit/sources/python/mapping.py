@@ -8,6 +8,7 @@ import six
 
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.core.stored import TORCH
 from sessinit.sources.python.nested import flatten, key_text
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
@@ -77,10 +78,10 @@ def read(source: Source, mapping: Mapping) -> None:
                 continue
             entry = source.add(name, tensor)
             entry.untyped = plain or type(value) in (int, float)
-            source.from_torch |= _is_torch(value)
+            if _is_torch(value):
+                source.written_by = TORCH
     if others:
         source.notes.append(f"Passed over what is no array: {some(others)}.")
-    source.assign_roles_by_name()
 
 
 class _PlainList:

@@ -1,9 +1,11 @@
 """.npz archives, and .npy files that hold a pickled dict."""
 
-import ast
+import functools
 import io
 import math
 import re
+import tokenize
+import warnings
 from typing import Any
 
 import numpy as np
@@ -32,7 +34,6 @@ def read_npz(source: Source, path: str) -> None:
         if member.endswith(".npy") and not member.startswith("__MACOSX/"):
             with parsing(path, f"'{member}'"):
                 _add_member(source, member.removesuffix(".npy"), span)
-    source.assign_roles_by_name()
 
 
 def read_npy(source: Source, path: str) -> None:
@@ -43,7 +44,6 @@ def read_npy(source: Source, path: str) -> None:
             path, "holds one array, without a name", 'Say whose it is: SmartInit({"name": numpy.load(path)}).'
         )
     _add_member(source, "", span)
-    source.assign_roles_by_name()
 
 
 def _dtype(descriptor: Any) -> np.dtype:
@@ -53,20 +53,27 @@ def _dtype(descriptor: Any) -> np.dtype:
 
 
 def _header(span: Span) -> tuple[np.dtype, Shape, bool, int]:
-    head = span.peek(128)
-    if not head.startswith(MAGIC):
-        raise ValueError("no NumPy header")
-    first = 10 if head[6] == 1 else 12
-    size = int.from_bytes(head[8:first], "little")
+    stream = io.BytesIO(span.peek(128))
+    version = np.lib.format.read_magic(stream)
+    width = 2 if version[0] == 1 else 4
+    size = int.from_bytes(stream.read(width), "little")
     limits.require(span.file.path, "array header size", size, _HEADER_BYTES)
-    head = head if first + size <= len(head) else span.peek(first + size)
-    text = re.sub(r"(?<=[0-9])L", "", head[first : first + size].decode("latin1"))  # Python 2's longs
+    start = np.lib.format.MAGIC_LEN + width + size
+    head = stream.getvalue() if start <= 128 else span.peek(start)
+    dtype, shape, fortran = _parsed_header(head[np.lib.format.MAGIC_LEN : start], version[0])
+    return _dtype(dtype.str), valid_shape(span.file.path, span.name, shape), fortran, start
+
+
+@functools.lru_cache(maxsize=1024)  # the members of an archive are mostly alike
+def _parsed_header(header: bytes, version: int) -> tuple[np.dtype, Shape, bool]:
+    read = np.lib.format.read_array_header_1_0 if version == 1 else np.lib.format.read_array_header_2_0
     try:
-        fields = ast.literal_eval(text.strip())
-    except (SyntaxError, MemoryError) as error:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # NumPy remarks on Python 2's headers
+            shape, fortran, dtype = read(io.BytesIO(header))
+    except (SyntaxError, MemoryError, tokenize.TokenError) as error:
         raise ValueError("its header does not parse") from error
-    shape = valid_shape(span.file.path, span.name, fields["shape"])
-    return _dtype(fields["descr"]), shape, bool(fields["fortran_order"]), first + size
+    return dtype, shape, fortran
 
 
 def _add_member(source: Source, name: str, span: Span) -> None:

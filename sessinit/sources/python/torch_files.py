@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.core import dtypes, limits
+from sessinit.core import dtypes, limits, roles
 from sessinit.core.errors import damaged, file_error, some
+from sessinit.core.stored import TORCH
 from sessinit.sources import archive
 from sessinit.sources.files import Window
 from sessinit.sources.python import unpickle
@@ -175,10 +176,14 @@ def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str
             state = getattr(value, "state", None)
             if isinstance(state, dict) and ("_parameters" in state or b"_parameters" in state):
                 modules.append(value.name)
-    source.from_torch = True
-    source.assign_roles_by_name()
-    if (modules or foreign) and not any(entry.role == "weight" for entry in source.entries.values()):
+    source.written_by = TORCH
+    if (modules or foreign) and not _has_weights(source):
         what = f"a whole pickled module ({modules[0]})" if modules else f"only pickled objects: {some(foreign)}"
         raise file_error(path, f"holds {what}, which cannot be read safely", _SAVE_STATE_DICT)
     if foreign:
         source.notes.append(f"Passed over without running them: {some(foreign, 20)}.")
+
+
+def _has_weights(source: Source) -> bool:
+    named = [roles.Named(entry.label, entry.shape, entry.dtype) for entry in source.entries.values()]
+    return len(roles.roles_by_name(named)) < len(named)

@@ -27,6 +27,7 @@ class Call:
 
 
 Builders = Mapping[str, Callable[..., Any]]
+Operation = Callable[["_Machine", Any], object]
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
@@ -34,7 +35,6 @@ _LITERALS = {
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
-_PYTHON2_STRINGS = ("STRING", "BINSTRING", "SHORT_BINSTRING")
 _COMMON: Builders = {
     "collections.OrderedDict": lambda pairs=(): {_key(key): value for key, value in pairs},
     "collections.defaultdict": lambda *_: {},
@@ -78,59 +78,45 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def step(self, op: str, argument: Any) -> None:
-        stack = self.stack
         if op in _LITERALS:
-            stack.append(argument)
-        elif op in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
-            self.memo[len(self.memo) if argument is None else argument] = stack[-1]
-        elif op in ("BINGET", "LONG_BINGET", "GET"):
-            stack.append(self.memo[argument])
-        elif op == "MARK":
-            self.marks.append(len(stack))
-            if len(self.marks) > limits.DEPTH * 10:
-                raise ValueError("nested too deeply")
+            self.stack.append(argument)
         elif op in _CONSTANTS:
-            stack.append(_CONSTANTS[op])
-        elif op in _PYTHON2_STRINGS:
-            stack.append(six.ensure_binary(argument, "latin1"))
-        elif op in ("TUPLE1", "TUPLE2", "TUPLE3"):
-            stack.append(tuple(self.take(int(op[-1]))))
-        elif op in ("TUPLE", "FROZENSET", "LIST"):
-            stack.append((list if op == "LIST" else tuple)(self.since_mark()))
-        elif op in ("EMPTY_LIST", "EMPTY_SET", "EMPTY_DICT"):
-            stack.append({} if op == "EMPTY_DICT" else [])
-        elif op in ("APPEND", "APPENDS", "ADDITEMS"):
-            items = self.take(1) if op == "APPEND" else self.since_mark()
-            if not isinstance(stack[-1], Call):
-                stack[-1].extend(items)
-        elif op in ("SETITEM", "SETITEMS", "DICT"):
-            items = self.take(2) if op == "SETITEM" else self.since_mark()
-            if op == "DICT":
-                stack.append({})
-            if not isinstance(stack[-1], Call):
-                stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
-        elif op in ("GLOBAL", "STACK_GLOBAL"):
-            stack.append(self.named(*(argument.split(" ", 1) if op == "GLOBAL" else self.take(2))))
-        elif op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-            stack.append(self.call(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2]))
-        elif op in ("INST", "OBJ"):
-            items = self.since_mark()
-            function = self.named(*argument.split(" ", 1)) if op == "INST" else items.pop(0)
-            stack.append(self.call(function, tuple(items)))
-        elif op == "BUILD":
-            state = stack.pop()
-            if isinstance(stack[-1], Call):
-                stack[-1].state = state
-        elif op == "BINPERSID" and self.persistent:
-            stack.append(self.persistent(stack.pop()))
-        elif op == "POP":
-            stack.pop()
-        elif op == "POP_MARK":
-            self.since_mark()
-        elif op == "DUP":
-            stack.append(stack[-1])
+            self.stack.append(_CONSTANTS[op])
+        elif op in _MAKERS:
+            self.stack.append(_MAKERS[op](self, argument))
+        elif op in _CHANGERS:
+            _CHANGERS[op](self, argument)
         elif op not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(f"the pickle operation {op} is not supported")
+
+    def remember(self, key: int | None) -> None:
+        self.memo[len(self.memo) if key is None else key] = self.stack[-1]
+
+    def mark(self, _: None) -> None:
+        self.marks.append(len(self.stack))
+        if len(self.marks) > limits.DEPTH * 10:
+            raise ValueError("nested too deeply")
+
+    def extend(self, items: list[Any]) -> None:
+        if not isinstance(self.stack[-1], Call):
+            self.stack[-1].extend(items)
+
+    def update(self, items: list[Any]) -> None:
+        if not isinstance(self.stack[-1], Call):
+            self.stack[-1].update(_as_dict(items))
+
+    def build(self, _: None) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], Call):
+            self.stack[-1].state = state
+
+    def resolve(self, identifier: object) -> object:
+        if self.persistent is None:
+            raise ValueError("it refers to an object outside the pickle")
+        return self.persistent(identifier)
+
+    def instance(self, function: object, *arguments: object) -> object:
+        return self.call(function, arguments)
 
     def take(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -149,3 +135,50 @@ class _Machine:
             raise ValueError("a call has no arguments")
         builder = self.builders.get(function.name) if isinstance(function, Global) else None
         return builder(*args) if builder else Call(function.name, args)
+
+
+def _as_dict(items: list[Any]) -> dict[object, object]:
+    return dict(zip(map(_key, items[::2]), items[1::2], strict=True))
+
+
+def _by_operation(table: Mapping[str, Operation]) -> dict[str, Operation]:
+    return {name: operation for names, operation in table.items() for name in names.split()}
+
+
+# The operations that push one new object, and those that change what is there.
+_MAKERS = _by_operation(
+    {
+        "BINGET LONG_BINGET GET": lambda machine, key: machine.memo[key],
+        "STRING BINSTRING SHORT_BINSTRING": lambda _, text: six.ensure_binary(text, "latin1"),  # Python 2's str
+        "TUPLE1": lambda machine, _: tuple(machine.take(1)),
+        "TUPLE2": lambda machine, _: tuple(machine.take(2)),
+        "TUPLE3": lambda machine, _: tuple(machine.take(3)),
+        "TUPLE FROZENSET": lambda machine, _: tuple(machine.since_mark()),
+        "LIST": lambda machine, _: machine.since_mark(),
+        "DICT": lambda machine, _: _as_dict(machine.since_mark()),
+        "EMPTY_LIST EMPTY_SET": lambda *_: [],
+        "EMPTY_DICT": lambda *_: {},
+        "GLOBAL": lambda machine, name: machine.named(*name.split(" ", 1)),
+        "STACK_GLOBAL": lambda machine, _: machine.named(*machine.take(2)),
+        "REDUCE NEWOBJ": lambda machine, _: machine.call(*machine.take(2)),
+        "NEWOBJ_EX": lambda machine, _: machine.call(*machine.take(3)[:2]),
+        "INST": lambda machine, name: machine.instance(machine.named(*name.split(" ", 1)), *machine.since_mark()),
+        "OBJ": lambda machine, _: machine.instance(*machine.since_mark()),
+        "BINPERSID": lambda machine, _: machine.resolve(machine.stack.pop()),
+        "PERSID": _Machine.resolve,
+        "DUP": lambda machine, _: machine.stack[-1],
+    }
+)
+_CHANGERS = _by_operation(
+    {
+        "BINPUT LONG_BINPUT PUT MEMOIZE": _Machine.remember,
+        "MARK": _Machine.mark,
+        "APPEND": lambda machine, _: machine.extend(machine.take(1)),
+        "APPENDS ADDITEMS": lambda machine, _: machine.extend(machine.since_mark()),
+        "SETITEM": lambda machine, _: machine.update(machine.take(2)),
+        "SETITEMS": lambda machine, _: machine.update(machine.since_mark()),
+        "BUILD": _Machine.build,
+        "POP": lambda machine, _: machine.stack.pop(),
+        "POP_MARK": lambda machine, _: machine.since_mark(),
+    }
+)

@@ -1,5 +1,6 @@
 """V2 checkpoints: PREFIX.index and its data shards."""
 
+import functools
 import math
 import struct
 
@@ -11,7 +12,8 @@ from sessinit.core.stored import Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span, crc32c
-from sessinit.sources.tensorflow import object_graph, protos, table, wire
+from sessinit.sources.tensorflow import messages, protos, table
+from sessinit.sources.tensorflow.varints import varint
 from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
 
 
@@ -19,40 +21,38 @@ def read(source: Source, prefix: str) -> None:
     index = source.open(prefix + ".index")
     limits.require(index.path, "header size", index.size, limits.HEADER_BYTES)
     rows = {key: bytes(value) for key, value in table.rows(index)}
-    header = wire.parse(rows.pop(b""))
-    shards = _open_shards(source, prefix, wire.number(header, 1))
-    big_endian = wire.number(header, 2) == 1
-    kinds: dict[tuple[int, wire.Bytes], tuple[str, Shape, int]] = {}  # most entries are like an earlier one
+    header = messages.parse("BundleHeader", rows.pop(b""))
+    shards = _open_shards(source, prefix, header.num_shards)
+    big_endian = header.endianness == 1
 
-    def tensor(name: str, entry: wire.Message, whole: bool) -> Tensor:
-        kind = wire.number(entry, 1), wire.blob(entry, 2)
-        if kind not in kinds:
-            dtype, shape = protos.dtype_of(index.path, name, kind[0]), protos.shape_of(index.path, name, kind[1])
-            kinds[kind] = dtype, shape, math.prod(shape) * dtypes.itemsize(dtype)
-        dtype, shape, nbytes = kinds[kind]
-        if whole and 7 in entry:
+    @functools.cache  # most entries are like an earlier one
+    def described(code: int, shape_message: bytes) -> tuple[str, Shape, int]:
+        dtype = protos.dtype_of(index.path, "a tensor", code)
+        shape = protos.shape_of(index.path, "a tensor", messages.parse("Shape", shape_message))
+        return dtype, shape, math.prod(shape) * dtypes.itemsize(dtype)
+
+    def tensor(name: str, row: bytes, whole: bool) -> Tensor:
+        entry = messages.parse("BundleEntry", row)
+        dtype, shape, nbytes = described(entry.dtype, entry.shape)
+        if whole and entry.slices:
             pieces = []
-            for extents in map(protos.extents_of, wire.children(entry, 7)):
+            for extents in map(protos.extents_of, entry.slices):
                 if (key := _slice_key(name, extents)) not in rows:
                     raise damaged(index.path, f"a slice of '{name}' is missing")
-                pieces.append((protos.region_of(extents, shape), tensor(name, wire.parse(rows[key]), False)))
+                pieces.append((protos.region_of(extents, shape), tensor(name, rows[key], False)))
             return Sliced(index.path, name, shape, dtype, pieces)
-        shard, offset, size = shards[wire.number(entry, 3)], wire.number(entry, 4), wire.number(entry, 5)
-        expected = table.unmask(int.from_bytes(wire.blob(entry, 6), "little"))
+        shard, expected = shards[entry.shard_id], table.unmask(entry.crc32c)
         if dtype in (dtypes.STRING, dtypes.VARIANT):
-            return _framed(Span(shard, offset, size, name), shape, dtype, expected)
-        if size != nbytes:
-            raise damaged(index.path, f"'{name}' has {size:,} bytes for {dtype} {shape}")
-        return Raw(Span(shard, offset, size, name, crc32c, expected), shape, dtype, swapped=big_endian)
+            return _framed(Span(shard, entry.offset, entry.size, name), shape, dtype, expected)
+        if entry.size != nbytes:
+            raise damaged(index.path, f"'{name}' has {entry.size:,} bytes for {dtype} {shape}")
+        return Raw(Span(shard, entry.offset, nbytes, name, crc32c, expected), shape, dtype, swapped=big_endian)
 
-    for key, value in rows.items():
+    for key, row in rows.items():
         if not key.startswith(b"\0"):
-            name = key.decode("utf-8", "surrogateescape")
-            source.add(name, tensor(name, wire.parse(value), True))
-    if object_graph.KEY in source.entries:
-        object_graph.describe(source)
-    else:
-        source.assign_roles_by_name()
+            name = messages.text(key)
+            source.add(name, tensor(name, row, True))
+    rows.clear()  # `tensor` refers to itself, so they would wait for the cycle collector
 
 
 def _open_shards(source: Source, prefix: str, count: int) -> dict[int, files.File]:
@@ -101,7 +101,7 @@ def _framed(span: Span, shape: Shape, dtype: str, expected: int) -> Tensor:
 def _strings(data: bytes, count: int) -> tuple[list[bytes], int]:
     lengths, position = [], 0
     for _ in range(count):
-        length, position = wire.varint(data, position)
+        length, position = varint(data, position)
         lengths.append(length)
     crc = crc32c(data[position:], lengths_crc(lengths))
     items = []
@@ -115,7 +115,7 @@ def _strings(data: bytes, count: int) -> tuple[list[bytes], int]:
 def _variants(data: bytes, count: int) -> tuple[list[bytes], int]:
     items, position, crc = [], 0, 0
     for _ in range(count):
-        length, position = wire.varint(data, position)
+        length, position = varint(data, position)
         items.append(data[position : position + length])
         crc = crc32c(struct.pack("<Q", length) + data[position : position + length + 4], crc)
         position += length + 4

@@ -7,30 +7,27 @@ its layer's scope: `net/block0/proj/Cast/ReadVariableOp`.
 import re
 
 from sessinit.sources import files
-from sessinit.sources.source import parsing
-from sessinit.sources.tensorflow import wire
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.tensorflow import messages
 
-_READS = ("ReadVariableOp", "ResourceGather")
+_READS = {b"ReadVariableOp": 2, b"ResourceGather": 1}  # how many parts at the end of its name are the op's own
 
 
-def scopes_by_node(variables_prefix: str) -> dict[int, list[str]]:
+def scopes_by_node(source: Source) -> dict[int, list[str]]:
     """For each node of the object graph that a function reads, the scope of the first read."""
-    path = files.join(files.split(files.split(variables_prefix)[0])[0], "saved_model.pb")
-    if not files.is_file(path):
+    path = files.join(files.split(files.split(source.path)[0])[0], "saved_model.pb")
+    if not source.files or not files.is_file(path):
         return {}
     scopes: dict[int, list[str]] = {}
     with files.File(path) as file, parsing(path, "the graph"):
-        meta_graph = wire.child(wire.parse(memoryview(file.read(0, file.size))), 2)
-        concrete = wire.children(wire.child(meta_graph, 7), 2)
-        captures = {wire.text(pair, 1): wire.numbers(wire.child(pair, 2), 2) for pair in concrete}
-        for function in wire.children(wire.child(wire.child(meta_graph, 2), 2), 1):
-            signature = wire.child(function, 1)
-            arguments = [wire.text(argument, 1).encode() for argument in wire.children(signature, 2)]
-            bound = dict(zip(arguments[::-1], captures.get(wire.text(signature, 1), [])[::-1], strict=False))
-            for node in wire.children(function, 3) if bound else ():
-                if wire.text(node, 2) in _READS and bytes(node[3][0]) in bound:
-                    scope = wire.text(node, 1).split("/")[: -2 if wire.text(node, 2) == _READS[0] else -1]
-                    scopes.setdefault(bound[bytes(node[3][0])], scope)
+        meta_graph = messages.parse("SavedModel", file.read(0, file.size)).meta_graphs[-1]
+    captures = {named.key: list(named.value.bound_inputs) for named in meta_graph.object_graph_def.concrete_functions}
+    for function in meta_graph.graph_def.library.function:
+        arguments = [argument.name for argument in function.signature.input_arg]
+        bound = dict(zip(arguments[::-1], captures.get(function.signature.name, [])[::-1], strict=False))
+        for node in function.node_def:
+            if node.op in _READS and node.input and node.input[0] in bound:
+                scopes.setdefault(bound[node.input[0]], messages.text(node.name).split("/")[: -_READS[node.op]])
     return scopes
 
 

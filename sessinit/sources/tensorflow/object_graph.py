@@ -2,15 +2,26 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from sessinit.core import limits, roles
-from sessinit.core.stored import KERAS_NAMES, OBJECT_GRAPH, Saved, SavedSlot
+from sessinit.core.stored import (
+    KERAS_3,
+    Entry,
+    Naming,
+    Saved,
+    SavedOptimizer,
+    SavedScopes,
+    SavedSlot,
+    SavedState,
+    Structure,
+)
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import export_scopes, saved_optimizers, wire
+from sessinit.sources.tensorflow import export_scopes, messages, saved_optimizers
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_ATTRIBUTES = "/.ATTRIBUTES/"
-_LAYER_EDGE = re.compile(r"layer(_with_weights)?-([0-9]+)")
+ATTRIBUTES = "/.ATTRIBUTES/"
+LAYER_EDGE = re.compile(r"layer(_with_weights)?-([0-9]+)")
 _KERAS_3_EDGES = {"_kernel", "_embeddings", "_operations", "_trainable_variables_indices"}
 _SAVED_MODEL_LISTS = ("variables", "trainable_variables", "non_trainable_variables", "regularization_losses")
 
@@ -20,65 +31,79 @@ def describe(source: Source) -> None:
     source.entries[KEY].role = roles.METADATA
     nodes = _parse(source)
     root = nodes[0]
-    root.children.pop("root", None)
-    _require_shallow(source.path, root)
-    source.tree, source.structure = root, OBJECT_GRAPH
-    parents = [node for node in nodes if node.children]
-    source.from_keras_3 = any(node.children.keys() & _KERAS_3_EDGES for node in parents)
-    optimizers = saved_optimizers.find(source, root)
-    metrics = {node for node in parents if _is_metric(node)}
-    for node in parents:
-        _gather_layers(node)
-    if "_all_variables" in root.children and "variables" in root.children and not root.members:
-        _describe_export(source, nodes)
+    if not isinstance(root, Saved):
+        root = Saved({"root": root})
+    elif "_all_variables" in root.children and "variables" in root.children and "layer-0" not in root.children:
+        _describe_export(source, root, nodes)
         return
-    for node in parents:
-        _name_layers(source, node, set(optimizers))
-    _label(source, root, set(optimizers), metrics)
+    else:
+        root.children.pop("root", None)
+    _require_shallow(source.path, root)
+    optimizers = describe_objects(source, root)
+    _label(root, set(optimizers))
     saved_optimizers.describe(source, optimizers)
 
 
-def _parse(source: Source) -> list[Saved]:
-    messages = list(wire.children(wire.parse(source.read(KEY).item()), 1))
-    nodes = [Saved() for _ in messages]
-    by_object: dict[str, dict[str, str]] = {}
+def describe_objects(source: Source, root: Saved) -> dict[SavedOptimizer, str]:
+    """Find the optimizers and the Keras models. Returns each optimizer with its path."""
+    source.tree, source.structure = root, Structure.OBJECT_GRAPH
+    optimizers = saved_optimizers.find(root)
+    objects = [node for _, node in root.descend()]
+    if any(node.children.keys() & _KERAS_3_EDGES for node in objects):
+        source.written_by = KERAS_3
+    for node in objects:
+        _gather_layers(node)
+    for node in objects:
+        _name_layers(node, optimizers)
+    return optimizers
+
+
+def _parse(source: Source) -> list[Saved | Entry]:
+    states: dict[str, SavedState] = {}
     for name, entry in source.entries.items():
-        owner, found, attribute = name.rpartition(_ATTRIBUTES)
+        owner, found, attribute = name.rpartition(ATTRIBUTES)
         if found:
             entry.label = owner if attribute == "VARIABLE_VALUE" else f"{owner}/{attribute}"
-            entry.role = roles.STATE  # until the graph shows it to be something else
-            if attribute == "OBJECT_CONFIG_JSON":
-                entry.role = roles.METADATA
-            else:
-                by_object.setdefault(owner, {})[attribute] = name
-    for node, message in zip(nodes, messages, strict=True):
-        if 1 in message:
-            node.children = {wire.text(e, 2): nodes[wire.number(e, 1)] for e in wire.children(message, 1)}
-        for saved in wire.children(message, 2):
-            key = wire.text(saved, 3)
-            if key.endswith("VARIABLE_VALUE") and key in source.entries:
-                node.entry = key
-                source.entries[key].variable_name = wire.text(saved, 2)
-            else:
-                node.state = by_object.get(key.rpartition(_ATTRIBUTES)[0], {})
-    for node, message in zip(nodes, messages, strict=True):
-        for slot in wire.children(message, 3) if 3 in message else ():
-            owner_node, slot_node = nodes[wire.number(slot, 1)], nodes[wire.number(slot, 3)]
-            if slot_node.entry:
-                node.slots.append(SavedSlot(wire.text(slot, 2), slot_node.entry, (owner_node.entry,)))
+            entry.role = roles.METADATA if attribute == "OBJECT_CONFIG_JSON" else roles.STATE  # until placed
+            if attribute not in ("OBJECT_CONFIG_JSON", "VARIABLE_VALUE"):
+                states.setdefault(owner, SavedState()).children[attribute] = entry
+    nodes: list[Saved | Entry] = []
+    holders: list[tuple[Saved, messages.Message]] = []
+    for data in messages.parse("TrackableObjectGraph", source.read(KEY).item()).nodes:
+        message = messages.parse("TrackableObject", data)
+        nodes.append(node := _node(source, message, states))
+        if isinstance(node, Saved) and not isinstance(node, SavedState):
+            holders.append((node, message))
+    for holder, message in holders:
+        holder.children = {messages.text(edge.local_name): nodes[edge.node_id] for edge in message.children}
+        for slot in message.slot_variables:
+            weight, value = nodes[slot.original_variable_node_id], nodes[slot.slot_variable_node_id]
+            if isinstance(holder, SavedOptimizer) and isinstance(weight, Entry) and isinstance(value, Entry):
+                holder.slots.append(SavedSlot(messages.text(slot.slot_name), value, (weight,)))
     return nodes
+
+
+def _node(source: Source, message: messages.Message, states: dict[str, SavedState]) -> Saved | Entry:
+    for attribute in message.attributes:
+        key = messages.text(attribute.checkpoint_key)
+        if key.endswith("VARIABLE_VALUE") and key in source.entries:
+            source.entries[key].variable_name = messages.text(attribute.full_name)
+            return source.entries[key]
+        if state := states.get(key.rpartition(ATTRIBUTES)[0]):
+            return state
+    return SavedOptimizer() if message.slot_variables else Saved()
 
 
 def _require_shallow(path: str, root: Saved) -> None:
     seen, level, depth = {root}, {root}, 0
-    while level := {child for node in level for child in node.children.values()} - seen:
+    while level := {child for node in level for _, child in node.objects()} - seen:
         seen |= level
         depth += 1
         limits.require(path, "nesting depth", depth, limits.DEPTH)
 
 
 def _is_metric(node: Saved) -> bool:
-    return {"total", "count"} <= node.children.keys() or bool(
+    return {"total", "count"} == node.children.keys() & {"total", "count", "kernel", "_kernel", "w"} or bool(
         node.children.keys() & {"true_positives", "false_positives", "total_cm"}
     )
 
@@ -90,13 +115,13 @@ def _gather_layers(node: Saved) -> None:
         for label in _SAVED_MODEL_LISTS:
             children.pop(label, None)
     functional = children.pop("_functional", node)
-    layers: list[Saved] = []
-    if operations := functional.children.get("_operations"):
+    operations = functional.children.get("_operations") if isinstance(functional, Saved) else None
+    if isinstance(operations, Saved):
         layers = list(operations.children.values())
         for label in ("_operations", "_operations_by_depth", "_layers"):
             children.pop(label, None)
     else:
-        edges = [match for label in children if label.startswith("layer") and (match := _LAYER_EDGE.fullmatch(label))]
+        edges = [match for label in children if label.startswith("layer") and (match := LAYER_EDGE.fullmatch(label))]
         # The plain edges list every layer, so they come first and decide the order.
         edges.sort(key=lambda match: (bool(match[1]), int(match[2])))
         layers = [children.pop(match[0]) for match in edges]
@@ -105,67 +130,79 @@ def _gather_layers(node: Saved) -> None:
         children[node.members[-1]] = layer
 
 
-def _name_layers(source: Source, model: Saved, optimizers: set[Saved]) -> None:
-    """Work out the members' layer names from their variables' names, and label them with those."""
-    if not model.members:
-        return
-    layers = [model.children[label] for label in model.members]
-    for layer in layers:
-        guesses: set[str] = set()
-        direct: set[str] = set()
-        for path, node in layer.descend(lambda child: child not in optimizers and child is not model):
-            if node.entry:
-                scopes = source.entries[node.entry].variable_name.split("/")[:-1]
-                depth = sum(not part.isdigit() for part in path.split("/"))
-                (direct if depth == 1 else guesses).add(scopes[-depth] if 0 < depth <= len(scopes) else "")
-        names = direct or guesses
-        layer.name, layer.name_is_guess = (min(names) if len(names) == 1 else ""), not direct
-    uses = Counter(layer.name for layer in layers)
-    for position, layer in enumerate(layers):
+def _name_layers(holder: Saved, optimizers: Collection[Saved]) -> None:
+    """Work out the names of a model's layers, or a list's, from their variables' names. A model's become labels."""
+    is_list = all(map(str.isdigit, holder.children))
+    labels = set(holder.children if is_list else holder.members)
+    layers = {label: layer for label, layer in holder.objects() if label in labels}
+    for layer in layers.values():
+        _name_layer(layer, holder, optimizers)
+    uses = Counter(layer.name for layer in layers.values())
+    positions = {label: position for position, label in enumerate(holder.members)}
+    for label, layer in layers.items():
         if uses[layer.name] > 1:
             layer.name = ""
-        elif layer.name and layer.name not in model.children:
-            model.children[layer.name] = model.children.pop(model.members[position])
-            model.members[position] = layer.name
+        elif label in positions and layer.name and layer.name not in holder.children:
+            holder.children[layer.name] = holder.children.pop(label)
+            holder.members[positions[label]] = layer.name
 
 
-def _label(source: Source, root: Saved, optimizers: set[Saved], metrics: set[Saved]) -> None:
+def _name_layer(layer: Saved, holder: Saved, optimizers: Collection[Saved]) -> None:
+    guesses: set[str] = set()
+    direct = {_scope(entry, 1) for entry in layer.children.values() if isinstance(entry, Entry)}
+    if not direct:
+        for path, entry in layer.leaves(lambda child: child not in optimizers and child is not holder):
+            guesses.add(_scope(entry, sum(not part.isdigit() for part in path.split("/"))))
+            if len(guesses) > 1:
+                break
+    names = direct or guesses
+    layer.name = min(names) if len(names) == 1 else ""
+    layer.naming = Naming.RECORDED if direct else Naming.GUESSED
+
+
+def _scope(entry: Entry, depth: int) -> str:
+    scopes = entry.variable_name.split("/")[:-1]
+    return scopes[-depth] if 0 < depth <= len(scopes) else ""
+
+
+def _label(root: Saved, optimizers: set[Saved]) -> None:
     """Label each entry with a shortest path, by way of the model wherever there is one."""
-    done: set[Saved] = set()
-    for barred, role in (
-        (optimizers | metrics, roles.WEIGHT),
-        (optimizers, roles.STATE),
-        (set(), roles.OPTIMIZER),
-    ):
-        if done and not optimizers and not metrics:
-            break
+    metrics = {node for _, node in root.descend() if node is not root and _is_metric(node)}
+    done: set[Saved | Entry] = set()
+    for barred, role in ((optimizers | metrics, roles.WEIGHT), (optimizers, roles.STATE), (set(), roles.OPTIMIZER)):
         for path, node in root.descend(lambda child: child not in barred):  # noqa: B023
             if node in done:
                 continue
             done.add(node)
-            for attribute, name in node.state.items():
-                entry = source.entries[name]
-                entry.label = f"{path}/{attribute}"
-                entry.role = role if attribute.endswith(("-keys", "-values")) else roles.STATE
-            if node.entry:
-                entry = source.entries[node.entry]
-                scope, slash, leaf = path.rpartition("/")
-                entry.label = scope + slash + (leaf[1:] if leaf in ("_kernel", "_embeddings") else leaf)
-                entry.role = roles.role_by_name(leaf, entry.shape) if role == roles.WEIGHT else role
-                if not scope and entry.shape == () and entry.dtype.startswith("int"):
-                    entry.role = roles.COUNTER
+            for leaf, entry in node.children.items():
+                if isinstance(entry, Entry) and entry not in done:
+                    done.add(entry)
+                    entry.label = f"{path}/{shown(leaf)}" if path else shown(leaf)
+                    entry.role = _role(entry, node, role, at_top=not path)
 
 
-def _describe_export(source: Source, nodes: list[Saved]) -> None:
+def _role(entry: Entry, holder: Saved, role: str, at_top: bool) -> str:
+    if isinstance(holder, SavedState):
+        return role if entry.name.endswith(("-keys", "-values")) else roles.STATE
+    if at_top and entry.shape == () and entry.dtype.startswith("int"):
+        return roles.COUNTER
+    return roles.role_by_leaf(entry.label, entry.shape, entry.dtype) if role == roles.WEIGHT else role
+
+
+def shown(leaf: str) -> str:
+    """Keras 3 hides some weights behind properties of the plain name."""
+    return leaf[1:] if leaf in ("_kernel", "_embeddings") else leaf
+
+
+def _describe_export(source: Source, root: Saved, nodes: list[Saved | Entry]) -> None:
     """Keras 3's export() keeps one flat list of variables, so their names are all there is."""
-    source.tree, source.structure = Saved(flat=True), KERAS_NAMES
-    scopes = {nodes[number]: scope for number, scope in export_scopes.scopes_by_node(source.path).items()}
-    for node in nodes[0].children["variables"].children.values():
-        if node.entry:
-            entry = source.entries[node.entry]
-            entry.role = roles.role_by_name(entry.variable_name, None)
-            if entry.role == roles.WEIGHT:
-                source.tree.add_path(export_scopes.completed(entry.variable_name, scopes.get(node, [])), entry.name)
-    for path, node in source.tree.descend():
-        if node.entry:
-            source.entries[node.entry].label = path
+    tree = source.tree = SavedScopes()
+    source.structure, source.written_by = Structure.KERAS_NAMES, KERAS_3
+    scopes = {nodes[number]: scope for number, scope in export_scopes.scopes_by_node(source).items()}
+    for _, entry in root.reach(["variables"]).leaves():
+        entry.role = roles.role_by_leaf(entry.variable_name, None, entry.dtype)
+        if entry.role == roles.WEIGHT:
+            *outer, leaf = export_scopes.completed(entry.variable_name, scopes.get(entry, []))
+            tree.reach(outer).add(leaf, entry)
+    for path, entry in tree.leaves():
+        entry.label = path

@@ -8,7 +8,7 @@ from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error
 from sessinit.core.stored import Region, Shape
 from sessinit.sources.source import parsing
-from sessinit.sources.tensorflow import wire
+from sessinit.sources.tensorflow.messages import Message
 from sessinit.sources.tensors import Computed, Tensor, valid_shape
 
 _IN_ORDER = """
@@ -19,9 +19,15 @@ _IN_ORDER = """
 DTYPES = dict(enumerate(_IN_ORDER.split(), start=1))
 
 # TensorProto's typed fields. Every other dtype is in int_val.
-_FIXED_WIDTH_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
-_VARINT_FIELDS = {"int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uint32": 16, "uint64": 17}
-_CONTENT, _INT_VAL, _STRING_VAL, _FLOAT8_VAL = 4, 7, 8, 18
+_FIXED_WIDTH_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
+}
+_VARINT_FIELDS = {"float16": "half_val", "bfloat16": "half_val"} | {
+    dtype: f"{dtype}_val" for dtype in ("int64", "bool", "uint32", "uint64")
+}
 
 
 def dtype_of(path: str, name: str, code: int) -> str:
@@ -30,13 +36,13 @@ def dtype_of(path: str, name: str, code: int) -> str:
     return DTYPES[code]
 
 
-def shape_of(path: str, name: str, data: wire.Bytes) -> Shape:
-    return valid_shape(path, name, [wire.number(axis, 1) for axis in wire.children(wire.parse(data), 2)])
+def shape_of(path: str, name: str, message: Message) -> Shape:
+    return valid_shape(path, name, [axis.size for axis in message.dim])
 
 
-def extents_of(message: wire.Message) -> list[tuple[int, int]]:
+def extents_of(message: Message) -> list[tuple[int, int]]:
     """A TensorSliceProto as (start, length), with length -1 for a whole axis."""
-    return [(wire.number(e, 1), wire.number(e, 2) if 2 in e else -1) for e in wire.children(message, 1)]
+    return [(axis.start, axis.length if axis.HasField("length") else -1) for axis in message.extent]
 
 
 def region_of(extents: list[tuple[int, int]], shape: Shape) -> Region:
@@ -44,11 +50,10 @@ def region_of(extents: list[tuple[int, int]], shape: Shape) -> Region:
     return tuple(slice(0, size) if length == -1 else slice(start, start + length) for (start, length), size in pairs)
 
 
-def tensor_of(path: str, name: str, message: wire.Message, shape: Shape, dtype: str, in_graph: bool) -> Tensor:
+def tensor_of(path: str, name: str, message: Message, shape: Shape, dtype: str, in_graph: bool) -> Tensor:
     """A TensorProto. In a graph the last value may stand for all that follow, and nothing has a checksum."""
     count = math.prod(shape)
-    stored = sum(1 if isinstance(item, int) else len(item) + 1 for items in message.values() for item in items)
-    limits.require_plausible_expansion(path, name, stored, count * dtypes.itemsize(dtype))
+    limits.require_plausible_expansion(path, name, message.ByteSize(), count * dtypes.itemsize(dtype))
 
     def get() -> np.ndarray:
         with parsing(path, f"'{name}'"):
@@ -66,14 +71,13 @@ def tensor_of(path: str, name: str, message: wire.Message, shape: Shape, dtype: 
     return Computed(shape, dtype, get, checksummed=not in_graph)
 
 
-def _values(message: wire.Message, dtype: str) -> np.ndarray:
+def _values(message: Message, dtype: str) -> np.ndarray:
     target = dtypes.to_numpy(dtype)
     if target.hasobject:
-        return np.array([b"".join([item]) for item in message.get(_STRING_VAL, ())], object)
-    field = _FLOAT8_VAL if dtype.startswith("float8") else _FIXED_WIDTH_FIELDS.get(dtype)
-    if content := wire.blob(message, _CONTENT):
+        return np.array(list(message.string_val), object)
+    if content := message.tensor_content:
         return np.frombuffer(content, target)
-    if field:
-        return np.frombuffer(b"".join(message.get(field, ())), target)
-    numbers = np.array(wire.numbers(message, _VARINT_FIELDS.get(dtype, _INT_VAL)), np.int64)
+    if field := "float8_val" if dtype.startswith("float8") else _FIXED_WIDTH_FIELDS.get(dtype):
+        return np.frombuffer(b"".join(getattr(message, field)), target)
+    numbers = np.array(getattr(message, _VARINT_FIELDS.get(dtype, "int_val")), np.int64)
     return numbers.astype(np.uint16).view(target) if dtype.endswith("float16") else numbers.astype(target)

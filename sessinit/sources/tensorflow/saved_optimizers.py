@@ -1,10 +1,10 @@
-"""Which variable each saved optimizer slot belongs to."""
+"""The optimizers in an object graph, and which weight each of their slots belongs to."""
 
 import re
 
 from sessinit.core import roles
 from sessinit.core.slots import AVERAGE_SLOTS, OwnersByName
-from sessinit.core.stored import Saved, SavedSlot
+from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedSlot
 from sessinit.sources.source import Source
 
 _MARKS = {"_iterations", "_trainable_variables_indices", "_index_dict", "beta1_power"}
@@ -12,68 +12,73 @@ _SONNET_PARTS = {"step", "m", "v", "mom", "ms", "mg", "accumulated_momentum", "l
 _OPTIMIZER_LABEL = re.compile(r"(.*_)?opt(im(izer)?)?(_.*)?")
 
 
-def find(source: Source, root: Saved) -> dict[Saved, str]:
-    """Each optimizer, with its path."""
-    found = {}
-    for path, node in root.descend(lambda child: bool(child.children or child.slots)):
-        labels = node.children.keys()
-        if node is root:
-            continue
-        sonnet = labels <= _SONNET_PARTS and (
-            _OPTIMIZER_LABEL.fullmatch(path.rpartition("/")[2])
-            or (
-                any(not child.entry for child in node.children.values())
-                and (labels >= {"step", "m", "v"} or labels & {"mom", "accumulated_momentum"})
-            )
-        )
-        if node.slots or labels & _MARKS or {"iter", "decay"} <= labels or sonnet:
-            found[node] = path
-    return found
+def find(root: Saved) -> dict[SavedOptimizer, str]:
+    """Put a SavedOptimizer in the place of each object that is one. Returns them with their paths."""
+    objects = list(root.descend())
+    found: dict[Saved, tuple[SavedOptimizer, str]] = {}
+    for path, node in objects[1:]:
+        if isinstance(node, SavedOptimizer):
+            found[node] = node, path
+        elif _is_optimizer(node, path.rpartition("/")[2]):
+            found[node] = SavedOptimizer(node.children), path
+    if found:
+        for _, node in objects:
+            node.children.update({label: found[child][0] for label, child in node.objects() if child in found})
+    return dict(found.values())
 
 
-def describe(source: Source, optimizers: dict[Saved, str]) -> None:
+def _is_optimizer(node: Saved, label: str) -> bool:
+    labels = node.children.keys()
+    if labels & _MARKS or {"iter", "decay"} <= labels:
+        return True
+    if not labels or not labels <= _SONNET_PARTS:
+        return False
+    has_slots = any(node.objects()) and (labels >= {"step", "m", "v"} or labels & {"mom", "accumulated_momentum"})
+    return bool(has_slots or _OPTIMIZER_LABEL.fullmatch(label))
+
+
+def describe(source: Source, optimizers: dict[SavedOptimizer, str]) -> None:
     """Turn lists of slots into slots with owners, and note the weights that only an optimizer holds."""
     if not optimizers:
         return
-    weights = [entry for entry in source.entries.values() if entry.role == roles.WEIGHT]
-    by_name = OwnersByName((entry.variable_name, entry.shape, entry.name) for entry in weights)
+    by_name = OwnersByName((entry.variable_name, entry.shape, entry) for entry in source.weights())
     for optimizer in optimizers:
-        everything = optimizer.children.pop("_variables", Saved()).children.values()
-        listed = optimizer.children.pop("_trainable_variables", Saved()).children
-        for label, child in list(optimizer.children.items()):
-            if not child.children or not all(key.isdigit() for key in child.children):
-                continue
-            for index, node in child.children.items():
-                if node.entry:
-                    entry = source.entries[node.entry]
-                    owners = (
-                        (listed[index].entry,) if index in listed else by_name.find(entry.variable_name, entry.shape)
-                    )
-                    optimizer.slots.append(SavedSlot(label, node.entry, owners))
-            del optimizer.children[label]
-        optimizer.listed = [node.entry for node in listed.values() if node.entry]
-        known = {slot.entry for slot in optimizer.slots} | {node.entry for _, node in optimizer.descend()}
-        optimizer.loose_slots = [node.entry for node in everything if node.entry not in known]
+        _gather_slots(optimizer, by_name)
         _note_orphans(source, optimizer)
     for optimizer, path in optimizers.items():
         for slot in optimizer.slots:
-            entry = source.entries[slot.entry]
-            entry.role = roles.OPTIMIZER
-            if len(slot.owners) == 1 and slot.owners[0]:
-                entry.label = f"{path}/{slot.label}/{source.entries[slot.owners[0]].label}"
+            slot.entry.role = roles.OPTIMIZER
+            if len(slot.owners) == 1:
+                slot.entry.label = f"{path}/{slot.label}/{slot.owners[0].label}"
                 if slot.label in AVERAGE_SLOTS:
-                    entry.role = roles.AVERAGE
+                    slot.entry.role = roles.AVERAGE
                     source.averages[slot.owners[0]] = slot.entry
 
 
-def _note_orphans(source: Source, optimizer: Saved) -> None:
+def _entries(node: object) -> dict[str, Entry]:
+    children = node.children if isinstance(node, Saved) else {}
+    return {label: child for label, child in children.items() if isinstance(child, Entry)}
+
+
+def _gather_slots(optimizer: SavedOptimizer, by_name: OwnersByName[Entry]) -> None:
+    everything = _entries(optimizer.children.pop("_variables", None))
+    listed = _entries(optimizer.children.pop("_trainable_variables", None))
+    for label, child in list(optimizer.objects()):
+        if child.children and all(map(str.isdigit, child.children)):
+            for index, entry in _entries(optimizer.children.pop(label)).items():
+                owners = (listed[index],) if index in listed else by_name.find(entry.variable_name, entry.shape)
+                optimizer.slots.append(SavedSlot(label, entry, owners))
+    optimizer.listed = list(listed.values())
+    known = {slot.entry for slot in optimizer.slots} | {entry for _, entry in optimizer.leaves()}
+    optimizer.loose = [entry for entry in everything.values() if entry not in known]
+
+
+def _note_orphans(source: Source, optimizer: SavedOptimizer) -> None:
     # Keras 3 names a slot "<optimizer>/<the variable's path with underscores>_<slot>".
-    slot_names = {slot.owners[0]: source.entries[slot.entry].variable_name for slot in optimizer.slots if slot.owners}
-    for name in optimizer.listed:
-        entry = source.entries[name]
-        if entry.role != roles.OPTIMIZER:
-            continue
-        entry.role = roles.WEIGHT
-        leaf = "_" + entry.variable_name.rpartition("/")[2]
-        stem, found, _ = slot_names.get(name, "").rpartition("/")[2].rpartition(leaf + "_")
-        source.orphans[name] = stem + leaf if found else entry.variable_name.replace("/", "_")
+    slot_names = {slot.owners[0]: slot.entry.variable_name for slot in optimizer.slots if slot.owners}
+    for entry in optimizer.listed:
+        if entry.role == roles.OPTIMIZER or (entry in source.orphans and entry in slot_names):
+            entry.role = roles.WEIGHT
+            leaf = "_" + entry.variable_name.rpartition("/")[2]
+            stem, found, _ = slot_names.get(entry, "").rpartition("/")[2].rpartition(leaf + "_")
+            source.orphans[entry] = stem + leaf if found else entry.variable_name.replace("/", "_")

@@ -7,7 +7,7 @@ from sessinit.core import limits
 from sessinit.core.errors import damaged
 from sessinit.sources.files import File
 from sessinit.sources.spans import crc32c
-from sessinit.sources.tensorflow.wire import Bytes, encode_varint, varint
+from sessinit.sources.tensorflow.varints import Bytes, encode_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER = 48
@@ -51,7 +51,7 @@ def _block(file: File, handle: Bytes) -> Bytes:
         raise damaged(file.path, f"the checksum of the block at byte {offset:,} does not match")
     if stored[size] > 1:
         raise ValueError("unknown compression")
-    return _unsnappy(stored[:size]) if stored[size] else stored[:size]
+    return _unsnappy(file.path, stored[:size]) if stored[size] else stored[:size]
 
 
 def _block_rows(block: Bytes) -> Iterator[tuple[bytes, Bytes]]:
@@ -72,33 +72,14 @@ def _block_rows(block: Bytes) -> Iterator[tuple[bytes, Bytes]]:
         yield key, block[position - size : position]
 
 
-def _unsnappy(data: Bytes) -> bytes:
-    size, position = varint(data, 0)
-    out = bytearray()
-    while position < len(data) and len(out) <= min(size, limits.HEADER_BYTES * 8):
-        tag = data[position]
-        position += 1
-        kind, length = tag & 3, (tag >> 2) + 1
-        if kind == 0:
-            if length > 60:
-                width = length - 60
-                length = int.from_bytes(data[position : position + width], "little") + 1
-                position += width
-            out += data[position : position + length]
-            position += length
-            continue
-        width = (1, 2, 4)[kind - 1]
-        distance = int.from_bytes(data[position : position + width], "little")
-        position += width
-        if kind == 1:
-            length, distance = (tag >> 2 & 7) + 4, distance | tag >> 5 << 8
-        if not 0 < distance <= len(out):
-            raise ValueError("bad Snappy offset")
-        start = len(out) - distance
-        out += (out[start : start + length] * (length // distance + 1))[:length]
-    if len(out) != size:
-        raise ValueError("bad Snappy length")
-    return bytes(out)
+def _unsnappy(path: str, data: Bytes) -> bytes:
+    import cramjam
+
+    limits.require_plausible_expansion(path, "a table block", len(data), varint(data, 0)[0])
+    try:
+        return bytes(cramjam.snappy.decompress_raw(bytes(data)))
+    except cramjam.DecompressionError as error:
+        raise ValueError(str(error)) from error
 
 
 def encode_table(sorted_rows: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -1,27 +1,27 @@
 """Objects that take stored values through code of their own."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
-from sessinit.targets import libraries, variables
+from sessinit.targets import libraries, snapshot
+from sessinit.targets.protocols import KerasLayer
 
 
-def has_own_state(obj: Any) -> bool:
+def has_own_state(obj: object) -> bool:
     """Tables, dataset iterators and PythonState."""
     method = getattr(type(obj), "_serialize_to_tensors", None)
     return method is not None and method is not tf.__internal__.tracking.Trackable._serialize_to_tensors
 
 
-class StateRestorer:
-    def __init__(self, obj: Any) -> None:
+class StateLoader:
+    def __init__(self, obj: tf.__internal__.tracking.Trackable) -> None:
         self._obj = obj
 
-    def restore(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
         before = self._obj._serialize_to_tensors()
         tensors = {}
         for key, present in before.items():
@@ -37,7 +37,7 @@ class StateRestorer:
                 self._obj._restore_from_tensors({key: tf.convert_to_tensor(v) for key, v in before.items()})
 
 
-def _tensor(value: np.ndarray, is_variant: bool) -> Any:
+def _tensor(value: np.ndarray, is_variant: bool) -> tf.Tensor:
     if not is_variant:
         return tf.constant(value)
     proto = tf.make_tensor_proto([], tf.float32)
@@ -48,30 +48,18 @@ def _tensor(value: np.ndarray, is_variant: bool) -> Any:
     return tf.io.parse_tensor(proto.SerializeToString(), tf.variant)
 
 
-def loads_itself(layer: Any) -> bool:
+def loads_itself(layer: KerasLayer) -> bool:
     """Whether the layer's entries in a Keras file are anything but its variables in order."""
     custom = not all(libraries.defined_by_keras(layer, m) for m in ("load_own_variables", "save_own_variables"))
     altered = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
     return bool(custom or altered or libraries.is_keras(layer, "IndexLookup", "TextVectorization", "Discretization"))
 
 
-class LayerRestorer:
-    def __init__(self, layer: Any) -> None:
+class LayerLoader:
+    def __init__(self, layer: KerasLayer) -> None:
         self._layer = layer
 
-    def restore(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
-        layer = self._layer
-        if trial:
-            kept = [copy for weight in layer.weights for copy in variables.plain_variables(weight)]
-        else:
-            kept = [copy for variable in spare for part in variable.parts for copy in part.handle.variables]
-        before = [(copy, copy.read_value()) for copy in kept]  # shares the buffer until one side changes
-        attributes = dict(vars(layer))
-        try:
-            layer.load_own_variables(dict(values))
-        finally:
-            for copy, value in before:
-                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
-            if trial:
-                vars(layer).clear()
-                vars(layer).update(attributes)
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        spared = (copy for variable in spare for part in variable.parts for copy in part.copies)
+        with snapshot.everything_kept(self._layer) if trial else snapshot.values_kept(spared):
+            self._layer.load_own_variables(dict(values))

@@ -1,0 +1,231 @@
+"""Options that would mend a load. Each is whole, is tried against the planner first, and is never applied."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from sessinit.advice.places import Size
+from sessinit.advice.renames import Inference
+from sessinit.core import live, roles
+from sessinit.core.conversions import Average, Transpose
+from sessinit.core.faults import Kind
+from sessinit.core.hint import Hint
+from sessinit.core.live import Layer, Model, Variable
+from sessinit.core.stored import Entry, Shape, Structure
+from sessinit.core.value import conversions_in
+from sessinit.matching.pairing import Request
+from sessinit.matching.patterns import Patterns
+from sessinit.matching.plan import Plan
+from sessinit.matching.planner import is_positional, make_plan
+from sessinit.transforms import torch_layout
+from sessinit.transforms.steps import Step, transpose
+
+Changes = dict[str, Any]
+
+_LONGEST = 1200  # nobody can check a longer hint
+_TORCH_LEAF = re.compile(r"[./](weight(_[ih]h_l\d+)?|running_mean|running_var|num_batches_tracked)$")
+
+
+def suggest(plan: Plan, model: Model, missing: Collection[Variable]) -> list[Hint]:
+    """`missing`: the weights that nothing in the whole chain fills."""
+    if not missing and not plan.faults and not plan.skipped and not plan.listing.averages:
+        return []
+    advisor = _Advisor(plan, model, set(missing))
+    found = [*advisor.for_names(), *advisor.for_layout(), *advisor.for_shapes(), *advisor.for_averages()]
+    return [hint for hint in found if len(hint) <= _LONGEST]
+
+
+def size_of(shape: Shape) -> Size:
+    return Size(math.prod(shape), torch_layout.is_matrix(shape))
+
+
+def _code(value: object) -> str:
+    """Python source for an option's value."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_code(key)}: {_code(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple):
+        return _code(value[0]) if len(value) == 1 else "[" + ", ".join(map(_code, value)) + "]"
+    if value is _TURN:
+        return "lambda value: value.T"
+    if not isinstance(value, str):
+        return "..." if isinstance(value, Step) or callable(value) else repr(value)
+    if not value.isprintable():
+        return ascii(value)
+    raw = "\\" in value and '"' not in value and not value.endswith("\\")
+    return f'r"{value}"' if raw else json.dumps(value, ensure_ascii=False)
+
+
+_TURN = transpose()
+
+
+def _hint(changes: Changes, effect: str, lead: str = "") -> Hint:
+    return Hint(
+        lead + ", ".join(f"{option}={_code(value)}" for option, value in changes.items()) + " " + effect, changes
+    )
+
+
+def _entries(plan: Plan) -> dict[Variable, tuple[Entry, ...]]:
+    return {a.variable: a.value.entries for a in plan.assignments if a.variable.role == roles.WEIGHT}
+
+
+class _Advisor:
+    def __init__(self, plan: Plan, model: Model, missing: set[Variable]) -> None:
+        self.plan, self.model, self.missing = plan, model, missing
+        self.options, self.listing = plan.options, plan.listing
+        self.unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
+        self.torch = Request(plan.listing, model, plan.options).torch
+
+    def trial(self, changes: Changes) -> Plan:
+        return make_plan(self.listing, self.model, replace(self.options, **changes))
+
+    def for_names(self) -> Iterator[Hint]:
+        if not self.missing or not self.unused or is_positional(self.unused):
+            return
+        before, filled = _entries(self.plan), self.plan.filled()
+        best: tuple[int, bool, Changes] = (0, True, {})
+        for changes in self._name_changes():
+            trial = self.trial(changes)
+            if turn := self._layout(trial):
+                changes = {**changes, **turn}
+                trial = self.trial(changes)
+            gain, keeps_state = len(trial.filled() & self.missing), filled <= trial.filled()
+            sound = turn is not None and not any(fault.kind in (Kind.OPTION, Kind.AMBIGUOUS) for fault in trial.faults)
+            if sound and (gain, keeps_state) > best[:2] and before.items() <= _entries(trial).items():
+                best = gain, keeps_state, changes
+            if best[:2] >= (min(len(self.missing), len(self.unused)), True):
+                break
+        if best[0]:
+            yield _hint(best[2], f"would match {best[0]:,} more")
+
+    def _name_changes(self) -> Iterator[Changes]:
+        base: Changes = {}
+        if self.options.layout is None and not self.torch and any(_TORCH_LEAF.search(e.label) for e in self.unused):
+            base = {"layout": "torch"}
+            yield base
+        if not self.options.ema and any(entry.label.endswith(roles.EMA_SUFFIX) for entry in self.unused):
+            yield {**base, "ema": True}
+        if self.options.prefix:
+            yield {**base, "prefix": ""}
+        if len(self.plan.prefixes) == 1:
+            yield {"prefix": self.plan.prefixes[0]}
+        if len(self.plan.prefixes) <= 1 and isinstance(self.options.rename or {}, Mapping):
+            dotted = self.torch or bool(base)
+            for names in self._wanted_names(dotted):
+                yield from ({**base, **changes} for changes in self._inferred(names, dotted))
+
+    def _wanted_names(self, dotted: bool) -> Iterator[dict[str, Variable]]:
+        """The model's weights under each spelling that a stored name could aim for."""
+        if self.listing.structure is Structure.KERAS_GROUPS and self.model.root:
+            layers = ((path, node) for path, node in self.model.root.descend() if isinstance(node, Layer))
+            yield {f"{path}/vars/{index}": variable for path, node in layers for index, variable in enumerate(node.own)}
+            return
+        weights = self.model.weights()
+        spellings = [{variable.name: variable for variable in weights}]
+        for scheme in (live.LAYER_NAMES, live.FULL_LAYER_NAMES) if len(weights) < 3000 else ():
+            spellings.append({name: variable for variable in weights if (name := variable.name_in(scheme))})
+        for position, names in enumerate(spellings):
+            if names and names not in spellings[:position]:
+                yield {_torch_name(name, v): v for name, v in names.items()} if dotted else names
+
+    def _current_name(self, entry: Entry, dotted: bool) -> str:
+        """What a further rule would see."""
+        renaming, prefix = self.plan.names.get(entry), self.options.prefix
+        name = (
+            renaming.after.removeprefix(prefix and prefix + "/")
+            if renaming
+            else entry.label.removeprefix(self.plan.wrapper)
+        )
+        return name.replace(".", "/") if dotted else name
+
+    def _inferred(self, names: dict[str, Variable], dotted: bool) -> Iterator[Changes]:
+        prefix = self.options.prefix and self.options.prefix + "/"
+        names = {name.removeprefix(prefix): variable for name, variable in names.items() if name.startswith(prefix)}
+        wanted = {name: size_of(variable.sizes) for name, variable in names.items() if variable in self.missing}
+        stored = {self._current_name(entry, dotted): size_of(entry.shape) for entry in self.unused}
+        paired = [self._current_name(e, dotted) for entries in _entries(self.plan).values() for e in entries]
+        found = Inference(stored, wanted, frozenset(paired), dotted).run()
+        earlier = dict(self.options.rename) if isinstance(self.options.rename, Mapping) else {}
+        if found.prefix:
+            rest = {pattern: replacement for pattern, replacement in found.rules.items() if pattern != "^"}
+            yield {"prefix": (prefix + found.prefix).strip("/"), **({"rename": earlier | rest} if rest else {})}
+        if found.rules and earlier.keys().isdisjoint(found.rules):
+            yield {"rename": earlier | found.rules}
+
+    def _layout(self, plan: Plan) -> Changes | None:
+        """What the matrices that are not square prove about all of them. None if they disagree."""
+        shapes = {
+            fault.variable: fault.shape for fault in (*plan.faults, *plan.skipped) if fault.variable and fault.shape
+        }
+        turned = [v for v, shape in shapes.items() if len(shape) == 2 and shape[::-1] == v.shape]
+        if not turned:
+            return {}
+        leaves = {variable.leaf if variable.layer else _leaf(variable) for variable in turned}
+        alike = [a for a in plan.assignments if len(a.variable.sizes) == 2 and not a.transformed]
+        alike = [a for a in alike if (a.variable.leaf if a.variable.layer else _leaf(a.variable)) in leaves]
+        square = [a.variable for a in alike if a.variable.sizes[0] == a.variable.sizes[1]]
+        if square and len(square) < len(alike):
+            return None
+        patterns = self._patterns([*turned, *square])
+        by_layer = any(isinstance(step, Transpose) for a in alike for step in conversions_in(a.value))
+        if Request(plan.listing, self.model, plan.options).torch and (by_layer or not alike):
+            stated = plan.options.layout if isinstance(plan.options.layout, Mapping) else {}
+            return {"layout": {**stated, **dict.fromkeys(patterns, "tensorflow")}}
+        return {"transform": {**plan.options.transform, **dict.fromkeys(patterns, _TURN)}}
+
+    def _patterns(self, variables: list[Variable]) -> list[str]:
+        """Few patterns that hit these variables and no others."""
+        for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", v.name) for v in variables}):
+            patterns = Patterns(sorted(masks))
+            if len(masks) < len(variables) and {
+                v for v in self.model.variables if patterns.matching(v.aliases())
+            } == set(variables):
+                return patterns.all
+        return [variable.name for variable in variables]
+
+    def for_layout(self) -> Iterator[Hint]:
+        if changes := self._layout(self.plan):
+            gain = self.trial(changes).filled() - self.plan.filled()
+            if gain:
+                yield _hint(changes, f"would fit {len(gain):,} more", "this looks transposed: ")
+
+    def for_shapes(self) -> Iterator[Hint]:
+        """Only a value of another size is beyond every conversion."""
+        misfits = [fault for fault in self.plan.faults if fault.kind is Kind.MISFIT and fault.shape is not None]
+        resized = [
+            f.variable for f in misfits if f.variable and math.prod(f.shape or ()) != math.prod(f.variable.sizes)
+        ]
+        resized = [variable for variable in resized if variable.role == roles.WEIGHT]
+        scopes = dict.fromkeys(v.name.rpartition("/")[0] + "/*" if "/" in v.name else v.name for v in resized)
+        kept = self.plan.filled()
+        for patterns in (scopes, [variable.name for variable in resized]) if 0 < len(scopes) <= 8 else ():
+            changes = {"ignore": (*self.options.ignore, *patterns)}
+            trial = self.trial(changes)
+            lost = [variable for variable in kept - trial.filled() if variable.role == roles.WEIGHT]
+            if (
+                trial.refused().isdisjoint(resized)
+                and len(lost) <= len(resized)
+                and trial.warnings == self.plan.warnings
+            ):
+                yield _hint(changes, f"would leave out the {len(resized):,} that changed shape")
+                return
+
+    def for_averages(self) -> Iterator[Hint]:
+        averages, assignments = self.listing.averages, self.plan.assignments
+        if self.options.ema or not any(entry in averages for a in assignments for entry in a.value.entries):
+            return
+        if not any(assignment.variable.role in (roles.AVERAGE, roles.OPTIMIZER) for assignment in assignments):
+            averaged = [a for a in self.trial({"ema": True}).assignments if Average() in conversions_in(a.value)]
+            yield _hint({"ema": True}, f"would take the moving averages of {len(averaged):,}")
+
+
+def _leaf(variable: Variable) -> str:
+    return variable.name.rpartition("/")[2]
+
+
+def _torch_name(name: str, variable: Variable) -> str:
+    recipes = torch_layout.recipes(variable)
+    usual = [recipe for recipe in recipes if recipe.leaves[0].startswith(("weight", "bias", "running"))] or recipes
+    return "/".join([*name.split("/")[: -usual[-1].up], usual[-1].leaves[0]]).replace(".", "/")

@@ -1,0 +1,43 @@
+"""The two sides of an ambiguous load, as a short table with shapes."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable
+
+from sessinit.advice.hints import size_of
+from sessinit.core import roles
+from sessinit.core.live import Variable
+from sessinit.core.stored import Shape
+from sessinit.matching.plan import Plan
+
+_NUMBER = re.compile(r"[0-9]+(?=[/._]|$)")
+_ROWS = 6
+_WIDTH = 64
+_ADVICE = (
+    "Names and shapes do not say which of these belong together. If the original model can be run, "
+    "PortFrom(original, inputs) pairs them by running both. Otherwise state the pairs with rename=."
+)
+
+
+def table(plans: Iterable[Plan], missing: Collection[Variable]) -> list[str]:
+    """A sentence and the rows, or nothing unless some unused value has the size of some missing weight."""
+    stored = [(e.label, e.shape) for plan in plans for e in plan.unused if e.role == roles.WEIGHT] if missing else []
+    wanted = [(variable.shown, variable.sizes) for variable in missing]
+    common = {size_of(shape) for _, shape in stored} & {size_of(shape) for _, shape in wanted}
+    if not common:
+        return []
+    left, right = ([title, *_rows(side)] for title, side in (("In the source", stored), ("In the model", wanted)))
+    width = max(map(len, left))
+    return [_ADVICE, *(f"{a:{width}}  |  {b}".rstrip() for a, b in itertools.zip_longest(left, right, fillvalue=""))]
+
+
+def _rows(side: list[tuple[str, Shape]]) -> list[str]:
+    alike: dict[tuple[str, Shape], list[str]] = {}
+    for name, shape in side:
+        alike.setdefault((_NUMBER.sub("N", name), shape), []).append(name)
+    rows = [
+        f"{mask} {shape} x{len(names)}" if len(names) > 1 else f"{names[0]} {shape}"
+        for (mask, shape), names in alike.items()
+    ]
+    rows = [row if len(row) <= _WIDTH else "..." + row[3 - _WIDTH :] for row in rows]
+    return rows if len(rows) <= _ROWS else [*rows[: _ROWS - 1], f"... and {len(rows) - _ROWS + 1:,} more kinds"]

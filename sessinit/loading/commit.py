@@ -1,0 +1,105 @@
+"""The last step: moving checked values into their variables, in bounded batches."""
+
+import contextlib
+from collections.abc import Collection, Generator
+
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.live import Optimizer, Variable
+from sessinit.core.text import printable
+from sessinit.loading import pipeline, progress, signals
+from sessinit.loading.chain import OpenChain
+from sessinit.loading.check import Checked, Stage
+from sessinit.loading.jobs import Job, in_groups
+from sessinit.report import render
+from sessinit.report.folding import folded
+from sessinit.sources.source import Source
+from sessinit.targets import optimizers
+from sessinit.targets.target import Target, Writer
+
+_RECHECK_BYTES = 32 << 20
+_BATCH_JOBS = 2000
+
+
+def commit(opened: OpenChain, checked: Checked, target: Target, subject: object) -> None:
+    touched: set[Variable] = set()  # each is entered before it changes, so that an interrupt cannot hide one
+    for stage in checked.stages:
+        try:
+            _commit_stage(opened, stage, target, touched)
+        except BaseException as error:
+            raise _stopped(error, opened, [v.name for v in target.model.variables if v in touched]) from error
+        if stage.then:
+            stage.then.run(subject)
+
+
+def _commit_stage(opened: OpenChain, stage: Stage, target: Target, touched: set[Variable]) -> None:
+    for handover, source in stage.handovers:
+        values = {key: source.value_of(entry) for key, entry in handover.entries.items()}
+        touched.update(handover.variables)
+        handover.loader.load(values, handover.spare, trial=False)
+    _write(stage.jobs, target.writer, opened.sources.values(), touched, opened.chain.show_progress)
+    target.after_load(touched, bool(stage.handovers))
+    for node, obj in target.objects.items():
+        if isinstance(node, Optimizer) and not touched.isdisjoint(node.children.values()):
+            optimizers.unhook(obj, unless=opened)  # an earlier load's slots must not arrive over this one
+
+
+def _write(
+    jobs: list[Job], writer: Writer, sources: Collection[Source], touched: set[Variable], show: bool | None
+) -> None:
+    def fill(job: Job) -> None:
+        if any(buffer.tensor is not None for buffer in job.buffers):
+            touched.add(job.variable)
+        job.fill()
+
+    def filled() -> Generator[Job, None, None]:
+        unchecked = 0
+        with contextlib.closing(pipeline.run(jobs, fill, lambda job: job.allocate(in_place=True))) as tasks:
+            for task in tasks:
+                unchecked += sum(job.nbytes for job in task)
+                if unchecked >= _RECHECK_BYTES or task[-1] is jobs[-1]:
+                    unchecked = 0
+                    for source in sources:
+                        source.require_unchanged()
+                yield from task
+
+    batches = list(in_groups(jobs, writer.batch_bytes, _BATCH_JOBS))
+    ready = (job for job in jobs) if all(job.buffers for job in jobs) else filled()
+    with (
+        contextlib.closing(ready),
+        writer.expecting([[part for job in batch for part in job.parts] for batch in batches]),
+        progress.bar("Loading", sum(job.nbytes for job in jobs), show) as advance,
+    ):
+        for batch in batches:
+            for _ in batch:
+                next(ready)
+            _assign(batch, writer, touched)
+            advance(sum(job.nbytes for job in batch))
+
+
+def _assign(batch: list[Job], writer: Writer, touched: set[Variable]) -> None:
+    owners = [job.variable for job in batch for _ in job.buffers]
+    with signals.postponed():
+        writer.assign([buffer for job in batch for buffer in job.buffers], lambda index: touched.add(owners[index]))
+    for job in batch:
+        job.buffers = ()
+
+
+def _stopped(error: BaseException, opened: OpenChain, written: list[str]) -> BaseException:
+    interrupted = isinstance(error, KeyboardInterrupt)
+    if interrupted:
+        cause = "it was interrupted."
+    elif isinstance(error, SessInitError):
+        cause = str(error)
+    else:  # TensorFlow's errors leave their message out of their repr
+        cause = f"{type(error).__name__}: {getattr(error, 'message', None) or error}"
+    message = printable(
+        f"The load from {some(source.path for source in opened.sources.values())} stopped midway: {cause} "
+        f"Variables written ({len(written):,}): {folded(written, 40) or 'none'}. Load again before you use the model."
+    )
+    if not interrupted and not isinstance(error, Exception):
+        render.logger.error("%s", message)
+        vars(error)["written"] = written
+        return error
+    stopped = KeyboardInterrupt(message) if interrupted else SessInitError(message)
+    vars(stopped)["written"] = written
+    return stopped

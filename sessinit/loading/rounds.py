@@ -1,0 +1,121 @@
+"""One load, in as many rounds as it takes for the variables to exist. Most loads take one."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.live import Variable
+from sessinit.core.text import printable
+from sessinit.loading import check, summary
+from sessinit.loading.chain import OpenChain
+from sessinit.loading.commit import commit
+from sessinit.loading.match import Plans, match
+from sessinit.matching.pairing import Handover
+from sessinit.matching.plan import Plan
+from sessinit.report import render
+from sessinit.report.folding import folded
+from sessinit.report.report import Report
+from sessinit.sources.spool import Spool
+from sessinit.targets import backends, workers
+from sessinit.targets.target import Target
+
+Wanted = Callable[[Variable], bool]
+
+
+class Load:
+    def __init__(self, opened: OpenChain, subject: object) -> None:
+        self.opened, self.subject = opened, subject
+        self.report = Report()
+        self.target: Target
+        self.plans: Plans = {}
+        self.settled: dict[int, summary.Result] = {}  # by the variable's identity
+        self._skipped: dict[tuple[int, int], Fault] = {}  # by position and identity; the values showed these
+        self._handed: set[object] = set()
+
+    def round(
+        self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
+    ) -> None:
+        """Load every variable that is not loaded yet, or none. `together`: all workers make this call."""
+        self.target = backends.open_target(self.subject)
+        with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
+            self.plans = match(self.opened, self.target, partial=not final)
+            fresh = {position: self._fresh(position, plan, wanted) for position, plan in self.plans.items()}
+            checked = check.check(self.opened, fresh, self.target.writer, spool, assign)
+            results = summary.results(checked.plans)
+            faults = [*self.opened.faults, *self._contradictions(final)]
+            self.plans = {position: self._merged(position, plan) for position, plan in checked.plans.items()}
+            report = summary.summarise(self.opened, self.plans, {**results, **self.settled}, self.target, faults, final)
+            if objection := agree(report.ok, lambda: check.digest(checked.jobs)):
+                report.add_faults([Fault(Kind.MODEL, objection)])
+            vars(self.report).update(vars(report))
+            if assign:
+                self.commit(checked, results, self.target)
+
+    def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:
+        if not self.report.ok:
+            raise self._refusal()
+        commit(self.opened, checked, target, self.subject)
+        self.settled.update(results)
+        self._handed.update(_key(handover) for stage in checked.stages for handover, _ in stage.handovers)
+        for position, plan in checked.plans.items():
+            self._skipped.update({(position, v.identity): fault for fault in plan.skipped for v in fault.variables})
+        self.report.applied = True
+
+    def _fresh(self, position: int, plan: Plan, wanted: Wanted | None) -> Plan:
+        """The part of the plan that no earlier round has dealt with."""
+        if not self.report.applied:
+            return plan
+
+        def is_fresh(variable: Variable) -> bool:
+            dealt_with = variable.identity in self.settled or (position, variable.identity) in self._skipped
+            return not dealt_with and (wanted is None or wanted(variable))
+
+        handovers = [h for h in plan.handovers if _key(h) not in self._handed and all(map(is_fresh, h.variables))]
+        assignments = [assignment for assignment in plan.assignments if is_fresh(assignment.variable)]
+        return replace(plan, assignments=tuple(assignments), handovers=tuple(handovers))
+
+    def _merged(self, position: int, checked: Plan) -> Plan:
+        """The checked plan, with what earlier rounds skipped because of its values."""
+        variables = (assignment.variable for assignment in self.plans[position].assignments if self._skipped)
+        faults = ((variable, self._skipped.get((position, variable.identity))) for variable in variables)
+        return checked.with_faults(replace(fault, variable=variable) for variable, fault in faults if fault)
+
+    def _contradictions(self, final: bool) -> list[Fault]:
+        """A match on half a model is a guess. Hold it against the match on what is there now."""
+        if not self.settled:
+            return []
+        now = {}
+        for position, plan in self.plans.items():
+            for identity, result in summary.results({position: plan}).items():
+                if (position, identity) not in self._skipped:
+                    now[identity] = result.position, result.entries
+        wrong = [
+            variable.shown
+            for variable in self.target.model.variables
+            if (earlier := self.settled.get(variable.identity))
+            and (final or variable.identity in now)
+            and now.get(variable.identity) != (earlier.position, earlier.entries)
+        ]
+        cause = f"{some(wrong)} got values on creation that the finished model does not match to them"
+        return (
+            [Fault(Kind.AMBIGUOUS, cause, "Discard this model; build it first, then load with init().")]
+            if wrong
+            else []
+        )
+
+    def _refusal(self) -> SessInitError:
+        message = render.as_error(self.report)
+        written = [result.variable.name for result in self.settled.values()]
+        if written:
+            message = (
+                f"The load stopped, after setting {printable(folded(written, 12))}.\n" + message.partition("\n")[2]
+            )
+        error = SessInitError(message)
+        error.report, error.written = self.report, written
+        return error
+
+
+def _key(handover: Handover) -> object:
+    return next(iter(handover.entries.values()))

@@ -1,0 +1,37 @@
+"""Filling an optimizer's slots when it creates them."""
+
+from sessinit.core import roles
+from sessinit.core.live import Variable
+from sessinit.core.text import printable
+from sessinit.loading.rounds import Load
+from sessinit.report import render
+from sessinit.targets import backends, optimizers
+
+
+def fill_on_creation(load: Load) -> None:
+    """Keep the sources open until each optimizer has made the slots that they have values for."""
+
+    def waiting() -> list[object]:
+        nodes = {node for plan in load.plans.values() for node in plan.waiting}
+        return [load.target.objects[node] for node in nodes]
+
+    if not waiting():
+        return
+    known = {variable.identity: variable for variable in load.target.model.variables}
+    logged = set(load.report.warnings)
+
+    def is_new_slot(variable: Variable) -> bool:
+        return variable.role == roles.OPTIMIZER and variable.identity not in known
+
+    def on_slots(optimizer: object) -> bool:
+        with backends.outside_traces(load.subject):
+            load.round(final=False, wanted=is_new_slot)
+        for warning in load.report.warnings:
+            if warning not in logged:
+                logged.add(warning)
+                render.logger.warning("%s", printable(warning))
+        return any(other is optimizer for other in waiting())
+
+    for optimizer in waiting():
+        load.opened.hold()
+        optimizers.after_slot_creation(optimizer, load.opened, on_slots, load.opened.close)

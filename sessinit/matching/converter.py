@@ -1,0 +1,72 @@
+"""From a pair to the value that its variable gets: `ema`, then `layout`, then `transform`."""
+
+from collections.abc import Mapping
+
+from sessinit.core.conversions import Average
+from sessinit.core.faults import Fault, Kind, misfit
+from sessinit.core.stored import Entry
+from sessinit.core.value import Value, convert, substitute
+from sessinit.matching.exemptions import names_of
+from sessinit.matching.pairing import Pair, Pairing, Request
+from sessinit.matching.patterns import Patterns
+from sessinit.transforms import torch_values
+from sessinit.transforms.steps import apply_step
+from sessinit.transforms.torch_layout import is_matrix
+from sessinit.transforms.torch_values import Turn
+
+
+class Converter:
+    def __init__(self, request: Request, pairing: Pairing) -> None:
+        self._request, self._pairing, options = request, pairing, request.options
+        self._kinds: Mapping[str, str] = options.layout if isinstance(options.layout, Mapping) else {}
+        self.layouts, self.transforms = Patterns(self._kinds), Patterns(options.steps)
+
+    def names(self, pair: Pair) -> list[str]:
+        """What the patterns of `layout` and `transform` see."""
+        if not self.layouts and not self.transforms:
+            return []
+        entries, renamed = pair.value.entries, self._pairing.names
+        stored = [name for entry in entries for name in names_of(entry, self._pairing)]
+        return [*pair.variable.aliases(), *pair.names, *stored, *(renamed[e].after for e in entries if e in renamed)]
+
+    def __call__(self, pair: Pair) -> Value | Fault:
+        if not pair.recipe and not self.transforms and not self._request.options.ema:
+            return pair.value
+        variable, names = pair.variable, self.names(pair)
+        value, *partners = (self._averaged(value) for value in (pair.value, *pair.partners))
+        transforms, turn = self.transforms.matching(names), self._turn(pair, names)
+        if turn is None and is_matrix(value.shape) and not transforms:
+            cause = "it is a PyTorch matrix, and no layer of a known kind says how to turn it"
+            remedy = (
+                f'State it: layout={{"{variable.name}": "linear"}} (or "conv", "conv_transpose", "depthwise"), '
+                'or "tensorflow" to take it as stored.'
+            )
+            return Fault(Kind.LAYOUT, cause, remedy, variable, value.entries)
+        try:
+            value = turn(variable.sizes, value, *partners) if turn else value
+        except (ValueError, IndexError) as error:
+            return misfit(variable, f"{value.shape} cannot be converted: {error}", value.entries)
+        for pattern in transforms:
+            try:
+                value = apply_step(self._request.options.steps[pattern], value, variable.sizes)
+            except Exception as error:
+                cause = f"transform '{pattern}' does not apply to {value.shape}: {error}"
+                return Fault(Kind.TRANSFORM, cause, variable=variable)
+        return value
+
+    def _averaged(self, value: Value) -> Value:
+        averages = self._request.listing.averages
+
+        def exchange(entry: Entry) -> Value:
+            return convert(Average(), averages[entry]) if entry in averages else entry
+
+        return substitute(value, exchange) if self._request.options.ema else value
+
+    def _turn(self, pair: Pair, names: list[str]) -> Turn | None:
+        if not pair.recipe:
+            return torch_values.as_stored
+        stated = [self._kinds[pattern] for pattern in self.layouts.matching(names)]
+        # A vector has no layout, so its layer's own recipe, such as taking a third of it, still applies.
+        if not stated or stated[-1] == torch_values.BY_LAYER or len(pair.value.shape or ()) < 2:
+            return pair.recipe.convert
+        return torch_values.KINDS[stated[-1]]

@@ -1,0 +1,111 @@
+"""The numbers in flat names that are no names: Keras's counters (`dense_1`) and the indices of lists (`blocks/2`)."""
+
+from dataclasses import dataclass, field
+
+from sessinit.core import live
+from sessinit.core.faults import Fault
+from sessinit.core.layer_names import automatic_kind
+from sessinit.core.live import Container, Variable
+from sessinit.core.value import Value
+from sessinit.matching.branches import Leaf, Survey
+from sessinit.matching.pairing import NAME, ORDER, Request
+from sessinit.matching.spellings import Spelling
+from sessinit.matching.tries import Part, Path, trie
+from sessinit.matching.walk import Walk
+
+_BY_ATTRIBUTE = (live.ATTRIBUTES, live.KEYS, live.INNER_ATTRIBUTES)
+
+
+@dataclass
+class Respelling:
+    stored_as: dict[str, tuple[str, str]] = field(default_factory=dict)  # a live name: the stored one, and the reason
+    doubts: list[Fault] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Counters:
+    """Tells the counters and indices in the names of one scheme."""
+
+    def __init__(self, request: Request, scheme: str) -> None:
+        self._request, self._scheme, self._kinds = request, scheme, request.model.layer_kinds
+        self._lists: set[Path] = set()
+        self._attributes: set[Path] = set()
+        if scheme in _BY_ATTRIBUTE and request.model.root:
+            skip = int(scheme == live.INNER_ATTRIBUTES)
+            for name, node in request.model.root.descend():
+                path = tuple(name.split("/")) if name else ()
+                if isinstance(node, Container) and node.by_position:
+                    self._lists.add(self._masked(path[skip:]))
+                for label in node.children if self._kinds else ():
+                    parts = (*path, *label.split("/"))[skip:]
+                    ends = range(max(len(path) - skip, 0) + 1, len(parts) + 1)
+                    self._attributes.update((*self._masked(parts[: end - 1]), parts[end - 1]) for end in ends)
+
+    def _masked(self, path: Path) -> Path:
+        return tuple("#" if part.isdecimal() else automatic_kind(part, self._kinds) or part for part in path)
+
+    def _sort(self, path: Path) -> Part:
+        if path[-1].isdecimal():
+            return Part.INDEX if self._masked(path[:-1]) in self._lists else Part.CHOSEN
+        if not self._kinds or not automatic_kind(path[-1], self._kinds):
+            return Part.CHOSEN
+        return Part.CHOSEN if (*self._masked(path[:-1]), path[-1]) in self._attributes else Part.COUNTER
+
+    def _scope(self, name: str) -> tuple[Path, str]:
+        """A variable in a list is a scope of its own, so that it can shift."""
+        parts = tuple(name.split("/"))
+        return (parts, "") if self._sort(parts) is Part.INDEX else (parts[:-1], parts[-1])
+
+    def occur_in(self, name: str) -> bool:
+        if not self._kinds and not self._lists:
+            return False
+        scope = self._scope(name)[0]
+        return any(self._sort(scope[:end]) is not Part.CHOSEN for end in range(1, len(scope) + 1))
+
+    def reason_for(self, name: str) -> str:
+        scope = self._scope(name)[0] if self._kinds else ()
+        return ORDER if any(self._sort(scope[:end]) is Part.COUNTER for end in range(1, len(scope) + 1)) else NAME
+
+    def respell(self, variables: dict[str, Variable], spelling: Spelling) -> Respelling:
+        """For each of the model's names, the stored one that stands at its place."""
+        patterns = {self._masked(self._scope(name)[0][:1]) for name in variables}
+        values = {name: v for name, v in spelling.values.items() if self._masked(self._scope(name)[0][:1]) in patterns}
+        result = Respelling()
+        if not values:
+            return result
+        stated = {path for name, value in values.items() for path in _stated(name, value, spelling)}
+        scopes = [[(path, {leaf: item}) for path, leaf, item in self._leaves(side)] for side in (values, variables)]
+        saved = trie(scopes[0], lambda path: Part.STATED if path in stated else self._sort(path), self._kinds)
+        coming = self._coming() if self._request.partial else set()
+        present = trie([*scopes[1], *((path, {}) for path in coming)], self._sort, self._kinds)
+        for path, branch in present.items():
+            branch.unbuilt = path in coming or (self._request.partial and branch.key.isdecimal())
+        path_of = {branch: path for side in (saved, present) for path, branch in side.items()}
+        survey = Survey(kinds=True)
+        walk = Walk(self._request, flat=True).run(survey(saved[()]), survey(present[()]), NAME).doubt_reshuffles()
+        result.doubts, result.warnings = walk.doubts, walk.warnings
+        for old, new, reason in walk.meetings:
+            for leaf in old.leaves.keys() & new.leaves.keys():
+                stored, wanted = ("/".join(filter(None, (*path_of[side], leaf))) for side in (old, new))
+                result.stored_as[wanted] = stored, reason
+        return result
+
+    def _leaves(self, named: dict[str, Value] | dict[str, Variable]) -> list[tuple[Path, str, Leaf]]:
+        return [(*self._scope(name), item) for name, item in named.items()]
+
+    def _coming(self) -> set[Path]:
+        """The scopes of the layers that are yet to be built."""
+        scheme = live.FULL_LAYER_NAMES if self._scheme == live.VARIABLE_NAMES else self._scheme
+        names = (name for names in self._request.model.unbuilt.values() for name in names)
+        return {tuple(name.text.split("/")) for name in names if name.scheme == scheme and name.text}
+
+
+def _stated(name: str, value: Value, spelling: Spelling) -> list[Path]:
+    """The scopes in the name whose last part the user's options made."""
+    changed = spelling.names.get(value.entries[0])
+    if changed is None:
+        return []
+    parts, old = tuple(name.split("/")), changed.before.split("/")
+    if len(parts) == len(old):
+        return [parts[: index + 1] for index, part in enumerate(parts) if part != old[index]]
+    return [parts[: index + 1] for index, part in enumerate(parts) if part not in old]

@@ -1,0 +1,108 @@
+"""What a matcher is asked, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sessinit.core import roles
+from sessinit.core.faults import Fault
+from sessinit.core.live import Loader, Model, Optimizer, Variable
+from sessinit.core.stored import TORCH, Entry, Listing
+from sessinit.core.value import Value
+from sessinit.matching.options import Options
+from sessinit.matching.patterns import Patterns
+from sessinit.transforms import torch_values
+from sessinit.transforms.torch_layout import Recipe
+
+# The reasons for a pair.
+STATED, NAME, PLACE, ORDER, RUN = "stated", "name", "place", "order", "run"
+
+
+class Request:
+    """The two listings and the options."""
+
+    def __init__(self, listing: Listing, model: Model, options: Options, partial: bool = False) -> None:
+        self.listing, self.model, self.options = listing, model, options
+        self.partial = partial  # the model is still being built
+        self.ignore = Patterns(options.ignore)
+        stated = options.layout != torch_values.AS_STORED
+        self.torch = listing.written_by == TORCH if options.layout is None else stated
+
+    def ignores(self, item: Value | Variable) -> bool:
+        """Whether `ignore` names it as it is stored, or as the model has it."""
+        if not self.ignore:
+            return False
+        if isinstance(item, Variable):
+            return bool(self.ignore.matching(item.aliases()))
+        return any(self.ignore.matching(stored_names(entry)) for entry in item.entries)
+
+
+def stored_names(entry: Entry) -> list[str]:
+    key = roles.bare(entry.name)
+    names = [entry.label, key, key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")]
+    return [*names, entry.variable_name] if entry.variable_name else names
+
+
+class Renaming(NamedTuple):
+    """What an entry is called without its wrapper, and what the options made of that."""
+
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    variable: Variable
+    value: Value
+    reason: str
+    recipe: Recipe | None = None  # how PyTorch's layout becomes the variable's
+    partners: tuple[Value, ...] = ()  # what else the recipe takes
+    names: tuple[str, ...] = ()  # what the values were called, if split or join named them
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Stored values for an object that loads them itself."""
+
+    loader: Loader
+    entries: dict[str, Entry]
+    variables: tuple[Variable, ...]
+    reason: str
+    spare: tuple[Variable, ...] = ()  # its variables that must stay as they are
+
+
+@dataclass
+class Pairing:
+    """One matcher's answer."""
+
+    scheme: str
+    pairs: list[Pair] = field(default_factory=list)
+    handovers: list[Handover] = field(default_factory=list)
+    doubts: list[Fault] = field(default_factory=list)  # where there are two answers; ignore= settles them
+    faults: list[Fault] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    causes: dict[Variable, str] = field(default_factory=dict)  # why a variable found nothing
+    waiting: dict[Optimizer, list[Entry]] = field(default_factory=dict)  # for slots that do not exist yet
+    names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
+    wrapper: str = ""  # what stands before every label that matched
+    prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better
+    final: bool = False  # no later matcher may add to it
+
+    def weights(self) -> set[Variable]:
+        found = [pair.variable for pair in self.pairs] + [v for handover in self.handovers for v in handover.variables]
+        return {variable for variable in found if variable.role == roles.WEIGHT}
+
+    def in_doubt(self) -> float:
+        """How many weights the doubts cover, counting each doubt as a little less than the pairs it might be."""
+        return sum(min(len(doubt.affects), len(doubt.entries)) - 0.5 for doubt in self.doubts)
+
+    def contradicts(self, other: Pairing) -> list[Variable]:
+        """The variables to which the two give different entries."""
+        theirs: dict[Variable, set[tuple[Entry, ...]]] = {}
+        for pair in other.pairs:
+            theirs.setdefault(pair.variable, set()).add(pair.value.entries)
+        shared = [pair for pair in self.pairs if pair.variable in theirs]
+        agreed = {pair.variable for pair in shared if pair.value.entries in theirs[pair.variable]}
+        return list(dict.fromkeys(pair.variable for pair in shared if pair.variable not in agreed))

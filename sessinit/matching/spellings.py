@@ -1,0 +1,91 @@
+"""The source's entries under the names that the options give them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sessinit.core import roles
+from sessinit.core.faults import Fault
+from sessinit.core.stored import Entry
+from sessinit.core.value import Value
+from sessinit.matching import regrouping, renaming
+from sessinit.matching.pairing import Renaming, Request
+from sessinit.transforms import factors
+
+
+@dataclass
+class Spelling:
+    """One of the ways in which a file names its entries, within one depth of wrapper."""
+
+    naming: str
+    wrapper: str
+    values: dict[str, Value] = field(default_factory=dict)
+    shared: dict[str, list[Value]] = field(default_factory=dict)  # the names that several values have
+    names: dict[Entry, Renaming] = field(default_factory=dict)  # those that the options changed
+    idle: list[Fault] = field(default_factory=list)  # the rules were not written for this spelling
+    faults: list[Fault] = field(default_factory=list)
+
+    def add(self, name: str, value: Value) -> None:
+        first = self.values.setdefault(name, value)
+        if first is not value:
+            self.shared.setdefault(name, [first]).append(value)
+
+    def all_called(self, name: str) -> list[Value]:
+        return self.shared.get(name) or [self.values[name]]
+
+
+def spellings(request: Request) -> Iterator[Spelling]:
+    listing = request.listing
+    entries = [entry for entry in listing.entries.values() if entry.role != roles.METADATA]
+    namings = {
+        "stored variable names": {entry: entry.variable_name for entry in entries if entry.variable_name},
+        "": {entry: entry.label for entry in entries},
+    }
+    if request.options.rename or listing.tree:
+        namings["stored keys"] = {entry: entry.name for entry in entries}
+        namings["stored paths"] = {entry: entry.name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for entry in entries}
+    tried = []
+    for naming, names in namings.items():
+        if (names or not naming) and names not in tried:
+            tried.append(names)
+            yield from (_spell(request, naming, names, wrapper) for wrapper in renaming.wrappers(listing, names))
+
+
+def with_slashes(request: Request, name: str) -> str:
+    return name.replace(".", "/") if request.torch else name
+
+
+def _spell(request: Request, naming: str, names: dict[Entry, str], wrapper: str) -> Spelling:
+    listing, options = request.listing, request.options
+    spelling = Spelling(naming, wrapper)
+    stored = dict(listing.aliases)
+    if options.ema:
+        paired = set(listing.averages.values())
+        lone = {roles.bare(name): entry for entry, name in names.items() if entry not in paired}
+        stored.update({name.removesuffix(roles.EMA_SUFFIX): e for name, e in lone.items() if roles.EMA_SUFFIX in name})
+    entries = [*names, *stored.values()]
+    before = [name.removeprefix(wrapper) for name in (*names.values(), *stored)]
+    after, spelling.idle = renaming.renamed(before, options.rename)
+    prefix = options.prefix and options.prefix + "/"
+    after = [prefix + roles.bare(name) for name in after]
+    for entry, old, new in zip(entries, before, after, strict=True):
+        if new != roles.bare(old):
+            spelling.names.setdefault(entry, Renaming(roles.bare(old), new))
+        spelling.add(with_slashes(request, new), entry)
+    if options.rename and spelling.shared:
+        kept = [index for index, entry in enumerate(entries) if not request.ignores(entry)]
+        spelling.faults += renaming.collisions([before[index] for index in kept], [after[index] for index in kept])
+    if request.torch:
+        for name, product in list(factors.products(spelling.values)):
+            spelling.add(name, product)
+    if options.regroups:
+        _regroup(request, spelling)
+    return spelling
+
+
+def _regroup(request: Request, spelling: Spelling) -> None:
+    named = {name: spelling.all_called(name) for name in spelling.values}
+    idle, faults = regrouping.regroup(named, request.options.regroups, lambda name: with_slashes(request, name))
+    spelling.idle += idle
+    spelling.faults += faults
+    spelling.values = {name: values[0] for name, values in named.items()}
+    spelling.shared = {name: values for name, values in named.items() if len(values) > 1}

@@ -1,0 +1,140 @@
+"""The walker for .keras and .weights.h5 files.
+
+Keras saves each layer once, where it first meets it: under an attribute, or by class and position in a list. Its
+generations go through the attributes in different orders, so the model is laid out as each of them would save it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.layer_names import automatic_kind
+from sessinit.core.live import Container, Holder, Layer, Optimizer, Style
+from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved
+from sessinit.core.value import Value
+from sessinit.matching.branches import Branch, live_branch
+from sessinit.matching.meaning import quantised
+from sessinit.matching.pairing import Handover, Pair, Pairing, Request
+from sessinit.matching.structure.walker import Walker, layers_as_listed, values_in
+from sessinit.matching.walk import Meeting
+
+_LAYERS = "layers"
+
+
+@dataclass(frozen=True)
+class _Writer:
+    is_keras_3: bool
+    sort: Callable[[list[str]], list[str]]
+
+
+_WRITERS = {
+    KERAS_3: [_Writer(True, lambda labels: sorted(labels, key=lambda label: (label.startswith("_"), label)))],
+    KERAS_2: [_Writer(False, sorted)],  # 2.13
+}
+_WRITERS[""] = [_Writer(False, lambda labels: sorted(labels, reverse=True)), *_WRITERS[KERAS_3]]
+
+
+class KerasGroups(Walker):
+    knows_kinds = True
+
+    def __init__(self, request: Request, tree: Saved) -> None:
+        super().__init__(request, tree)
+        nodes = [node for _, node in tree.descend()]
+        self.labels = {label for node in nodes for label in node.children}
+        self.kinds_with_values = {node.kind for node in nodes if node.values()}
+
+    def saved_branch(self, node: Saved) -> Branch:
+        branch = super().saved_branch(node)
+        branch.by_kind = True
+        return branch
+
+    def positional(self, node: Saved) -> dict[str, None]:
+        if node.kind != "container":
+            return super().positional(node)
+        items = ((label, child) for label, child in node.objects() if child.naming is not Naming.STATED)
+        return {label: None for label, _ in items if automatic_kind(label, self.request.model.layer_kinds)}
+
+    def saved_view(self) -> Branch:
+        root = super().saved_view()
+        for branch in root.below():
+            for child in branch.keyed.values():
+                if child.naming is not Naming.LABEL:
+                    child.kind = ""  # an attribute's name says nothing of the class
+        return root
+
+    def live_views(self, node: Holder) -> Iterator[Branch]:
+        for writer in _WRITERS.get(self.request.listing.written_by, _WRITERS[""]):
+            yield self.survey(_AsSaved(self, writer).branch(node, ""))
+
+    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
+        layer = meeting.live.origin
+        stored = {key[5:]: value for key, value in values_in(meeting.saved).items() if key.startswith("vars/")}
+        if not stored or not isinstance(layer, Layer):
+            return
+        entries = {key: value for key, value in stored.items() if isinstance(value, Entry)}
+        if layer.loader:
+            if not layer.unbuilt:
+                pairing.handovers.append(Handover(layer.loader, entries, tuple(layer.own), meeting.reason))
+        elif stored.keys() == set(map(str, range(len(layer.own)))) or _is_quantised(stored, layer):
+            pairing.pairs += [Pair(v, stored[str(index)], meeting.reason) for index, v in enumerate(layer.own)]
+        elif layer.own and not layer.unbuilt:
+            cause = (
+                f"the layer '{layer.name}' has {len(layer.own)} variables ({', '.join(v.leaf for v in layer.own)}), "
+                f"and the file has {len(stored)} for it, by position only"
+            )
+            remedy = "Build the layer as it was saved (use_bias, scale, center), or ignore= it."
+            held = tuple(entries.values())
+            pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, None, held, tuple(layer.own), skippable=True))
+
+
+def _is_quantised(stored: dict[str, Value], layer: Layer) -> bool:
+    """Codes stand in the kernel's place, and their scales follow the layer's usual variables."""
+    positions = set(map(str, range(len(stored))))
+    return stored.keys() == positions and 0 < len(layer.own) < len(stored) and quantised.is_code(stored["0"].dtype)
+
+
+class _AsSaved:
+    """One pass over a model, as one writer makes it."""
+
+    def __init__(self, walker: KerasGroups, writer: _Writer) -> None:
+        self._walker, self._writer = walker, writer
+        self._seen: set[Holder] = set()
+
+    def branch(self, node: Holder, key: str) -> Branch:
+        self._seen.add(node)
+        branch = live_branch(node, key, self._walker.request.partial)
+        branch.by_kind = True
+        if isinstance(node, Layer):
+            self._fill_layer(branch, node)
+        elif isinstance(node, Container) and key:
+            branch.kind = "container"
+            nested = "container" in self._walker.labels
+            saved = (Layer, Container) if nested else Layer
+            branch.items = self._fresh([item for item in node.children.values() if isinstance(item, saved)])
+        else:
+            for label, child in node.children.items():
+                if isinstance(child, Holder) and child not in self._seen:
+                    branch.keyed[label] = self.branch(child, label)
+        return branch
+
+    def _fresh(self, nodes: list[Layer] | list[Layer | Container]) -> list[Branch]:
+        return [self.branch(node, "item") for node in nodes if node not in self._seen]
+
+    def _fill_layer(self, branch: Branch, layer: Layer) -> None:
+        branch.leaves = {f"vars/{index}": variable for index, variable in enumerate(layer.own)}
+        branch.wild = bool(layer.loader) and (bool(layer.own) or branch.kind in self._walker.kinds_with_values)
+        attributes = {self._spelled(label): child for label, child in layer.children.items()}
+        labels = self._writer.sort([*attributes, _LAYERS] if layer.style is not Style.LAYER else list(attributes))
+        if layer.is_graph and (self._writer.is_keras_3 or self._walker.request.listing.written_by):
+            labels.insert(0, _LAYERS)
+        for label in dict.fromkeys(labels):
+            child = attributes.get(label)
+            if label == _LAYERS and (layer.style is not Style.LAYER or isinstance(child, Container)):
+                branch.items = self._fresh(layers_as_listed(layer, self._writer.is_keras_3))
+            elif isinstance(child, (Layer, Container, Optimizer)) and child not in self._seen:
+                branch.keyed[label] = self.branch(child, label)
+
+    def _spelled(self, label: str) -> str:
+        """Keras also walks properties, so a private attribute may be saved under its public name."""
+        labels = self._walker.labels
+        return next((other for other in (label, label.lstrip("_"), "_" + label) if other in labels), label)

@@ -1,0 +1,103 @@
+"""Pairing optimizer slots through the weights that they belong to."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TypeVar
+
+from sessinit.core import roles
+from sessinit.core.errors import some
+from sessinit.core.live import VARIABLE_NAMES, Optimizer, Slot, Variable
+from sessinit.core.stored import Entry, SavedOptimizer, SavedSlot
+from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing
+
+AnySlot = TypeVar("AnySlot", SavedSlot, Slot)
+_Key = tuple[object, ...]
+
+
+def pair_slots(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> None:
+    entry_of = {pair.variable: pair.value.entries[0] for pair in reversed(pairing.pairs)}
+    present = set(entry_of.values())
+    pairs, waiting = _by_owner(saved, live, entry_of)
+    if guessed := [pair.variable.name for pair in pairs if pair.reason == ORDER]:
+        pairing.warnings.append(
+            f"The slots {some(guessed)} were paired in order, because their variables share names and shapes. That "
+            "is right if the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
+        )
+    if saved.loose and live.slots:
+        pairs += _pair_loose(saved, live, entry_of, {pair.variable for pair in pairs})
+    elif present.intersection(saved.listed):
+        waiting += saved.loose
+    pairing.pairs += pairs
+    if pairs:
+        warn_of_another_kind(pairs[0].value.entries[0].variable_name, pairs[0].variable, pairing)
+    if live.unbuilt:
+        if not live.slots:
+            inner = {node for label, node in saved.objects() if label in live.children}
+            waiting += [entry for _, entry in saved.leaves(lambda child: child not in inner) if entry not in present]
+        if waiting := [entry for entry in waiting if entry.role != roles.WEIGHT]:
+            pairing.waiting[live] = waiting
+
+
+def _by_owner(
+    saved: SavedOptimizer, live: Optimizer, entry_of: Mapping[Variable, Entry]
+) -> tuple[list[Pair], list[Entry]]:
+    """The pairs, and the entries of slots that do not exist yet."""
+    stored = _grouped(saved.slots)
+    group_of = {(slots[0].label, owner): key for key, slots in stored.items() for owner in slots[0].owners}
+    wanted: dict[_Key, list[Variable]] = {}
+    for alike in _grouped(live.slots).values():
+        owners = [entry_of.get(owner) for owner in alike[0].owners]
+        groups = {group_of.get((alike[0].label, owner)) if owner else None for owner in owners}
+        if len(groups) == 1 and (group := groups.pop()):
+            wanted.setdefault(group, []).extend(slot.variable for slot in alike)
+    pairs: list[Pair] = []
+    waiting = []
+    present = set(entry_of.values())
+    for group, slots in stored.items():
+        variables = wanted.get(group, [])
+        if len(variables) == len(slots):
+            reason = PLACE if len(slots) == 1 else ORDER
+            pairs += [Pair(variable, slot.entry, reason) for variable, slot in zip(variables, slots, strict=True)]
+        elif not variables and present.intersection(slots[0].owners):
+            waiting += [slot.entry for slot in slots]
+    return pairs, waiting
+
+
+def warn_of_another_kind(saved_name: str, slot: Variable, pairing: Pairing) -> None:
+    """To another kind of optimizer, the same labels mean other things."""
+    saved, now = roles.optimizer_named_in(saved_name), roles.optimizer_named_in(slot.name_in(VARIABLE_NAMES))
+    if saved and now and saved != now:
+        pairing.warnings.append(
+            f"The optimizer was saved as '{saved}' and is now '{now}', and it took over the old one's slots and "
+            "learning rate. To start it afresh, pass weights_only=True."
+        )
+
+
+def _grouped(slots: list[AnySlot]) -> dict[_Key, list[AnySlot]]:
+    """The slots that have the same label and the same candidates for their weight."""
+    groups: dict[_Key, list[AnySlot]] = {}
+    for slot in slots:
+        # Thousands of variables may share a name, so the key is not the whole tuple.
+        groups.setdefault((slot.label, slot.owners[:1], len(slot.owners)), []).append(slot)
+    return groups
+
+
+def _pair_loose(
+    saved: SavedOptimizer, live: Optimizer, entry_of: Mapping[Variable, Entry], paired: set[Variable]
+) -> list[Pair]:
+    """Slots that were saved in order of creation alone. The live optimizer shows how that order comes about."""
+    place = {entry: position for position, entry in enumerate(saved.listed)}
+    created = {variable: position for position, variable in enumerate(live.ordered)}
+    slots = sorted((s for s in live.slots if s.variable not in paired), key=lambda s: created.get(s.variable, 0))
+    entries = [entry_of.get(slot.owners[0]) if slot.owners else None for slot in slots]
+    owners = [place[entry] for entry in entries if entry in place]
+    if not len(slots) == len(owners) == len(saved.loose):
+        return []
+    labels = list(dict.fromkeys(slot.label for slot in slots))
+    weight_by_weight = len(list(itertools.groupby(owners))) == len(set(owners))
+    keys = [
+        (owner, index) if weight_by_weight else (labels.index(slot.label), owner)
+        for index, (slot, owner) in enumerate(zip(slots, owners, strict=True))
+    ]
+    ordered = sorted(range(len(slots)), key=keys.__getitem__)
+    return [Pair(slots[index].variable, entry, PLACE) for entry, index in zip(saved.loose, ordered, strict=True)]

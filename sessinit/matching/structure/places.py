@@ -1,0 +1,222 @@
+"""Finding the place in a saved tree where the model is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sessinit.core import roles
+from sessinit.core.errors import some
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.live import Holder, Layer, Model, Module, Optimizer
+from sessinit.core.stored import SavedOptimizer, Structure
+from sessinit.matching.branches import Branch
+from sessinit.matching.pairing import ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.structure.keras_groups import KerasGroups
+from sessinit.matching.structure.keras_names import KerasNames
+from sessinit.matching.structure.object_graph import ObjectGraph
+from sessinit.matching.structure.tree_rename import RenamedTree, renamed_trees
+from sessinit.matching.structure.walker import Walker
+
+WALKERS: dict[Structure, type[Walker]] = {
+    Structure.OBJECT_GRAPH: ObjectGraph,
+    Structure.KERAS_GROUPS: KerasGroups,
+    Structure.KERAS_NAMES: KerasNames,
+}
+
+
+class _Coverage(NamedTuple):
+    fitting: float  # weights that get a value of their shape
+    paired: float  # weights that get any
+
+
+@dataclass
+class _Placing:
+    """The model, or one of a bundle's, at one place in the file."""
+
+    saved_path: str
+    live_path: str
+    tree: RenamedTree
+    pairing: Pairing
+    coverage: _Coverage
+    exact: bool  # the file holds just what its writer would save for the model
+
+    @property
+    def rests_on_order(self) -> bool:
+        return bool(self.pairing.doubts) or any(pair.reason == ORDER for pair in self.pairing.pairs)
+
+
+def pair_by_structure(request: Request) -> Pairing | None:
+    """None if the file, the model or the options leave no structure to go by."""
+    listing = request.listing
+    start = _at_prefix(request.model, request.options.prefix)
+    if not listing.tree or not listing.structure or not start or request.torch:
+        return None
+    searches = [_Search(request, tree, start) for tree in renamed_trees(request, listing.tree)]
+    placings = [placing for search in searches for placing in search.placings()]
+    if not placings:
+        return None
+    best = max(placings, key=lambda placing: (placing.coverage, not placing.pairing.warnings))
+    if rivals := [other for other in placings if _is_rival(other, best)]:
+        return _several_places([best, *rivals])
+    if not best.exact and (prefixes := next(s for s in searches if s.tree is best.tree).inner_places(best)):
+        if best.rests_on_order:
+            return _inside_the_model(best, prefixes)
+        best.pairing.prefixes = prefixes
+    return _with_its_place(request, best)
+
+
+def _is_rival(other: _Placing, best: _Placing) -> bool:
+    if other.coverage != best.coverage or not best.coverage.paired:
+        return False
+    if (other.saved_path, other.live_path) == (best.saved_path, best.live_path):
+        return False
+    if not best.saved_path and not best.live_path and (best.exact or not best.rests_on_order):
+        return False
+    outcomes = [{(pair.variable, pair.value) for pair in placing.pairing.pairs} for placing in (other, best)]
+    return outcomes[0] != outcomes[1]
+
+
+def _several_places(placings: list[_Placing]) -> Pairing:
+    places = ", ".join(
+        dict.fromkeys(
+            f"'{p.saved_path or p.live_path}'" if p.saved_path or p.live_path else "the top" for p in placings
+        )
+    )
+    example = next(placing for placing in placings if placing.saved_path or placing.live_path)
+    if example.live_path:
+        remedy = f'Choose with prefix="{example.live_path}".'
+    else:
+        remedy = f'Choose with rename={{"^{example.saved_path}/": ""}}, or ignore= the others.'
+    fault = Fault(Kind.AMBIGUOUS, f"several places fit equally well: {places}", remedy)
+    return Pairing(example.pairing.scheme, faults=[fault])
+
+
+def _inside_the_model(best: _Placing, prefixes: list[str]) -> Pairing:
+    cause = f"the saved model fits the part {some(prefixes)} of this one as well as it fits the whole, or better"
+    remedy = f'If it is that part, say so with prefix="{prefixes[0]}". If not, ignore= that part.'
+    return Pairing(best.pairing.scheme, faults=[Fault(Kind.AMBIGUOUS, cause, remedy)], prefixes=prefixes)
+
+
+def _with_its_place(request: Request, best: _Placing) -> Pairing:
+    pairing = best.pairing
+    pairing.names = dict(best.tree.names)
+    pairing.faults += best.tree.faults
+    if place := best.tree.wrapper + (best.saved_path and best.saved_path + "/"):
+        pairing.notes.append(f"Found the model at '{place[:-1]}' in the file.")
+        pairing.wrapper = place
+    if best.live_path:
+        pairing.notes.append(f"Loaded into the target's '{best.live_path}'.")
+    # Two checkpoints' labels are the user's own words; variable names must not paper over a difference.
+    model, listing = request.model, request.listing
+    if model.is_bundle and listing.structure is Structure.OBJECT_GRAPH and not listing.names_only:
+        pairing.final = not request.options.rename and (bool(pairing.pairs) or model.is_checkpoint)
+    return pairing
+
+
+def _at_prefix(model: Model, prefix: str) -> Holder | None:
+    if not model.root or not prefix:
+        return model.root
+    parts = prefix.split("/")
+    starts = [(model.root, parts)]
+    if model.is_bundle:
+        starts += [(child, parts) for child in model.root.children.values() if isinstance(child, Holder)]
+    starts += [(node, parts[1:]) for node, _ in starts if isinstance(node, Module) and node.name == parts[0]]
+    return next(filter(None, (_follow(node, rest) for node, rest in starts)), None)
+
+
+def _follow(node: Holder, parts: list[str]) -> Holder | None:
+    for part in parts:
+        inner = [*(node.layers if isinstance(node, Layer) else ()), *node.children.values()]
+        found = node.children.get(part) or next((n for n in inner if isinstance(n, Module) and n.name == part), None)
+        if not isinstance(found, Holder):
+            return None
+        node = found
+    return node
+
+
+class _Search:
+    def __init__(self, request: Request, tree: RenamedTree, start: Holder) -> None:
+        assert request.listing.structure
+        self.request, self.tree, self.start = request, tree, start
+        self.walker = WALKERS[request.listing.structure](request, tree.root)
+        self.saved = self.walker.saved_view()
+
+    def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Placing:
+        pairing = self.walker.pair(saved, live, STATED if self.request.options.prefix else PLACE)
+        ignores = self.request.ignores
+        weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
+        others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
+        fitting = {pair.variable for pair in weights if pair.value.shape == pair.variable.shape}
+        coverage = _Coverage(len(fitting) + others, len({pair.variable for pair in weights}) + others)
+        exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
+        return _Placing(saved_path, live_path, self.tree, pairing, coverage, exact)
+
+    def placings(self) -> Iterator[_Placing]:
+        for live in self.walker.live_views(self.start):
+            top = self._place("", self.saved, "", live)
+            yield top
+            complete = top.coverage.fitting >= live.weights
+            if complete and (top.exact or not top.rests_on_order):
+                return
+            yield from self._below("", self.saved, "", live, top.coverage.fitting)
+            if self.request.model.is_bundle and self.start is self.request.model.root:
+                yield from self._in_bundle(live, top.coverage.fitting)
+
+    def _in_bundle(self, bundle: Branch, best: float) -> Iterator[_Placing]:
+        """A model's file may go into Checkpoint(model=...). But net= never goes into model=: that is a guess."""
+        for label, child in bundle.keyed.items():
+            if isinstance(child.origin, Holder) and not isinstance(child.origin, Optimizer):
+                for live in self.walker.live_views(child.origin):
+                    yield self._place("", self.saved, label, live)
+                    if label in self.saved.keyed:
+                        yield from self._below(label + "/", self.saved.keyed[label], label, live, best)
+
+    def _below(self, above: str, top: Branch, live_path: str, live: Branch, best: float) -> Iterator[_Placing]:
+        by_attributes = self.request.listing.structure is Structure.OBJECT_GRAPH
+        paths = {top: above}
+        for parent in top.below():
+            for saved in parent.inner():
+                if saved in paths or not parent.owns(saved):
+                    continue
+                paths[saved] = f"{paths[parent]}{saved.key}/"
+                # A small model resembles many a corner of a large one, so away from the top most of it must match.
+                at_top = by_attributes and not above and parent is top and top.keyed.get(saved.key) is saved
+                needed = max(best, 0 if at_top else live.weights / 2 + 0.1)
+                held = saved.weights + len(self.request.listing.orphans)
+                if held >= needed and not isinstance(saved.origin, SavedOptimizer):
+                    found = self._place(paths[saved][:-1], saved, live_path, live)
+                    if found.coverage.paired and found.coverage.paired >= needed:
+                        best = max(best, found.coverage.fitting)
+                        yield found
+
+    def inner_places(self, best: _Placing) -> list[str]:
+        """The parts of the model that the saved one fits better than it fits the whole: a backbone under a head."""
+        if self.request.partial or best.live_path:
+            return []
+        # The saved model may stand alone in a holder, as in Checkpoint(model=...).
+        inner = [child for child in self.saved.keyed.values() if child.weights == self.saved.weights]
+        saved = inner[0] if inner else self.saved
+        found: dict[str, float] = {}
+        for path, node in self._parts(saved.weights):
+            for live in self.walker.live_views(node):
+                for start in dict.fromkeys((saved, self.saved)):
+                    placing = self._place("", start, path, live)
+                    fitting = placing.coverage.fitting
+                    better = fitting > max(best.coverage.fitting, start.weights / 2)
+                    if better or (placing.exact and fitting == best.coverage.fitting > 0):
+                        found[path] = max(fitting, found.get(path, 0))
+        prefix = self.request.options.prefix
+        return [f"{prefix}/{path}".lstrip("/") for path, fitting in found.items() if fitting == max(found.values())]
+
+    def _parts(self, weights: int) -> Iterator[tuple[str, Holder]]:
+        """The parts near the top of the model that are large enough to be the saved one, and are not ignored."""
+        under: dict[Holder, int] = {}
+        for variable in self.request.model.weights():
+            if not self.request.ignores(variable):
+                for owner in variable.owners:
+                    under[owner.node] = under.get(owner.node, 0) + 1
+        for path, node in self.start.descend():
+            if path.count("/") > 2:
+                return
+            if path and isinstance(node, Module) and under.get(node, 0) > weights / 2:
+                yield path, node

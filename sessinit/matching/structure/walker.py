@@ -1,0 +1,101 @@
+"""What the walkers of the saved structures have in common."""
+
+from collections.abc import Iterator
+
+from sessinit.core.live import Container, Holder, Layer, Variable
+from sessinit.core.stored import Naming, Saved, SavedOptimizer
+from sessinit.core.value import Value
+from sessinit.matching.branches import Branch, Survey
+from sessinit.matching.pairing import Pairing, Request
+from sessinit.matching.walk import Meeting, Walk
+
+
+class Walker:
+    """Shows a saved tree and a live model as branches, and pairs the leaves of those that meet."""
+
+    names_bind = True
+    knows_kinds = False
+
+    def __init__(self, request: Request, tree: Saved) -> None:
+        self.request, self.tree = request, tree
+        assert request.model.root
+        self.root = request.model.root
+        live_names = {node.name for _, node in self.root.descend() if isinstance(node, Layer) and _is_chosen(node)}
+        shared = {name.replace("/", "_") for name in live_names} & set(self.saved_names())
+        self.survey = Survey(shared, self.knows_kinds and not request.listing.names_only)
+
+    def saved_names(self) -> Iterator[str]:
+        return (node.name.replace("/", "_") for _, node in self.tree.descend())
+
+    def saved_view(self) -> Branch:
+        branches = {node: self.saved_branch(node) for _, node in self.tree.descend()}
+        for node, branch in branches.items():
+            positional = self.positional(node)
+            for label, child in node.objects():
+                branches[child].key = branches[child].key or label
+                if label not in positional:
+                    branch.keyed[label] = branches[child]
+            inner = dict(node.objects())
+            for label in positional:
+                if label in inner:
+                    branches[inner[label]].key = label
+                    branch.items.append(branches[inner[label]])
+        return self.survey(branches[self.tree])
+
+    def saved_branch(self, node: Saved) -> Branch:
+        branch = Branch(node, leaves=dict(node.values()), naming=node.naming)
+        if self.knows_kinds and node.naming is not Naming.STATED and not isinstance(node, SavedOptimizer):
+            branch.kind = node.kind
+        return branch.call(node.name, self.request.model.layer_kinds)
+
+    def positional(self, node: Saved) -> dict[str, None]:
+        """The labels of the children that are known by position, in order."""
+        return dict.fromkeys(node.members)
+
+    def live_views(self, node: Holder) -> Iterator[Branch]:
+        """The model as this format would save it. There are several where its writers differ."""
+        raise NotImplementedError
+
+    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
+        raise NotImplementedError
+
+    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
+        """Pair what follows from the weights, such as the slots of optimizers."""
+
+    def pair(self, saved: Branch, live: Branch, reason: str) -> Pairing:
+        walk = Walk(self.request, self.names_bind).run(saved, live, reason)
+        assert self.request.listing.structure
+        pairing = Pairing(self.request.listing.structure.value, doubts=walk.doubts, warnings=walk.warnings)
+        for meeting in walk.meetings:
+            self.pair_leaves(meeting, pairing)
+        self.finish(walk.meetings, pairing)
+        return pairing
+
+
+def _is_chosen(node: Layer) -> bool:
+    return Branch(kind=node.kind).call(node.name, ()).chosen
+
+
+def values_in(branch: Branch) -> dict[str, Value]:
+    return {label: leaf for label, leaf in branch.leaves.items() if not isinstance(leaf, Variable)}
+
+
+def variables_in(branch: Branch) -> dict[str, Variable]:
+    return {label: leaf for label, leaf in branch.leaves.items() if isinstance(leaf, Variable)}
+
+
+def layers_as_listed(layer: Layer, by_keras_3: bool) -> list[Layer]:
+    """A layer's layers in the order in which that generation of Keras lists them. Keras 2 sorts a dict's by key."""
+    if layer.is_graph or layer.keras_3 == by_keras_3:
+        return layer.layers
+    found = [inner for child in layer.children.values() for inner in _layers_in(child, not by_keras_3, ())]
+    own = set(layer.layers)
+    return list(dict.fromkeys([*(inner for inner in found if inner in own), *layer.layers]))
+
+
+def _layers_in(node: Holder | Variable, sort: bool, outer: tuple[Holder, ...]) -> Iterator[Layer]:
+    if isinstance(node, Layer):
+        yield node
+    elif isinstance(node, Container) and node not in outer:
+        for key in sorted(node.children) if sort and not node.by_position else node.children:
+            yield from _layers_in(node.children[key], sort, (*outer, node))

@@ -1,0 +1,49 @@
+"""Names such as `block/dense_3/kernel` as branches, in which Keras's counters and the indices of lists are order."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum
+
+from sessinit.core.layer_names import automatic_kind, split_counter
+from sessinit.core.stored import Naming
+from sessinit.matching.branches import Branch, Leaf, Order
+
+Path = tuple[str, ...]
+
+
+class Part(Enum):
+    """What one part of a name is."""
+
+    CHOSEN = "chosen"
+    STATED = "stated"
+    COUNTER = "counter"
+    INDEX = "index"
+
+
+def trie(
+    scopes: Iterable[tuple[Path, dict[str, Leaf]]], sort: Callable[[Path], Part], kinds: frozenset[str]
+) -> dict[Path, Branch]:
+    """Each scope's branch; the root's path is (). `sort` says what the last part of a path is."""
+    branches: dict[Path, Branch] = {(): Branch(order=Order.CREATION)}
+
+    def reach(path: Path) -> Branch:
+        if path not in branches:
+            parent, part = reach(path[:-1]), sort(path)
+            branch = branches[path] = Branch(key=path[-1], order=Order.CREATION)
+            if part is Part.COUNTER:
+                branch.name, branch.kind = path[-1], automatic_kind(path[-1], kinds)
+                branch.counter, parent.by_kind = split_counter(path[-1])[1], True
+            elif part is Part.STATED:
+                branch.name, branch.naming = path[-1], Naming.STATED
+            elif part is Part.INDEX:
+                parent.order = Order.INDEX
+            if part in (Part.COUNTER, Part.INDEX):
+                parent.items.append(branch)
+            else:
+                parent.keyed[path[-1]] = branch
+        return branches[path]
+
+    for path, leaves in scopes:
+        reach(path).leaves.update(leaves)
+    for branch in branches.values():
+        branch.items.sort(key=lambda item: int(item.key) if item.counter is None else item.counter)
+    return branches

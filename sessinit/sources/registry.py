@@ -1,0 +1,74 @@
+"""The formats that sessinit reads. Each is one module and one line here; other packages add theirs by entry point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from sessinit.core.errors import SessInitError
+from sessinit.sources import archive, safetensors, shard_index
+from sessinit.sources.files import File
+from sessinit.sources.keras import hdf5
+from sessinit.sources.keras import readers as keras
+from sessinit.sources.python import numpy_files, torch_files
+from sessinit.sources.source import Source
+from sessinit.sources.tensorflow import bundle, frozen, table, v1
+
+CHECKPOINT = "TensorFlow checkpoint"
+V1_CHECKPOINT = "TensorFlow V1 checkpoint"
+SAVED_MODEL = "SavedModel"
+TENSORFLOW_CHECKPOINTS = (CHECKPOINT, V1_CHECKPOINT, SAVED_MODEL)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a format may look at to recognise a file."""
+
+    file: File
+    head: bytes  # its first kibibyte
+    members: list[str]  # of a zip
+    shards: str  # the format of the files that a shard index names
+
+    def has_member(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.members)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    read: Callable[[Source, str], None]
+    recognises: Callable[[Probe], bool] = lambda probe: False
+
+
+def _sharded(name: str, read: Callable[[Source, str], None]) -> Format:
+    read_all = partial(shard_index.read_sharded, read_shard=read)
+    return Format(f"sharded {name}", read_all, lambda probe: probe.shards == name)
+
+
+BUILT_IN = (
+    Format(CHECKPOINT, bundle.read),
+    Format(SAVED_MODEL, bundle.read),
+    Format("HDF5", keras.read_hdf5, lambda probe: probe.head.startswith(hdf5.MAGIC)),
+    Format("Keras archive", keras.read_zip, lambda probe: probe.has_member(keras.WEIGHTS_MEMBER)),
+    Format("sharded Keras weights", keras.read_sharded, lambda probe: probe.shards == "HDF5"),
+    Format("PyTorch", torch_files.read_zip, lambda probe: probe.has_member("data.pkl")),
+    _sharded("PyTorch", torch_files.read_zip),
+    Format("legacy PyTorch", torch_files.read_legacy, lambda probe: torch_files.is_legacy(probe.head)),
+    _sharded("legacy PyTorch", torch_files.read_legacy),
+    Format("npz", numpy_files.read_npz, lambda p: p.has_member(".npy") or p.head.startswith(archive.MAGICS[1])),
+    Format("npy", numpy_files.read_npy, lambda probe: probe.head.startswith(numpy_files.MAGIC)),
+    Format(V1_CHECKPOINT, v1.read, lambda probe: table.is_table(probe.file)),
+    Format("safetensors", safetensors.read, lambda probe: safetensors.looks_like(probe.head)),
+    _sharded("safetensors", safetensors.read),
+    Format("frozen GraphDef", frozen.read, lambda probe: frozen.looks_like(probe.head)),
+)
+
+
+def recognise(probe: Probe) -> str | None:
+    return next((format.name for format in BUILT_IN if format.recognises(probe)), None)
+
+
+def named(name: str) -> Format:
+    for format in BUILT_IN:
+        if format.name == name:
+            return format
+    raise SessInitError(f"No format is called {name!r}.")

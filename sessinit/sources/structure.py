@@ -1,0 +1,100 @@
+"""What names alone tell of a source that records no structure: roles, and the model that they were saved from.
+
+A dict from `load_checkpoint_vars`, or a converted file, still has the keys or labels of a structured one.
+"""
+
+from sessinit.core import dtypes, roles
+from sessinit.core.stored import TORCH, Naming, Saved, SavedOptimizer, SavedSlot
+from sessinit.core.text import natural_key
+from sessinit.sources.keras import groups
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.tensorflow import object_graph
+
+_VARIABLE = object_graph.ATTRIBUTES + "VARIABLE_VALUE"
+
+
+def infer(source: Source) -> None:
+    graph = source.entries.get(object_graph.KEY)
+    if graph and graph.dtype == dtypes.STRING and graph.shape == ():
+        with parsing(source.path, "the object graph"):
+            object_graph.describe(source)
+        return
+    _assign_roles(source)
+    if source.written_by == TORCH:
+        return
+    if any("vars/" in name and groups.is_own_variables(name.rpartition("/")[0]) for name in source.entries):
+        source.names_only = True
+        groups.describe(source, {})
+    elif any(map(_is_from_object_graph, source.entries)):
+        source.names_only = True
+        _rebuild_objects(source)
+    if source.tree:
+        _take_labels_as_names(source.tree)
+
+
+def _assign_roles(source: Source) -> None:
+    entries = source.entries.values()
+    found = roles.roles_by_name(roles.Named(entry.label, entry.shape, entry.dtype) for entry in entries)
+    by_label = {entry.label: entry for entry in entries}
+    for entry in entries:
+        entry.role = found.get(entry.label, entry.role)
+        if entry.role == roles.AVERAGE:
+            source.averages[by_label[str(roles.averaged_name(entry.label, by_label))]] = entry
+    # Beside a state dict, a loss or a score is no weight.
+    homes: tuple[str, ...] = ("state_dict/", "model_state_dict/", "model_state/")
+    if source.written_by == TORCH:
+        homes += ("model/", "net/")
+    if any(label.startswith(homes) for label in by_label):
+        for entry in source.weights():
+            if not entry.label.startswith(homes) and ("/" not in entry.label or entry.shape == ()):
+                entry.role = roles.STATE
+
+
+def _is_from_object_graph(name: str) -> bool:
+    if name == "save_counter" or name.endswith(_VARIABLE):
+        return True
+    return "layer-" in name and any(map(object_graph.LAYER_EDGE.fullmatch, name.split("/")))
+
+
+def _rebuild_objects(source: Source) -> None:
+    root = Saved()
+    for name in sorted(source.entries, key=natural_key):
+        entry = source.entries[name]
+        path = entry.label.removesuffix(_VARIABLE)
+        if "/.OPTIMIZER_SLOT/" in path:
+            entry.role = roles.OPTIMIZER
+        elif object_graph.ATTRIBUTES in path:
+            entry.role = roles.STATE
+        else:
+            *outer, leaf = path.split("/")
+            if name.endswith(_VARIABLE):
+                *outer, leaf = (part.replace(".S", "/").replace("..", ".") for part in (*outer, leaf))
+                entry.role = roles.role_by_leaf(path, entry.shape, entry.dtype)
+            root.reach(outer).add(leaf, entry)
+    optimizers = object_graph.describe_objects(source, root)
+    for optimizer in optimizers:
+        _rebuild_slots(source, optimizer)
+
+
+def _rebuild_slots(source: Source, optimizer: SavedOptimizer) -> None:
+    """A slot's label ends with its weight's."""
+    if "_trainable_variables" in optimizer.children:
+        source.warnings.append(
+            f"{source.path} has weights as optimizer/_trainable_variables/N, and only the entry {object_graph.KEY} "
+            "says whose they are. Keep that entry, or use average() to combine checkpoints."
+        )
+    optimizer.children.pop("_variables", None)
+    for path, entry in list(optimizer.leaves()):
+        entry.role = roles.OPTIMIZER
+        label, _, rest = path.partition("/")
+        if rest in source.entries:
+            optimizer.slots.append(SavedSlot(label, entry, (source.entries[rest],)))
+            optimizer.children.pop(label, None)
+
+
+def _take_labels_as_names(root: Saved) -> None:
+    for _, node in root.descend():
+        members = set(node.members)
+        for label, child in node.objects():
+            if label not in members:
+                child.name, child.naming = label, Naming.LABEL

@@ -1,0 +1,33 @@
+"""What we use of Keras's objects, in either generation. Neither library ships types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+
+class KerasLayer(Protocol):
+    name: str
+    built: bool
+    trainable: bool
+    weights: list[tf.Variable]
+    layers: list["KerasLayer"]  # of a model
+
+    def __call__(self, *arguments: object, **keywords: object) -> object: ...
+    def call(self, *arguments: object, **keywords: object) -> object: ...
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None: ...
+    def _flatten_layers(self, include_self: bool = True, recursive: bool = True) -> Sequence["KerasLayer"]: ...
+
+
+class KerasOptimizer(Protocol):
+    iterations: tf.Variable
+
+    def build(self, variables: Sequence[tf.Variable]) -> None: ...
+
+
+class KerasModel(KerasLayer, Protocol):
+    optimizer: KerasOptimizer | None
+    trainable_variables: list[tf.Variable]
+    distribute_strategy: tf.distribute.Strategy
+    train_function: Callable[..., object]

@@ -1,0 +1,48 @@
+"""What an EinsumDense's equation says about its kernel."""
+
+import math
+from typing import NamedTuple
+
+from sessinit.core.conversions import Transpose
+from sessinit.core.errors import require
+from sessinit.core.stored import Shape
+from sessinit.core.value import Value, convert
+from sessinit.transforms.torch_values import reshaped
+
+
+class Axes(NamedTuple):
+    """A kernel's axes: those that it sums over, in the input's order, and those that it makes, in the output's."""
+
+    inputs: Shape
+    outputs: Shape
+
+    def matrix(self, kernel: Shape) -> tuple[int, int]:
+        """The kernel's shape as a Dense layer would have it."""
+        return math.prod(kernel[axis] for axis in self.inputs), math.prod(kernel[axis] for axis in self.outputs)
+
+
+def axes_of(equation: str) -> Axes | None:
+    """None if the kernel is more than one matrix, as that of a batch of experts is."""
+    operands, _, output = equation.replace("...", "").partition("->")
+    given, _, kernel = operands.partition(",")
+    inputs = tuple(kernel.index(letter) for letter in given if letter in kernel and letter not in output)
+    outputs = tuple(kernel.index(letter) for letter in output if letter in kernel and letter not in given)
+    return Axes(inputs, outputs) if len(inputs) + len(outputs) == len(kernel) else None
+
+
+def from_matrix(matrix: Value, axes: Axes, kernel: Shape) -> Value:
+    """A matrix of (inputs, outputs) as such a kernel."""
+    require(
+        matrix.shape == axes.matrix(kernel),
+        f"converted it is {matrix.shape}, and the equation needs {axes.matrix(kernel)}",
+    )
+    order = axes.inputs + axes.outputs
+    value = reshaped(matrix, tuple(kernel[axis] for axis in order))
+    back = tuple(order.index(axis) for axis in range(len(order)))
+    return value if back == tuple(range(len(order))) else convert(Transpose(back, "EinsumDense"), value)
+
+
+def to_matrix(kernel: Value, axes: Axes, shape: Shape) -> Value:
+    order = axes.inputs + axes.outputs
+    value = kernel if order == tuple(range(len(order))) else convert(Transpose(order, "EinsumDense"), kernel)
+    return reshaped(value, axes.matrix(shape))
