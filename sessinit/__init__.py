@@ -2,8 +2,9 @@
 
 from sessinit import transforms
 from sessinit.core.errors import SessInitError
+from sessinit.report.comparison import Comparison
 from sessinit.report.report import Report
-from sessinit.sources.choosing import best_checkpoint
+from sessinit.resuming.best import best_checkpoint
 from sessinit.sources.weights import open_weights
 from sessinit.strategies.base import SessionInit
 from sessinit.strategies.companions import (
@@ -18,8 +19,10 @@ from sessinit.strategies.companions import (
     save_checkpoint_vars,
     save_chkpt_vars,
 )
-from sessinit.strategies.composite import AutoResume, ChainInit, SmartInit, get_model_loader
+from sessinit.strategies.composite import ChainInit, SmartInit, get_model_loader
+from sessinit.strategies.porting import PortFrom, compare, export
 from sessinit.strategies.restorers import DictRestore, JustCurrentSession, SaverRestore, SaverRestoreRelaxed
+from sessinit.strategies.resuming import AutoResume
 
 __version__ = "0.1.0"
 
@@ -27,9 +30,11 @@ __all__ = [
     "AutoResume",
     "ChainInit",
     "CheckpointReaderAdapter",
+    "Comparison",
     "DictRestore",
     "JustCurrentSession",
     "MismatchLogger",
+    "PortFrom",
     "Report",
     "SaverRestore",
     "SaverRestoreRelaxed",
@@ -38,7 +43,9 @@ __all__ = [
     "SessionUpdate",
     "SmartInit",
     "best_checkpoint",
+    "compare",
     "dump_session_params",
+    "export",
     "get_all_checkpoints",
     "get_checkpoint_path",
     "get_model_loader",

@@ -31,7 +31,7 @@ _TORCH_LEAF = re.compile(r"[./](weight(_[ih]h_l\d+)?|running_mean|running_var|nu
 
 def suggest(plan: Plan, model: Model, missing: Collection[Variable]) -> list[Hint]:
     """`missing`: the weights that nothing in the whole chain fills."""
-    if not missing and not plan.faults and not plan.skipped and not plan.listing.averages:
+    if plan.is_stated or not (missing or plan.faults or plan.skipped or plan.listing.averages):
         return []
     advisor = _Advisor(plan, model, set(missing))
     found = [*advisor.for_names(), *advisor.for_layout(), *advisor.for_shapes(), *advisor.for_averages()]

@@ -21,7 +21,11 @@ _ADVICE = (
 
 def table(plans: Iterable[Plan], missing: Collection[Variable]) -> list[str]:
     """A sentence and the rows, or nothing unless some unused value has the size of some missing weight."""
-    stored = [(e.label, e.shape) for plan in plans for e in plan.unused if e.role == roles.WEIGHT] if missing else []
+    stored = (
+        [(e.label, e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT]
+        if missing
+        else []
+    )
     wanted = [(variable.shown, variable.sizes) for variable in missing]
     common = {size_of(shape) for _, shape in stored} & {size_of(shape) for _, shape in wanted}
     if not common:

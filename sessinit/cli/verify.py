@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> Result:
                 if problem:
                     findings.append({"name": entry.label, "problem": problem})
                 advance(entry.nbytes)
-    checksummed = all(tensor.checksummed for tensor in source.tensors.values())
+        checksummed = all(tensor.checksummed for tensor in source.tensors.values())
     data = {
         "path": source.path,
         "format": source.format,

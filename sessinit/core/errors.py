@@ -15,6 +15,7 @@ class SessInitError(ValueError):
     __module__ = "sessinit"
 
     report: "sessinit.Report | None" = None  # the Report, when a load was refused
+    comparison: "sessinit.Comparison | None" = None  # when a port was refused because the outputs differ
     written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
 
 

@@ -31,6 +31,7 @@ class Fault:
     entries: tuple[Entry, ...] = ()
     affects: tuple[Variable, ...] = ()  # whom it is about, if about several
     skippable: bool = False  # by ignore_mismatch
+    evidence: object = None  # the Comparison behind a failed proof
     shape: Shape | None = None  # what came, if that is what does not fit
 
     @property

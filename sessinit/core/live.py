@@ -25,6 +25,8 @@ ATTRIBUTES = "attributes"
 INNER_ATTRIBUTES = "the model's attributes"
 KEYS = "dict keys"
 
+ASSETS = "assets"  # the label of a layer's vocabulary or other files
+
 
 class Name(NamedTuple):
     scheme: str
@@ -178,6 +180,12 @@ class Layer(Module):
     def is_graph(self) -> bool:
         """Whether its layers are in order of use."""
         return self.style in (Style.FUNCTIONAL, Style.SEQUENTIAL)
+
+    def inner_layers(self) -> Iterator[Layer]:
+        """The layers within it, at any depth."""
+        for layer in self.layers:
+            yield layer
+            yield from layer.inner_layers()
 
     def loose_layers(self) -> list[Layer]:
         """The layers that no attribute leads to."""

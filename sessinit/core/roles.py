@@ -131,3 +131,7 @@ def averaged_name(name: str, names: Container[str]) -> str | None:
             homes = (outer + home + inner for home in _HOMES for inner in ("", "module."))
             return next((home + name[scope.end() :] for home in homes if home + name[scope.end() :] in names), None)
     return None
+
+
+def mentions_an_average(name: str) -> bool:
+    return bool(re.search(r"(?i)(?<![a-z])(ema|shadow_params|swa)(?![a-z])", name))

@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+INNER_OPTIMIZER = "inner_optimizer"  # the attribute of a loss-scale wrapper
 AVERAGE_SLOTS = ("_model_variables_moving_average", "average")
 
 

@@ -135,6 +135,9 @@ class SavedOptimizer(Saved):
     slots: list[SavedSlot] = field(default_factory=list)
     listed: list[Entry] = field(default_factory=list)  # the weights that it trains, in its order
     loose: list[Entry] = field(default_factory=list)  # its variables that only their order identifies
+    holds_rate: bool = False  # the second of those is the learning rate
+    rate: float | None = None  # the learning rate in the file's config
+    has_averages: bool | None = None  # None: the file does not say
 
 
 @dataclass
@@ -147,6 +150,7 @@ class Listing:
     aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
     averages: dict[Entry, Entry] = field(default_factory=dict)  # a weight, and its moving average
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
+    digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
     written_by: str = ""  # TORCH, KERAS_2, KERAS_3 or THEANO, where the file shows it
     names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)

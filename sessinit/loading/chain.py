@@ -5,11 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from sessinit.core.errors import SessInitError
-from sessinit.core.faults import Fault, unreadable
+from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.matching.options import Options
+from sessinit.matching.pairing import Pairing, Request
 from sessinit.sources.source import Source
+
+
+class OwnMatcher(Protocol):
+    """A source that pairs by other means than its listing, as a port does by running both models."""
+
+    def prepare(self, model: object) -> None:
+        """Called before the model is listed. It may build it."""
+
+    def pair(self, request: Request) -> Pairing: ...
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,7 @@ class Link:
 
     open: Callable[[], Source]
     options: Options
+    matcher: OwnMatcher | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,14 @@ class Foreign:
     run: Callable[[object], object]
 
 
+@dataclass(frozen=True)
+class Resumed:
+    """The save that a chain resumes from."""
+
+    next_epoch: Callable[[int | None, bool], tuple[int, str]]
+    is_gone: Callable[[], bool]
+
+
 @dataclass
 class Chain:
     links: list[Link | Foreign] = field(default_factory=list)
@@ -35,6 +55,7 @@ class Chain:
     faults: list[Fault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    resumed: Resumed | None = None
 
     def extend(self, other: Chain) -> None:
         self.links += other.links
@@ -42,10 +63,15 @@ class Chain:
         self.faults += other.faults
         self.warnings += other.warnings
         self.notes += other.notes
+        self.resumed = other.resumed or self.resumed
 
     @property
     def foreign(self) -> list[str]:
         return [link.name for link in self.links if isinstance(link, Foreign)]
+
+    @property
+    def builds_the_model(self) -> bool:
+        return any(isinstance(link, Link) and link.matcher for link in self.links)
 
     @property
     def show_progress(self) -> bool | None:
@@ -74,6 +100,15 @@ class OpenChain:
         link = self.chain.links[position]
         assert isinstance(link, Link)
         return link
+
+    def prepare(self, model: object) -> None:
+        for position in list(self.sources):
+            try:
+                if matcher := self.link(position).matcher:
+                    matcher.prepare(model)
+            except SessInitError as error:
+                self.faults.append(Fault(Kind.MODEL, str(error)))
+                del self.sources[position]
 
     def hold(self) -> None:
         self._holders += 1

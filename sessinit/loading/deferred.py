@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Layer, Variable
-from sessinit.loading import check, slots
+from sessinit.loading import check, immediate, slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
 from sessinit.matching.pairing import Request
-from sessinit.report import render
 from sessinit.report.report import Report
 from sessinit.targets import backends, session
 from sessinit.targets.first_use import Watch
@@ -26,6 +25,9 @@ def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
         raise SessInitError("deferred() is for eager models. Build the graph, then call init(sess).")
     if chain.foreign:
         raise SessInitError(f"deferred() cannot postpone {some(chain.foreign)}. Build the model, then call init().")
+    if chain.builds_the_model:  # so that nothing is left to wait for
+        yield immediate.load(chain, subject, assign=True)
+        return
     with contextlib.closing(OpenChain(chain)) as opened:
         load = Load(opened, subject)
         creation = _OnCreation(load)
@@ -101,7 +103,7 @@ class _OnCreation:
                 "Store a variable in its attribute before you use it."
             )
         slots.fill_on_creation(load)
-        render.log(load.report)
+        load.log()
 
 
 def _copies(variable: Variable) -> list[tf.Variable]:

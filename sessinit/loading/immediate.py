@@ -1,19 +1,36 @@
 """A load into what exists now: match, check, commit, report."""
 
 import contextlib
+from collections.abc import Callable
 
+from sessinit.core.errors import SessInitError
 from sessinit.loading import rounds, slots
 from sessinit.loading.chain import Chain, OpenChain
-from sessinit.report import render
 from sessinit.report.report import Report
 from sessinit.targets import backends
+
+_RETRIES = 3
 
 
 def load(chain: Chain, subject: object, assign: bool) -> Report:
     with backends.outside_traces(subject), contextlib.closing(OpenChain(chain)) as opened:
+        opened.prepare(backends.model_in(subject))
         state = rounds.Load(opened, subject)
         state.round(assign=assign, together=assign)
         if assign:
             slots.fill_on_creation(state)
-            render.log(state.report)
+            slots.create_now(state)
+            state.log()
         return state.report
+
+
+def load_newest(chain: Chain, make_chain: Callable[[], Chain], subject: object) -> tuple[Report, Chain]:
+    """Load the chain. If it resumes from a save that is rotated away meanwhile, make it again for the next one."""
+    for _ in range(_RETRIES):
+        try:
+            return load(chain, subject, assign=True), chain
+        except SessInitError:
+            if not chain.resumed or not chain.resumed.is_gone():
+                raise
+        chain = make_chain()
+    return load(chain, subject, assign=True), chain

@@ -1,16 +1,50 @@
 """The first step of a load: a plan for each source."""
 
+from dataclasses import replace
+
+from sessinit.core.errors import SessInitError
+from sessinit.core.faults import Kind, unreadable
+from sessinit.core.live import Model
 from sessinit.loading.chain import OpenChain
+from sessinit.mappings import digests
+from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
-from sessinit.matching.planner import make_plan
+from sessinit.matching.planner import make_plan, plan_for
+from sessinit.sources.source import Source
 from sessinit.targets.target import Target
 
 Plans = dict[int, Plan]  # by position in the chain
 
 
-def match(opened: OpenChain, target: Target, partial: bool = False) -> Plans:
-    """`partial`: the model is still being built."""
-    return {
-        position: make_plan(source, target.model, opened.link(position).options, partial)
-        for position, source in opened.sources.items()
-    }
+def match(opened: OpenChain, target: Target, partial: bool = False, resumes_optimizer: bool = False) -> Plans:
+    """`partial`: the model is still being built. `resumes_optimizer`: only the run's own save may set it."""
+    plans = {}
+    for position, source in opened.sources.items():
+        link = opened.link(position)
+        options = (
+            replace(link.options, weights_only=True) if resumes_optimizer and not link.options.resumes else link.options
+        )
+        if link.matcher is None:
+            plan = make_plan(source, target.model, options, partial)
+            plans[position] = _by_values(plan, source, target.model, partial) or plan
+        else:
+            request = Request(source, target.model, options, partial)
+            plans[position] = plan_for(request, link.matcher.pair(request))
+    return plans
+
+
+def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan | None:
+    """A library may rename tensors as it loads them. Then a port's mapping knows the file by its values alone."""
+    mapping = plan.options.mapping
+    if mapping is None or not any(fault.kind is Kind.NO_MATCH for fault in plan.faults):
+        return None
+    try:
+        names = digests.names_by_value(source, mapping)
+    except SessInitError as error:
+        return replace(plan, faults=(unreadable(error),))
+    second = make_plan(source, model, replace(plan.options, rename=lambda name: names.get(name, name)), partial)
+    note = (
+        "Its names are not the mapping's, and its tensors were known by their values. "
+        "Save this report's mapping for fine-tuned files with these names."
+    )
+    return None if second.faults else replace(second, notes=(*second.notes, note))

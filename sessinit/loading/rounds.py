@@ -18,7 +18,7 @@ from sessinit.report import render
 from sessinit.report.folding import folded
 from sessinit.report.report import Report
 from sessinit.sources.spool import Spool
-from sessinit.targets import backends, workers
+from sessinit.targets import backends, keras_training, workers
 from sessinit.targets.target import Target
 
 Wanted = Callable[[Variable], bool]
@@ -27,7 +27,10 @@ Wanted = Callable[[Variable], bool]
 class Load:
     def __init__(self, opened: OpenChain, subject: object) -> None:
         self.opened, self.subject = opened, subject
+        # By itself a Keras model means its weights. Resuming includes its compiled optimizer.
+        self.has_optimizer = opened.chain.resumed is not None and keras_training.is_compiled(subject)
         self.report = Report()
+        self.is_logged = False
         self.target: Target
         self.plans: Plans = {}
         self.settled: dict[int, summary.Result] = {}  # by the variable's identity
@@ -38,9 +41,9 @@ class Load:
         self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
     ) -> None:
         """Load every variable that is not loaded yet, or none. `together`: all workers make this call."""
-        self.target = backends.open_target(self.subject)
+        self.target = backends.open_target(backends.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
-            self.plans = match(self.opened, self.target, partial=not final)
+            self.plans = match(self.opened, self.target, not final, self.has_optimizer)
             fresh = {position: self._fresh(position, plan, wanted) for position, plan in self.plans.items()}
             checked = check.check(self.opened, fresh, self.target.writer, spool, assign)
             results = summary.results(checked.plans)
@@ -52,6 +55,10 @@ class Load:
             vars(self.report).update(vars(report))
             if assign:
                 self.commit(checked, results, self.target)
+
+    def log(self) -> None:
+        render.log(self.report)
+        self.is_logged = True
 
     def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:
         if not self.report.ok:
@@ -114,6 +121,7 @@ class Load:
             )
         error = SessInitError(message)
         error.report, error.written = self.report, written
+        error.comparison = self.report.comparison
         return error
 
 

@@ -1,11 +1,14 @@
 """Filling an optimizer's slots when it creates them."""
 
+from typing import cast
+
 from sessinit.core import roles
 from sessinit.core.live import Variable
 from sessinit.core.text import printable
 from sessinit.loading.rounds import Load
 from sessinit.report import render
-from sessinit.targets import backends, optimizers
+from sessinit.targets import backends, keras_training, optimizers
+from sessinit.targets.protocols import KerasModel
 
 
 def fill_on_creation(load: Load) -> None:
@@ -26,7 +29,7 @@ def fill_on_creation(load: Load) -> None:
     def on_slots(optimizer: object) -> bool:
         with backends.outside_traces(load.subject):
             load.round(final=False, wanted=is_new_slot)
-        for warning in load.report.warnings:
+        for warning in load.report.warnings if load.is_logged else ():
             if warning not in logged:
                 logged.add(warning)
                 render.logger.warning("%s", printable(warning))
@@ -35,3 +38,9 @@ def fill_on_creation(load: Load) -> None:
     for optimizer in waiting():
         load.opened.hold()
         optimizers.after_slot_creation(optimizer, load.opened, on_slots, load.opened.close)
+
+
+def create_now(load: Load) -> None:
+    """A resumed Keras model need not wait for its first step, and then the save can be closed and rotated."""
+    if load.has_optimizer and any(plan.waiting for plan in load.plans.values()):
+        keras_training.build_optimizer(cast(KerasModel, load.subject))

@@ -1,5 +1,6 @@
 """From the plans of a chain to one report."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import replace
@@ -10,12 +11,14 @@ from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.hint import Hint
-from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
+from sessinit.core.live import Model, Variable
+from sessinit.core.stored import Entry, Listing
 from sessinit.core.text import counted
 from sessinit.core.value import label_of
+from sessinit.loading import gaps
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.match import Plans
+from sessinit.mappings.mapping import Item, Section, WeightMapping
 from sessinit.matching.pairing import Handover
 from sessinit.matching.plan import Assignment, Plan
 from sessinit.report.folding import folded
@@ -54,10 +57,14 @@ def summarise(
     report = Report(warnings=list(chain.warnings), notes=list(chain.notes))
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
+    report._make_mapping = functools.partial(
+        _mapping, {at: plan.listing for at, plan in plans.items()}, loaded, target.model
+    )
     missing = _add_others(report, plans, loaded, target, final)
     counts = Counter(result.position for result in loaded.values())
     for position, plan in plans.items():
         _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
+    report.warnings += gaps.warnings(plans.values(), target.model, loaded.keys())
     if chain.foreign:
         report.notes.append(f"What {some(chain.foreign)} sets is not known to this report.")
     if final:
@@ -65,11 +72,29 @@ def summarise(
         if chain.strict and not faults:
             report.add_faults(_unfilled(plans, loaded, missing))
         for plan in plans.values():
+            report.add_faults(gaps.half_filled(plan, missing))
+        for plan in plans.values():
             origin = f" (for {plan.listing.path})" if len(plans) > 1 else ""
             report.hints += [Hint(hint + origin, hint.options) for hint in hints.suggest(plan, target.model, missing)]
         if not report.hints:
             report.sides = sides.table(plans.values(), missing)
     return report
+
+
+def _mapping(listings: dict[int, Listing], loaded: dict[int, Result], model: Model) -> WeightMapping:
+    items: dict[int, list[Item]] = {position: [] for position in listings}
+    others = []
+    for variable in model.variables:
+        if variable.parts and (result := loaded.get(variable.identity)):
+            value = result.how.value if isinstance(result.how, Assignment) else None
+            items[result.position].append(Item(variable.name, variable.sizes, value))
+        elif variable.parts and variable.role == roles.WEIGHT:
+            others.append(variable.name)
+    sections = [
+        Section(items[position], list(listing.entries.values()), listing.aliases, listing.written_by, listing.digests)
+        for position, listing in listings.items()
+    ]
+    return WeightMapping(sections, others)
 
 
 def _size(variable: Variable) -> int:

@@ -55,7 +55,7 @@ class Converter:
         return value
 
     def _averaged(self, value: Value) -> Value:
-        averages = self._request.listing.averages
+        averages = self._request.listing.averages or self._pairing.averages
 
         def exchange(entry: Entry) -> Value:
             return convert(Average(), averages[entry]) if entry in averages else entry

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from sessinit.matching.by_mapping import pair_by_mapping
 from sessinit.matching.by_name import pair_by_name
 from sessinit.matching.pairing import Pairing, Request
 from sessinit.matching.structure.places import pair_by_structure
 
 # A matcher answers None where it does not apply. The last one always applies.
 MATCHERS: tuple[Callable[[Request], Pairing | None], ...] = (
+    pair_by_mapping,
     pair_by_structure,
     pair_by_name,
 )

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from sessinit.core.errors import SessInitError, require
+from sessinit.mappings.mapping import WeightMapping, as_mapping
 from sessinit.transforms import torch_values
 from sessinit.transforms.regroup import Regroup
 from sessinit.transforms.steps import How, Step
@@ -27,8 +28,12 @@ class Options:
     ema: bool = False
     layout: str | Mapping[str, str] | None = None
     transform: Mapping[str, How | Regroup] = field(default_factory=dict)
+    mapping: WeightMapping | None = None
     progress: bool | None = None
+    # Set by the strategies:
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
+    resumes: bool = False  # the source is the run's own save
+    needs_every_weight: bool = False  # and may have been cut off between two layers
 
     def patterns(self) -> set[tuple[str, str]]:
         """Each pattern, with the name of its option."""
@@ -46,7 +51,7 @@ class Options:
 
 
 def make_options(given: Mapping[str, object], exact: bool = False) -> Options:
-    known = [option.name for option in fields(Options) if option.name != "exact"]
+    known = [option.name for option in fields(Options) if option.name not in ("exact", "resumes", "needs_every_weight")]
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -120,4 +125,5 @@ _NORMALISERS: dict[str, Callable[..., object]] = {
     "rename": _rename,
     "layout": _layout,
     "transform": _transform,
+    "mapping": as_mapping,
 }

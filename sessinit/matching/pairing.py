@@ -86,8 +86,11 @@ class Pairing:
     causes: dict[Variable, str] = field(default_factory=dict)  # why a variable found nothing
     waiting: dict[Optimizer, list[Entry]] = field(default_factory=dict)  # for slots that do not exist yet
     names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
+    averages: dict[Entry, Entry] = field(default_factory=dict)  # those that only the model's order shows
+    may_hold_averages: bool = False
     wrapper: str = ""  # what stands before every label that matched
     prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better
+    interpreted: bool = False  # its values are already what the layers expect
     final: bool = False  # no later matcher may add to it
 
     def weights(self) -> set[Variable]:

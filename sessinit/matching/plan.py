@@ -40,6 +40,7 @@ class Plan:
     causes: Mapping[Variable, str] = field(default_factory=dict)
     names: Mapping[Entry, Renaming] = field(default_factory=dict)
     wrapper: str = ""
+    is_stated: bool = False  # by a mapping or a run, so that no option about names would change it
     prefixes: tuple[str, ...] = ()
     idle_patterns: frozenset[tuple[str, str]] = frozenset()  # each with the name of its option
     warnings: tuple[str, ...] = ()

@@ -28,7 +28,8 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
     """`partial`: the model is still being built, so what is absent is no fault yet."""
     request = Request(listing, model, options, partial)
     pairing = matchers.choose(request)
-    interpret(request, pairing)
+    if not pairing.interpreted:
+        interpret(request, pairing)
     return plan_for(request, pairing)
 
 
@@ -91,6 +92,7 @@ class _Planner:
             causes=pairing.causes,
             names=pairing.names,
             wrapper=pairing.wrapper,
+            is_stated=pairing.interpreted,
             prefixes=tuple(pairing.prefixes),
             idle_patterns=frozenset(idle),
             warnings=(*pairing.warnings, *self.exemptions.crossed()),
@@ -178,16 +180,22 @@ def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
     unbuilt = [name for name, patterns in excused.items() if not patterns]
     idle = set(ignore.all) - exemptions.hit.union(*excused.values())
     plan = replace(plan, idle_patterns=plan.idle_patterns | {("ignore", pattern) for pattern in idle})
-    if request.options.ema and not listing.averages and not any(roles.EMA_SUFFIX in n for n in listing.entries):
-        plan = replace(
-            plan, warnings=(*plan.warnings, "ema=True, but it holds no moving averages; the plain weights were taken.")
-        )
+    if request.options.ema and not (listing.averages or pairing.averages):
+        plan = replace(plan, warnings=(*plan.warnings, *_without_averages(listing, pairing)))
     unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
     if not model.variables or (unused and not model.weights()) or (unbuilt and (unused or pairing.doubts)):
         return replace(plan, faults=(_not_built(model, unbuilt),))
     if unbuilt:
         plan = replace(plan, notes=(*plan.notes, f"Not built, so nothing is loaded into: {some(unbuilt)}."))
     return plan if plan.faults else plan.with_faults(_no_match(plan, model, pairing, unused))
+
+
+def _without_averages(listing: Listing, pairing: Pairing) -> list[str]:
+    if any(roles.EMA_SUFFIX in name for name in listing.entries):
+        return []
+    if pairing.may_hold_averages or any(roles.mentions_an_average(name) for name in listing.entries):
+        return ["ema=True, but nothing shows which of its tensors average which weight; the plain weights were taken."]
+    return ["ema=True, but it holds no moving averages; the plain weights were taken."]
 
 
 def is_positional(entries: list[Entry]) -> bool:

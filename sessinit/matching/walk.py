@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
+from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Naming
 from sessinit.core.value import Value
 from sessinit.matching import edits
@@ -73,6 +74,8 @@ class Walk:
         return self
 
     def _meet(self, saved: Branch, live: Branch, outer: Meeting, reason: str) -> None:
+        if (INNER_OPTIMIZER in saved.keyed) != (INNER_OPTIMIZER in live.keyed):  # a loss scale on one side only
+            saved, live = saved.keyed.get(INNER_OPTIMIZER, saved), live.keyed.get(INNER_OPTIMIZER, live)
         self._partner.setdefault(saved, live)
         self._partner.setdefault(live, saved)
         if saved.outline != live.outline and (edits.wrapped(live, saved) or edits.wrapped(saved, live)):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sessinit.core.faults import Fault
 from sessinit.core.hint import Hint
+from sessinit.report.comparison import Comparison
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -23,6 +24,16 @@ class Loaded:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Loaded, (self.source, self.entry, self.steps, self.reason)  # a copy of a report holds no model
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `export` did."""
+
+    path: str
+    written: list[str]
+    missing: list[str]  # what the source held and the model never did
+    warnings: list[str]
 
 
 class Sentence(str):
@@ -59,10 +70,13 @@ class Outcome:
     parameters: int = 0
     parameters_loaded: int = 0
     applied: bool = False  # False for a plan, and for a load that was refused
+    comparison: Comparison | None = None  # where a port's outputs differ
     shown: dict[str, str] = field(default_factory=dict)  # how to print the names that hold private attributes
 
     def add_faults(self, faults: Iterable[Fault], origin: str = "") -> None:
-        self.faults += dict.fromkeys(sentence(fault, origin) for fault in faults)
+        listed = list(faults)
+        self.faults += dict.fromkeys(sentence(fault, origin) for fault in listed)
+        self.comparison = next((f.evidence for f in listed if isinstance(f.evidence, Comparison)), self.comparison)
 
     @property
     def ok(self) -> bool:
@@ -82,6 +96,7 @@ class Outcome:
             "training_state": sorted(self.training_state),
             "sources": [asdict(source) for source in self.sources],
             "faults": [str(fault) for fault in self.faults],
+            "comparison": self.comparison and self.comparison.to_dict(),
             "hints": [str(hint) for hint in self.hints],
         }
 

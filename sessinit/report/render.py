@@ -42,6 +42,7 @@ def as_error(outcome: Outcome) -> str:
     lines += [f"  - {fault}" for fault in fold_faults(outcome.faults)]
     lines += [f"  Hint: {hint}" for hint in outcome.hints]
     lines += [f"  {line}" for line in outcome.sides]
+    lines += [f"  {line}" for line in (outcome.comparison.table() if outcome.comparison else ())]
     return "\n".join(map(printable, lines))
 
 

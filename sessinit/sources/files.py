@@ -107,6 +107,21 @@ def names_in(folder: str) -> list[str]:
         return names
 
 
+def require_reachable(folder: str) -> None:
+    """A local folder may be absent, but nothing may hide whether it is: neither permissions nor a dangling link."""
+    path = os.path.abspath(folder)
+    with reporting(folder, "looked into"):
+        while not is_remote(folder):
+            try:
+                os.stat(os.path.join(path, "."))
+                return
+            except FileNotFoundError:
+                if os.path.islink(path):
+                    cause = f"cannot be looked into: {path} is a link to {os.readlink(path)}, which does not exist"
+                    raise file_error(folder, cause, "Mount or create its target.") from None
+                path = os.path.dirname(path)
+
+
 def open_for_writing(path: str) -> Any:
     return _gfile().GFile(path, "wb") if is_remote(path) else open(path, "xb")
 

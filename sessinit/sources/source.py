@@ -42,6 +42,7 @@ def parsing(path: str, what: str) -> Iterator[None]:
 @dataclass
 class Source(Listing):
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    assets: dict[str, Tensor] = field(default_factory=dict)  # files for a layer, such as a vocabulary, as bytes
     files: list[File] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -61,7 +62,7 @@ class Source(Listing):
         return self.tensors[name].read()
 
     def value_of(self, entry: Entry) -> np.ndarray:
-        return self.tensors[entry.name].read()
+        return (self.tensors.get(entry.name) or self.assets[entry.name]).read()
 
     def require_unchanged(self) -> None:
         for file in self.files:
@@ -69,6 +70,7 @@ class Source(Listing):
 
     def close(self) -> None:
         self.cleanup.close()
+        self.tensors = {}  # a report keeps the listing, and should not keep the values alive with it
 
     def __enter__(self) -> Source:
         return self

@@ -24,7 +24,7 @@ def infer(source: Source) -> None:
         return
     if any("vars/" in name and groups.is_own_variables(name.rpartition("/")[0]) for name in source.entries):
         source.names_only = True
-        groups.describe(source, {})
+        groups.describe(source, {}, None, {})
     elif any(map(_is_from_object_graph, source.entries)):
         source.names_only = True
         _rebuild_objects(source)

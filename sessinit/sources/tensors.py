@@ -58,6 +58,10 @@ class Computed(Tensor):
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         dtypes.copy_into(out, self._get()[region or ...])
 
+    def peek(self) -> np.ndarray:
+        """The value without a copy, to be looked at only."""
+        return self._get()
+
     def check(self) -> None:
         self._get()
 

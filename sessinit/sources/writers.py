@@ -57,6 +57,13 @@ def write(path: str, tensors: Tensors, from_torch: bool = False) -> None:
                     _write_safetensors(stream, tensors, from_torch)
 
 
+def write_bytes(path: str, data: bytes) -> None:
+    with files.reporting(path, "written"):
+        files.make_folder(files.split(path)[0])
+        with _replacing([path]) as (stream,):
+            stream.write(data)
+
+
 def _require_writable(path: str, format: str, tensors: Tensors) -> None:
     holds: dict[str, Callable[[str], bool]] = {
         "checkpoint": lambda dtype: dtype in protos.DTYPES.values() and dtype != dtypes.VARIANT,

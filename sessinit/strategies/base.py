@@ -48,7 +48,13 @@ class SessionInit:
         """A callback for `fit` in Keras 3 or tf_keras, which loads before the first batch of a fresh run."""
         from sessinit.trainers.keras_callback import LoadWeights
 
-        return LoadWeights(self)
+        def make_chain() -> Chain:
+            if type(self).init is not SessionInit.init:
+                return Chain([Foreign(type(self).__name__, self.init)])
+            self._setup_graph()
+            return chain_of(self)
+
+        return LoadWeights(self, make_chain)
 
     def as_init_fn(self) -> Callable[[Any, Any], Any]:
         """For `Scaffold(init_fn=...)`. Call it once the model's graph is built."""
@@ -67,7 +73,7 @@ class SessionInit:
     def _run_init(self, sess: Any) -> Any:
         from sessinit.loading import immediate
 
-        return immediate.load(self._chain(), sess, assign=True)
+        return immediate.load_newest(self._chain(), self._chain, sess)[0]
 
     def _chain(self) -> Chain:
         return Chain()

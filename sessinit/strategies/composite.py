@@ -1,15 +1,17 @@
 """The strategies that are made of others, and SmartInit, which picks one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+import numpy as np
+
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.faults import unreadable
-from sessinit.loading.chain import Chain, Link
+from sessinit.derived import live_models
+from sessinit.loading.chain import Chain
 from sessinit.matching.options import Options, make_options
-from sessinit.sources import choosing, registry
-from sessinit.sources.files import as_path
+from sessinit.matching.planner import BY_POSITION
+from sessinit.sources import registry
 from sessinit.sources.locate import Location
 from sessinit.strategies.base import SessionInit, chain_of, is_session_init
 from sessinit.strategies.restorers import (
@@ -43,33 +45,6 @@ class ChainInit(SessionInit):
         return chain
 
 
-class AutoResume(SessionInit):
-    """The newest complete checkpoint in `run_dir` at the time of the load; if there is none, `otherwise`."""
-
-    def __init__(self, run_dir: Any, otherwise: Any = None) -> None:
-        self.run_dir = as_path(run_dir)
-        self.otherwise = SmartInit(otherwise)
-
-    def _setup_graph(self) -> None:
-        self.otherwise._setup_graph()
-
-    def _chain(self) -> Chain:
-        from sessinit.loading import check
-
-        try:
-            newest, warnings = choosing.newest_whole(
-                self.run_dir, lambda source: check.damage_in(source, source.entries.values(), show=None)
-            )
-        except SessInitError as error:
-            return Chain(faults=[unreadable(SessInitError(" ".join(str(error).split())))])
-        if newest is None:
-            chain = Chain(warnings=warnings, notes=[f"{self.run_dir} holds no checkpoint, so this is a fresh start."])
-            chain.extend(chain_of(self.otherwise))
-            return chain
-        options = Options(exact=newest.format in registry.TENSORFLOW_CHECKPOINTS)
-        return Chain([Link(newest.open, options)], warnings=warnings, notes=[f"Resumed from {newest.path}."])
-
-
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> SessionInit:
     """The strategy for `obj`: a path, a mapping, a SessionInit, a list of these, or None.
 
@@ -92,19 +67,30 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     if obj is None or (isinstance(obj, (str, dict, list, tuple)) and not obj):
         return JustCurrentSession()
     if isinstance(obj, (list, tuple)):
-        members = [item if is_session_init(item) else SmartInit(item, **options) for item in obj]
-        return ChainInit(members, strict=checked.strict)
+        return ChainInit(_members(obj, options, checked), strict=checked.strict)
     if isinstance(obj, Mapping):
         return DictRestore(obj, **options)
+    if live_models.is_live(obj):
+        return DictRestore._of(live_models.LiveModel(obj), checked)
     if not isinstance(obj, (str, PathLike)):
         raise SessInitError(
             f"SmartInit cannot load from a {type(obj).__name__}. Pass a path, a mapping of names to arrays, "
-            "a SessionInit, a list of these, or None."
+            "a live model, a SessionInit, a list of these, or None."
         )
     location = locate_or_postpone(obj)
     if isinstance(location, Location) and location.format not in registry.TENSORFLOW_CHECKPOINTS:
         return DictRestore._of(location, checked)
     return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)
+
+
+def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[object]:
+    if all(isinstance(item, np.ndarray) for item in items):
+        raise SessInitError(f"Arrays in a list have positions in place of names. {BY_POSITION}")
+    mapping = checked.mapping
+    # The mapping of a chain has a part for each of its sources.
+    in_parts = mapping is not None and len(mapping.sections) == len(items) > 1
+    each = [{**options, "mapping": mapping.only(i)} if mapping and in_parts else options for i in range(len(items))]
+    return [item if is_session_init(item) else SmartInit(item, **own) for item, own in zip(items, each, strict=True)]
 
 
 get_model_loader = SmartInit

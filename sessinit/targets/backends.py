@@ -21,6 +21,13 @@ class WithOptimizer(NamedTuple):
     model: object
 
 
+def model_in(subject: object) -> object:
+    """The Keras model that a port runs: the subject itself, or the only one in a checkpoint."""
+    held = vars(subject).values() if isinstance(subject, tf.train.Checkpoint) else ()
+    layers = [item for item in held if libraries.is_layer(item)]
+    return layers[0] if len(layers) == 1 else subject
+
+
 def _open_session(subject: object) -> Target:
     raw = session.raw_session(subject)
     return Target(session.list_by_op_name(session.graph_variables(raw.graph)), session.SessionWriter(raw))
@@ -40,7 +47,7 @@ def _open_objects(subject: object, training_state: bool = True) -> Target:
     scan = Scan(subject, training_state)
     writer = _writer_for(scan.model)
     target = Target(scan.model, writer, scan.objects)
-    if isinstance(writer, EagerWriter):
+    if writer.is_eager:
         target.after_load = functools.partial(keras_layers.refresh, scan.objects)
     return target
 

@@ -21,6 +21,7 @@ _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another 
 
 
 class EagerWriter:
+    is_eager = True
     batch_bytes = 4 << 20
 
     def obstacle(self, variable: Variable) -> str:

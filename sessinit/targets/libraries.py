@@ -34,6 +34,10 @@ def is_keras(obj: object, *names: str) -> bool:
     return _descends(obj, KERAS, *names)
 
 
+def is_torch_module(obj: object) -> bool:
+    return _descends(obj, ("torch",), "Module") and not is_layer(obj)
+
+
 def is_sonnet(obj: object) -> bool:
     return _descends(obj, ("sonnet",), "Module")
 

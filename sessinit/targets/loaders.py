@@ -1,12 +1,17 @@
 """Objects that take stored values through code of their own."""
 
+import contextlib
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import Variable
+from sessinit.core.live import ASSETS, Variable
 from sessinit.targets import libraries, snapshot
 from sessinit.targets.protocols import KerasLayer
 
@@ -63,3 +68,31 @@ class LayerLoader:
         spared = (copy for variable in spare for part in variable.parts for copy in part.copies)
         with snapshot.everything_kept(self._layer) if trial else snapshot.values_kept(spared):
             self._layer.load_own_variables(dict(values))
+
+
+def has_assets(layer: KerasLayer) -> bool:
+    """Whether a .keras file holds files for it. A vocabulary that it was given is a part of its config."""
+    if libraries.is_keras(layer, "TextVectorization") or vars(layer).get("input_vocabulary") is not None:
+        return False
+    return callable(getattr(type(layer), "load_assets", None)) and not libraries.is_keras(layer, "Model")
+
+
+class AssetLoader:
+    def __init__(self, layer: KerasLayer) -> None:
+        self._layer = layer
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        # A layer may read its files later, so they stay for as long as it lives.
+        folder = tempfile.mkdtemp(prefix="sessinit-")
+        remove = weakref.finalize(self._layer, shutil.rmtree, folder, ignore_errors=True)
+        own = {key.removeprefix("vars/"): value for key, value in values.items() if key.startswith("vars/")}
+        for key in (key for key in values if key.startswith(ASSETS + "/")):
+            path = Path(folder, key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(values[key].tobytes())
+        with snapshot.everything_kept(self._layer) if trial else contextlib.nullcontext():
+            if trial and own and loads_itself(self._layer):  # a vocabulary needs the weights of its words first
+                self._layer.load_own_variables(own)
+            self._layer.load_assets(str(Path(folder, ASSETS)))
+        if trial:
+            remove()

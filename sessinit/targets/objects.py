@@ -4,16 +4,16 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Hashable, Mapping
-from typing import TypeAlias, cast
+from typing import cast
 
 import tensorflow as tf
 
 from sessinit.core import roles
-from sessinit.core.live import Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Variable
+from sessinit.core.live import ASSETS, Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Variable
 from sessinit.targets import keras_layers, libraries, loaders, naming, optimizers, variables
 from sessinit.targets.protocols import KerasLayer
 
-_Trackable: TypeAlias = tf.__internal__.tracking.Trackable
+_Trackable = tf.__internal__.tracking.Trackable
 _AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
 
@@ -115,6 +115,11 @@ class Scan:
         inner = (self._node(sublayer, role) for sublayer in keras_layers.sublayers(layer))
         node.layers = [member for member in inner if isinstance(member, Layer)]
         node.loader = loaders.LayerLoader(layer) if loaders.loads_itself(layer) else None
+        if loaders.has_assets(layer):
+            loader = loaders.AssetLoader(layer)
+            identity = id(vars(layer))  # the layer's own is its node's
+            self._variables[identity] = State("", None, "state", (), identity, role, original=layer, loader=loader)
+            node.children[ASSETS] = self._variables[identity]
         held: set[Holder | Variable | None] = set(node.children.values())
         for child in node.children.values():
             if isinstance(child, Container):  # not expanded yet
@@ -166,7 +171,7 @@ def _attributes(obj: object) -> dict[str, object]:
             found["root"] = found["root"]()
         return {**found, "save_counter": counter}
     if not isinstance(obj, _AutoTrackable) and not libraries.is_keras(obj, "Metric", "BaseOptimizer"):
-        return dict(cast(_Trackable, obj)._trackable_children())
+        return dict(obj._trackable_children())  # type: ignore[attr-defined]
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
     found = {label: value for label, value in vars(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})

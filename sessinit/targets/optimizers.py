@@ -1,8 +1,8 @@
 """The slots of each family of optimizer, and the moment when it creates them."""
 
-from typing import TypeAlias
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 import tensorflow as tf
 

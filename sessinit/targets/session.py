@@ -73,6 +73,7 @@ def _assign_op(variable: tf.Variable) -> tf.Operation:
 
 
 class SessionWriter:
+    is_eager = False
     batch_bytes = 32 << 20
 
     def __init__(self, session: tf.compat.v1.Session) -> None:

@@ -27,6 +27,7 @@ class Buffer(NamedTuple):
 class Writer(Protocol):
     """Gets values into variables. Called from one thread only."""
 
+    is_eager: bool
     batch_bytes: int  # how much is worth gathering for one assign()
 
     def obstacle(self, variable: Variable) -> str:

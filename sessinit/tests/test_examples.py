@@ -14,6 +14,7 @@ from sessinit.tests.helpers import ROOT, assert_close, noise, python
     ("example", "needs", "ending"),
     [
         ("keras_fit", [], "computes what the saved one did"),
+        ("preempted_fit", [], "epochs [4, 5], and the weights are bit-equal"),
         ("multi_worker", [], "Both workers hold"),
         ("tensorpack_trainer", ["tensorpack"], "after one step"),
         ("gat_restore", ["tf_geometric"], "logits are identical"),

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.layer_names import automatic_kind
-from sessinit.core.live import Container, Holder, Layer, Optimizer, Style
+from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
 from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved
 from sessinit.core.value import Value
-from sessinit.matching.branches import Branch, live_branch
+from sessinit.matching.branches import Branch, is_weight, live_branch
 from sessinit.matching.meaning import quantised
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
+from sessinit.matching.structure import keras_optimizers
 from sessinit.matching.structure.walker import Walker, layers_as_listed, values_in
 from sessinit.matching.walk import Meeting
 
@@ -41,7 +42,7 @@ class KerasGroups(Walker):
         super().__init__(request, tree)
         nodes = [node for _, node in tree.descend()]
         self.labels = {label for node in nodes for label in node.children}
-        self.kinds_with_values = {node.kind for node in nodes if node.values()}
+        self.kinds_with_values = {node.kind for node in nodes if any(map(is_weight, node.values().values()))}
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = super().saved_branch(node)
@@ -86,6 +87,14 @@ class KerasGroups(Walker):
             held = tuple(entries.values())
             pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, None, held, tuple(layer.own), skippable=True))
 
+    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
+        keras_optimizers.finish(self.request, meetings, pairing)
+        for saved, live, reason in meetings:
+            entries = {key: leaf for key, leaf in saved.leaves.items() if isinstance(leaf, Entry)}
+            has_files = any(key.startswith(ASSETS + "/") for key in entries)
+            if has_files and isinstance(assets := live.leaves.get(ASSETS), State) and assets.loader:
+                pairing.handovers.append(Handover(assets.loader, entries, (assets,), reason))
+
 
 def _is_quantised(stored: dict[str, Value], layer: Layer) -> bool:
     """Codes stand in the kernel's place, and their scales follow the layer's usual variables."""
@@ -122,6 +131,8 @@ class _AsSaved:
 
     def _fill_layer(self, branch: Branch, layer: Layer) -> None:
         branch.leaves = {f"vars/{index}": variable for index, variable in enumerate(layer.own)}
+        if isinstance(assets := layer.children.get(ASSETS), State):
+            branch.leaves[ASSETS] = assets
         branch.wild = bool(layer.loader) and (bool(layer.own) or branch.kind in self._walker.kinds_with_values)
         attributes = {self._spelled(label): child for label, child in layer.children.items()}
         labels = self._writer.sort([*attributes, _LAYERS] if layer.style is not Style.LAYER else list(attributes))

@@ -16,6 +16,7 @@ from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Survey, live_branch, plain_label, shape_of
 from sessinit.matching.meaning import cells
 from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
+from sessinit.matching.structure import keras_optimizers
 from sessinit.matching.structure.walker import Walker, layers_as_listed, values_in, variables_in
 from sessinit.matching.tries import Part, Path, trie
 from sessinit.matching.walk import Meeting, Walk
@@ -100,6 +101,9 @@ class KerasNames(Walker):
         pairing.pairs += best.pairs
         pairing.doubts += best.doubts
         pairing.warnings += best.warnings
+
+    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
+        keras_optimizers.finish(self.request, meetings, pairing)
 
 
 class _Inside:

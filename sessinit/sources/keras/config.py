@@ -1,7 +1,8 @@
-"""What a whole-model file's JSON says about its layers."""
+"""What a whole-model file's JSON says about its layers and its optimizer."""
 
 from sessinit.core.layer_names import kind_of
-from sessinit.core.stored import Saved
+from sessinit.core.slots import INNER_OPTIMIZER
+from sessinit.core.stored import Saved, SavedOptimizer
 
 Config = dict[str, object]
 
@@ -30,3 +31,16 @@ def of_layers(layers: list[Saved], config: Config | None) -> dict[Saved, Config]
         if len(alike) == len(items):
             found.update(zip(alike, items, strict=True))
     return found
+
+
+def describe_optimizer(saved: SavedOptimizer, config: Config) -> None:
+    if wrapped := section(config, "config", INNER_OPTIMIZER):
+        inner = saved.children.get(INNER_OPTIMIZER, saved)  # Keras 2 saves the inner one in the wrapper's place
+        if isinstance(inner, SavedOptimizer):
+            describe_optimizer(inner, wrapped)
+    elif settings := section(config, "config"):
+        rate = settings.get("learning_rate", settings.get("lr"))
+        saved.name = saved.name or str(config.get("class_name", "")).rpartition(">")[2]
+        saved.rate = rate if isinstance(rate, float) else None
+        saved.holds_rate &= not isinstance(rate, dict)
+        saved.has_averages = bool(settings.get("use_ema"))

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 
 from sessinit.core import roles
+from sessinit.core.errors import damaged
 from sessinit.core.layer_names import kind_of, split_counter
+from sessinit.core.live import ASSETS
+from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, Structure
 from sessinit.core.text import natural_key
 from sessinit.sources.keras import config as configs
 from sessinit.sources.keras.config import Config
 from sessinit.sources.source import Source
+from sessinit.sources.spans import Span
+from sessinit.sources.tensors import Raw
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 _METRICS = {"metrics", "_metrics", "_compile_metrics", "compiled_metrics", "_loss_tracker", "_compile_loss"}
@@ -22,7 +27,7 @@ def is_own_variables(path: str) -> bool:
     return parts_of(path)[-1] == "vars"
 
 
-def describe(source: Source, names: Mapping[str, str], config: Config | None = None) -> None:
+def describe(source: Source, names: Mapping[str, str], config: Config | None, assets: Mapping[str, Span]) -> None:
     """`names`: each vars group's path, with the layer's name if the file has it."""
     root = source.tree = Saved()
     source.structure = Structure.KERAS_GROUPS
@@ -42,13 +47,32 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None = N
         source.written_by = KERAS_2
     with_variables = {root.reach(parts_of(path)[:-1]) for path in names}
     containers = {node for _, node in root.descend() if names and node not in with_variables} - {root}
+    for path, span in assets.items():
+        _add_asset(source, root, parts_of(path), span)
     _gather(root, config)
+    _describe_optimizer(root.children.get("optimizer"), configs.section(config, "compile_config", "optimizer"))
     for node in containers:
         if not node.members and not node.values():
             node.kind = "container"
     if not source.names_only:
         for label, entry in root.leaves(lambda child: not isinstance(child, SavedOptimizer)):
             entry.label = label
+
+
+def _add_asset(source: Source, root: Saved, parts: list[str], span: Span) -> None:
+    """A file goes to the innermost saved object on its path. It is no tensor, so it is not listed among them."""
+    name, node, rest = "/".join(parts), root, parts[1:]
+    if ".." in parts or any(not part or ":" in part for part in parts):
+        raise damaged(source.path, f"the asset '{name}' lies outside its folder")
+    while len(rest) > 1 and isinstance(child := node.children.get(rest[0]), Saved):
+        node, rest = child, rest[1:]
+    source.assets[name] = Raw(span, (span.size,), "uint8")
+    node.children["/".join([ASSETS, *rest])] = Entry(name, (span.size,), "uint8", roles.STATE, name)
+
+
+def _describe_optimizer(saved: object, config: Config) -> None:
+    if isinstance(saved, SavedOptimizer):
+        configs.describe_optimizer(saved, config)
 
 
 def _gather(node: Saved, config: Config | None) -> None:
@@ -87,4 +111,9 @@ def _as_optimizer(node: Saved) -> SavedOptimizer:
     for _, entry in node.leaves():
         entry.role = roles.OPTIMIZER
     ordered = [child for child in node.children.values() if isinstance(child, Entry)]
-    return SavedOptimizer(dict(node.objects()), name=node.name, loose=ordered)
+    inner = node.children.get(INNER_OPTIMIZER)
+    if isinstance(inner, Saved):  # whose variables a loss-scale wrapper lists again, after its own
+        ordered = ordered[: len(ordered) - len(inner.values())]
+    # Keras 3 keeps a constant learning rate in a variable. The slots of a scalar weight come in the same place.
+    holds_rate = bool(node.name) and len(ordered) > 1 and ordered[1].shape == () and ordered[1].dtype == "float32"
+    return SavedOptimizer(dict(node.objects()), name=node.name, loose=ordered, holds_rate=holds_rate)

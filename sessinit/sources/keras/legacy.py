@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from typing import TYPE_CHECKING
 
 from sessinit.core import roles
 from sessinit.core.errors import damaged
+from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, THEANO, Entry, Saved, SavedOptimizer, SavedScopes, Structure
+from sessinit.sources.keras import config
 from sessinit.sources.keras.hdf5 import Groups
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source
@@ -53,7 +57,20 @@ def describe(source: Source, groups: Groups, home: str) -> None:
         for name, entry in source.entries.items():
             if name.startswith(_OPTIMIZER + "/"):
                 entry.role = roles.OPTIMIZER
-        root.add("optimizer", SavedOptimizer(loose=_listed(source, groups[_OPTIMIZER], _OPTIMIZER)))
+        optimizer = _optimizer(_listed(source, groups[_OPTIMIZER], _OPTIMIZER))
+        with contextlib.suppress(ValueError):  # the weights are sound without it
+            training = json.loads(as_text(groups[""].attrs.get("training_config", "{}")))
+            config.describe_optimizer(optimizer, config.section(training, "optimizer_config"))
+        root.add("optimizer", optimizer)
+
+
+def _optimizer(variables: list[Entry]) -> SavedOptimizer:
+    steps = [index for index, entry in enumerate(variables) if entry.variable_name.endswith("/iteration")]
+    own = variables[: steps[1]] if len(steps) > 1 else variables
+    optimizer = SavedOptimizer(loose=own, holds_rate=len(own) > 1 and own[1].variable_name.endswith("learning_rate"))
+    if len(steps) > 1:  # Keras 3's loss-scale wrapper
+        optimizer.children[INNER_OPTIMIZER] = _optimizer(variables[steps[1] :])
+    return optimizer
 
 
 def _writer(group: h5py.Group) -> str:

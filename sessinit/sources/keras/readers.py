@@ -5,13 +5,15 @@ import tempfile
 
 from sessinit.core import limits
 from sessinit.core.errors import damaged, some
-from sessinit.sources import archive, shard_index
+from sessinit.sources import archive, files, shard_index
 from sessinit.sources.files import File, reporting
 from sessinit.sources.keras import groups, hdf5, legacy
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source, parsing
+from sessinit.sources.spans import Span
 
 WEIGHTS_MEMBER = "model.weights.h5"
+_DEEPEST = 32
 
 
 def read_hdf5(source: Source, path: str) -> None:
@@ -20,7 +22,20 @@ def read_hdf5(source: Source, path: str) -> None:
     if home is not None:
         legacy.describe(source, found, home)
     elif names := _layer_names(found):
-        groups.describe(source, names)
+        groups.describe(source, names, None, _assets_beside(source, path))
+
+
+def _assets_beside(source: Source, path: str) -> dict[str, Span]:
+    """Those of a model that was saved unzipped."""
+    folder, name = files.split(path)
+    spans, queue = {}, ["assets"] if name == WEIGHTS_MEMBER and files.is_file(files.join(folder, "config.json")) else []
+    for inner in queue:
+        if files.is_file(full := files.join(folder, inner)):
+            file = source.open(full)
+            spans[inner] = Span(file, 0, file.size, inner)
+        elif inner.count("/") < _DEEPEST:
+            queue += [f"{inner}/{child}" for child in files.names_in(full)]
+    return spans
 
 
 def _layer_names(found: hdf5.Groups) -> dict[str, str]:
@@ -49,9 +64,9 @@ def read_zip(source: Source, path: str) -> None:
         found = hdf5.add_datasets(source, source.cleanup.enter_context(File(path, unpacked)))
         for tensor in source.tensors.values():
             tensor.checksummed = True
-    groups.describe(source, _layer_names(found), config)
-    if assets := [name for name in members if name.startswith("assets/")]:
-        source.warnings.append(f"Assets are not weights and are not loaded: {some(assets)}.")
+    home = name.removesuffix(WEIGHTS_MEMBER)
+    assets = {key.removeprefix(home): span for key, span in members.items() if key.startswith(f"{home}assets/")}
+    groups.describe(source, _layer_names(found), config, {key: span for key, span in assets.items() if key[-1] != "/"})
 
 
 def read_sharded(source: Source, path: str) -> None:
@@ -64,4 +79,4 @@ def read_sharded(source: Source, path: str) -> None:
                     found[name] = group
     if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
-    groups.describe(source, _layer_names(found))
+    groups.describe(source, _layer_names(found), None, {})

@@ -1,0 +1,1 @@
+"""Sources that are made from others: live models, averages and merged adapters."""

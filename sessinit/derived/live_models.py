@@ -1,0 +1,123 @@
+"""A live model as a source."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sessinit.core import dtypes, live
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.live import Holder, Layer, Model, Optimizer, Variable
+from sessinit.core.stored import TORCH, Entry, Saved, SavedOptimizer, SavedSlot, Structure
+from sessinit.sources import structure
+from sessinit.sources.python.mapping import as_array
+from sessinit.sources.source import Source
+from sessinit.sources.tensors import Computed
+from sessinit.targets import libraries
+from sessinit.targets.target import Target
+
+TorchModule = Any  # torch is optional, so its types cannot be named
+
+
+def is_live(obj: object) -> bool:
+    """Told by the class alone, so that asking imports nothing."""
+    kinds = ("Trackable", "BaseSession", "_MonitoredSession")
+    return libraries.is_torch_module(obj) or libraries.is_layer(obj) or libraries.is_tensorflow(obj, *kinds)
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    """Its values are those that it has when the load runs."""
+
+    model: object
+
+    def open(self) -> Source:
+        if libraries.is_torch_module(self.model):
+            return of_torch(self.model)
+        from sessinit.targets import backends
+
+        with backends.outside_traces(self.model):
+            return of_target(backends.open_target(self.model), self.model)[0]
+
+
+def _source_for(model: object) -> Source:
+    return Source(f"<{type(model).__name__}>", "live model")
+
+
+def of_torch(module: TorchModule) -> Source:
+    source = _source_for(module)
+    source.written_by = TORCH
+    first: dict[int, Entry] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if not hasattr(tensor, "detach") or tensor.is_quantized or tensor.is_sparse:
+            source.notes.append(f"Passed over {name}, which is no plain tensor.")
+        elif tensor.is_meta or type(tensor).__name__.startswith("Uninitialized"):
+            raise SessInitError(f"{source.path}: {name} has no value yet. Load or run the module first.")
+        elif id(tensor) in first:
+            source.aliases[name] = first[id(tensor)]
+        else:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            first[id(tensor)] = source.add(
+                name, Computed(tuple(tensor.shape), dtype, functools.partial(as_array, tensor))
+            )
+    structure.infer(source)
+    return source
+
+
+def of_target(target: Target, model: object) -> tuple[Source, dict[Variable, Entry]]:
+    source, entries = _source_for(model), {}
+    for variable in target.model.variables:
+        if variable.parts and variable.dtype != dtypes.VARIANT:
+            read = _reader(target, variable)
+            shape = read().shape if variable.shape is None or None in variable.shape else variable.sizes
+            entry = entries[variable] = source.add(variable.name, Computed(shape, variable.dtype, read))
+            entry.role, entry.variable_name = variable.role, variable.name_in(live.VARIABLE_NAMES)
+    if not entries:
+        raise SessInitError(f"{source.path} has no variables yet. Build it first (call it once on a batch).")
+    if tables := [variable.name for variable in target.model.variables if not variable.parts and not variable.optional]:
+        source.warnings.append(f"Tables and iterators are not copied from a live model: {some(tables)}.")
+    if target.model.root:
+        source.tree, source.structure = _tree(target.model, entries), Structure.OBJECT_GRAPH
+    else:
+        structure.infer(source)
+    return source, entries
+
+
+def _reader(target: Target, variable: Variable) -> Callable[[], np.ndarray]:
+    (first, *others), copy = variable.parts, variable.parts[0].copies[0]
+    if others or first.summed or not target.writer.is_eager:
+        return lambda: as_array(target.writer.read(variable))
+    snapshot = copy.read_value()  # which costs nothing, and the load may overwrite this very variable
+    return lambda: as_array(snapshot)
+
+
+def _tree(model: Model, entries: dict[Variable, Entry]) -> Saved:
+    """The model as a checkpoint would record it, with the names of its layers."""
+    assert model.root
+    nodes: dict[Holder, Saved] = {}
+    queue: list[Holder] = []
+
+    def saved(node: Holder) -> Saved:
+        if node not in nodes:
+            nodes[node] = SavedOptimizer() if isinstance(node, Optimizer) else Saved()
+            queue.append(node)
+        return nodes[node]
+
+    root = saved(model.root)
+    for node in queue:
+        copy = nodes[node]
+        for label, child in node.children.items():
+            if isinstance(child, Holder) or child in entries:
+                copy.children[label] = saved(child) if isinstance(child, Holder) else entries[child]
+        if isinstance(node, Layer):
+            copy.name, copy.kind = node.name, node.kind
+            for layer in node.layers if node.is_graph else node.loose_layers():
+                copy.members.append(layer.name if layer.name not in copy.children else f"layer-{len(copy.members)}")
+                copy.children[copy.members[-1]] = saved(layer)
+        if isinstance(node, Optimizer) and isinstance(copy, SavedOptimizer):
+            copy.slots = [
+                SavedSlot(s.label, entries[s.variable], tuple(entries[o] for o in s.owners)) for s in node.slots
+            ]
+    return root

@@ -1,0 +1,116 @@
+"""The optimizer in a Keras file, whose variables only their order identifies.
+
+That order is: the step, the learning rate if it is a variable, any moving averages, and the slots.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from sessinit.core import roles
+from sessinit.core.conversions import Fill
+from sessinit.core.live import Layer, Optimizer, Style, Variable
+from sessinit.core.slots import INNER_OPTIMIZER
+from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
+from sessinit.core.value import convert
+from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request
+from sessinit.matching.walk import Meeting
+
+_LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_]+?)(?:_(\d+))?(?=/)")
+_AFRESH = "so they start afresh. To resume them, compile the model as it was saved"
+
+
+def finish(request: Request, meetings: list[Meeting], pairing: Pairing) -> None:
+    for saved, live, _ in meetings:
+        if isinstance(saved.origin, SavedOptimizer) and isinstance(live.origin, Optimizer):
+            _pair(saved.origin, live.origin, request.listing, pairing)
+    saved_model, live_model = meetings[0].saved.origin, meetings[0].live.origin
+    if request.options.ema and isinstance(saved_model, Saved) and isinstance(live_model, Layer):
+        _find_averages(saved_model, live_model, request.listing, pairing)
+
+
+def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pairing) -> None:
+    if not saved.loose or not live.ordered:
+        return
+    then, now = roles.optimizer_named_in(saved.name), roles.optimizer_named_in(live.cls.__name__)
+    if then and now and then != now:
+        pairing.warnings.append(f"The optimizer was saved as '{then}' and is now '{now}', so it starts afresh.")
+        return
+    rate = next((v for label, v in live.children.items() if label.lstrip("_") == "learning_rate"), None)
+    step, *slots = (variable for variable in live.ordered if variable is not rate)
+    stored_rate, stored = _rate_and_slots(saved)
+    if rate is None and slots and len(saved.loose) == 1 + len(slots):  # what looked like a rate is a scalar's slot
+        stored = saved.loose[1:]
+    pairing.pairs.append(Pair(step, saved.loose[0], PLACE))
+    if isinstance(rate, Variable) and stored_rate:
+        pairing.pairs.append(Pair(rate, stored_rate, PLACE))
+    elif isinstance(rate, Variable) and saved.rate is not None:
+        pairing.pairs.append(Pair(rate, convert(Fill(saved.rate, (), rate.dtype, "from the file's config")), PLACE))
+    if live.unbuilt and not slots:
+        pairing.waiting.update({live: stored} if stored else {})
+    elif [entry.shape for entry in stored] != [variable.sizes for variable in slots]:
+        if stored:
+            pairing.warnings.append(
+                f"The optimizer's slots do not fit: {len(stored):,} were saved, and it has {len(slots):,} of other "
+                f"shapes or in another order, {_AFRESH}, with the same layers trainable."
+            )
+    elif not _in_saved_order(live, listing, pairing):
+        pairing.warnings.append(f"The optimizer's slots are stored in the order of layers that have moved, {_AFRESH}.")
+    else:
+        pairing.pairs += [Pair(variable, entry, ORDER) for variable, entry in zip(slots, stored, strict=True)]
+
+
+def _rate_and_slots(saved: SavedOptimizer) -> tuple[Entry | None, list[Entry]]:
+    return (saved.loose[1], saved.loose[2:]) if saved.holds_rate else (None, saved.loose[1:])
+
+
+def _in_saved_order(live: Optimizer, listing: Listing, pairing: Pairing) -> bool:
+    owners = dict.fromkeys(slot.owners[0] for slot in live.slots if len(slot.owners) == 1)
+    entry_of = _entries_of(pairing)
+    return _is_ascending([entry_of[owner] for owner in owners if owner in entry_of], listing)
+
+
+def _entries_of(pairing: Pairing) -> dict[Variable, Entry]:
+    return {pair.variable: pair.value.entries[0] for pair in pairing.pairs if pair.value.entries}
+
+
+def _is_ascending(weights: Sequence[Entry], listing: Listing) -> bool:
+    """Whether the weights stand as they did in the saved model, as far as the file shows that order."""
+    place = {entry: index for index, entry in enumerate(listing.entries.values())}
+    rows: dict[object, list[object]] = {}
+    for entry in weights:
+        if entry.variable_name:  # a legacy file lists its layers in order
+            rows.setdefault(entry.shape, []).append(place[entry])
+        else:
+            counters = [int(counter or 0) for _, counter in _LISTED_LAYER.findall(entry.name)]
+            rows.setdefault(_LISTED_LAYER.sub(r"\1", entry.name), []).append(counters)
+    return all(row == sorted(row) for row in rows.values())  # type: ignore[type-var]
+
+
+def _find_averages(saved_model: Saved, model: Layer, listing: Listing, pairing: Pairing) -> None:
+    saved = saved_model.children.get("optimizer")
+    saved = saved.children.get(INNER_OPTIMIZER, saved) if isinstance(saved, Saved) else None
+    if not isinstance(saved, SavedOptimizer) or saved.has_averages is False or not saved.loose:
+        return
+    stored, entry_of = _rate_and_slots(saved)[1], _entries_of(pairing)
+    everything = list(dict.fromkeys(_weights_in_order(model, listing.written_by == KERAS_3)))
+    # The model that takes the averages may be frozen, unlike the one that was trained.
+    for trained in ([v for v in everything if v.trainable], [v for v in everything if "moving_" not in v.leaf]):
+        weights = [entry_of[variable] for variable in trained if variable in entry_of]
+        if weights and _begins_with_averages(saved, stored, weights) and _is_ascending(weights, listing):
+            pairing.averages = dict(zip(weights, stored, strict=False))
+            return
+    pairing.may_hold_averages = bool(stored)
+
+
+def _weights_in_order(layer: Layer, by_keras_3: bool) -> Iterator[Variable]:
+    inner = [variable for member in layer.layers for variable in _weights_in_order(member, by_keras_3)]
+    yield from (*layer.own, *inner) if by_keras_3 or layer.style is Style.LAYER else (*inner, *layer.own)
+
+
+def _begins_with_averages(saved: SavedOptimizer, stored: list[Entry], weights: list[Entry]) -> bool:
+    have, once = [entry.shape for entry in stored], [entry.shape for entry in weights]
+    twice = [shape for shape in once for _ in range(2)]
+    if saved.has_averages:
+        return any(have == once + slots for slots in ([], once, twice, once * 2, twice + once, once * 3))
+    # Without a config, only Adam's pairs of slots show where the averages end.
+    return "adam" in saved.name.lower() and have in (once + twice, once + twice + once) and have != twice + once

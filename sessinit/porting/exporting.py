@@ -1,0 +1,193 @@
+"""Running a mapping backwards: a model's values under its source's names and layouts."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import numpy as np
+
+from sessinit.core import dtypes, roles
+from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
+from sessinit.core.errors import SessInitError, require, some
+from sessinit.core.live import Variable
+from sessinit.core.stored import TORCH, Entry
+from sessinit.core.value import Derived, Value, conversions_in
+from sessinit.mappings import addresses
+from sessinit.mappings.mapping import Item, WeightMapping
+from sessinit.report.folding import folded
+from sessinit.report.outcome import Exported
+from sessinit.sources import writers
+from sessinit.sources.tensors import Computed, Tensor
+from sessinit.targets import calls
+from sessinit.targets.protocols import KerasLayer
+from sessinit.targets.target import Target
+
+
+def export(target: Target, mapping: WeightMapping, path: str) -> Exported:
+    exporter = _Exporter(target, mapping)
+    tensors: dict[str, Tensor] = {}
+    missing = []
+    for section in mapping.sections:
+        made = {entry: exporter.tensor(entry) for entry in section.entries if entry in exporter.holders}
+        for name, entry in (*((entry.name, entry) for entry in section.entries), *section.ties.items()):
+            require(
+                name not in tensors or entry not in made,
+                f"Two sources of the mapping have '{name}'. Export from a mapping of one source.",
+            )
+            if entry in made:
+                tensors[name] = made[entry]
+            elif entry.role == roles.WEIGHT:
+                missing.append(name)
+    warnings = exporter.warnings()
+    if missing:
+        warnings.append(f"The model never held {folded(missing)}, so they are not in {path}.")
+    if mapping.others:
+        warnings.append(f"The source has no place for {folded(mapping.others)}, so they are not in {path}.")
+    writers.write(path, tensors, any(section.written_by == TORCH for section in mapping.sections))
+    return Exported(path, list(tensors), missing, warnings)
+
+
+class _Exporter:
+    def __init__(self, target: Target, mapping: WeightMapping) -> None:
+        self._target = target
+        found = addresses.find_variables(mapping, target.model)
+        items = [item for section in mapping.sections for item in section.items]
+        wrong = [
+            item.variable for item in items if item.variable not in found or found[item.variable].sizes != item.shape
+        ]
+        require(
+            not wrong, f"The mapping is for another model: this one lacks {some(wrong)}, or has other shapes there."
+        )
+        self._values = {found[item.variable]: _value_of(item) for item in items}
+        self.holders: dict[Entry, list[Variable]] = {}
+        self._absorbed: dict[Variable, Variable] = {}  # a batch norm's mean, and the bias that goes into it
+        self._widened: list[str] = []
+        for variable, value in self._values.items():
+            for entry in value.entries if not _is_made_up(value) else ():
+                self.holders.setdefault(entry, []).append(variable)
+            if not value.entries:
+                self._place_constant(variable, value)
+
+    def _place_constant(self, variable: Variable, value: Value) -> None:
+        """A bias that the original lacks must still be zero, unless a batch norm follows and can take it in."""
+        try:
+            list(_undone(value, self._read(variable), _undo))
+        except SessInitError as error:
+            mean = self._mean_after(variable)
+            if mean is None:
+                raise SessInitError(
+                    f"{variable.shown} cannot be exported: {error}. Build its layer without it, or keep it frozen."
+                ) from error
+            self._absorbed[mean] = variable
+
+    def _mean_after(self, bias: Variable) -> Variable | None:
+        if bias.layer is None or bias.leaf != "bias":
+            return None
+        layer = cast(KerasLayer, self._target.objects[bias.layer])
+        consumers = calls.consumers_of(layer)
+        is_linear = getattr(getattr(layer, "activation", None), "__name__", "") == "linear"
+        mean = getattr(consumers[0], "moving_mean", None) if len(consumers) == 1 and is_linear else None
+        return next((v for v in self._values if v.original is mean and v.sizes == bias.sizes), None)
+
+    def _read(self, variable: Variable) -> np.ndarray:
+        value = self._target.writer.read(variable)
+        return value - self._target.writer.read(self._absorbed[variable]) if variable in self._absorbed else value
+
+    def tensor(self, entry: Entry) -> Tensor:
+        """In the source's dtype, unless that would round what training has changed."""
+        dtype = self.holders[entry][0].dtype
+        if dtypes.widens(dtype, entry.dtype) or _survives(self._assemble(entry), entry.dtype):
+            dtype = entry.dtype
+        else:
+            self._widened.append(entry.name)
+        return Computed(entry.shape, dtype, functools.partial(self._assemble, entry))
+
+    def _assemble(self, entry: Entry) -> np.ndarray:
+        whole, known = None, np.zeros((), bool)
+        for variable in self.holders[entry]:
+            for array, mask in self._shares(variable, entry):
+                if whole is not None and not np.array_equal(
+                    whole[np.broadcast_to(known & mask, entry.shape)], array[np.broadcast_to(known & mask, entry.shape)]
+                ):
+                    holders = some(v.shown for v in self.holders[entry])
+                    raise SessInitError(
+                        f"'{entry.name}' cannot be exported: {holders} share it, and have come to differ."
+                    )
+                whole, known = array if whole is None else np.where(mask, array, whole), known | mask
+        if whole is None or not known.all():
+            raise SessInitError(
+                f"'{entry.name}' cannot be exported: the model holds only {known.mean():.0%} of it, in "
+                f"{some(v.shown for v in self.holders[entry])}. The rest was cut off in the load."
+            )
+        return whole
+
+    def _shares(self, variable: Variable, entry: Entry) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What the variable says of the entry, and where it says anything."""
+        value = self._values[variable]
+        shape = variable.sizes if value.shape is None else value.shape
+        try:
+            arrays = [array for of, array in _undone(value, self._read(variable).reshape(shape), _undo) if of is entry]
+        except SessInitError as error:
+            raise SessInitError(f"{variable.shown} cannot be exported: {error}. Export without the mapping.") from error
+        if not any(type(step) is Slice for step in conversions_in(value)):
+            return ((array, np.ones((), bool)) for array in arrays)
+        masks = [mask for of, mask in _undone(value, np.ones(shape, bool), _undo_mask) if of is entry]
+        return zip(arrays, masks, strict=True)
+
+    def warnings(self) -> list[str]:
+        inexact: dict[str, list[str]] = {}
+        for value in self._values.values():
+            for why in {step.inexact for step in conversions_in(value)} - {""}:
+                inexact.setdefault(why, []).extend(entry.name for entry in value.entries)
+        found = [f"Each of {folded(names)} {why}. The function is the same." for why, names in inexact.items()]
+        if self._absorbed:
+            names = folded(bias.shown for bias in self._absorbed.values())
+            found.append(
+                f"The source has no {names}, so each went into the next batch norm's mean. The function is the same."
+            )
+        if self._widened:
+            found.append(f"{folded(self._widened)} keep the model's dtype, since the source's would round them.")
+        return found
+
+
+def _value_of(item: Item) -> Value:
+    if item.value is None:
+        raise SessInitError(
+            f"{item.variable} cannot be exported: its layer loaded it itself. Export without the mapping."
+        )
+    return item.value
+
+
+def _is_made_up(value: Value) -> bool:
+    return isinstance(value, Derived) and isinstance(value.conversion, Fill)
+
+
+def _survives(array: np.ndarray, dtype: str) -> bool:
+    narrow = np.empty(array.shape, dtypes.to_numpy(dtype))
+    dtypes.copy_into(narrow, array)
+    return np.array_equal(narrow.astype(array.dtype), array)
+
+
+Undo = Callable[[Conversion, np.ndarray, list[tuple[int, ...]]], list[np.ndarray]]
+
+
+def _undone(value: Value, array: np.ndarray, undo: Undo) -> Iterator[tuple[Entry, np.ndarray]]:
+    if isinstance(value, Entry):
+        yield value, array
+        return
+    shapes = [inner.shape or () for inner in value.inputs]
+    for inner, part in zip(value.inputs, undo(value.conversion, array, shapes), strict=False):
+        yield from _undone(inner, part, undo)
+
+
+def _undo(conversion: Conversion, array: np.ndarray, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    return conversion.undo(array, shapes)
+
+
+def _undo_mask(conversion: Conversion, mask: np.ndarray, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    """Where the variable settles the inputs. Zeros that keep the function the same count as settled."""
+    if isinstance(conversion, (Sum, Shift, Fill)):
+        return [mask] * len(shapes)
+    if isinstance(conversion, SkipRows):
+        return [np.concatenate([np.ones((conversion.start, *mask.shape[1:]), bool), mask])]
+    return conversion.undo(mask, shapes)

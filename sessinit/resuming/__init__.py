@@ -1,0 +1,1 @@
+"""Resuming a run: which save is the newest whole one, and where training goes on."""

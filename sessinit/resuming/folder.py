@@ -1,0 +1,117 @@
+"""The saves in a run folder, told from what else people keep there."""
+
+import os
+import re
+from typing import NamedTuple
+
+from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.resuming import names
+from sessinit.resuming.names import Name, Pattern
+from sessinit.sources import files, runs
+
+_CUT_OFF = re.compile(r"_temp(_[0-9a-f]+)?$|\.tempstate[0-9]+$")
+_NO_SAVE = re.compile(r"pre_?-?trained|history|imagenet|(?<![a-z])init(ial)?(?![a-z])", re.IGNORECASE)
+_BEST = re.compile(r"best", re.IGNORECASE)
+_LATEST = re.compile(r"last|latest|final|current", re.IGNORECASE)
+
+
+class Contents(NamedTuple):
+    series: list[Name]
+    latest: list[Name]  # such as "last.keras" beside the series; only its step can show that it is newer
+    warnings: list[str]
+    has_state_file: bool = False
+
+
+def list_saves(folder: str, pattern: str | None) -> Contents:
+    if files.is_file(folder) or files.is_file(folder + ".index"):
+        raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
+    files.require_reachable(folder)
+    warnings = [
+        f"Passed over {files.join(folder, name)}, a save that was cut off."
+        for name in files.names_in(folder)
+        if _CUT_OFF.search(name)
+    ]
+    has_state_file = runs.is_state_file(files.join(folder, runs.STATE_FILE))
+    if pattern is not None:
+        return Contents(_by_pattern(folder, Pattern(_within(folder, pattern)), warnings), [], warnings, has_state_file)
+    found = [names.read(name) for name in _candidates(folder)]
+    if has_state_file:
+        found = _by_state_file(folder, found, warnings)
+    return Contents(*_sort_out(folder, found, warnings), warnings, has_state_file)
+
+
+def _candidates(folder: str) -> list[str]:
+    checkpoints = runs.checkpoints_in(folder, unfinished=True)
+    others = [name for name in runs.weight_files_in(folder) if runs.prefix_of(name) == name and name not in checkpoints]
+    subfolders = [
+        name
+        for name in files.names_in(folder)
+        if not name.startswith(".") and not _CUT_OFF.search(name) and name not in others
+        if _holds_weights(files.join(folder, name))
+    ]
+    if any(not _is_aside(names.read(name)) for name in checkpoints):
+        return checkpoints  # other weight files beside them are exports
+    return [*checkpoints, *others, *subfolders]
+
+
+def _holds_weights(path: str) -> bool:
+    if not files.is_folder(path):
+        return os.path.islink(path) and not os.path.exists(path)  # a save on a disk that is not mounted
+    return bool(runs.checkpoints_in(path, unfinished=True) or runs.weight_files_in(path))
+
+
+def _is_aside(name: Name) -> bool:
+    return bool(_NO_SAVE.search(name.text) or _BEST.search(name.text))
+
+
+def _by_state_file(folder: str, found: list[Name], warnings: list[str]) -> list[Name]:
+    """The series that the state file names, with its current save even if that is gone."""
+    try:
+        current = names.read(runs.base_name(runs.named_by_state(files.join(folder, runs.STATE_FILE))[0]))
+    except SessInitError as error:
+        warnings.append(str(error))
+        return found
+    alike = [name for name in found if name.series == current.series]
+    is_overruled = _is_aside(current) and not all(map(_is_aside, found))
+    return found if is_overruled or (found and not alike) else list(dict.fromkeys([*alike, current]))
+
+
+def _sort_out(folder: str, found: list[Name], warnings: list[str]) -> tuple[list[Name], list[Name]]:
+    plain = [name for name in found if not _is_aside(name)]
+    numbered = [name for name in plain if "#" in name.series]
+    if numbered:
+        latest = [name for name in plain if _LATEST.search(name.text) and name not in numbered]
+        names.require_one_run(folder, numbered)
+        return numbered, latest
+    series = plain or [name for name in found if not _NO_SAVE.search(name.text)]
+    series = series or [name for name in found if re.search(r"[-_.][0-9]+[-_.]", name.text + ".")]
+    if found and not series:
+        warnings.append(
+            f"{some(name.text for name in found)} in {folder} is not taken for a save. pattern= can name it."
+        )
+    names.require_one_run(folder, series)
+    return series, []
+
+
+def _within(folder: str, pattern: str) -> str:
+    """The pattern without the run folder, with which ModelCheckpoint's filepath begins."""
+    if files.is_remote(folder):
+        return pattern.removeprefix(folder.rstrip("/") + "/")
+    home, full = os.path.abspath(folder) + os.sep, os.path.abspath(pattern)
+    if full.startswith(home):
+        return full.removeprefix(home).replace(os.sep, "/")
+    if os.path.isabs(pattern):
+        raise SessInitError(f"The pattern {pattern!r} lies outside the run folder {folder}.")
+    return pattern
+
+
+def _by_pattern(folder: str, pattern: Pattern, warnings: list[str]) -> list[Name]:
+    paths = [""]
+    for _ in pattern.text.rstrip("/").split("/"):
+        paths = [f"{path}/{name}".lstrip("/") for path in paths for name in files.names_in(files.join(folder, path))]
+    spellings = dict.fromkeys(spelling for path in paths for spelling in (path, path + "/", runs.prefix_of(path)))
+    series = [name for name in map(pattern.read, spellings) if name]
+    others = [] if series else [name for name in _candidates(folder) if not _is_aside(names.read(name))]
+    if others:
+        warnings.append(f"Nothing in {folder} fits the pattern {pattern.text!r}, though it holds {some(others)}.")
+    return series

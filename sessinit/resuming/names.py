@@ -1,0 +1,80 @@
+"""What the names of a run's saves say."""
+
+import re
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sessinit.core.errors import SessInitError, file_error, some
+
+NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
+ASK_FOR_A_PATTERN = 'Say which are the saves with pattern=, as in pattern="{epoch:02d}-{val_loss:.2f}.keras".'
+_DECIMAL = r"[0-9]+\.[0-9]+(?!\.?[0-9])(?:e[-+]?[0-9]+)?|[0-9]e-[0-9]+"
+_METRIC = rf"(?:(?<=[-_=])-)?(?:{_DECIMAL}|(?<![a-z])(?:nan|inf)(?![a-z]))"
+_FIELD = re.compile(rf"(?P<metric>{_METRIC})|(?P<count>[0-9]+)")
+_SUFFIX = re.compile(r"(\.weights)?\.(h5|hdf5)$")
+_EPOCH_WORD = re.compile(r"(epoch|(?<![a-z])ep?)[-_=.]?$", re.IGNORECASE)
+_STEP_WORD = re.compile(r"(step|iter|iteration|batch)s?[-_=.]?$", re.IGNORECASE)
+
+
+class Name(NamedTuple):
+    text: str
+    series: str  # what the saves of one run have in common
+    counts: tuple[int, ...]  # its whole numbers, the most telling first
+    epoch: int | None = None  # the number that it calls an epoch
+    names_a_step: bool = False
+
+
+def read(text: str) -> Name:
+    stem = _SUFFIX.sub("", text)
+    found = [(stem[: field.start()], int(field[0][:30])) for field in _FIELD.finditer(stem) if field["count"]]
+    epochs = [count for before, count in found if _EPOCH_WORD.search(before)]
+    steps = [count for before, count in found if _STEP_WORD.search(before)]
+    counts = (*epochs, *steps) or tuple(count for _, count in found)
+    return Name(text, _FIELD.sub("#", stem) + text[len(stem) :], counts, next(iter(epochs), None), bool(steps))
+
+
+def order_is_clear(names: Sequence[Name]) -> bool:
+    """Whether their numbers put them in one order. In "resnet50-100" and "resnet101-200" they tell two runs apart."""
+    if len({name.counts for name in names}) < len(names):
+        return False
+    if all(name.epoch is not None or name.names_a_step for name in names):
+        return True
+    columns = [column for column in zip(*sorted(name.counts for name in names), strict=False) if len(set(column)) > 1]
+    return len(columns) < 2 or all(list(column) == sorted(column) for column in columns)
+
+
+def require_one_run(folder: str, names: Sequence[Name]) -> None:
+    glued = {tuple(re.findall(r"[a-z]{3,}[0-9]+(?=[-_][0-9])", name.text)) for name in names if name.epoch is None}
+    if len({name.series for name in names}) > 1 or (len(glued) > 1 and not names[0].names_a_step):
+        listed = some((name.text for name in names), 20)
+        raise file_error(folder, f"holds several unrelated checkpoints: {listed}", ASK_FOR_A_PATTERN)
+
+
+class Pattern:
+    """A format string, such as ModelCheckpoint's `filepath`, as a test of names."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            pieces = [(literal, field) for literal, field, _, _ in string.Formatter().parse(text)]
+        except (ValueError, TypeError) as error:
+            raise SessInitError(f"The pattern {text!r} is no format string: {error}.") from error
+        self.text = text
+        self._fields = [field for _, field in pieces if field is not None]
+        parts = (re.escape(literal) + ("" if field is None else _expression(field)) for literal, field in pieces)
+        self._expression = re.compile("".join(parts))
+
+    def read(self, text: str) -> Name | None:
+        match = self._expression.fullmatch(text)
+        if match is None:
+            return None
+        values = dict(zip(self._fields, match.groups(), strict=True))
+        counts = {field: int(values[field]) for field in _COUNTS if field in values}
+        return Name(text, self.text, tuple(counts.values()), counts.get("epoch"), "epoch" not in counts)
+
+
+_COUNTS = ("epoch", "step", "batch")
+
+
+def _expression(field: str) -> str:
+    return "( *[0-9]{1,30})" if field in _COUNTS else f"( *{NUMBER})"

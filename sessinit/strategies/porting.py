@@ -1,0 +1,125 @@
+"""PortFrom, compare and export."""
+
+import numbers
+
+from sessinit.core.errors import SessInitError, require, some
+from sessinit.loading.chain import Chain, Link
+from sessinit.mappings.mapping import WeightMapping, as_mapping
+from sessinit.matching.options import make_options
+from sessinit.report.comparison import Comparison
+from sessinit.report.outcome import Exported
+from sessinit.report.render import logger
+from sessinit.sources import files, writers
+from sessinit.strategies.base import SessionInit
+from sessinit.targets import libraries
+
+_PORT_OPTIONS = {"ignore", "strict", "progress", "weights_only", "ignore_mismatch"}
+
+
+def _require_runnable(original: object, tolerance: float) -> None:
+    if not libraries.is_torch_module(original) and not libraries.is_layer(original):
+        raise SessInitError(
+            f"The original must be a torch.nn.Module or a Keras model, not {type(original).__name__}. "
+            "A file cannot be run: load it into its own model first, or use SmartInit."
+        )
+    require(isinstance(tolerance, numbers.Real) and tolerance >= 0, f"tolerance must be a number, not {tolerance!r}.")
+
+
+class PortFrom(SessionInit):
+    """Fills a Keras model from another implementation of the same network, pairing layers by running both.
+
+    It succeeds only if the outputs agree. Otherwise the error's `comparison` says where they part, and why.
+
+    Args:
+        original: A torch.nn.Module, or a Keras 3 or tf_keras model.
+        inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
+        model_inputs: What the model takes. By default the same values, with channels last where it has them so.
+        tolerance: The largest difference allowed, over the largest output.
+        **options: `ignore`, `strict` and `progress`, as for SmartInit.
+
+    >>> original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="other")])
+    >>> report = PortFrom(original, np.random.rand(3, 4)).init(model)
+    >>> report.loaded["fc/kernel"].entry, report.loaded["fc/kernel"].reason
+    ('other/kernel', 'run')
+    """
+
+    def __init__(
+        self,
+        original: object,
+        inputs: object,
+        model_inputs: object = None,
+        *,
+        tolerance: float = 1e-4,
+        **options: object,
+    ) -> None:
+        _require_runnable(original, tolerance)
+        self._options = make_options(options)
+        if others := [name for name, value in options.items() if value and name not in _PORT_OPTIONS]:
+            raise SessInitError(f"PortFrom finds the pairs and conversions itself, so it takes no {some(others)}.")
+        self._arguments = original, inputs, model_inputs, tolerance
+
+    def _chain(self) -> Chain:
+        from sessinit.porting.port import Port
+
+        port = Port(*self._arguments)
+        return Chain([Link(port.open, self._options, port)], self._options.strict)
+
+
+def compare(
+    original: object, model: object, inputs: object, model_inputs: object = None, *, tolerance: float = 1e-4
+) -> Comparison:
+    """Run a model beside its original, and find the first layer that differs and the cause. It changes neither.
+
+    Args:
+        original: A torch.nn.Module, or a Keras 3 or tf_keras model.
+        model: A Keras 3 or tf_keras model, however it was loaded.
+        inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
+        model_inputs: What the model takes. By default the same values, with channels last where it has them so.
+        tolerance: The largest difference allowed, over the largest output.
+
+    >>> original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> comparison = compare(original, model, np.random.rand(3, 4))
+    >>> comparison.ok, comparison.first
+    (False, 'fc')
+    """
+    from sessinit.porting import comparing, originals
+    from sessinit.targets import backends
+
+    _require_runnable(original, tolerance)
+    with backends.outside_traces(model):
+        recording = originals.record(original, inputs)
+        return comparing.compared(originals.runner_for(model, recording, inputs, model_inputs), recording, tolerance)
+
+
+def export(model: object, path: files.PathLike, *, mapping: WeightMapping | files.PathLike | None = None) -> Exported:
+    """Write a model's weights, one tensor at a time, and put the file in place only once it is complete.
+
+    Args:
+        model: Anything that `init` takes.
+        path: NAME.safetensors, NAME.npz, or a checkpoint prefix.
+        mapping: A `report.mapping` or the path of a saved one. The file then has the names and layouts of that
+            load's source. Without one, it has the model's own.
+
+    Returns:
+        A record with `written`, `missing` (what the source held and the model never did) and `warnings`.
+
+    >>> report = SmartInit({"fc.weight": np.ones((2, 4), "float32")}, layout="torch").init(model)
+    >>> export(model, "back.safetensors", mapping=report.mapping).written
+    ['fc.weight']
+    """
+    from sessinit.derived import live_models
+    from sessinit.porting import exporting
+    from sessinit.targets import backends
+
+    destination = files.as_path(path)
+    with backends.outside_traces(model):
+        target = backends.open_target(model)
+        if mapping is None:
+            source, _ = live_models.of_target(target, model)
+            writers.write(destination, source.tensors)
+            result = Exported(destination, list(source.tensors), [], source.warnings)
+        else:
+            result = exporting.export(target, as_mapping(mapping), destination)
+    for warning in result.warnings:
+        logger.warning("%s", warning)
+    return result

@@ -1,0 +1,68 @@
+"""What a Keras model keeps for its training: the compiled optimizer, and the epoch that `fit` starts at."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from sessinit.core.errors import SessInitError
+from sessinit.core.slots import INNER_OPTIMIZER
+from sessinit.targets import libraries
+from sessinit.targets.protocols import KerasModel
+
+_KERAS_3_EPOCH = "_initial_epoch"
+_KERAS_2_EPOCH = "_maybe_load_initial_counters_from_ckpt"
+
+
+def is_compiled(model: object) -> bool:
+    return libraries.is_layer(model) and libraries.is_optimizer(getattr(model, "optimizer", None))
+
+
+def steps_taken(model: KerasModel) -> int:
+    with tf.init_scope():
+        return int(tf.convert_to_tensor(getattr(getattr(model, "optimizer", None), "iterations", 0)))
+
+
+def has_loss_scale(model: KerasModel) -> bool:
+    return hasattr(getattr(model, "optimizer", None), INNER_OPTIMIZER)
+
+
+def has_initial_epoch(model: KerasModel) -> bool:
+    return bool(getattr(model, _KERAS_3_EPOCH, None))
+
+
+def build_optimizer(model: KerasModel) -> None:
+    """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
+    if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):
+        return
+    optimizer = vars(model.optimizer).get("_trackable", model.optimizer)  # Keras 2's loss scale delegates
+    with model.distribute_strategy.scope():
+        if hasattr(optimizer, "_create_all_weights"):
+            optimizer._create_all_weights(model.trainable_variables)
+        elif not (vars(optimizer).get("built") or vars(optimizer).get("_built")):
+            with tf.name_scope(optimizer.name):
+                optimizer.build(model.trainable_variables)
+
+
+@contextlib.contextmanager
+def starting_at(model: KerasModel, epoch: int) -> Iterator[None]:
+    """Neither Keras has a public way for a callback to set the first epoch. These are what BackupAndRestore uses."""
+    fields = vars(model)
+    if not epoch:
+        yield
+    elif _KERAS_3_EPOCH in fields:
+        fields[_KERAS_3_EPOCH] = epoch
+        try:
+            yield
+        finally:
+            fields[_KERAS_3_EPOCH] = None
+    elif hasattr(model, _KERAS_2_EPOCH):
+        fields[_KERAS_2_EPOCH] = lambda steps_per_epoch, initial_epoch: (epoch, 0)
+        try:
+            yield
+        finally:
+            del fields[_KERAS_2_EPOCH]
+    else:
+        raise SessInitError(
+            f"This Keras cannot be told where to go on. Use init(model), and fit(initial_epoch={epoch})."
+        )
