@@ -20,6 +20,7 @@ from sessinit.strategies.companions import (
     save_chkpt_vars,
 )
 from sessinit.strategies.composite import ChainInit, SmartInit, get_model_loader
+from sessinit.strategies.derived import average, merge_lora
 from sessinit.strategies.porting import PortFrom, compare, export
 from sessinit.strategies.restorers import DictRestore, JustCurrentSession, SaverRestore, SaverRestoreRelaxed
 from sessinit.strategies.resuming import AutoResume
@@ -42,6 +43,7 @@ __all__ = [
     "SessionInit",
     "SessionUpdate",
     "SmartInit",
+    "average",
     "best_checkpoint",
     "compare",
     "dump_session_params",
@@ -51,6 +53,7 @@ __all__ = [
     "get_model_loader",
     "load_checkpoint_vars",
     "load_chkpt_vars",
+    "merge_lora",
     "open_weights",
     "save_checkpoint_vars",
     "save_chkpt_vars",

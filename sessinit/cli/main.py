@@ -63,14 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         convert,
         "write a file again as a checkpoint, npz or safetensors",
         "train_log weights.safetensors --weights-only --ema --dtype float16",
+        "--average run/ckpt-8 run/ckpt-9 soup.safetensors",
         "old.npz new/model --rename '^tower0/' ''",
     )
-    sub.add_argument("input", metavar="IN")
+    sub.add_argument("input", metavar="IN", nargs="+")
     sub.add_argument("output", metavar="OUT", help="NAME.npz, NAME.safetensors, or a checkpoint prefix")
     _add_selection(sub, "the")
     sub.add_argument(
         "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="cast floating-point entries"
     )
+    sub.add_argument("--average", action="store_true", help="write the mean of several inputs")
     sub.add_argument("--overwrite", "--force", action="store_true", help="replace OUT if it exists")
 
     sub = command("verify", verify, "check the checksums, and look for NaN and infinity", "train_log/ckpt-9")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from sessinit.core.text import printable
+from sessinit.core.urls import redacted
 
 if TYPE_CHECKING:
     import sessinit
@@ -17,6 +18,9 @@ class SessInitError(ValueError):
     report: "sessinit.Report | None" = None  # the Report, when a load was refused
     comparison: "sessinit.Comparison | None" = None  # when a port was refused because the outputs differ
     written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
+
+    def __init__(self, message: object = "", *rest: object) -> None:
+        super().__init__(redacted(message) if isinstance(message, str) else message, *rest)
 
 
 def require(condition: bool, message: str) -> None:

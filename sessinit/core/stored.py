@@ -161,3 +161,4 @@ class Listing:
 
 
 TORCH, KERAS_2, KERAS_3, THEANO = "PyTorch", "Keras 2", "Keras 3", "Theano"
+LIKE_TORCH = "a converter from PyTorch"  # whose layout counts only where the model has layers to go by

@@ -1,6 +1,7 @@
 """Text that comes from files: decoding it, and showing it safely."""
 
-import codecs
+import io
+import json
 import re
 
 
@@ -13,18 +14,7 @@ def printable(text: str) -> str:
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """Decode a text file as editors save it: UTF-8, UTF-16 or UTF-32, with any line ending."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:2] == b"\0" and data[:1] != b"\0":
-        encoding = "utf-16-le"
-    elif data[:1] == b"\0" and data[1:2] not in (b"\0", b""):
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    text = data.decode(encoding, errors).replace("\r\n", "\n")
-    return text if "\n" in text else text.replace("\r", "\n")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def natural_key(text: str) -> list[str | int]:

@@ -1,7 +1,7 @@
 """The second step: everything that can go wrong with the values, found before any is written."""
 
 import contextlib
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -59,6 +59,10 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
         elif position in plans:
             source = opened.sources[position]
             jobs = [Job(a, source, writer, latest.get(a.variable)) for a in plans[position].assignments]
+            needed = (entry for job in jobs for entry in job.assignment.value.entries)
+            if faults := _fetched(source, needed, show):
+                checked[position] = replace(plans[position], assignments=(), handovers=(), faults=tuple(faults))
+                continue
             plan, jobs = _with_values(plans[position], jobs, spool, show)
             plan = checked[position] = _with_loaders_tried(plan, source)
             overridden += [job.earlier for job in jobs if job.earlier]
@@ -71,8 +75,22 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
     damage += _verify([job for stage in stages for job in stage.jobs], show, will_write and clean and len(stages) == 1)
     for position, plan in checked.items():
         source = opened.sources[position]
-        checked[position] = plan.with_faults([*(fault for of, fault in damage if of is source), *_changed(source)])
+        changed = [] if any(fault.kind is Kind.FILE for fault in plan.faults) else _changed(source)
+        checked[position] = plan.with_faults([*(fault for of, fault in damage if of is source), *changed])
     return Checked(checked, stages)
+
+
+def _fetched(source: Source, entries: Iterable[Entry], show: bool | None) -> list[Fault]:
+    """Bring remote bytes to the local disk, so that nothing is written before all have come."""
+    if not source.is_remote:
+        return []
+    wanted = list(dict.fromkeys(entries))
+    try:
+        with progress.bar("Fetching", sum(entry.nbytes for entry in wanted), show) as advance:
+            source.fetch(wanted, advance)
+    except SessInitError as error:
+        return [unreadable(error)]
+    return []
 
 
 def _by_part(jobs: Collection[Job]) -> list[Job]:
@@ -204,7 +222,8 @@ def _follow(tasks: Generator[list[Job], None, None], title: str, total: int, sho
 
 def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> list[Fault]:
     """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
-    faults = []
+    if faults := _fetched(source, entries, show):
+        return faults
     with progress.bar("Checking", sum(entry.nbytes for entry in entries), show) as advance:
         for entry in entries:
             try:

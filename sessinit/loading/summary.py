@@ -14,6 +14,7 @@ from sessinit.core.hint import Hint
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.text import counted
+from sessinit.core.urls import redacted
 from sessinit.core.value import label_of
 from sessinit.loading import gaps
 from sessinit.loading.chain import OpenChain
@@ -54,7 +55,7 @@ def summarise(
 ) -> Report:
     """`final`: the model is complete, so what is still missing is known."""
     chain = opened.chain
-    report = Report(warnings=list(chain.warnings), notes=list(chain.notes))
+    report = Report(warnings=list(map(redacted, chain.warnings)), notes=list(map(redacted, chain.notes)))
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
     report._make_mapping = functools.partial(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.live import Loader, Model, Optimizer, Variable
-from sessinit.core.stored import TORCH, Entry, Listing
+from sessinit.core.stored import LIKE_TORCH, TORCH, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.matching.options import Options
 from sessinit.matching.patterns import Patterns
@@ -27,7 +27,8 @@ class Request:
         self.partial = partial  # the model is still being built
         self.ignore = Patterns(options.ignore)
         stated = options.layout != torch_values.AS_STORED
-        self.torch = listing.written_by == TORCH if options.layout is None else stated
+        shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
+        self.torch = shown if options.layout is None else stated
 
     def ignores(self, item: Value | Variable) -> bool:
         """Whether `ignore` names it as it is stored, or as the model has it."""

@@ -51,7 +51,8 @@ def _candidates(folder: str) -> list[str]:
     ]
     if any(not _is_aside(names.read(name)) for name in checkpoints):
         return checkpoints  # other weight files beside them are exports
-    return [*checkpoints, *others, *subfolders]
+    exports = [name for name in runs.weight_files_in(folder, exports=True) if names.read(name).counts]
+    return [*checkpoints, *others, *subfolders] or exports
 
 
 def _holds_weights(path: str) -> bool:

@@ -9,6 +9,7 @@ from sessinit.sources.files import File, Window
 from sessinit.sources.spans import DeflatedSpan, Span, zip_crc
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_HEAD_BYTES = 384  # enough for a member's header, and for that of an array in it
 _DEFLATE_CEILING = 1040  # no deflate stream expands further
 
 
@@ -26,7 +27,7 @@ def listing(file: File) -> list[zipfile.ZipInfo]:
         raise damaged(file.path, f"its zip directory is cut short or broken ({error})") from error
     limits.require(file.path, "number of entries", len(infos), limits.ENTRIES)
     # zipfile ignores the declared count, so a flipped length in the directory could hide members.
-    size = min(file.size, (1 << 16) + 22)
+    size = min(file.size, 22 if file.read(file.size - 22, 4) == MAGICS[1] else (1 << 16) + 22)
     tail = file.read(file.size - size, size)
     declared = struct.unpack_from("<H", tail, tail.rfind(MAGICS[1], 0, size - 18) + 10)[0]
     if declared not in (len(infos) & 0xFFFF, 0xFFFF):
@@ -36,6 +37,7 @@ def listing(file: File) -> list[zipfile.ZipInfo]:
 
 def members(file: File) -> dict[str, Span]:
     infos = listing(file)
+    file.fetch((info.header_offset, info.header_offset + _HEAD_BYTES + len(info.filename)) for info in infos)
     spans = {info.filename: _span(file, info) for info in infos}
     if len(spans) != len(infos):
         raise damaged(file.path, "two zip members have one name")

@@ -1,4 +1,4 @@
-"""Literal paths, local or served by tf.io.gfile. TensorFlow is imported only for the latter."""
+"""Literal paths, local or remote."""
 
 from __future__ import annotations
 
@@ -9,53 +9,52 @@ import re
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
-from sessinit.core import limits
+from sessinit.core import limits, urls
 from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.text import decode_text
+from sessinit.sources import foreign
+from sessinit.sources.remote.mirror import Mirror
+from sessinit.sources.remote.stores import Stat, store_for
 
 PathLike = str | os.PathLike
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_REMOTE_CHUNK = 8 * limits.MIB
+_CHUNK = 8 * limits.MIB
+# What was fetched to recognise a remote file waits here for the load that follows.
+_sniffed: dict[str, Mirror] = {}
+_MOST_SNIFFED = 4
 
 
 def as_path(path: object) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise SessInitError(f"Expected a path (str or os.PathLike), not {type(path).__name__}.")
-    text = os.fsdecode(path)
+    text = os.fsdecode(path).removeprefix("file://")
     if "\0" in text:
         raise file_error(text, "a path cannot hold a NUL character")
-    return os.path.expanduser(text.removeprefix("file://"))
+    return urls.as_path(text) if is_remote(text) else os.path.expanduser(text)
 
 
 def is_remote(path: str) -> bool:
     return bool(_SCHEME.match(path))
 
 
-def _gfile() -> Any:
-    import tensorflow as tf
-
-    return tf.io.gfile
-
-
 @contextlib.contextmanager
 def reporting(path: str, action: str = "read") -> Iterator[None]:
-    """Turn a file system's refusal into our error."""
+    """Turn a file system's refusal into our error. Remote ones raise errors of all kinds, which may quote a secret."""
     try:
         yield
+    except SessInitError:
+        raise
     except Exception as error:
-        if isinstance(error, OSError):
-            cause = error.strerror or str(error)
-        elif hasattr(error, "error_code"):  # tf.errors.OpError
-            cause = str(error)
-        else:
+        if not isinstance(error, OSError) and not is_remote(path):
             raise
-        raise file_error(
-            path, f"cannot be {action}: {cause}", "Check the path, its permissions and the disk."
-        ) from error
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        where = "the network" if is_remote(path) else "the disk"
+        ours = file_error(path, f"cannot be {action}: {cause}", f"Check the path, its permissions and {where}.")
+        raise ours from (error if urls.redacted(path) == path else None)
 
 
 def join(folder: str, *names: str) -> str:
@@ -71,40 +70,42 @@ def split(path: str) -> tuple[str, str]:
     return os.path.split(path)
 
 
+def require_within(path: str, name: str) -> str:
+    """`name`, if that file lies in the folder of `path`. A link counts, since a hub cache is made of links."""
+    if re.match(r"[/\\]|[A-Za-z][\w+.-]*:", name) or ".." in re.split(r"[/\\]", name) or "\0" in name:
+        raise file_error(path, f"names the shard '{name}', outside its folder", "Keep shards beside their index.")
+    return name
+
+
+def beside(path: str, name: str) -> str:
+    return join(split(path)[0], *require_within(path, name).split("\\"))
+
+
+def _stat(path: str) -> Stat | None:
+    with reporting(path):
+        return store_for(path).stat(path)
+
+
 def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)
-    with reporting(path):
-        if not _gfile().exists(path):
-            return False
-        # On ram://, isdir is true for any path that begins another's name, so ask the file itself.
-        with contextlib.suppress(Exception):
-            return not _gfile().isdir(path) or len(_gfile().GFile(path, "rb").read(1)) > 0
-    return False
+    status = _stat(path)
+    return status is not None and status.is_file
 
 
 def is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)
-    with reporting(path):
-        return bool(_gfile().isdir(path)) and bool(names_in(path))
+    status = _stat(path)
+    return status is not None and not status.is_file
 
 
 def names_in(folder: str) -> list[str]:
     """The folder's own entries, or none if it is no folder."""
     with reporting(folder):
-        if not is_remote(folder):
-            return sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else []
-        import tensorflow as tf
-
-        try:
-            listed = _gfile().listdir(folder)
-        except tf.errors.NotFoundError:
-            return []
-        names = sorted({name.strip("/").split("/")[0] for name in listed} - {""})
-        if folder.startswith("ram://"):  # which also lists whatever merely begins like the folder
-            return [name for name in names if _gfile().exists(join(folder, name)) or _gfile().isdir(join(folder, name))]
-        return names
+        if is_remote(folder):
+            return [] if folder.endswith("://") and folder != "ram://" else sorted(store_for(folder).names(folder))
+        return sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else []
 
 
 def require_reachable(folder: str) -> None:
@@ -122,65 +123,85 @@ def require_reachable(folder: str) -> None:
                 path = os.path.dirname(path)
 
 
-def open_for_writing(path: str) -> Any:
-    return _gfile().GFile(path, "wb") if is_remote(path) else open(path, "xb")
+def open_for_writing(path: str) -> BinaryIO:
+    return store_for(path).create(path) if is_remote(path) else open(path, "xb")
 
 
 def make_folder(path: str) -> None:
     if is_remote(path):
-        _gfile().makedirs(path)
+        store_for(path).make_folder(path)
     elif path:
         os.makedirs(path, exist_ok=True)
 
 
 def replace(source: str, destination: str) -> None:
-    if is_remote(source):
-        _gfile().rename(source, destination, overwrite=True)
-    else:
-        os.replace(source, destination)
+    (store_for(source).replace if is_remote(source) else os.replace)(source, destination)
 
 
 def remove(path: str) -> None:
     if is_file(path):
-        (_gfile().remove if is_remote(path) else os.remove)(path)
+        (store_for(path).remove if is_remote(path) else os.remove)(path)
+
+
+def _mirror_of(path: str) -> Mirror:
+    status, earlier = _stat(path), _sniffed.pop(path, None)
+    if status is None or not status.is_file:
+        raise file_error(path, "no such file")
+    return earlier if earlier and earlier.status == status else Mirror(store_for(path), path, status)
 
 
 class File:
     """An open file that several threads can read at any offset."""
 
-    def __init__(self, path: str, stream: Any = None) -> None:
+    def __init__(self, path: str, stream: BinaryIO | None = None) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._local = stream is not None or not is_remote(path)
+        self.mirror: Mirror | None = None
         with reporting(path):
-            if self._local and stream is None and not stat.S_ISREG(os.stat(path).st_mode):
+            if stream is None and is_remote(path):
+                self.mirror = _mirror_of(path)
+            elif stream is None and not stat.S_ISREG(os.stat(path).st_mode):
                 raise file_error(path, "is not a regular file")
-            self._stream = stream or (io.FileIO(path) if self._local else _gfile().GFile(path, "rb"))
+            self._stream = self.mirror.copy if self.mirror else stream or io.FileIO(path)
             self.close = weakref.finalize(self, self._stream.close)
             self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
+        self.size = self.mirror.size if self.mirror else self._stamp[0]
+
+    def keep_fetched(self) -> None:
+        """Leave what was fetched to whoever opens this file next."""
+        if self.mirror and self.close.detach():
+            _sniffed[self.path] = self.mirror
+            for path in list(_sniffed)[:-_MOST_SNIFFED]:
+                _sniffed.pop(path).copy.close()
+
+    def fetch(self, ranges: Iterable[tuple[int, int]], advance: Callable[[int], object] = lambda count: None) -> None:
+        """Announce what will be read, so that a remote file can fetch it side by side."""
+        if self.mirror:
+            with reporting(self.path):
+                self.mirror.fetch_all(ranges, advance)
 
     def _current_stamp(self) -> tuple[int, int]:
-        if not self._local:
-            status = _gfile().stat(self.path)
-            return status.length, status.mtime_nsec
         status = os.fstat(self._stream.fileno())
         return status.st_size, status.st_mtime_ns
 
     def require_unchanged(self) -> None:
         with reporting(self.path):
-            if self._current_stamp() != self._stamp:
+            if not (self.mirror.is_unchanged() if self.mirror else self._current_stamp() == self._stamp):
                 raise self._changed()
 
     def _changed(self) -> SessInitError:
         return file_error(self.path, "changed while it was being read", "Let its writer finish, then load again.")
 
+    def placeholder(self) -> SessInitError | None:
+        """The error for a Git LFS pointer or an HTML page, if that is what this file is."""
+        return foreign.placeholder(self.path, self.read(0, min(self.size, 256)))
+
+    def damaged(self, cause: str) -> SessInitError:
+        return self.placeholder() or damaged(self.path, cause)
+
     def require(self, offset: int, size: int, what: str) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
-            raise damaged(
-                self.path,
-                f"it is cut short: {what} needs {offset + size:,} bytes, and there are {self.size:,}",
-            )
+            raise self.damaged(f"it is cut short: {what} needs {offset + size:,} bytes, and there are {self.size:,}")
 
     def read(self, offset: int, size: int, what: str = "its header") -> bytes:
         self.require(offset, size, what)
@@ -204,11 +225,13 @@ class File:
             buffer, offset = buffer[count:], offset + count
 
     def _read_some(self, buffer: memoryview, offset: int) -> int:
-        if self._local and hasattr(os, "preadv"):
+        if self.mirror:
+            return self.mirror.read_into(buffer, offset)
+        if hasattr(os, "preadv"):
             return os.preadv(self._stream.fileno(), [buffer[: 1 << 30]], offset)
         with self._lock:
             self._stream.seek(offset)
-            data = self._stream.read(min(len(buffer), _REMOTE_CHUNK))
+            data = self._stream.read(min(len(buffer), _CHUNK))
         buffer[: len(data)] = data
         return len(data)
 
@@ -242,7 +265,7 @@ class Window(io.RawIOBase):
         self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: bytearray | memoryview) -> int:  # type: ignore[override]
         view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
         self._file.read_into(view, self._start + self._position)
         self._position += len(view)

@@ -1,69 +1,107 @@
-"""Model folders as the Hugging Face Hub lays them out, and hf:// paths."""
+"""hf:// addresses: fetching the weight files that one needs into the Hub's own cache."""
 
+import os
 import re
-from collections.abc import Collection
 from urllib.parse import unquote
 
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.sources import runs, shard_index
+from sessinit.sources import extras, runs, sniff
+from sessinit.sources.tensorflow import bundle
 
 SCHEME = "hf://"
-PREFERENCE = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "tf_model.h5",
-    "model.weights.h5",
-    "model.weights.json",
+_ADDRESS = re.compile(
+    r"hf://(?:(model|dataset|space)s/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:pr/[0-9]+|convert/\w+)|[^/]+))?(?:/(.*))?"
 )
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?(?:/(.*))?")
+_VARIABLES = "variables/variables.index"
 
 
-def preferred(names: Collection[str]) -> str | None:
-    return next((name for name in PREFERENCE if name in names), None)
-
-
-def download(address: str) -> str:
-    """Fetch the weight files that the address needs, and return the local path to open."""
+def download(address: str, *names: str) -> str:
+    """The local path of the weights at the address, or of the first of `names` that its folder has."""
     match = _ADDRESS.fullmatch(address)
     if not match:
         raise file_error(address, "is no Hub address", "Write hf://owner/name[@revision][/file].")
+    repository = _Repository(address, match[1], match[2], match[3] and unquote(match[3]))
+    wanted = (match[4] or "").strip("/")
     try:
-        import huggingface_hub
-    except ImportError as error:
-        raise file_error(address, "needs the hub extra", "Install it with: pip install huggingface_hub") from error
-    repository, revision, wanted = match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/")
-
-    def fetch(name: str) -> str | None:
-        try:
-            return str(huggingface_hub.hf_hub_download(repository, name, revision=revision))
-        except huggingface_hub.utils.EntryNotFoundError:
-            return None
-
-    try:
-        # Asking for files by name, unlike listing the repository, also works offline from the cache.
-        folder = wanted + "/" if wanted else ""
-        for name in [wanted] * bool(wanted) + [folder + name for name in PREFERENCE]:
-            if path := fetch(name):
-                break
-        else:
-            listed = huggingface_hub.list_repo_files(repository, revision=revision)
-            weights = [name for name in listed if name.startswith(folder) and name.endswith(runs.WEIGHT_SUFFIXES)]
-            if len(weights) != 1 or not (path := fetch(name := weights[0])):
-                raise file_error(
-                    address,
-                    f"names no single weight file (there is: {some(weights or listed, 20)})",
-                    "Add /<file>.",
-                )
-        if name.endswith(".json"):
-            for shard in shard_index.shard_names(shard_index.read_index(path)):
-                fetch(name[: name.rfind("/") + 1] + shard)
-        return path
+        if not names:
+            return repository.weights(wanted)
+        if path := next(filter(None, (repository.fetch(f"{wanted}/{name}".lstrip("/")) for name in names)), None):
+            return path
+        raise file_error(address, f"has no {names[0]}")
     except SessInitError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())
+        cause = " ".join(str(error.__cause__ or error).split())
         raise file_error(
             address, f"cannot be fetched: {cause}", "Check the name, the network and your login."
         ) from error
+
+
+class _Repository:
+    def __init__(self, address: str, kind: str | None, name: str, revision: str | None) -> None:
+        self._hub = extras.library("huggingface_hub", address, "an hf:// address")
+        self._address, self._name, self._where = address, name, {"repo_type": kind, "revision": revision}
+
+    def fetch(self, name: str) -> str | None:
+        """None only if the file is known to be absent. A failed request says nothing of that."""
+        from huggingface_hub import constants, errors
+
+        try:
+            path = str(self._hub.hf_hub_download(self._name, name, **self._where))
+        except errors.LocalEntryNotFoundError:
+            known = self._hub.try_to_load_from_cache(self._name, name, **self._where)
+            if known is None and not constants.HF_HUB_OFFLINE:
+                raise
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        return path if os.path.isfile(path) else None  # the cache also answers for a folder
+
+    def _listing(self) -> list[str]:
+        try:
+            return list(self._hub.list_repo_files(self._name, **self._where))
+        except Exception as error:
+            if getattr(error, "response", None) is not None:
+                raise
+        # Nobody answers, so what was cached is all that there is.
+        top = self._hub.snapshot_download(self._name, local_files_only=True, allow_patterns=[], **self._where)
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
+        return [os.path.relpath(path, top).replace(os.sep, "/") for path in paths]
+
+    def weights(self, wanted: str) -> str:
+        folder = wanted and wanted + "/"
+        likely = [folder + name for name in (*runs.PREFERENCE, _VARIABLES)]
+        if wanted.endswith("saved_model.pb"):
+            likely = [wanted.removesuffix("saved_model.pb") + _VARIABLES]
+        elif wanted:
+            prefix = runs.prefix_of(wanted)
+            likely = [*([wanted] if prefix == wanted else []), prefix + ".index", *likely]
+        # Asking by name also works where the repository cannot be listed.
+        name = next((name for name in likely if self.fetch(name)), None) or self._only_one(folder)
+        return self._with_its_parts(name)
+
+    def _only_one(self, folder: str) -> str:
+        listed = [name for name in self._listing() if name.startswith(folder)]
+        for suffixes in ((".index.json", ".weights.json"), (".index", *runs.WEIGHT_SUFFIXES), runs.EXPORT_SUFFIXES):
+            found = [name for name in listed if name.endswith(suffixes)]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                break
+        cause = f"names no single weight file (there is: {some(found or listed, 20) or 'nothing'})"
+        raise file_error(self._address, cause, "Add /<file>.")
+
+    def _with_its_parts(self, name: str) -> str:
+        path = self.fetch(name)
+        if path is None:
+            raise file_error(self._address, f"has no {name}")
+        folder = name[: name.rfind("/") + 1]
+        if name.endswith(".index"):
+            parts = [os.path.basename(shard) for shard in bundle.shard_paths(path.removesuffix(".index"))]
+        else:
+            parts = [] if runs.is_state_file(path) else sniff.parts_of(path)
+        for part in parts:
+            self.fetch(folder + part)
+        if name.endswith(_VARIABLES) and self.fetch(name.removesuffix(_VARIABLES) + "saved_model.pb"):
+            return os.path.dirname(os.path.dirname(path))
+        return path

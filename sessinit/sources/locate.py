@@ -1,11 +1,13 @@
 """From a path as people give it to the file or checkpoint that it means."""
 
+import contextlib
 import difflib
 import os
 from dataclasses import dataclass, replace
 
+from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.sources import files, hub, registry, runs, sniff
+from sessinit.sources import files, foreign, hub, registry, runs, sniff
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
 
@@ -20,8 +22,8 @@ class Location:
 
     def open(self) -> Source:
         source = sniff.open_as(self.path, self.format)
-        source.notes[:0] = self.notes
-        source.warnings[:0] = self.warnings
+        source.notes[:0] = map(urls.redacted, self.notes)
+        source.warnings = [urls.redacted(warning) for warning in (*self.warnings, *source.warnings)]
         source.path = self.shown or source.path
         return source
 
@@ -34,7 +36,7 @@ def locate(given: files.PathLike) -> Location:
     if path.startswith(hub.SCHEME):
         cached = locate(hub.download(path))
         return replace(cached, shown=path).noting(f"Read {cached.path}.")
-    if found := _checkpoint_at(path):
+    if found := not _is_remote_file(path) and _checkpoint_at(path):
         return found
     folder, name = files.split(path)
     if runs.prefix_of(name) != name and (found := _checkpoint_at(files.join(folder, runs.prefix_of(name)))):
@@ -47,9 +49,21 @@ def locate(given: files.PathLike) -> Location:
         if runs.prefix_of(name) != name:
             return _whole_file(files.join(folder, runs.prefix_of(name)), or_else=path)
         return Location(path, sniff.format_of(path))
-    if files.is_folder(path):
+    # Most web servers list no folders.
+    if files.is_folder(path) or files.is_file(files.join(path, "variables", "variables.index")):
         return _in_folder(path)
     raise _not_found(path)
+
+
+def _is_remote_file(path: str) -> bool:
+    """Asked first, since a signed URL allows no request for a neighbour."""
+    try:
+        return files.is_remote(path) and files.is_file(path)
+    except SessInitError:
+        with contextlib.suppress(SessInitError):
+            if files.is_file(path + ".index"):
+                return False
+        raise
 
 
 def _whole_file(prefix: str, or_else: str) -> Location:
@@ -93,13 +107,18 @@ def _in_folder(folder: str) -> Location:
     state = files.join(folder, runs.STATE_FILE)
     if runs.is_state_file(state):
         return _by_state_file(folder, state)
-    chosen = hub.preferred(names)
+    chosen = next((name for name in runs.PREFERENCE if name in names), None)
     if not chosen:
-        candidates = runs.checkpoints_in(folder) or runs.weight_files_in(folder)
+        if error := foreign.by_names(folder, names):
+            raise error
+        candidates = runs.checkpoints_in(folder) or runs.weight_files_in(folder) or runs.weight_files_in(folder, True)
         if not candidates:
             if unfinished := runs.checkpoints_in(folder, unfinished=True):
                 raise _without_index(files.join(folder, unfinished[-1]))
-            raise file_error(folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file.")
+            inner = (name for child in names[-3:] for name in files.names_in(files.join(folder, child)))
+            raise foreign.by_names(folder, list(inner)) or file_error(
+                folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file."
+            )
         chosen = runs.newest(folder, candidates)
     return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
 
@@ -143,6 +162,8 @@ def _not_found(path: str) -> SessInitError:
     folder, name = files.split(path.rstrip("/") or path)
     if any(runs.prefix_of(other) == name and ".data-" in other for other in files.names_in(folder)):
         return _without_index(path)
+    if path.startswith(("http://", "https://")):
+        return file_error(path, "no such file, folder or checkpoint", "Check the address.")
     if os.path.islink(path):
         return file_error(path, f"is a link to {os.readlink(path)}, which does not exist", "Fetch its target.")
     while folder and not files.is_folder(folder) and files.split(folder)[0] != folder:

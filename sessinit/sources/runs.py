@@ -1,10 +1,11 @@
 """The checkpoints in a run folder, and what its `checkpoint` state file says."""
 
+import contextlib
 import re
 
 from sessinit.core.errors import SessInitError, damaged, file_error, some
 from sessinit.core.text import decode_text, natural_key
-from sessinit.sources import files, registry, shard_index, sniff
+from sessinit.sources import files, registry, sniff
 from sessinit.sources.source import parsing
 from sessinit.sources.tensorflow import messages, v1
 
@@ -24,6 +25,18 @@ WEIGHT_SUFFIXES = (
     ".pth.tar",
     ".bin",
     ".ckpt",
+)
+EXPORT_SUFFIXES = (".onnx", ".gguf", ".msgpack", ".pkl", ".pickle", "model.json")
+# What a model's folder on a hub holds, in the order of preference.
+PREFERENCE = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "tf_model.h5",
+    "tf_model.h5.index.json",
+    "model.weights.h5",
+    "model.weights.json",
 )
 
 
@@ -82,19 +95,27 @@ def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
     return sorted(found, key=natural_key)
 
 
-def weight_files_in(folder: str) -> list[str]:
-    """The names of other weight files and SavedModels. One that is named like a weight file counts even if damaged."""
-    found, shards = [], set()
+def weight_files_in(folder: str, exports: bool = False) -> list[str]:
+    """The names of other weight files and SavedModels. One that is named like a weight file counts even if damaged.
+
+    `exports`: those in the formats of other runtimes, in place of the rest.
+    """
+    found, parts = [], set()
     for name in files.names_in(folder):
         path = files.join(folder, name)
         if name.startswith(".") or ".tempstate" in name:
             continue
-        format = _format_if_any(path)
-        if format.startswith("sharded"):
-            shards.update(shard_index.shard_names(shard_index.read_index(path)))
-        if format or name.endswith(WEIGHT_SUFFIXES) or files.is_file(files.join(path, "saved_model.pb")):
+        if format := _format_if_any(path):
+            with contextlib.suppress(SessInitError):
+                parts.update(registry.named(format).parts(path))
+            is_wanted = registry.named(format).is_export == exports or (name.endswith(WEIGHT_SUFFIXES) and not exports)
+        else:
+            is_wanted = not exports and (
+                name.endswith(WEIGHT_SUFFIXES) or files.is_file(files.join(path, "saved_model.pb"))
+            )
+        if is_wanted:
             found.append(name)
-    return sorted((name for name in found if name not in shards), key=natural_key)
+    return sorted((name for name in found if name not in parts), key=natural_key)
 
 
 def _format_if_any(path: str) -> str:

@@ -1,7 +1,6 @@
 """The JSON files that spread a model over shards."""
 
 import json
-import re
 from collections.abc import Callable
 
 from sessinit.core.errors import damaged, file_error, some
@@ -17,11 +16,7 @@ def read_index(path: str) -> dict[str, list[str]]:
             raise file_error(path, "is JSON, but no shard index: it has no weight_map", "Pass the weight file.")
         listed = {key: [held] if isinstance(held, str) else list(held) for key, held in index["weight_map"].items()}
         for name in {name for names in listed.values() for name in names}:
-            # Judged by the name alone: in a hub cache every shard is a link to another folder.
-            if re.match(r"[/\\]|[A-Za-z][\w+.-]*:", name) or ".." in re.split(r"[/\\]", name) or "\0" in name:
-                raise file_error(
-                    path, f"names the shard '{name}', outside its folder", "Keep shards beside their index."
-                )
+            files.require_within(path, name)
     if not any(listed.values()):
         raise damaged(path, "it lists no shard")
     return listed
@@ -32,7 +27,7 @@ def shard_names(index: dict[str, list[str]]) -> list[str]:
 
 
 def shard_paths(path: str, index: dict[str, list[str]]) -> list[str]:
-    paths = [files.join(files.split(path)[0], *name.split("\\")) for name in shard_names(index)]
+    paths = [files.beside(path, name) for name in shard_names(index)]
     if missing := [shard for shard in paths if not files.is_file(shard)]:
         raise file_error(path, f"these shards are missing: {some(missing)}", "Download or copy them beside the index.")
     return paths
@@ -42,13 +37,12 @@ def read_sharded(source: Source, path: str, read_shard: Callable[[Source, str], 
     """Gather tensors that are each whole in one shard."""
     index = read_index(path)
     for name, shard_path in zip(shard_names(index), shard_paths(path, index), strict=True):
-        shard = source.cleanup.enter_context(Source(shard_path, source.format))
+        shard = source.cleanup.enter_context(Source(shard_path, source.format, files=source.files))
         with parsing(shard_path, "the shard"):
             read_shard(shard, shard_path)
         for key, tensor in shard.tensors.items():
             if name in index.get(key, [name]):
                 source.add(key, tensor)
-        source.files += shard.files
         source.notes += shard.notes
         tied = {alias: held.name for alias, held in shard.aliases.items() if held.name in source.entries}
         source.aliases.update({alias: source.entries[held] for alias, held in tied.items()})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,6 +49,25 @@ class Source(Listing):
     def open(self, path: str) -> File:
         self.files.append(self.cleanup.enter_context(File(path)))
         return self.files[-1]
+
+    def adopt(self, other: Source) -> None:
+        """Keep another source open, and watch its files, for as long as this one is."""
+        self.cleanup.enter_context(other)
+        self.files += other.files
+        self.warnings += [warning for warning in other.warnings if warning not in self.warnings]
+
+    def fetch(self, entries: Iterable[Entry], advance: Callable[[int], object] = lambda count: None) -> None:
+        """Get these entries' bytes from remote files, all at once."""
+        ranges: dict[File, list[tuple[int, int]]] = {}
+        for entry in entries:
+            for span in self.tensors[entry.name].spans():
+                ranges.setdefault(span.file, []).append(span.extent)
+        for file, wanted in ranges.items():
+            file.fetch(wanted, advance)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(file.mirror for file in self.files)
 
     def add(self, name: str, tensor: Tensor) -> Entry:
         if name in self.entries:

@@ -35,8 +35,14 @@ class Span:
         self.verified = crc is None
         self._require_stored()
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Where it starts and stops in the file."""
+        return self.offset, self.offset + self.size
+
     def _require_stored(self) -> None:
-        self.file.require(self.offset, self.size, f"'{self.name}'")
+        if self.offset < 0 or self.size < 0 or self.extent[1] > self.file.size:
+            self.file.require(self.offset, self.extent[1] - self.offset, f"'{self.name}'")
 
     def chunks(self) -> Iterator[memoryview]:
         """The content piece by piece, unchecked. Each piece is valid until the next."""
@@ -59,7 +65,7 @@ class Span:
 
     def _compare(self, value: int) -> None:
         if value != self.expected:
-            raise damaged(self.file.path, f"the checksum of '{self.name}' does not match")
+            raise self.file.damaged(f"the checksum of '{self.name}' does not match")
         self.verified = True
 
     def peek(self, size: int) -> bytes:
@@ -102,8 +108,9 @@ class DeflatedSpan(Span):
         self.stored = stored
         super().__init__(file, offset, size, name, zip_crc, expected)
 
-    def _require_stored(self) -> None:
-        self.file.require(self.offset, self.stored, f"'{self.name}'")
+    @property
+    def extent(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.stored
 
     def chunks(self, step: int = _CHUNK) -> Iterator[memoryview]:
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)

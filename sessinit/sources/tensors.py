@@ -45,15 +45,29 @@ class Tensor:
         """Raise whatever reading would, with as little memory as the format allows."""
         self.read()
 
+    def spans(self) -> Sequence[Span]:
+        """The stretches of files that reading it needs, as far as they are known."""
+        return ()
+
 
 class Computed(Tensor):
     """A value that can only be had whole."""
 
-    __slots__ = ("_get",)
+    __slots__ = ("_get", "_spans")
     streams = False
 
-    def __init__(self, shape: Shape, dtype: str, get: Callable[[], np.ndarray], checksummed: bool = False) -> None:
-        self.shape, self.dtype, self._get, self.checksummed = shape, dtype, get, checksummed
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: str,
+        get: Callable[[], np.ndarray],
+        checksummed: bool = False,
+        spans: Sequence[Span] = (),
+    ) -> None:
+        self.shape, self.dtype, self._get, self.checksummed, self._spans = shape, dtype, get, checksummed, spans
+
+    def spans(self) -> Sequence[Span]:
+        return self._spans
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         dtypes.copy_into(out, self._get()[region or ...])
@@ -79,6 +93,9 @@ class Raw(Tensor):
 
     def check(self) -> None:
         self.span.verify()
+
+    def spans(self) -> Sequence[Span]:
+        return (self.span,)
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         if region is None or out.shape == self.shape:
@@ -116,6 +133,9 @@ class Strided(Tensor):
     def check(self) -> None:
         self._storage.check()
 
+    def spans(self) -> Sequence[Span]:
+        return self._storage.spans()
+
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         storage = self._storage.read().view(f"V{out.itemsize}")
         view = np.lib.stride_tricks.as_strided(storage, self.shape, [s * out.itemsize for s in self._strides])
@@ -128,6 +148,30 @@ def strided(span: Span, shape: Shape, dtype: str, start: int, strides: Shape, sw
     if all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
         return Raw(span, shape, dtype, start, swapped)
     return Strided(span, shape, dtype, start, strides, swapped)
+
+
+class Joined(Tensor):
+    """C-order bytes that go on from one span to the next."""
+
+    def __init__(self, path: str, spans: list[Span], shape: Shape, dtype: str) -> None:
+        self.shape, self.dtype, self.checksummed, self._spans = shape, dtype, False, spans
+        if sum(span.size for span in spans) != math.prod(shape) * dtypes.itemsize(dtype):
+            raise damaged(path, f"it is cut short: a tensor has too few bytes for {dtype} {shape}")
+
+    def check(self) -> None:
+        pass
+
+    def spans(self) -> Sequence[Span]:
+        return self._spans
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        if out.shape != self.shape:
+            out[...] = self.read()[region]
+            return
+        rest = dtypes.as_bytes(out)
+        for span in self._spans:
+            span.read_into(rest[: span.size])
+            rest = rest[span.size :]
 
 
 class Sliced(Tensor):
@@ -144,6 +188,9 @@ class Sliced(Tensor):
     def check(self) -> None:
         for _, piece in self._pieces:
             piece.check()
+
+    def spans(self) -> Sequence[Span]:
+        return [span for _, piece in self._pieces for span in piece.spans()]
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         wanted = region or tuple(slice(0, size) for size in self.shape)

@@ -40,7 +40,8 @@ def existing_outputs(path: str) -> list[str]:
     return [files.join(folder, name) for name in parts if not name.endswith(".meta")]
 
 
-def write(path: str, tensors: Tensors, from_torch: bool = False) -> None:
+def write(path: str, tensors: Tensors, from_torch: bool = False, when_read: Callable[[], None] = lambda: None) -> None:
+    """`when_read` is called before anything is replaced. Windows cannot replace a file that is open."""
     format = format_for(path)
     if not files.split(path)[1] or files.is_folder(path):
         raise file_error(path, "is a folder", "Add the name to write within it.")
@@ -48,13 +49,14 @@ def write(path: str, tensors: Tensors, from_torch: bool = False) -> None:
     with files.reporting(path, "written"):
         files.make_folder(files.split(path)[0])
         if format == "checkpoint":
-            _write_checkpoint(path.removesuffix(".index"), tensors)
+            _write_checkpoint(path.removesuffix(".index"), tensors, when_read)
         else:
             with _replacing([path]) as (stream,):
                 if format == "npz":
                     _write_npz(stream, tensors, files.is_remote(path))
                 else:
                     _write_safetensors(stream, tensors, from_torch)
+                when_read()
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -117,7 +119,7 @@ def _write_bytes(stream: BinaryIO, data: memoryview | bytes) -> None:
         stream.write(bytes(data[start : start + (1 << 22)]))
 
 
-def _write_checkpoint(prefix: str, tensors: Tensors) -> None:
+def _write_checkpoint(prefix: str, tensors: Tensors, when_read: Callable[[], None]) -> None:
     codes = {name: code for code, name in protos.DTYPES.items()}
     stale = set(existing_outputs(prefix + ".index")) - {prefix + ".index", prefix + _ONLY_SHARD}
     rows = [(b"", messages.make("BundleHeader", num_shards=1, version={"producer": 1}).SerializeToString())]
@@ -133,6 +135,7 @@ def _write_checkpoint(prefix: str, tensors: Tensors) -> None:
             rows.append((name.encode(), entry.SerializeToString()))
             offset += len(data)
         index.write(table.encode_table(rows))
+        when_read()
     for path in stale:
         files.remove(path)
 

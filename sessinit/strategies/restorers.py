@@ -12,7 +12,7 @@ from sessinit.loading.chain import Chain, Link
 from sessinit.matching.options import Options, make_options
 from sessinit.sources.files import as_path
 from sessinit.sources.locate import Location, locate
-from sessinit.sources.weights import Origin, origin_of
+from sessinit.sources.weights import Origin, Weights, origin_of
 from sessinit.strategies.base import SessionInit
 
 
@@ -40,7 +40,7 @@ class SaverRestore(SessionInit):
         self._options = make_options({"prefix": prefix, "ignore": ignore, **options}, self._exact)
         if not self._exact:
             self._options = replace(self._options, ignore_mismatch=True)
-        known = isinstance(model_path, (Location, SessInitError))
+        known = isinstance(model_path, (Location, SessInitError, Weights))
         self._location = model_path if known else locate_or_postpone(as_path(model_path))
         self.path = self._location.path if isinstance(self._location, Location) else ""
         self.prefix = prefix
@@ -50,6 +50,8 @@ class SaverRestore(SessionInit):
         # The three public attributes may have been changed since.
         given = make_options({"prefix": self.prefix, "ignore": self.ignore})
         options = replace(self._options, prefix=given.prefix, ignore=tuple(map(bare, given.ignore)))
+        if isinstance(self._location, Weights):
+            return Chain([Link(self._location.origin.open, options)], options.strict)
         if not isinstance(self._location, Location):
             return Chain(faults=[unreadable(self._location)])
         location, path = self._location, self.path

@@ -77,6 +77,10 @@ def read_sharded(source: Source, path: str) -> None:
             for name, group in hdf5.add_datasets(source, source.open(shard)).items():
                 if name not in found or "name" in group.attrs:
                     found[name] = group
+    if legacy.home_of(found) is not None:  # transformers' shards hold weights by name, and list those as layers
+        if len(source.entries) < len(index):
+            raise damaged(path, f"it lists {len(index):,} weights, and its shards hold {len(source.entries):,}")
+        return
     if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
     groups.describe(source, _layer_names(found), None, {})

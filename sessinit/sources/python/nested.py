@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from sessinit.core import limits
 from sessinit.sources.python.unpickle import as_text
 
@@ -10,7 +12,9 @@ from sessinit.sources.python.unpickle import as_text
 def key_text(key: Any) -> str:
     if isinstance(key, (str, bytes)):
         return as_text(key)
-    return str(key) if isinstance(key, (int, float, tuple)) else type(key).__name__
+    if isinstance(key, np.ndarray) and key.shape == ():
+        return key_text(key.item())
+    return str(key) if isinstance(key, (int, float, tuple)) or key is None else ""
 
 
 def flatten(
@@ -32,8 +36,10 @@ def flatten(
         inner = (*parents, id(value))
         value = convert(value)
         if isinstance(value, (Mapping, list, tuple)):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from visit(f"{name}/{key_text(key)}" if name else key_text(key), item, inner)
+            for index, (key, item) in enumerate(value.items() if isinstance(value, Mapping) else enumerate(value)):
+                text = key_text(key if isinstance(key, (str, tuple)) else convert(key))
+                text = text if text or isinstance(key, (str, bytes)) else f"#{index}"  # an object as a key
+                yield from visit(f"{name}/{text}" if name else text, item, inner)
         else:
             yield name, value
 

@@ -6,7 +6,7 @@ import math
 import re
 import tokenize
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from sessinit.sources.python.mapping import as_array, in_memory
 from sessinit.sources.python.nested import flatten, visits_for
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
-from sessinit.sources.tensors import Computed, strided, valid_shape
+from sessinit.sources.tensors import Computed, Tensor, strided, valid_shape
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 10_000
@@ -79,7 +79,7 @@ def _parsed_header(header: bytes, version: int) -> tuple[np.dtype, Shape, bool]:
 def _add_member(source: Source, name: str, span: Span) -> None:
     dtype, shape, fortran, start = _header(span)
     if dtype.hasobject:
-        _add_pickled(source, name, bytes(memoryview(span.read())[start:]))
+        add_pickled(source, name, span, start)
         return
     if start + math.prod(shape) * dtype.itemsize != span.size or not dtype.itemsize:
         raise damaged(source.path, f"'{name}' has {span.size - start:,} bytes for {dtype} {shape}")
@@ -91,8 +91,7 @@ def _add_member(source: Source, name: str, span: Span) -> None:
 
         source.add(name, Computed(shape, dtypes.STRING, strings, checksummed=span.crc is not None))
     elif known := dtypes.from_numpy(dtype):
-        strides = tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
-        source.add(name, strided(span, shape, known, start, strides, not dtype.isnative))
+        source.add(name, strided(span, shape, known, start, _strides(shape, fortran), not dtype.isnative))
     else:
         raise file_error(
             source.path,
@@ -101,44 +100,89 @@ def _add_member(source: Source, name: str, span: Span) -> None:
         )
 
 
-def _add_pickled(source: Source, name: str, data: bytes) -> None:
+def add_pickled(source: Source, name: str, span: Span, start: int) -> None:
     def refuse(found: str) -> None:
         if found not in PICKLED_NAMES:
             raise file_error(
                 source.path,
-                f"its pickle refers to {found}, and only arrays, numbers and containers are allowed",
+                f"it is a plain pickle that refers to {found}, and only arrays, numbers and containers are allowed",
                 "If you trust the file, load it yourself and pass SmartInit the dict.",
             )
 
-    root = unpickle.load(io.BytesIO(data), {}, on_global=refuse)
-    for leaf, value in flatten(source.path, root, _pickled_value, name, visits_for(len(data))):
-        if value is not None:
+    in_place = span.seekable and not span.crc
+    with unpickle.Stream(span.file, span.offset + start) if in_place else io.BytesIO(span.read()[start:]) as stream:
+        root = unpickle.load(stream, {}, on_global=refuse, lazy=in_place)
+
+    def convert(value: object) -> object:
+        array = _described(value)
+        if array and isinstance(array.data, unpickle.Stored):
+            stored = array.data
+            return _left_in_place(
+                Span(span.file, span.offset + start + stored.position, stored.size, "an array"), array
+            )
+        value = pickled_array(value)
+        is_numbers = isinstance(value, (list, tuple)) and value and all(type(item) in (int, float) for item in value)
+        return np.array(value) if is_numbers else value
+
+    for leaf, value in flatten(source.path, root, convert, name, visits_for(span.size)):
+        if isinstance(value, Tensor):
+            source.add(leaf, value)
+        elif value is not None and not isinstance(value, unpickle.Stored):
             entry = source.add(leaf, in_memory(source.path, leaf, value))
             entry.untyped = type(value) in (int, float)
 
 
-def _pickled_value(value: Any) -> Any:
-    value = pickled_array(value)
-    if isinstance(value, (list, tuple)) and value and all(type(item) in (int, float) for item in value):
-        return np.array(value)
-    return value
-
-
-def pickled_array(value: Any) -> Any:
-    """The array that a pickled NumPy object stands for; an object array becomes its items."""
-    if not isinstance(value, unpickle.Call):
-        return value
+class _Pickled(NamedTuple):
     shape: Shape
+    dtype: np.dtype
+    fortran: bool
+    data: Any
+
+
+def _left_in_place(span: Span, array: _Pickled) -> Tensor:
+    shape, dtype, fortran, stored = array
+    known = dtypes.from_numpy(dtype)
+    if known is None or math.prod(shape) * dtype.itemsize > span.size:
+        raise ValueError(f"an array has {span.size:,} bytes for {dtype} {shape}")
+    if not stored.is_text and known != dtypes.STRING:
+        return strided(span, shape, known, 0, _strides(shape, fortran), not dtype.isnative)
+
+    def get() -> np.ndarray:
+        with parsing(span.file.path, "a pickled array"):
+            data = span.read().decode().encode("latin1") if stored.is_text else span.read()
+            return as_array(_from_bytes(data, dtype, shape, fortran))
+
+    return Computed(shape, known, get, spans=[span])
+
+
+def _strides(shape: Shape, fortran: bool) -> Shape:
+    return tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _described(value: object) -> _Pickled | None:
+    shape: Shape
+    if not isinstance(value, unpickle.Call):
+        return None
     if value.name == _SCALAR:
         shape, described, fortran, data = (), value.args[0], False, value.args[1]
     elif value.name == _ARRAY:
         shape, described, fortran, data = value.state[-4:]
     elif value.name == _FROM_BUFFER:
         data, described, shape, fortran = *value.args[:3], value.args[3] == "F"
+        if value.args[3] == "K":
+            raise ValueError("an array has its axes in an order of its own; pickle it with protocol 4")
     else:
-        return value
+        return None
     dtype = _dtype(unpickle.as_text(described.state[1]) + unpickle.as_text(described.args[0]))
-    shape = valid_shape("a pickled array", "it", shape)
+    return _Pickled(valid_shape("a pickled array", "it", shape), dtype, fortran, data)
+
+
+def pickled_array(value: Any) -> Any:
+    """The array that a pickled NumPy object stands for; an object array becomes its items."""
+    array = _described(value)
+    if array is None:
+        return value
+    shape, dtype, fortran, data = array
     if not dtype.hasobject:
         return _from_bytes(data, dtype, shape, fortran)
     if not isinstance(data, list):

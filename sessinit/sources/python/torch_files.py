@@ -1,9 +1,9 @@
 """PyTorch's zip and legacy files, read without PyTorch."""
 
 import io
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -11,98 +11,34 @@ from sessinit.core import dtypes, limits, roles
 from sessinit.core.errors import damaged, file_error, some
 from sessinit.core.stored import TORCH
 from sessinit.sources import archive
-from sessinit.sources.files import Window
 from sessinit.sources.python import unpickle
 from sessinit.sources.python.mapping import in_memory
 from sessinit.sources.python.nested import flatten, visits_for
 from sessinit.sources.python.numpy_files import pickled_array
+from sessinit.sources.python.torch_tensors import BUILDERS, Storage, View, tensor_of
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
-from sessinit.sources.tensors import strided, valid_shape
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _SAVE_STATE_DICT = "Where the model's code is at hand, run torch.save(model.state_dict(), path) and load that."
-_STORAGES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "Bool": "bool",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-    "Untyped": "uint8",
-    "QInt8": "int8",
-    "QUInt8": "uint8",
-    "QInt32": "int32",
-}
-_NEWER_DTYPES = {"uint16", "uint32", "uint64", "float8_e8m0fnu"} | {
-    f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
-}
-
-
-@dataclass(eq=False)
-class _Storage:
-    key: str
-    dtype: str
-    count: int
-    first: int  # legacy files can hold views of a storage
-
-
-@dataclass(eq=False)
-class _View:
-    storage: _Storage
-    offset: int
-    shape: Any
-    strides: Any
-    dtype: str
-
-
-def _view(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> _View:
-    return _View(storage, storage.first + offset, shape, strides, storage.dtype)
-
-
-def _typed_view(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
-    dtype = rest[2].name.removeprefix("torch.")
-    if dtype not in _NEWER_DTYPES and dtype not in _STORAGES.values():
-        return unpickle.Call(f"a tensor of torch.{dtype}", ())
-    return _View(storage, offset, shape, strides, dtype)
-
-
-def _subclassed(function: unpickle.Global, _: Any, args: tuple, *rest: Any) -> Any:
-    builder = _PLAIN_BUILDERS.get(function.name)
-    return builder(*args) if builder else unpickle.Call(function.name, ())
-
-
-_PLAIN_BUILDERS: unpickle.Builders = {
-    "torch._utils._rebuild_tensor": _view,
-    "torch._utils._rebuild_tensor_v2": _view,
-    "torch._utils._rebuild_tensor_v3": _typed_view,
-    "torch._utils._rebuild_parameter": lambda data, *_: data,
-    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-}
-_BUILDERS = {**_PLAIN_BUILDERS, "torch._tensor._rebuild_from_type_v2": _subclassed}
+_PACKED = re.compile(r"_packed_params\._packed_params/([01])$")  # a quantised Linear's weight and bias
 
 
 def is_legacy(head: bytes) -> bool:
     return head[:1] == b"\x80" and _LEGACY_MAGIC in head[:24]
 
 
-def _unpickle(stream: Any, storages: dict[str, _Storage]) -> Any:
+def _unpickle(stream: BinaryIO, storages: dict[str, Storage]) -> Any:
     def storage(described: tuple) -> Any:
         if unpickle.as_text(described[0]) == "module":
             return described[1]
         _, cls, key, _, count, *view = described
-        dtype = _STORAGES[cls.name.rpartition(".")[2].removesuffix("Storage")]
-        found = _Storage(unpickle.as_text(key), dtype, int(count), int(view[0][1]) if view and view[0] else 0)
+        kind = cls.name.rpartition(".")[2].removesuffix("Storage")
+        found = Storage(unpickle.as_text(key), kind, int(count), int(view[0][1]) if view and view[0] else 0)
         storages.setdefault(found.key, found)
         return found
 
-    return unpickle.load(stream, _BUILDERS, storage)
+    return unpickle.load(stream, BUILDERS, storage)
 
 
 def read_zip(source: Source, path: str) -> None:
@@ -111,6 +47,9 @@ def read_zip(source: Source, path: str) -> None:
     if top + "constants.pkl" in members:
         raise file_error(path, "is a TorchScript archive, which is a program and not data", _SAVE_STATE_DICT)
     pickle = members[top + "data.pkl"]
+    if not any(span.expected for span in members.values()):  # torch.serialization.set_crc32_options(False)
+        for span in members.values():
+            span.crc, span.verified = None, True
     limits.require(path, "header size", pickle.size, limits.HEADER_BYTES)
     big_endian = top + "byteorder" in members and members[top + "byteorder"].read() == b"big"
 
@@ -122,20 +61,10 @@ def read_zip(source: Source, path: str) -> None:
     _add_tensors(source, _unpickle(io.BytesIO(pickle.read()), {}), pickle.size, span_of, big_endian)
 
 
-class _Pickles(io.BufferedReader):
-    size = 0
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size and size > min(self.size, limits.HEADER_BYTES):
-            raise EOFError("a pickled value is longer than the file")
-        return super().read(size)
-
-
 def read_legacy(source: Source, path: str) -> None:
     file = source.open(path)
-    storages: dict[str, _Storage] = {}
-    with _Pickles(Window(file)) as stream:
-        stream.size = file.size
+    storages: dict[str, Storage] = {}
+    with unpickle.Stream(file) as stream:
         *_, root, keys = (_unpickle(stream, storages) for _ in range(5))
         position = pickled = stream.tell()
     spans = {}
@@ -160,15 +89,9 @@ def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str
     foreign, modules = [], []
     for name, value in flatten(path, root, _array_or_inert, most=visits_for(pickled)):
         name = name or "tensor"
-        if isinstance(value, _View):
-            span = span_of(value.storage.key)
-            span.name = name
-            shape = valid_shape(path, name, value.shape)
-            strides = [valid_shape(path, name, [stride])[0] for stride in value.strides]
-            if len(strides) != len(shape) or type(value.offset) is not int:
-                raise damaged(path, f"'{name}' has impossible strides")
-            start = value.offset * dtypes.itemsize(value.dtype)
-            source.add(name, strided(span, shape, value.dtype, start, tuple(strides), swapped))
+        if isinstance(value, View):
+            name = _PACKED.sub(lambda match: ("weight", "bias")[int(match[1])], name)
+            source.add(name, tensor_of(name, value, span_of, swapped))
         elif isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
             source.add(name, in_memory(path, name, value))
         elif isinstance(value, (unpickle.Call, unpickle.Global)):

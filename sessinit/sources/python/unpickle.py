@@ -1,13 +1,15 @@
 """A pickle reader that only builds data. It imports nothing and calls nothing that the file names."""
 
+import io
 import pickletools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import six
 
 from sessinit.core import limits
+from sessinit.sources.files import File, Window
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Call:
     state: Any = None
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Many bytes, which were left in the stream."""
+
+    position: int
+    size: int
+    is_text: bool  # protocol 2 writes bytes as their Latin-1 text, in UTF-8
+
+
 Builders = Mapping[str, Callable[..., Any]]
 Operation = Callable[["_Machine", Any], object]
 
@@ -35,10 +46,13 @@ _LITERALS = {
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_LENGTH_BYTES = {"BINBYTES": 4, "BINSTRING": 4, "BINUNICODE": 4, "BINBYTES8": 8, "BYTEARRAY8": 8, "BINUNICODE8": 8}
+_LEFT_FROM = 1 << 12
 _COMMON: Builders = {
     "collections.OrderedDict": lambda pairs=(): {_key(key): value for key, value in pairs},
     "collections.defaultdict": lambda *_: {},
-    "_codecs.encode": lambda text, _="latin1": text.encode("latin1"),
+    "_codecs.encode": lambda text, _="latin1": text if isinstance(text, Stored) else text.encode("latin1"),
     "__builtin__.bytes": lambda: b"",
 }
 
@@ -56,16 +70,46 @@ def _key(key: Any) -> Any:
 
 
 def load(
-    stream: Any,
+    stream: BinaryIO,
     builders: Builders,
     persistent: Callable[[Any], Any] | None = None,
     on_global: Callable[[str], None] = lambda name: None,
+    lazy: bool = False,
 ) -> Any:
-    """Read one pickle. `on_global` hears of each name that has no builder, and may refuse it."""
+    """Read one pickle. `on_global` hears of each name that has no builder, and may refuse it.
+
+    `lazy`: long strings of bytes stay in the stream.
+    """
     machine = _Machine({**_COMMON, **builders}, persistent, on_global)
-    for opcode, argument, _ in pickletools.genops(stream):
-        machine.step(opcode.name, argument)
+    while (code := stream.read(1)) != b".":
+        if code not in _OPCODES:
+            raise ValueError(f"{code!r} is no pickle operation" if code else "the pickle ends early")
+        opcode = _OPCODES[code]
+        if lazy and opcode.name in _LENGTH_BYTES and (stored := _skipped(stream, opcode.name)):
+            machine.stack.append(stored)
+        else:
+            machine.step(opcode.name, opcode.arg and opcode.arg.reader(stream))
     return machine.stack.pop()
+
+
+def _skipped(stream: BinaryIO, operation: str) -> Stored | None:
+    start, size = stream.tell(), int.from_bytes(stream.read(_LENGTH_BYTES[operation]), "little")
+    stored = Stored(stream.tell(), size, "UNICODE" in operation) if size >= _LEFT_FROM else None
+    stream.seek(stored.position + size if stored else start)
+    return stored
+
+
+class Stream(io.BufferedReader):
+    """A pickle within a file. A length that it declares cannot ask for more memory than the file has bytes."""
+
+    def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
+        super().__init__(Window(file, start, size))
+        self._most = min(file.size, limits.HEADER_BYTES)
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > self._most:
+            raise EOFError("a pickled value is longer than the file")
+        return super().read(size)
 
 
 class _Machine:

@@ -20,6 +20,7 @@ from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
 def read(source: Source, prefix: str) -> None:
     index = source.open(prefix + ".index")
     limits.require(index.path, "header size", index.size, limits.HEADER_BYTES)
+    index.fetch([(0, index.size)])
     rows = {key: bytes(value) for key, value in table.rows(index)}
     header = messages.parse("BundleHeader", rows.pop(b""))
     shards = _open_shards(source, prefix, header.num_shards)
@@ -55,10 +56,20 @@ def read(source: Source, prefix: str) -> None:
     rows.clear()  # `tensor` refers to itself, so they would wait for the cycle collector
 
 
+def shard_paths(prefix: str) -> list[str]:
+    with files.File(prefix + ".index") as index, parsing(index.path, "the index"):
+        count = messages.parse("BundleHeader", bytes(next(iter(table.rows(index)))[1])).num_shards
+    return [_shard_path(prefix, number, count) for number in range(min(count, 99_999))]
+
+
+def _shard_path(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}.data-{number:05d}-of-{count:05d}"
+
+
 def _open_shards(source: Source, prefix: str, count: int) -> dict[int, files.File]:
     shards = {}
     for number in range(count):
-        path = f"{prefix}.data-{number:05d}-of-{count:05d}"
+        path = _shard_path(prefix, number, count)
         if not files.is_file(path):
             raise file_error(path, "this shard is missing", "Copy the .index and every .data file together.")
         shards[number] = source.open(path)
@@ -92,10 +103,10 @@ def _framed(span: Span, shape: Shape, dtype: str, expected: int) -> Tensor:
         with parsing(span.file.path, f"'{span.name}'"):
             items, crc = (_strings if dtype == dtypes.STRING else _variants)(bytes(span.read()), count)
         if crc != expected:
-            raise damaged(span.file.path, f"the checksum of '{span.name}' does not match")
+            raise span.file.damaged(f"the checksum of '{span.name}' does not match")
         return np.array(items, object).reshape(shape)
 
-    return Computed(shape, dtype, get, checksummed=True)
+    return Computed(shape, dtype, get, True, [span])
 
 
 def _strings(data: bytes, count: int) -> tuple[list[bytes], int]:

@@ -1,0 +1,105 @@
+"""A local copy of the parts of a remote file that are needed. Each byte is fetched once."""
+
+import bisect
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from sessinit.core.limits import MIB
+from sessinit.sources.remote.stores import Stat, Store, retrying
+
+Range = tuple[int, int]
+_SMALLEST, _LARGEST = 4 << 10, 4 * MIB
+_GAP = 1 << 10  # not worth a request of its own
+
+
+class Mirror:
+    def __init__(self, store: Store, path: str, status: Stat) -> None:
+        self._store, self._path, self.status = store, path, status
+        self.copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._edges: list[int] = []  # the starts and stops of what is there, in turn
+        self._fetching, self._writing = threading.Lock(), threading.Lock()
+        self._ahead, self._last_stop = _SMALLEST, -1
+        self._is_confirmed = True
+        if status.size is None or (status.size > 1 and not retrying(lambda: store.has_ranges(path, status.size or 0))):
+            self.size = retrying(self._download)
+            self._edges, self._is_confirmed = [0, self.size], False
+        else:
+            self.size = status.size
+
+    def _download(self) -> int:
+        self.copy.seek(0)
+        size = sum(map(self.copy.write, self._store.stream(self._path)))
+        if self.status.size not in (None, size):
+            raise OSError("the download ended early")
+        return size
+
+    def _absent(self, start: int, stop: int) -> list[Range]:
+        low, high = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, stop)
+        points = [*([] if low % 2 else [start]), *self._edges[low:high], *([] if high % 2 else [stop])]
+        return [(a, b) for a, b in zip(points[::2], points[1::2], strict=False) if a < b] if start < stop else []
+
+    def _fetch(self, piece: Range) -> int:
+        start, stop = piece
+
+        def read() -> bytes:
+            data = self._store.read(self._path, start, stop)
+            if len(data) != stop - start:
+                raise OSError(f"{len(data):,} bytes came where {stop - start:,} were due; it may have changed")
+            return data
+
+        data = retrying(read)
+        with self._writing:
+            self.copy.seek(start)
+            if self.copy.write(data) != len(data):
+                raise OSError(f"there is no room for its copy in {tempfile.gettempdir()}")
+            low, high = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, stop)
+            self._edges[low:high] = [*([] if low % 2 else [start]), *([] if high % 2 else [stop])]
+            self._is_confirmed = False
+        return len(data)
+
+    def require(self, start: int, stop: int) -> None:
+        """For reads that nobody announced. Those that follow each other fetch further and further ahead."""
+        with self._writing:
+            if not self._absent(start, stop):
+                return
+        with self._fetching:
+            for first, _ in self._absent(start, stop)[:1]:
+                self._ahead = min(2 * self._ahead, _LARGEST) if first == self._last_stop else _SMALLEST
+                self._last_stop = min(max(stop, first + self._ahead), self.size)
+        self.fetch_all([(start, max(stop, min(self._last_stop, start + _LARGEST)))])
+
+    def fetch_all(self, ranges: Iterable[Range], advance: Callable[[int], object] = lambda count: None) -> None:
+        with self._fetching:
+            absent = [gap for start, stop in _merged(ranges) for gap in self._absent(start, min(stop, self.size))]
+            share = sum(stop - start for start, stop in absent) // (2 * self._store.connections)
+            step = min(max(share, 256 << 10), _LARGEST)
+            pieces = [(at, min(at + step, stop)) for start, stop in absent for at in range(start, stop, step)]
+            pool = ThreadPoolExecutor(self._store.connections, "sessinit")
+            try:
+                for count in (pool.map if len(pieces) > 1 else map)(self._fetch, pieces):
+                    advance(count)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def read_into(self, buffer: memoryview, start: int) -> int:
+        self.require(start, min(start + len(buffer), self.size))
+        with self._writing:
+            self.copy.seek(start)
+            return self.copy.readinto(buffer) or 0
+
+    def is_unchanged(self) -> bool:
+        """Whether all that was fetched is of one version. Once that is so, the store is no longer needed."""
+        self._is_confirmed = self._is_confirmed or self._store.stat(self._path) == self.status
+        return self._is_confirmed
+
+
+def _merged(ranges: Iterable[Range]) -> list[Range]:
+    merged: list[Range] = []
+    for start, stop in sorted(ranges):
+        if merged and start <= merged[-1][1] + _GAP:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        else:
+            merged.append((start, stop))
+    return merged

@@ -1,0 +1,123 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, merge_lora, save_checkpoint_vars
+from sessinit.cli.main import main
+from sessinit.tests import models
+from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, randomise, session_of, values_of
+
+
+@pytest.mark.parametrize("name", models.BUILDERS)
+def test_a_live_model_is_copied(keras, writer, name):
+    build, inputs = models.BUILDERS[name]
+    teacher, student = randomise(build(writer)), build(keras)
+    for layer in teacher.layers:
+        getattr(layer, "finalize_state", bool)()
+    SmartInit(teacher, strict=True).init(student)
+    assert_close(student(inputs), expected := teacher(inputs))
+    randomise(teacher)
+    assert_close(student(inputs), expected)
+
+
+def test_a_live_session_and_a_live_torch_module(keras, torch):
+    with session_of(lambda: tf.compat.v1.get_variable("w", (3,))) as (session, variable):
+        SmartInit(session).init(model := fresh(w=(3,)))
+        assert_same(values_of(model), [session.run(variable)])
+    module, model, x = torch.nn.ModuleDict({"fc": torch.nn.Linear(3, 3)}), models.stack(keras, "fc"), noise(2, 3)
+    SmartInit(module, strict=True).init(model)
+    assert_close(model(x), module["fc"](torch.tensor(x)).tanh().detach())
+
+
+@pytest.mark.parametrize("suffix", [".weights.h5", ".keras", ""])
+def test_an_average_loads_wherever_its_files_would(keras, tmp_path, suffix):
+    saved, paths = [randomise(models.nested(keras, named=False)) for _ in range(3)], []
+    for number, model in enumerate(saved):
+        paths.append(str(tmp_path / f"{number}{suffix}"))
+        {".keras": model.save, "": tf.train.Checkpoint(model=model).write}.get(suffix, model.save_weights)(paths[-1])
+    SmartInit(average(paths, [1, 2, 5]), strict=True).init(model := models.nested(keras, named=False))
+    means = [np.average(values, 0, [1, 2, 5]).astype("f4") for values in zip(*map(values_of, saved), strict=True)]
+    assert_same(values_of(model), means)
+
+
+def test_an_average_is_summed_wide_and_takes_counters_from_the_last():
+    sources = [{"w": np.float16([6e4, n]), "global_step": np.float32(n), "ids": np.int32([n])} for n in (1, 3)]
+    assert {name: value.tolist() for name, value in average(sources).items()} == {
+        "w": [6e4, 2],
+        "global_step": 3,
+        "ids": [3],
+    }
+
+
+def test_convert_averages_large_tensors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = noise(2500, 1000), noise(2500, 1000)
+    save_checkpoint_vars({"w": first}, "a.npz")
+    save_checkpoint_vars({"w": second}, "b.safetensors")
+    assert main(["convert", "a.npz", "b.safetensors", "c.npz"]) == 2
+    assert main(["convert", "--average", "a.npz", "b.safetensors", "a.npz", "--overwrite"]) == 0
+    assert_same([load_checkpoint_vars("a.npz")["w"]], [((first.astype("f8") + second) / 2).astype("f4")])
+
+
+@pytest.mark.parametrize(
+    ("other", "weights", "match"),
+    [
+        ({"v": noise(2)}, None, "'w' is float32 .* and absent"),
+        ({"w": noise(3)}, None, r"\(2,\) and float32 \(3,\)"),
+        ({"w": noise(2, dtype="f2")}, None, "float16"),
+        ({"w": noise(2)}, [1], "2 sources and 1 weights"),
+        ({"w": noise(2)}, [0, 0], "not all zero"),
+    ],
+)
+def test_unlike_sources_are_named(other, weights, match):
+    with pytest.raises(SessInitError, match=match):
+        average([{"w": noise(2)}, other], weights)
+
+
+def adapted(folder, **settings):
+    torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    base = transformers.GPT2ForSequenceClassification(config)
+    base.transformer.save_pretrained(folder / "base")  # without the task's wrapper, as GPT-2 is published
+    settings = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "lora_alpha": 3, **settings}
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.normal_()
+    model.save_pretrained(folder / "adapter")
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"use_rslora": True, "rank_pattern": {"h.1.attn.c_attn": 4}, "alpha_pattern": {"mlp.c_proj": 7}},
+        {"modules_to_save": ["score", "ln_f"], "bias": "lora_only"},
+        {"target_modules": ["wte", "c_attn"]},
+    ],
+    ids=lambda settings: next(iter(settings), "plain"),
+)
+def test_lora_agrees_with_the_merge_of_peft(tmp_path, settings):
+    merged = adapted(tmp_path, **settings).merge_and_unload().state_dict()
+    expected = {name.removeprefix("transformer."): value for name, value in merged.items()}
+    with merge_lora(tmp_path / "base", tmp_path / "adapter") as ours:
+        assert expected.keys() - ours.keys() == (set() if "modules_to_save" in settings else {"score.weight"})
+        for name, value in ours.items():
+            np.testing.assert_allclose(value, expected[name], 1e-5, 1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("change", [{"use_dora": True}, {"peft_type": "IA3"}, {"init_lora_weights": "pissa"}])
+def test_other_adapters_are_refused(tmp_path, change):
+    save_checkpoint_vars(
+        {"fc.lora_A.weight": noise(1, 2), "fc.lora_B.weight": noise(2, 1)}, tmp_path / "adapter_model.safetensors"
+    )
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 1}))
+    with pytest.raises(SessInitError, match=r"has no fc\.weight"):
+        merge_lora({"other.weight": noise(2, 2)}, tmp_path)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 1, **change}))
+    with pytest.raises(SessInitError, match=next(iter(change))):
+        merge_lora({"fc.weight": noise(2, 2)}, tmp_path)
