@@ -157,7 +157,7 @@ class _Planner:
     def _unsettled(self, doubt: Fault) -> Fault | None:
         """The doubt, unless `ignore` or another way to the same variables has made it needless."""
         ignored = self.exemptions.entries
-        variables = tuple(v for v in doubt.affects if v not in self.left_alone and v not in self.assignments)
+        variables = tuple(v for v in doubt.variables if v not in self.left_alone and v not in self.assignments)
         if doubt.entries and all(entry in ignored for entry in doubt.entries):
             self.left_alone.update(dict.fromkeys(variables, ignored[doubt.entries[0]]))
             return None

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from sessinit.core.conversions import Transpose
 from sessinit.core.value import conversions_in
+from sessinit.porting import activations
 from sessinit.porting.activations import Activation, value_error
 from sessinit.porting.following import Station
 from sessinit.porting.recording import Recording
@@ -42,12 +43,12 @@ class Finding(NamedTuple):
     cause: str
 
 
-def within(station: Station, is_first: bool) -> Finding:
-    """Its input is right, and its output is not."""
-    return Finding(station.name, next(_reasons_within(station, is_first)))
+def within(station: Station, example: Activation | None) -> Finding:
+    """Its input is right, and its output is not. `example`: the model's input, if no weights come before it."""
+    return Finding(station.name, next(_reasons_within(station, example)))
 
 
-def _reasons_within(station: Station, is_first: bool) -> Iterator[str]:
+def _reasons_within(station: Station, example: Activation | None) -> Iterator[str]:
     name, use = station.name, station.use
     if use is None or not (station.holds_its_values or station.is_shuffled):
         theirs = f"those of {use.name}" if use else "any of the original's"
@@ -64,7 +65,7 @@ def _reasons_within(station: Station, is_first: bool) -> Iterator[str]:
             f"The flatten order differs: {name} is given the same values in another order, channels last against "
             "channels first. Reorder its kernel with transforms.flatten_to_channels_last()."
         )
-    if is_reordered and is_first:
+    if example and activations.is_reordered(example, use.inputs):
         yield f"The input layout differs: {name} is given the original's values in another order of axes."
     steps = [step for value in station.counterpart.values.values() for step in conversions_in(value)]
     is_turned = any(isinstance(step, Transpose) for step in steps)
@@ -114,9 +115,10 @@ def before(
             padding = station.settings["padding"]
             cause = f"The pooling in {station.name} differs: check its padding ({padding!r}), size and stride."
             return Finding(station.name, cause)
+    agreed = next((station.name for station in reversed(stations) if station.error is not None), "the input")
     return Finding(
         name,
-        f"The difference arises between {last.name} and {name}, in what has no weights: an activation, a mask, a "
+        f"The difference arises between {agreed} and {name}. The cause may be an activation, a mask, a "
         "scale, positions, the number of heads, or two layers that have each other's weights.",
     )
 

@@ -28,27 +28,29 @@ def compared(runner: Runner, recording: Recording, tolerance: float, error: floa
 
 def _first_difference(stations: list[Station], recording: Recording, tolerance: float) -> causes.Finding | None:
     """Rounding errors grow slowly from layer to layer, so a difference shows as a jump."""
-    level, is_first = 0.0, True
+    level = 0.0
     for index, station in enumerate(stations):
         limit = max(_NOISE, min(_JUMP * level, max(3 * level, 100 * tolerance)))
         use = station.use
         if use and (station.input_error or 0) > limit:
             return causes.before(stations[:index], station.name, station.given, use.inputs, recording)
         if (station.error or 0) > max(limit, 3 * (station.input_error or 0)):
-            return causes.within(station, is_first)
+            return causes.within(station, _example(stations, index))
         if station.variables and not station.holds_its_values:
             return _unloaded(stations, index, recording)
         level = max(level, station.input_error or 0, station.error or 0)
-        is_first &= not station.variables
     return None
+
+
+def _example(stations: list[Station], index: int) -> Activation | None:
+    return None if any(earlier.variables for earlier in stations[:index]) else stations[0].given
 
 
 def _unloaded(stations: list[Station], index: int, recording: Recording) -> causes.Finding:
     station = stations[index]
     given = station.given
-    is_first = not any(earlier.variables for earlier in stations[:index])
     if station.use or given is None or not given.is_float or recording.input_distances([given]).min(initial=1) < 1e-3:
-        return causes.within(station, is_first)
+        return causes.within(station, _example(stations, index))
     # A port stops filling where the runs part, so here the cause lies before the layer.
     taken = {earlier.use for earlier in stations[:index]}
     waiting = [a for use in recording.uses if use not in taken for a in use.inputs if a.array.size == given.array.size]

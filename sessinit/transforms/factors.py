@@ -12,15 +12,12 @@ FACTOR = re.compile(
     r"(^|/)(parametrizations/\w+/(original[01]?|\d+/_[uv])|weight\w*_(g|v|u|orig|mask)|lora_\w+(/\w+){0,2})$"
 )
 _LEAD = re.compile(r"(.*/)?(?:parametrizations/(\w+)/(original1?)|(\w+)_(v|orig))")
-_PACKED = re.compile(r"(.*/)?_packed_params/_packed_params/([01])")
 
 
 def products(values: Mapping[str, Value]) -> Iterator[tuple[str, Value]]:
     """Each weight that is not stored itself but whose factors are, by its name."""
     for name, value in values.items():
-        if packed := _PACKED.fullmatch(name):  # dynamic quantisation
-            yield (packed[1] or "") + ("weight", "bias")[int(packed[2])], value
-        elif name.endswith(("_v", "_orig", "original", "original1")) and (lead := _LEAD.fullmatch(name)):
+        if name.endswith(("_v", "_orig", "original", "original1")) and (lead := _LEAD.fullmatch(name)):
             weight = (lead[1] or "") + (lead[2] or lead[4])
             with contextlib.suppress(ValueError):  # not factors after all
                 if weight not in values and (product := _product(name, value, values)):

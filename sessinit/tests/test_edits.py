@@ -1,0 +1,116 @@
+"""A saved model and an edited one. Whatever loads, also by following the hints, puts no value in a wrong place."""
+
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sessinit import SessInitError, SmartInit, load_checkpoint_vars
+from sessinit.tests import models
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
+
+SUFFIXES = [".keras", ".weights.h5", ".h5", ".ckpt", ".npz"]
+
+
+def build(keras, spec):
+    """`spec`: each layer's identity, kind and name. Returns the model, and its layers by identity."""
+    kinds = {"dense": lambda **name: keras.layers.Dense(3, **name), "norm": keras.layers.LayerNormalization}
+    layers = {identity: kinds[kind](name=name) for identity, kind, name in spec}
+    return randomise(keras.Sequential([keras.Input((3,)), *layers.values()])), layers
+
+
+def save(model, folder, suffix):
+    path = str(folder / f"m{suffix}")
+    if suffix == ".npz":
+        leaf = {id(w): w.name.rpartition("/")[2].removesuffix(":0") for w in model.weights}
+        np.savez(path, **{f"{layer.name}/{leaf[id(w)]}": w.numpy() for layer in model.layers for w in layer.weights})
+    else:
+        {".ckpt": tf.train.Checkpoint(model=model).write, ".weights.h5": model.save_weights}.get(suffix, model.save)(
+            path
+        )
+    return path
+
+
+def edited(chance, spec):
+    spec, at = list(spec), chance.randrange(len(spec))
+    edit = chance.choice(["none", "insert", "remove", "rename", "move"])
+    if edit == "insert":
+        spec.insert(at, ("new", "dense", chance.choice(["new", None])))
+    elif edit == "remove":
+        del spec[at]
+    elif edit == "rename" and spec[at][2]:
+        spec[at] = (*spec[at][:2], "renamed")
+    elif edit == "move" and all(name for _, _, name in spec):
+        spec.insert(chance.randrange(len(spec)), spec.pop(at))
+    return spec
+
+
+def with_all_hints(source, model):
+    options = {}
+    for _ in range(6):
+        for hint in SmartInit(source, **options).plan(model).hints[:1]:
+            options |= hint.options
+    return SmartInit(source, **options).init(model)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_edit_and_no_hint_leads_to_a_wrong_value(keras, tmp_path, seed):
+    chance = random.Random(seed)
+    named = chance.choice([0, 0.5, 1])
+    spec = [
+        (n, chance.choice(["dense", "dense", "norm"]), f"part{n}" if chance.random() < named else None)
+        for n in range(5)
+    ]
+    (saved, old), (model, new) = build(keras, spec), build(keras, after := edited(chance, spec))
+    before = {identity: values_of(layer) for identity, layer in new.items()}
+    try:
+        with_all_hints(save(saved, tmp_path, chance.choice(SUFFIXES)), model)
+    except SessInitError:
+        assert after != spec
+    for identity, layer in new.items():
+        is_untouched = np.array_equal(values_of(layer)[0], before[identity][0])
+        assert_same(values_of(layer), before[identity] if is_untouched and after != spec else values_of(old[identity]))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_layer_among_its_like_has_two_answers(keras, tmp_path, suffix):
+    path = save(models.stack(keras, None, None), tmp_path, suffix)
+    with refused(model := models.stack(keras, None, None, None), "cannot tell which"):
+        SmartInit(path).init(model)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5", ".ckpt"])
+def test_what_was_read_into_a_dict_loads_again(keras, tmp_path, suffix):
+    saved, model = randomise(models.nested(keras)), models.nested(keras)
+    SmartInit(load_checkpoint_vars(save(saved, tmp_path, suffix)), strict=True).init(model)
+    assert_same(values_of(model), values_of(saved))
+
+
+def test_the_report_has_the_reason_and_the_variable(keras):
+    model = models.stack(keras, "a", "b")
+    loaded = SmartInit({"a/bias": noise(3), "c/bias": noise(3)}, rename={"^c": "b"}).init(model).loaded
+    assert [
+        (record.reason, record.variable is layer.bias)
+        for record, layer in zip(loaded.values(), model.layers, strict=True)
+    ] == [
+        ("name", True),
+        ("stated", True),
+    ]
+
+
+def test_a_hint_covers_the_square_kernels_too(keras):
+    layers = [keras.layers.Dense(3, name="a"), keras.layers.Dense(2, name="b")]
+    model, stored = (
+        keras.Sequential([keras.Input((3,)), *layers]),
+        {"net.a.weight": noise(3, 3), "net.b.weight": noise(2, 3)},
+    )
+    with_all_hints(stored | {"net.a.bias": np.zeros(3, "f4"), "net.b.bias": np.zeros(2, "f4")}, model)
+    assert_close(model(x := noise(2, 3)), x @ stored["net.a.weight"].T @ stored["net.b.weight"].T)
+
+
+def test_equal_faults_are_folded(keras):
+    model = models.stack(keras, *(f"layer{number}" for number in range(60)))
+    with refused(model, "layer0") as caught:
+        SmartInit({f"layer{number}/kernel": noise(2, 2) for number in range(60)}).init(model)
+    assert len(str(caught.value)) < 1000

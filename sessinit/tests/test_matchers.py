@@ -1,0 +1,89 @@
+"""The matchers on listings that are made by hand. They need no TensorFlow."""
+
+import numpy as np
+import pytest
+
+from sessinit.core import live
+from sessinit.core.conversions import ChannelsLast, Concat, Flip, Reorder, Reshape, Stack, Transpose
+from sessinit.core.faults import Kind
+from sessinit.core.live import Model, Name, Variable
+from sessinit.core.stored import Entry, Listing
+from sessinit.matching.options import make_options
+from sessinit.matching.planner import make_plan
+from sessinit.tests.helpers import python
+
+
+def plan(stored, wanted, **options):
+    """Each side is names with spaces between them, and a size after a colon where it is not 3."""
+
+    def parsed(text):
+        return [(name, (int(size or 3),)) for name, _, size in (word.partition(":") for word in text.split())]
+
+    listing = Listing(
+        "file", "npz", {name: Entry(name, shape, "float32", label=name) for name, shape in parsed(stored)}
+    )
+    variables = [
+        Variable(name, shape, "float32", identity=index, names=(Name(live.VARIABLE_NAMES, name),))
+        for index, (name, shape) in enumerate(parsed(wanted))
+    ]
+    return make_plan(
+        listing, Model(variables, [live.VARIABLE_NAMES], layer_kinds=frozenset({"dense"})), make_options(options)
+    )
+
+
+def pairs(made):
+    return {a.variable.name: (a.value.entries[0].name, a.reason) for a in made.assignments}
+
+
+def test_each_pair_has_its_reason():
+    made = plan("a/w old/w dense_4/w dense_5/w", "a/w new/w dense/w dense_1/w", rename={"^old": "new"})
+    assert pairs(made) == {
+        "a/w": ("a/w", "name"),
+        "new/w": ("old/w", "stated"),
+        "dense/w": ("dense_4/w", "order"),
+        "dense_1/w": ("dense_5/w", "order"),
+    }
+
+
+def test_equal_counters_are_no_evidence():
+    assert pairs(plan("dense_1/w dense_2/w", "dense_2/w dense_3/w"))["dense_2/w"][0] == "dense_1/w"
+
+
+def test_two_answers_make_no_pair():
+    made = plan("dense_7/w dense_8/w", "dense/w dense_1/w dense_2/w")
+    assert not made.assignments and [fault.kind for fault in made.faults] == [Kind.AMBIGUOUS]
+
+
+def test_a_shape_can_leave_one_answer():
+    made = plan("dense_7/w dense_8/w:5", "dense/w dense_1/w:9 dense_2/w:5")
+    assert {name: entry for name, (entry, _) in pairs(made).items()} == {
+        "dense/w": "dense_7/w",
+        "dense_2/w": "dense_8/w",
+    }
+
+
+def test_an_equal_shape_alone_is_no_evidence():
+    assert [fault.kind for fault in plan("encoder/w", "decoder/w").faults] == [Kind.NO_MATCH]
+
+
+def test_matching_imports_no_tensorflow():
+    python("-c", "import sys, sessinit.matching.planner, sessinit.advice.hints; sys.exit('tensorflow' in sys.modules)")
+
+
+@pytest.mark.parametrize(
+    ("conversion", "count"),
+    [
+        (Transpose((1, 2, 0)), 1),
+        (Reshape((12, 4)), 1),
+        (Reorder(0, (1, 2, 0)), 1),
+        (ChannelsLast(2), 1),
+        (Flip((0, 1)), 1),
+        (Concat(1), 3),
+        (Stack(), 2),
+    ],
+)
+def test_a_conversion_knows_its_shape_and_its_inverse(conversion, count):
+    arrays = list(np.arange(48.0 * count).reshape(count, 6, 2, 4))
+    result, shapes = conversion.apply(*arrays), [(6, 2, 4)] * count
+    assert result.shape == conversion.output_shape(*shapes)
+    np.testing.assert_array_equal(conversion.undo(result, shapes), arrays)
