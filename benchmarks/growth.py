@@ -67,20 +67,65 @@ def plan_by_object_graph(folder: str, count: int) -> dict:
 
 
 def hints(folder: str, count: int) -> dict:
-    from sessinit.matching.hints import suggest
-    from sessinit.targets.resolve import resolve
-
+    from sessinit.advice.hints import suggest
     from sessinit.matching.options import Options
-    from sessinit.matching.planner import match
-    from sessinit.sources.weights import source_of
+    from sessinit.matching.planner import make_plan
+    from sessinit.sources.weights import origin_of
+    from sessinit.targets.backends import open_target
 
     variables = Module([(2,)] * count).variables
-    model = resolve({f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(variables)}).model
-    stored = source_of({f"tower0/layer_{i // 2}/{'Wb'[i % 2]}": value(i, (2,)) for i in range(count)})
-    failed = match(stored, model, Options())
+    model = open_target({f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(variables)}).model
+    stored = origin_of({f"tower0/layer_{i // 2}/{'Wb'[i % 2]}": value(i, (2,)) for i in range(count)}).open()
+    failed = make_plan(stored, model, Options())
     with measured() as result:
         assert f"would match {count:,} more" in suggest(failed, model, model.variables)[0]
     return result
+
+
+def _timed(init: object, target: object, count: int) -> dict:
+    ours()
+    SmartInit({"w": [0.0]}).init({"w": Module([(1,)]).variables[0]})  # the first load of a process is slower
+    with measured() as result:
+        assert len(init.init(target).loaded) == count
+    return result
+
+
+def _blocks(count: int) -> tuple[dict, dict]:
+    model = {f"block{i}/w": variable for i, variable in enumerate(Module([(1,)] * count).variables)}
+    return model, {name: value(i, (1,)) for i, name in enumerate(model)}
+
+
+def ignore_globs(folder: str, count: int) -> dict:
+    model, stored = _blocks(2 * count)
+    return _timed(SmartInit(stored, ignore=[f"block{i}/*" for i in range(count)]), model, count)
+
+
+def rename_rules(folder: str, count: int) -> dict:
+    model, stored = _blocks(count)
+    rules = {f"^old{i}/": f"block{i}/" for i in range(count)}
+    return _timed(
+        SmartInit({name.replace("block", "old"): v for name, v in stored.items()}, rename=rules), model, count
+    )
+
+
+def parent_pointers(folder: str, count: int) -> dict:
+    import tensorflow as tf
+
+    def network(head: str) -> tf.Module:
+        root = tf.Module()
+        root.blocks = [Module([(2,)] * 2).target for _ in range(count)]
+        for block in root.blocks:
+            block.parent = root
+        setattr(root, head, Module([(3,)]).target)
+        return root
+
+    path = tf.train.Checkpoint(model=network("old_head")).write(f"{folder}/m")
+    return _timed(SmartInit(path), network("new_head"), 2 * count)
+
+
+def chained(folder: str, count: int) -> dict:
+    model, stored = _blocks(count)
+    return _timed(SmartInit([{name: array} for name, array in stored.items()]), model, count)
 
 
 def tenth(folder: str, count: int) -> dict:
@@ -144,6 +189,10 @@ CASES = {
     plan_by_name: (1000, 10_000, 100_000),
     plan_by_object_graph: (1000, 10_000, 100_000),
     hints: (10_000,),
+    ignore_globs: (200, 2000),
+    rename_rules: (200, 2000),
+    parent_pointers: (50, 500),
+    chained: (50, 500),
     tenth: (250,),
     repeats: (0, 1),
     parameter_servers: (8,),
@@ -157,4 +206,4 @@ if __name__ == "__main__":
     for case, arguments in CASES.items():
         for argument in arguments if case.__name__ in (sys.argv[1:] or [case.__name__]) else ():
             figures = medians([in_fresh_process("growth.py", case.__name__, str(argument)) for _ in range(3)])
-            print(f"{case.__name__}({argument}):", ", ".join(f"{k} {v:,.2f}" for k, v in figures.items()), flush=True)
+            print(f"{case.__name__}({argument}):", ", ".join(f"{k} {v:,.3f}" for k, v in figures.items()), flush=True)

@@ -128,7 +128,7 @@ def _with_values(plan: Plan, jobs: list[Job], spool: Spool, show: bool | None) -
         except SessInitError as error:
             found[job.variable] = Fault(Kind.FILE, str(error), variable=job.variable)
 
-    _follow(pipeline.run(doubtful, rehearse), "Checking values", sum(job.nbytes for job in doubtful), show)
+    _follow(pipeline.run(doubtful, rehearse), "Checking values", doubtful, show)
     faults += [found[job.variable] for job in jobs if job.variable in found]
     plan = replace(plan, assignments=tuple(job.assignment for job in jobs)).with_faults(faults)
     return plan, [job for job in jobs if job.variable not in lost and job.variable not in found]
@@ -210,12 +210,13 @@ def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[So
             damage.append((job.source, unreadable(error, (job.variable,))))
 
     streams = hold or all(job.source.tensors[e.name].streams for job in jobs for e in job.assignment.value.entries)
-    _follow(pipeline.run(jobs, verify, Job.allocate if hold else None, bounded=not streams), "Checking", total, show)
+    _follow(pipeline.run(jobs, verify, Job.allocate if hold else None, bounded=not streams), "Checking", jobs, show)
     return damage
 
 
-def _follow(tasks: Generator[list[Job], None, None], title: str, total: int, show: bool | None) -> None:
-    with contextlib.closing(tasks), progress.bar(title, total, show) as advance:
+def _follow(tasks: Generator[list[Job], None, None], title: str, jobs: list[Job], show: bool | None) -> None:
+    total, sources = sum(job.nbytes for job in jobs), {id(job.source): job.source for job in jobs}.values()
+    with contextlib.closing(tasks), progress.reading(title, total, show, sources) as advance:
         for task in tasks:
             advance(sum(job.nbytes for job in task))
 
@@ -224,7 +225,7 @@ def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> 
     """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
     if faults := _fetched(source, entries, show):
         return faults
-    with progress.bar("Checking", sum(entry.nbytes for entry in entries), show) as advance:
+    with progress.reading("Checking", sum(entry.nbytes for entry in entries), show, [source]) as advance:
         for entry in entries:
             try:
                 source.tensors[entry.name].check()

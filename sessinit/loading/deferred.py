@@ -7,14 +7,16 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.live import Layer, Variable
+from sessinit.core.live import Layer, Model, Variable
 from sessinit.loading import check, immediate, slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
+from sessinit.matching.forecast import Forecast
 from sessinit.matching.pairing import Request
 from sessinit.report.report import Report
-from sessinit.targets import backends, session
+from sessinit.targets import backends, handles, session
 from sessinit.targets.first_use import Watch
+from sessinit.targets.growing import Growing
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
 
@@ -28,6 +30,8 @@ def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
     if chain.builds_the_model:  # so that nothing is left to wait for
         yield immediate.load(chain, subject, assign=True)
         return
+    if not handles.works():
+        raise SessInitError("deferred() does not work with this TensorFlow. Build the model, then call init().")
     with contextlib.closing(OpenChain(chain)) as opened:
         load = Load(opened, subject)
         creation = _OnCreation(load)
@@ -51,6 +55,8 @@ class _OnCreation:
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
         self.used_unloaded: dict[int, tf.Variable] = {}
+        self.forecasts: dict[int, Forecast] = {}
+        self.growing: Growing
 
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
@@ -61,7 +67,27 @@ class _OnCreation:
                 request = Request(source, model, load.opened.link(position).options)
                 wanted = [entry for entry in source.entries.values() if not request.ignores(entry)]
                 load.opened.faults += check.damage_in(source, wanted, load.opened.chain.show_progress)
-            load.round(final=False, together=True)
+            self.whole_round(together=True)
+
+    def whole_round(self, together: bool = False) -> Model:
+        load = self.load
+        load.round(final=False, together=together)
+        self.growing = Growing(load.target)
+        self.forecasts = {position: Forecast(plan, load.target.model) for position, plan in load.plans.items()}
+        return load.target.model
+
+    def part_round(self, plain: tf.Variable) -> Model | None:
+        """Load only the variable's own module, if every source knows what it has for that."""
+        module = self.growing.owner_of(plain)
+        if module is None or self.load.target.part is None:
+            return None
+        part = self.load.target.part(module)
+        part.model.layer_kinds |= self.load.target.model.layer_kinds
+        plans = {at: plan for at, forecast in self.forecasts.items() if (plan := forecast.plan_for(module, part.model))}
+        dealt_with = [v for plan in plans.values() for v in (*plan.filled(), *plan.left_alone)]
+        if len(plans) < len(self.forecasts) or not any(copy is plain for v in dealt_with for copy in _copies(v)):
+            return None
+        return part.model if self.load.part_round(part, plans) else None
 
     def on_use(self, plain: tf.Variable) -> None:
         # Keras 3 swallows an error while it builds a layer, and tries again. So the error stays.
@@ -69,11 +95,10 @@ class _OnCreation:
             raise self.error
         try:
             with backends.outside_traces(self.load.subject):
-                self.load.round(final=False)
+                model = self.part_round(plain) or self.whole_round()
         except BaseException as error:
             self.error = error
             raise
-        model = self.load.target.model
         growing = {variable for node in model.unbuilt if isinstance(node, Layer) for variable in node.own}
         for variable in model.variables:
             copies = _copies(variable)

@@ -12,10 +12,14 @@ from sessinit.targets import backends
 _RETRIES = 3
 
 
-def load(chain: Chain, subject: object, assign: bool) -> Report:
+def _nobody(variables: object) -> None:
+    pass
+
+
+def load(chain: Chain, subject: object, assign: bool, before_writing: rounds.Notice = _nobody) -> Report:
     with backends.outside_traces(subject), contextlib.closing(OpenChain(chain)) as opened:
         opened.prepare(backends.model_in(subject))
-        state = rounds.Load(opened, subject)
+        state = rounds.Load(opened, subject, before_writing)
         state.round(assign=assign, together=assign)
         if assign:
             slots.fill_on_creation(state)
@@ -24,13 +28,15 @@ def load(chain: Chain, subject: object, assign: bool) -> Report:
         return state.report
 
 
-def load_newest(chain: Chain, make_chain: Callable[[], Chain], subject: object) -> tuple[Report, Chain]:
+def load_newest(
+    chain: Chain, make_chain: Callable[[], Chain], subject: object, before_writing: rounds.Notice = _nobody
+) -> tuple[Report, Chain]:
     """Load the chain. If it resumes from a save that is rotated away meanwhile, make it again for the next one."""
     for _ in range(_RETRIES):
         try:
-            return load(chain, subject, assign=True), chain
+            return load(chain, subject, True, before_writing), chain
         except SessInitError:
             if not chain.resumed or not chain.resumed.is_gone():
                 raise
         chain = make_chain()
-    return load(chain, subject, assign=True), chain
+    return load(chain, subject, True, before_writing), chain

@@ -1,5 +1,6 @@
 """The first step of a load: a plan for each source."""
 
+from sessinit.matching.narrowing import Narrowing
 from dataclasses import replace
 
 from sessinit.core.errors import SessInitError
@@ -14,18 +15,22 @@ from sessinit.sources.source import Source
 from sessinit.targets.target import Target
 
 Plans = dict[int, Plan]  # by position in the chain
+_LONG_CHAIN = 4
 
 
 def match(opened: OpenChain, target: Target, partial: bool = False, resumes_optimizer: bool = False) -> Plans:
     """`partial`: the model is still being built. `resumes_optimizer`: only the run's own save may set it."""
-    plans = {}
+    plans, narrowing = {}, Narrowing(target.model)
     for position, source in opened.sources.items():
         link = opened.link(position)
         options = (
             replace(link.options, weights_only=True) if resumes_optimizer and not link.options.resumes else link.options
         )
         if link.matcher is None:
-            plan = make_plan(source, target.model, options, partial)
+            is_long = len(opened.sources) >= _LONG_CHAIN
+            plan = make_plan(
+                source, narrowing.for_source(source, options) if is_long else target.model, options, partial
+            )
             plans[position] = _by_values(plan, source, target.model, partial) or plan
         else:
             request = Request(source, target.model, options, partial)

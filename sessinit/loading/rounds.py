@@ -1,7 +1,7 @@
 """One load, in as many rounds as it takes for the variables to exist. Most loads take one."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from sessinit.core.errors import SessInitError, some
@@ -22,10 +22,12 @@ from sessinit.targets import backends, keras_training, workers
 from sessinit.targets.target import Target
 
 Wanted = Callable[[Variable], bool]
+Notice = Callable[[Iterable[Variable]], None]
 
 
 class Load:
-    def __init__(self, opened: OpenChain, subject: object) -> None:
+    def __init__(self, opened: OpenChain, subject: object, before_writing: Notice = lambda variables: None) -> None:
+        self._before_writing = before_writing
         self.opened, self.subject = opened, subject
         # By itself a Keras model means its weights. Resuming includes its compiled optimizer.
         self.has_optimizer = opened.chain.resumed is not None and keras_training.is_compiled(subject)
@@ -56,6 +58,16 @@ class Load:
             if assign:
                 self.commit(checked, results, self.target)
 
+    def part_round(self, part: Target, plans: Plans) -> bool:
+        """Load one module by plans for it alone. False if it has a fault, which a whole round can then report."""
+        with contextlib.closing(Spool()) as spool:
+            fresh = {position: self._fresh(position, plan, None) for position, plan in plans.items()}
+            checked = check.check(self.opened, fresh, part.writer, spool, True)
+            if any(plan.faults for plan in checked.plans.values()):
+                return False
+            self.commit(checked, summary.results(checked.plans), part)
+        return True
+
     def log(self) -> None:
         render.log(self.report)
         self.is_logged = True
@@ -63,6 +75,7 @@ class Load:
     def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:
         if not self.report.ok:
             raise self._refusal()
+        self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
         self.settled.update(results)
         self._handed.update(_key(handover) for stage in checked.stages for handover, _ in stage.handovers)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sessinit.core import roles
 from sessinit.core.faults import Fault
-from sessinit.core.live import Loader, Model, Optimizer, Variable
+from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
 from sessinit.core.stored import LIKE_TORCH, TORCH, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.matching.options import Options
@@ -73,6 +74,13 @@ class Handover:
     spare: tuple[Variable, ...] = ()  # its variables that must stay as they are
 
 
+class Expected(NamedTuple):
+    """The saved object that an unbuilt module has met, and a way to pair the two once it is built."""
+
+    entries: list[Entry]
+    pair: Callable[[Request], Pairing]
+
+
 @dataclass
 class Pairing:
     """One matcher's answer."""
@@ -89,6 +97,7 @@ class Pairing:
     names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
     averages: dict[Entry, Entry] = field(default_factory=dict)  # those that only the model's order shows
     may_hold_averages: bool = False
+    expected: dict[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""  # what stands before every label that matched
     prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better
     interpreted: bool = False  # its values are already what the layers expect

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from sessinit.core.faults import Fault
-from sessinit.core.live import Optimizer, Variable
+from sessinit.core.live import Holder, Optimizer, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.value import Value
 from sessinit.matching.fit import Fit
 from sessinit.matching.options import Options
-from sessinit.matching.pairing import Handover, Renaming
+from sessinit.matching.pairing import Expected, Handover, Renaming
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,7 @@ class Plan:
     waiting: Mapping[Optimizer, list[Entry]] = field(default_factory=dict)
     causes: Mapping[Variable, str] = field(default_factory=dict)
     names: Mapping[Entry, Renaming] = field(default_factory=dict)
+    expected: Mapping[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""
     is_stated: bool = False  # by a mapping or a run, so that no option about names would change it
     prefixes: tuple[str, ...] = ()

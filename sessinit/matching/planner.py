@@ -91,6 +91,7 @@ class _Planner:
             waiting=waiting,
             causes=pairing.causes,
             names=pairing.names,
+            expected=pairing.expected,
             wrapper=pairing.wrapper,
             is_stated=pairing.interpreted,
             prefixes=tuple(pairing.prefixes),

@@ -157,6 +157,7 @@ class File:
         self.path = path
         self._lock = threading.Lock()
         self.mirror: Mirror | None = None
+        self.on_read: Callable[[int], object] | None = None
         with reporting(path):
             if stream is None and is_remote(path):
                 self.mirror = _mirror_of(path)
@@ -222,13 +223,15 @@ class File:
                     raise
             if not count:
                 raise self._changed()
+            if on_read := self.on_read:
+                on_read(count)
             buffer, offset = buffer[count:], offset + count
 
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         if self.mirror:
-            return self.mirror.read_into(buffer, offset)
+            return self.mirror.read_into(buffer[:_CHUNK], offset)
         if hasattr(os, "preadv"):
-            return os.preadv(self._stream.fileno(), [buffer[: 1 << 30]], offset)
+            return os.preadv(self._stream.fileno(), [buffer[:_CHUNK]], offset)
         with self._lock:
             self._stream.seek(offset)
             data = self._stream.read(min(len(buffer), _CHUNK))

@@ -5,10 +5,14 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
+from sessinit.core.errors import require
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.report.report import Report
+from sessinit.targets import libraries
+
+M = TypeVar("M")
 
 
 def tensorpack_base() -> type | None:
@@ -38,6 +42,28 @@ class SessionInit:
 
         return immediate.load(chain_of(self), target, assign=False)
 
+    def build(self, make_model: Callable[[], M]) -> tuple[M, Report]:
+        """Make a model and load it, without drawing the random values that the load would overwrite.
+
+        The result is that of `model = make_model()` and `init(model)`.
+
+        Args:
+            make_model: A function without arguments that returns a built model.
+
+        >>> def make_model():
+        ...     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="fc")])
+        >>> copy, report = SmartInit(model).build(make_model)
+        >>> list(report.loaded)
+        ['fc/kernel', 'fc/bias']
+        """
+        from sessinit.loading import building
+
+        require(
+            callable(make_model) and not libraries.is_layer(make_model),
+            "build takes a function that makes the model. For a model that exists, use init.",
+        )
+        return building.build(self._prepared_chain, make_model)
+
     def deferred(self, target: Any) -> AbstractContextManager[Report]:
         """A block in which each of the target's variables gets its value as it is created."""
         from sessinit.loading.deferred import restore_on_creation
@@ -48,13 +74,7 @@ class SessionInit:
         """A callback for `fit` in Keras 3 or tf_keras, which loads before the first batch of a fresh run."""
         from sessinit.trainers.keras_callback import LoadWeights
 
-        def make_chain() -> Chain:
-            if type(self).init is not SessionInit.init:
-                return Chain([Foreign(type(self).__name__, self.init)])
-            self._setup_graph()
-            return chain_of(self)
-
-        return LoadWeights(self, make_chain)
+        return LoadWeights(self, self._prepared_chain)
 
     def as_init_fn(self) -> Callable[[Any, Any], Any]:
         """For `Scaffold(init_fn=...)`. Call it once the model's graph is built."""
@@ -66,6 +86,12 @@ class SessionInit:
         from sessinit.trainers.monitored import LoadHook
 
         return LoadHook(self)
+
+    def _prepared_chain(self) -> Chain:
+        if type(self).init is not SessionInit.init:
+            return Chain([Foreign(type(self).__name__, self.init)])
+        self._setup_graph()
+        return chain_of(self)
 
     def _setup_graph(self) -> None:
         pass

@@ -11,6 +11,7 @@ from sessinit.core.errors import SessInitError
 from sessinit.core.live import Container, Model
 from sessinit.targets import keras_layers, libraries, session, variables
 from sessinit.targets.eager import EagerWriter
+from sessinit.targets.naming import Position
 from sessinit.targets.objects import Scan
 from sessinit.targets.target import Backend, Target, Writer
 
@@ -43,10 +44,12 @@ def _open_partitions(subject: object) -> Target:
     return Target(model, _writer_for(model))
 
 
-def _open_objects(subject: object, training_state: bool = True) -> Target:
-    scan = Scan(subject, training_state)
+def _open_objects(subject: object, training_state: bool = True, within: Position | None = None) -> Target:
+    scan = Scan(subject, training_state, within)
+    objects, positions = scan.objects, scan.positions
     writer = _writer_for(scan.model)
     target = Target(scan.model, writer, scan.objects)
+    target.part = lambda module: _open_objects(objects[module], False, positions[module])
     if writer.is_eager:
         target.after_load = functools.partial(keras_layers.refresh, scan.objects)
     return target

@@ -10,10 +10,18 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
+from sessinit.targets import fast_paths
+
+
+def is_available() -> bool:
+    return fast_paths.allowed() and hasattr(tf.compat.v1.Session, "_make_callable_from_options")
+
 
 def prepare(session: tf.compat.v1.Session, assign_ops: Sequence[tf.Operation]) -> Callable[..., object]:
     """A function that takes a value for each op, and runs them all. No two ops may have the same input."""
     fed = [op.inputs[1] for op in assign_ops]
+    if not is_available():
+        return lambda *values: session.run(assign_ops, dict(zip(fed, values, strict=True)))
     options = config_pb2.CallableOptions(feed=[tensor.name for tensor in fed], target=[op.name for op in assign_ops])
     # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
     make = session._make_callable_from_options

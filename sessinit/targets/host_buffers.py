@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from sessinit.core import dtypes
 from sessinit.core.stored import Shape
+from sessinit.targets import fast_paths
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "int8", "uint8")
 
@@ -26,10 +27,14 @@ def memory_of(variable: tf.Variable, shape: Shape) -> tuple[tf.Tensor, np.ndarra
     if variable.dtype.name not in _DTYPES or not shape or 0 in shape or not is_local_host(variable.device):
         return None
     with tf.device(variable.device):
-        if not _works() or not tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
+        if not is_available() or not tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
             return None
         tensor, array = _unshared(variable)
     return (tensor, array) if array.shape == shape else None
+
+
+def is_available() -> bool:
+    return fast_paths.allowed() and _works()
 
 
 def _unshared(variable: tf.Variable) -> tuple[tf.Tensor, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from sessinit.core.live import Holder, Model, Part, Variable
+from sessinit.core.live import Holder, Model, Module, Part, Variable
 from sessinit.core.stored import Shape
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ class Target:
     objects: dict[Holder, object] = field(default_factory=dict)  # the user's object behind each node
     # Hears which variables were loaded, and whether any object loaded values itself.
     after_load: Callable[[Collection[Variable], bool], None] = lambda loaded, handed_over: None
+    # Lists one of its unbuilt modules again, under the names that it has in the whole.
+    part: Callable[[Module], Target] | None = None
 
 
 @dataclass(frozen=True)

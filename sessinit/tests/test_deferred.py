@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit
+from sessinit import SessInitError, SmartInit, export
+from sessinit.loading.rounds import Load
 from sessinit.tests import models
 from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, two_replicas, values_of
 from sessinit.tests.test_keras_files import save
@@ -173,3 +174,24 @@ def test_a_transform_runs_once_for_a_variable_that_exists():
     with SmartInit({"w": value}, transform={"w": lambda v: calls.append(1) or -v}).deferred({"w": variable}):
         assert_same([variable.numpy()], [-value])
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("suffix", [".weights.h5", ".npz"])
+def test_the_whole_model_is_not_matched_again_for_each_layer(keras, tmp_path, monkeypatch, suffix):
+    class Deep(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.stack = [keras.layers.Dense(3, name=f"layer{number}") for number in range(30)]
+
+        def call(self, x):
+            for layer in self.stack:
+                x = layer(x)
+            return x
+
+    (saved := Deep())(x := noise(1, 3))
+    path, rounds, whole_round = str(tmp_path / f"m{suffix}"), [], Load.round
+    export(saved, path) if suffix == ".npz" else saved.save_weights(path)
+    monkeypatch.setattr(Load, "round", lambda *given, **named: rounds.append(whole_round(*given, **named)))
+    with SmartInit(path, strict=True).deferred(model := Deep()):
+        assert_same([model(x)], [saved(x)])
+    assert len(rounds) < 5

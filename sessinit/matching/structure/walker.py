@@ -1,12 +1,14 @@
 """What the walkers of the saved structures have in common."""
 
+import copy
+import functools
 from collections.abc import Iterator
 
-from sessinit.core.live import Container, Holder, Layer, Variable
+from sessinit.core.live import Container, Holder, Layer, Module, Variable
 from sessinit.core.stored import Naming, Saved, SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Survey
-from sessinit.matching.pairing import Pairing, Request
+from sessinit.matching.pairing import Expected, Pairing, Request
 from sessinit.matching.walk import Meeting, Walk
 
 
@@ -69,7 +71,19 @@ class Walker:
         for meeting in walk.meetings:
             self.pair_leaves(meeting, pairing)
         self.finish(walk.meetings, pairing)
+        if self.request.partial and not self.request.options.ema and not self.request.listing.orphans:
+            for meeting in walk.meetings[1:]:
+                if isinstance(module := meeting.live.origin, Module) and module.unbuilt:
+                    leaves = (leaf for branch in meeting.saved.below() for leaf in values_in(branch).values())
+                    entries = [entry for leaf in leaves for entry in leaf.entries]
+                    pairing.expected[module] = Expected(entries, functools.partial(self._pair_part, meeting))
         return pairing
+
+    def _pair_part(self, meeting: Meeting, request: Request) -> Pairing:
+        assert request.model.root
+        walker = copy.copy(self)
+        walker.request, walker.root = request, request.model.root
+        return walker.pair(meeting.saved, next(walker.live_views(walker.root)), meeting.reason)
 
 
 def _is_chosen(node: Layer) -> bool:

@@ -1,0 +1,61 @@
+"""Matching one layer that has just been built, without matching the whole model again.
+
+An earlier plan for the whole model says which entries the layer can expect. The last plan checks every guess.
+"""
+
+from dataclasses import replace
+
+from sessinit.core.faults import Kind
+from sessinit.core.layer_names import automatic_kind
+from sessinit.core.live import Model, Module
+from sessinit.core.stored import Entry, Listing
+from sessinit.matching.meaning.interpreter import interpret
+from sessinit.matching.pairing import Request
+from sessinit.matching.plan import Plan
+from sessinit.matching.planner import make_plan, plan_for
+
+
+class Forecast:
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self._plan, self._model = plan, model
+        self._by_scope: dict[str, list[Entry]] = {}
+        is_by_name = not (plan.listing.tree or plan.is_stated or plan.options.regroups or plan.listing.aliases)
+        for entry in plan.unused if is_by_name and plan.assignments else ():
+            name = plan.names[entry].after if entry in plan.names else entry.label.removeprefix(plan.wrapper)
+            parts = _with_slashes(name).split("/")
+            for depth in range(1, len(parts)):
+                self._by_scope.setdefault("/".join(parts[:depth]), []).append(entry)
+
+    def plan_for(self, module: Module, part: Model) -> Plan | None:
+        """`part`: the module as it is now. None if only the whole model can tell."""
+        if expected := self._plan.expected.get(module):
+            request = Request(self._only(expected.entries), part, self._plan.options, partial=True)
+            pairing = expected.pair(request)
+            pairing.names = {entry: self._plan.names[entry] for entry in expected.entries if entry in self._plan.names}
+            pairing.wrapper = self._plan.wrapper
+            interpret(request, pairing)
+            plan = plan_for(request, pairing)
+        elif entries := self._named_like(module):
+            plan = make_plan(self._only(entries), part, self._plan.options, partial=True)
+            plan = replace(plan, faults=tuple(fault for fault in plan.faults if fault.kind is not Kind.OPTION))
+        else:
+            return None
+        return None if plan.faults else plan
+
+    def _named_like(self, module: Module) -> list[Entry]:
+        scopes = (_with_slashes(name.text) for name in self._model.unbuilt.get(module, ()))
+        known = [scope for scope in scopes if scope in self._by_scope]
+        # A counter means something only among the model's others.
+        if any(automatic_kind(part, self._model.layer_kinds) for scope in known for part in scope.split("/")):
+            return []
+        return self._by_scope[max(known, key=len)] if known else []
+
+    def _only(self, entries: list[Entry]) -> Listing:
+        whole = self._plan.listing
+        listing = Listing(whole.path, whole.format, {entry.name: entry for entry in entries}, None, whole.structure)
+        listing.averages, listing.written_by, listing.names_only = whole.averages, whole.written_by, whole.names_only
+        return listing
+
+
+def _with_slashes(name: str) -> str:
+    return name.replace(".", "/")
