@@ -25,7 +25,7 @@ from sessinit.strategies.porting import PortFrom, compare, export
 from sessinit.strategies.restorers import DictRestore, JustCurrentSession, SaverRestore, SaverRestoreRelaxed
 from sessinit.strategies.resuming import AutoResume
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AutoResume",

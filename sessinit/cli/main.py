@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import sessinit
-from sessinit.cli import convert, diff, ls, verify
+from sessinit.cli import convert, diff, doctor, ls, verify
 from sessinit.cli.output import MISUSE
 from sessinit.core.errors import SessInitError
 from sessinit.core.text import printable
@@ -77,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("verify", verify, "check the checksums, and look for NaN and infinity", "train_log/ckpt-9")
     sub.add_argument("path", metavar="PATH")
+
+    command("doctor", doctor, "show the versions and devices, and try a load on each device", "--json")
     return parser
 
 

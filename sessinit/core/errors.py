@@ -11,7 +11,14 @@ if TYPE_CHECKING:
 
 
 class SessInitError(ValueError):
-    """Every error that sessinit raises on purpose."""
+    """Every error that sessinit raises on purpose. Its one argument is the message.
+
+    >>> try:
+    ...     SmartInit({"fc/bias": [1.0, 2.0, 3.0]}).init(model)
+    ... except SessInitError as error:
+    ...     len(error.report.faults), error.written
+    (1, [])
+    """
 
     __module__ = "sessinit"
 

@@ -222,6 +222,7 @@ class Model:
     root: Holder | None = None
     is_bundle: bool = False  # a tf.train.Checkpoint or a dict: a holder of models rather than one
     is_checkpoint: bool = False
+    is_session: bool = False
     unbuilt: dict[Module, list[Name]] = field(default_factory=dict)  # each layer yet to be built, with its names
     layer_kinds: frozenset[str] = frozenset()  # the classes of its Keras layers, whose names may be counters
 

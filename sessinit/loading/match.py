@@ -1,6 +1,5 @@
 """The first step of a load: a plan for each source."""
 
-from sessinit.matching.narrowing import Narrowing
 from dataclasses import replace
 
 from sessinit.core.errors import SessInitError
@@ -8,6 +7,7 @@ from sessinit.core.faults import Kind, unreadable
 from sessinit.core.live import Model
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import digests
+from sessinit.matching.narrowing import Narrowing
 from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
 from sessinit.matching.planner import make_plan, plan_for

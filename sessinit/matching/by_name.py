@@ -74,6 +74,12 @@ def pair_by_name(request: Request) -> Pairing:
         if crossed := pairing.contradicts(_pairing(request, rival)):
             _note_crossing(request, pairing, crossed, best.scheme, rival.scheme)
             break
+    if request.reaches_beyond_prefix:
+        outside = [
+            p.variable.name for p in pairing.pairs if not p.variable.name.startswith(request.options.prefix + "/")
+        ]
+        if outside:
+            pairing.notes.append(f"Outside the prefix, and matched by their own names: {some(outside, 20)}.")
     return pairing
 
 

@@ -15,6 +15,7 @@ from sessinit.transforms.steps import How, Step
 
 Rules = Mapping[str | re.Pattern[str], str | Callable[[re.Match[str]], str]]
 Rename = Rules | Callable[[str], str]
+_INTERNAL = ("exact", "beyond_prefix", "resumes", "needs_every_weight")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Options:
     progress: bool | None = None
     # Set by the strategies:
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
+    beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names
     resumes: bool = False  # the source is the run's own save
     needs_every_weight: bool = False  # and may have been cut off between two layers
 
@@ -51,7 +53,7 @@ class Options:
 
 
 def make_options(given: Mapping[str, object], exact: bool = False) -> Options:
-    known = [option.name for option in fields(Options) if option.name not in ("exact", "resumes", "needs_every_weight")]
+    known = [option.name for option in fields(Options) if option.name not in _INTERNAL]
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)

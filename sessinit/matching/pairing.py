@@ -31,6 +31,10 @@ class Request:
         shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
         self.torch = shown if options.layout is None else stated
 
+    @property
+    def reaches_beyond_prefix(self) -> bool:
+        return bool(self.options.prefix) and self.options.beyond_prefix and self.model.is_session
+
     def ignores(self, item: Value | Variable) -> bool:
         """Whether `ignore` names it as it is stored, or as the model has it."""
         if not self.ignore:

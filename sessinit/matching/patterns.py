@@ -2,8 +2,9 @@
 
 import fnmatch
 import functools
+import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from sessinit.core import literals
 from sessinit.core.roles import bare
@@ -28,9 +29,11 @@ class Patterns:
         for name in set(names) if self.all else ():
             found.update(self._exact.get(name, ()))
             globs = (self._globs[candidate] for candidate in self._index.candidates(name))
-            found.update(number for number in globs if self._compiled(self.all[number]).match(name))
+            found.update(number for number in globs if self._compiled(self.all[number])(name))
         return [self.all[number] for number in sorted(found)]
 
 
-def _compile(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(bare(glob)))
+def _compile(glob: str) -> Callable[[str], object]:
+    if re.fullmatch(r"[^*?[]*\*", glob):  # most are prefixes, which need no expression
+        return operator.methodcaller("startswith", glob[:-1])
+    return re.compile(fnmatch.translate(bare(glob))).match

@@ -71,6 +71,8 @@ def _spell(request: Request, naming: str, names: dict[Entry, str], wrapper: str)
         if new != roles.bare(old):
             spelling.names.setdefault(entry, Renaming(roles.bare(old), new))
         spelling.add(with_slashes(request, new), entry)
+        if request.reaches_beyond_prefix and not new.removeprefix(prefix).startswith(prefix):
+            spelling.add(with_slashes(request, new.removeprefix(prefix)), entry)
     if options.rename and spelling.shared:
         kept = [index for index, entry in enumerate(entries) if not request.ignores(entry)]
         spelling.faults += renaming.collisions([before[index] for index in kept], [after[index] for index in kept])

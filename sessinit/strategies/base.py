@@ -5,12 +5,16 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sessinit.core.errors import require
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.report.report import Report
 from sessinit.targets import libraries
+
+if TYPE_CHECKING:
+    from sessinit.trainers.keras_callback import LoadWeights
+    from sessinit.trainers.monitored import LoadHook
 
 M = TypeVar("M")
 
@@ -22,11 +26,24 @@ def tensorpack_base() -> type | None:
 class SessionInit:
     """A way to give a model its values.
 
-    To write your own, override `_setup_graph()` if you need ops, and `_run_init(sess)`.
+    To write your own, override `_setup_graph()` if you need ops, and `_run_init(sess)`. It takes no arguments.
+
+    >>> class Ones(SessionInit):
+    ...     def _run_init(self, sess):
+    ...         sess.layers[0].bias.assign([1.0, 1.0])
+    >>> Ones().init(model).applied
+    True
     """
 
-    def init(self, sess: Any) -> Report:
-        """Load into a session, a model, a tf.train.Checkpoint, or a list or dict of variables."""
+    def init(self, sess: object) -> Report:
+        """Load, and return the report. If there is a fault, raise SessInitError and change nothing.
+
+        Args:
+            sess: A session, a model, a tf.train.Checkpoint, or a list or dict of variables.
+
+        >>> SmartInit({"fc/bias": [1.0, 2.0]}).init(model).missing
+        ['fc/kernel']
+        """
         from sessinit.targets import backends
 
         with backends.outside_traces(sess):
@@ -36,8 +53,15 @@ class SessionInit:
             return report
         return Report(applied=True, notes=[f"What {type(self).__name__} sets is not known to this report."])
 
-    def plan(self, target: Any) -> Report:
-        """The report that `init` would give, with nothing assigned. Faults are listed in it, not raised."""
+    def plan(self, target: object) -> Report:
+        """The report that `init` would give, with nothing assigned. Faults are listed in it, not raised.
+
+        Args:
+            target: As for `init`.
+
+        >>> SmartInit({"fc/bias": [1.0, 2.0, 3.0]}).plan(model).ok
+        False
+        """
         from sessinit.loading import immediate
 
         return immediate.load(chain_of(self), target, assign=False)
@@ -64,25 +88,54 @@ class SessionInit:
         )
         return building.build(self._prepared_chain, make_model)
 
-    def deferred(self, target: Any) -> AbstractContextManager[Report]:
-        """A block in which each of the target's variables gets its value as it is created."""
+    def deferred(self, target: object) -> AbstractContextManager[Report]:
+        """A block in which each of the target's variables gets its value as it is created. It yields the report.
+
+        Args:
+            target: A model that need not be built, or a tf.train.Checkpoint or a dict that holds one.
+
+        >>> lazy = keras.Sequential([keras.layers.Dense(2, name="fc")])
+        >>> with SmartInit({"fc/bias": [1.0, 2.0]}).deferred(lazy):
+        ...     lazy(tf.zeros((1, 4))).numpy().tolist()
+        [[1.0, 2.0]]
+        """
         from sessinit.loading.deferred import restore_on_creation
 
         return restore_on_creation(chain_of(self), target)
 
-    def as_callback(self) -> Any:
-        """A callback for `fit` in Keras 3 or tf_keras, which loads before the first batch of a fresh run."""
+    def as_callback(self) -> "LoadWeights":
+        """A callback for Keras 3 or tf_keras, which loads before a fresh model's first batch.
+
+        >>> callback = SmartInit({"fc/bias": [1.0, 2.0]}).as_callback()
+        >>> model.predict(np.zeros((1, 4)), verbose=0, callbacks=[callback]).tolist()
+        [[1.0, 2.0]]
+        """
         from sessinit.trainers.keras_callback import LoadWeights
 
         return LoadWeights(self, self._prepared_chain)
 
-    def as_init_fn(self) -> Callable[[Any, Any], Any]:
-        """For `Scaffold(init_fn=...)`. Call it once the model's graph is built."""
+    def as_init_fn(self) -> Callable[[object, object], object]:
+        """For `Scaffold(init_fn=...)`. Call it once the model's graph is built.
+
+        >>> with tf.Graph().as_default():
+        ...     w = tf.compat.v1.get_variable("w", ())
+        ...     scaffold = tf.compat.v1.train.Scaffold(init_fn=SmartInit({"w": 2.0}).as_init_fn())
+        ...     with tf.compat.v1.train.MonitoredTrainingSession(scaffold=scaffold) as session:
+        ...         float(session.run(w))
+        2.0
+        """
         self._setup_graph()  # the graph is final by the time init_fn runs
         return lambda scaffold, sess: self._run_init(sess)
 
-    def as_hook(self) -> Any:
-        """A hook for monitored sessions, which loads on the chief, on a fresh start."""
+    def as_hook(self) -> "LoadHook":
+        """A hook for monitored sessions, which loads on the chief, on a fresh start.
+
+        >>> with tf.Graph().as_default():
+        ...     w = tf.compat.v1.get_variable("w", ())
+        ...     with tf.compat.v1.train.MonitoredTrainingSession(hooks=[SmartInit({"w": 2.0}).as_hook()]) as session:
+        ...         float(session.run(w))
+        2.0
+        """
         from sessinit.trainers.monitored import LoadHook
 
         return LoadHook(self)
@@ -96,7 +149,7 @@ class SessionInit:
     def _setup_graph(self) -> None:
         pass
 
-    def _run_init(self, sess: Any) -> Any:
+    def _run_init(self, sess: Any) -> object:
         from sessinit.loading import immediate
 
         return immediate.load_newest(self._chain(), self._chain, sess)[0]
@@ -111,7 +164,7 @@ class SessionInit:
         ours: Any = type(self)
         return _also(ours, theirs) if theirs else ours
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __reduce_ex__(self, protocol: object) -> tuple:
         return copyreg._reconstructor, (type(self), object, None), vars(self)  # type: ignore[attr-defined]
 
 
@@ -122,7 +175,7 @@ def _also(ours: Any, theirs: type) -> type:
     )
 
 
-def is_session_init(obj: Any) -> bool:
+def is_session_init(obj: object) -> bool:
     theirs = tensorpack_base()
     return issubclass(type(obj), (SessionInit, theirs or SessionInit))
 

@@ -15,15 +15,24 @@ from sessinit.core.text import printable
 from sessinit.matching.fit import fit
 from sessinit.report.render import logger
 from sessinit.sources import files, writers
-from sessinit.sources.locate import locate
+from sessinit.sources.locate import Location, locate
 from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.named_arrays import NamedArrays
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
 
 
 class CheckpointReaderAdapter:
-    """A TensorFlow checkpoint reader whose names all end in ":0", however they were stored."""
+    """A TensorFlow checkpoint reader whose names all end in ":0", however they were stored.
+
+    Args:
+        reader: What `tf.train.load_checkpoint` returns.
+
+    >>> save_checkpoint_vars({"w": [1.0]}, "model.ckpt")
+    >>> CheckpointReaderAdapter(tf.train.load_checkpoint("model.ckpt")).has_tensor("w:0")
+    True
+    """
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
@@ -45,7 +54,16 @@ class CheckpointReaderAdapter:
 
 
 class MismatchLogger:
-    """Gathers names that are in one place and not in another, and logs them as one warning."""
+    """Gathers names that are in one place and not in another, and logs them as one warning.
+
+    Args:
+        exists: Where the names are.
+        nonexists: Where they are not.
+
+    >>> mismatch = MismatchLogger("graph", "checkpoint")
+    >>> mismatch.add("fc/W:0")
+    >>> mismatch.log()
+    """
 
     def __init__(self, exists: str, nonexists: str) -> None:
         self._places = exists, nonexists
@@ -60,14 +78,26 @@ class MismatchLogger:
 
 
 class SessionUpdate:
-    """Sets some of a session's variables by name."""
+    """Sets some of a session's variables by name.
+
+    Args:
+        sess: The session.
+        vars_to_update: The variables that `update` may set.
+        ignore_mismatch: Whether a value that cannot fit is skipped with a warning.
+
+    >>> with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    ...     w = tf.compat.v1.get_variable("w", ())
+    ...     SessionUpdate(session, [w]).update({"w:0": 2.0})
+    ...     float(session.run(w))
+    2.0
+    """
 
     def __init__(self, sess: Any, vars_to_update: Iterable[Any], ignore_mismatch: bool = False) -> None:
         self.sess, self.ignore_mismatch = sess, ignore_mismatch
         self.name_map = {variable.name: variable for variable in vars_to_update}
 
     @staticmethod
-    def relaxed_value_for_var(value: Any, var: Any, ignore_mismatch: bool = False) -> np.ndarray | None:
+    def relaxed_value_for_var(value: object, var: Any, ignore_mismatch: bool = False) -> np.ndarray | None:
         """`value` in the variable's shape and dtype. If it does not fit: an error, or None with `ignore_mismatch`."""
         array, dtype, shape = as_array(value), var.dtype.base_dtype.name, tuple(var.shape.as_list())
         stored = str(dtypes.from_numpy(array.dtype))
@@ -81,7 +111,7 @@ class SessionUpdate:
         logger.warning("Skipped %s: %s", var.name, problem)
         return None
 
-    def update(self, prms: Mapping[str, Any]) -> None:
+    def update(self, prms: Mapping[str, object]) -> None:
         """Assign all of `prms`, or none. Each name must be one of `vars_to_update`."""
         known = {bare(name): variable for name, variable in self.name_map.items()}
         if strangers := [name for name in prms if bare(name) not in known]:
@@ -91,13 +121,30 @@ class SessionUpdate:
                 DictRestore(prms, self.ignore_mismatch).init({bare(name): known[bare(name)] for name in prms})
 
 
-def get_checkpoint_path(path: Any) -> str:
-    """The checkpoint that a prefix, one of its files, a state file or a run folder stands for."""
+def get_checkpoint_path(path: files.PathLike) -> str:
+    """The checkpoint or file that a path stands for.
+
+    Args:
+        path: A prefix, one of its files, a state file or a folder.
+
+    >>> save_checkpoint_vars({"w": 1.0}, "run/model-5")
+    >>> get_checkpoint_path("run")
+    'run/model-5'
+    """
     return locate(path).path
 
 
-def get_all_checkpoints(dir: Any, prefix: str = "model") -> list[tuple[str, int]]:
-    """The folder's `prefix-STEP.index` files, as (path, step) by ascending step."""
+def get_all_checkpoints(dir: files.PathLike, prefix: str = "model") -> list[tuple[str, int]]:
+    """The folder's `prefix-STEP.index` files, as (path, step) by ascending step.
+
+    Args:
+        dir: The folder.
+        prefix: What their names begin with.
+
+    >>> save_checkpoint_vars({"w": 1.0}, "run/model-5")
+    >>> get_all_checkpoints("run")
+    [('run/model-5.index', 5)]
+    """
     folder = files.as_path(dir)
     matches = filter(
         None, (re.fullmatch(rf"{re.escape(prefix)}-([0-9]+)\.index", name) for name in files.names_in(folder))
@@ -105,18 +152,51 @@ def get_all_checkpoints(dir: Any, prefix: str = "model") -> list[tuple[str, int]
     return sorted(((files.join(folder, match[0]), int(match[1])) for match in matches), key=lambda pair: pair[1])
 
 
-def load_checkpoint_vars(path: Any) -> dict[str, np.ndarray]:
-    """Every value of any weight file, in memory."""
+def load_checkpoint_vars(path: files.PathLike | Mapping[str, object]) -> dict[str, np.ndarray]:
+    """Every value of any weight file, in memory. An npz's names lose their ":0", and still answer to it.
+
+    Args:
+        path: files.PathLikething that `open_weights` takes.
+
+    >>> np.savez("model.npz", **{"w:0": np.ones(2)})
+    >>> list(load_checkpoint_vars("model.npz"))
+    ['w']
+    """
     with open_weights(path) as weights:
-        return dict(weights)
+        values = dict(weights)
+        is_npz = isinstance(weights.origin, Location) and weights.origin.format == "npz"
+    by_op_name = NamedArrays((bare(name), value) for name, value in values.items())
+    return by_op_name if is_npz and len(by_op_name) == len(values) and list(by_op_name) != list(values) else values
 
 
-def save_checkpoint_vars(dic: Mapping[str, Any], path: Any) -> None:
-    """Write a mapping as .npz, as .safetensors, or else as a TensorFlow checkpoint with `path` as its prefix."""
+def save_checkpoint_vars(dic: Mapping[str, object], path: files.PathLike) -> None:
+    """Write values by name. In a checkpoint, Python numbers become float32 and int32.
+
+    Args:
+        dic: A mapping of names to arrays, tensors, lists or numbers.
+        path: NAME.npz, NAME.safetensors, or else the prefix of a TensorFlow checkpoint.
+
+    >>> save_checkpoint_vars({"step": 3}, "model.ckpt")
+    >>> load_checkpoint_vars("model.ckpt")["step"].dtype.name
+    'int32'
+    """
     if not isinstance(dic, Mapping):
         raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
     with origin_of(dic).open() as source:
-        _write(files.as_path(path), source.tensors, source.written_by == TORCH)
+        tensors = dict(source.tensors)
+        if writers.format_for(files.as_path(path)) == "checkpoint":
+            tensors.update(
+                {name: _in_32_bits(tensors[name]) for name, entry in source.entries.items() if entry.untyped}
+            )
+        _write(files.as_path(path), tensors, source.written_by == TORCH)
+
+
+def _in_32_bits(tensor: Tensor) -> Tensor:
+    """As TensorFlow takes Python's numbers. A Saver then restores them into ordinary variables."""
+    narrow = {"float64": "float32", "int64": "int32"}.get(tensor.dtype)
+    if narrow is None or dtypes.first_misfit(tensor.read(), narrow) is not None:
+        return tensor
+    return Computed(tensor.shape, narrow, tensor.read)
 
 
 def _write(path: str, tensors: Mapping[str, Tensor], from_torch: bool = False) -> None:
@@ -128,8 +208,18 @@ def _write(path: str, tensors: Mapping[str, Tensor], from_torch: bool = False) -
     writers.write(path, tensors, from_torch)
 
 
-def dump_session_params(path: Any) -> None:
-    """Write the default session's trainable and model variables, usually to an .npz."""
+def dump_session_params(path: files.PathLike) -> None:
+    """Write the default session's trainable and model variables.
+
+    Args:
+        path: As for `save_checkpoint_vars`; usually an .npz.
+
+    >>> with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    ...     session.run(tf.compat.v1.get_variable("w", ()).initializer)
+    ...     dump_session_params("model.npz")
+    >>> list(load_checkpoint_vars("model.npz"))
+    ['w']
+    """
     import tensorflow as tf
 
     from sessinit.targets.session import graph_variables

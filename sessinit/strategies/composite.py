@@ -24,9 +24,19 @@ from sessinit.strategies.restorers import (
 
 
 class ChainInit(SessionInit):
-    """Several strategies as one load. Where two have a value for a variable, the later wins."""
+    """Several strategies as one load. Where two have a value for a variable, the later wins.
 
-    def __init__(self, sess_inits: Iterable[Any], *, strict: bool = False) -> None:
+    Args:
+        sess_inits: The strategies, in order.
+        strict: Whether every weight must be filled or ignored by one of them.
+
+    >>> chain = ChainInit([DictRestore({"fc/bias": [1.0, 1.0]}), DictRestore({"fc/bias": [2.0, 2.0]})])
+    >>> _ = chain.init(model)
+    >>> model.get_weights()[1].tolist()
+    [2.0, 2.0]
+    """
+
+    def __init__(self, sess_inits: Iterable[SessionInit], *, strict: bool = False) -> None:
         self.inits = list(sess_inits) if isinstance(sess_inits, Iterable) else [None]
         if wrong := [type(init).__name__ for init in self.inits if not is_session_init(init)]:
             raise SessInitError(
@@ -46,9 +56,18 @@ class ChainInit(SessionInit):
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> SessionInit:
-    """The strategy for `obj`: a path, a mapping, a SessionInit, a list of these, or None.
+    """The strategy that loads `obj`.
 
-    Options: prefix, ignore, rename, strict, ignore_mismatch, weights_only, ema, layout, transform, progress.
+    Args:
+        obj: A path, a URL, a mapping, a live model, a SessionInit, a list of these, or None.
+        ignore_mismatch: Whether a value that cannot fit is skipped with a warning.
+        **options: `rename` ({regex: replacement} for the stored names), `prefix`, `ignore` (names or globs),
+            `strict`, `weights_only`, `ema`, `layout`, `transform`, `mapping` and `progress`.
+            docs/fine-tuning.md explains each.
+
+    >>> save_checkpoint_vars({"old/bias": [1.0, 2.0]}, "model.npz")
+    >>> SmartInit("model.npz", rename={"^old/": "fc/"}).init(model).loaded["fc/bias"].entry
+    'old/bias'
     """
     options["ignore_mismatch"] = ignore_mismatch
     checked = make_options(options)
@@ -80,10 +99,10 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     location = locate_or_postpone(obj)
     if isinstance(location, Location) and location.format not in registry.TENSORFLOW_CHECKPOINTS:
         return DictRestore._of(location, checked)
-    return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)
+    return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)._within_prefix()
 
 
-def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[object]:
+def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[Any]:
     if all(isinstance(item, np.ndarray) for item in items):
         raise SessInitError(f"Arrays in a list have positions in place of names. {BY_POSITION}")
     mapping = checked.mapping

@@ -1,26 +1,29 @@
 """The strategies that load one source."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import unreadable
 from sessinit.core.roles import bare
 from sessinit.loading.chain import Chain, Link
 from sessinit.matching.options import Options, make_options
-from sessinit.sources.files import as_path
+from sessinit.sources.files import PathLike, as_path
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.weights import Origin, Weights, origin_of
 from sessinit.strategies.base import SessionInit
 
 
 class JustCurrentSession(SessionInit):
-    """Leaves every variable as it is."""
+    """Leaves every variable as it is. It takes no arguments.
+
+    >>> JustCurrentSession().init(model).loaded
+    {}
+    """
 
 
-def locate_or_postpone(path: Any) -> Location | SessInitError:
+def locate_or_postpone(path: PathLike) -> Location | SessInitError:
     """A worker that raised now would leave the others waiting in init(), so in a cluster the error waits too."""
     try:
         return locate(path)
@@ -32,19 +35,41 @@ def locate_or_postpone(path: Any) -> Location | SessInitError:
 
 
 class SaverRestore(SessionInit):
-    """Loads a TensorFlow checkpoint. Shapes must be equal, and dtypes equal or wider."""
+    """Loads a TensorFlow checkpoint. Shapes must be equal, and dtypes equal or wider.
+
+    Args:
+        model_path: A checkpoint's prefix, one of its files, or its folder.
+        prefix: Puts `prefix/` before the stored names. In a session, variables outside it go by their own names.
+        ignore: Names or globs to leave alone.
+        **options: Those of SmartInit.
+
+    >>> save_checkpoint_vars({"fc/bias": [1.0, 2.0]}, "model.ckpt")
+    >>> list(SaverRestore("model.ckpt").init(model).loaded)
+    ['fc/bias']
+    """
 
     _exact = True
 
-    def __init__(self, model_path: Any, prefix: str | None = None, ignore: Any = (), **options: Any) -> None:
+    def __init__(
+        self,
+        model_path: PathLike | Location | SessInitError | Weights,
+        prefix: str | None = None,
+        ignore: str | Iterable[str] = (),
+        **options: object,
+    ) -> None:
         self._options = make_options({"prefix": prefix, "ignore": ignore, **options}, self._exact)
-        if not self._exact:
-            self._options = replace(self._options, ignore_mismatch=True)
-        known = isinstance(model_path, (Location, SessInitError, Weights))
-        self._location = model_path if known else locate_or_postpone(as_path(model_path))
+        skips = self._options.ignore_mismatch or not self._exact
+        self._options = replace(self._options, ignore_mismatch=skips, beyond_prefix=True)
+        if not isinstance(model_path, (Location, SessInitError, Weights)):
+            model_path = locate_or_postpone(as_path(model_path))
+        self._location = model_path
         self.path = self._location.path if isinstance(self._location, Location) else ""
         self.prefix = prefix
         self.ignore = [bare(pattern) + ":0" for pattern in self._options.ignore]
+
+    def _within_prefix(self) -> "SaverRestore":
+        self._options = replace(self._options, beyond_prefix=False)
+        return self
 
     def _chain(self) -> Chain:
         # The three public attributes may have been changed since.
@@ -62,15 +87,33 @@ class SaverRestore(SessionInit):
 
 
 class SaverRestoreRelaxed(SaverRestore):
-    """Loads a TensorFlow checkpoint, casting and reshaping where that is safe, and skipping what cannot fit."""
+    """Loads a TensorFlow checkpoint, casting and reshaping where that is safe, and skipping what cannot fit.
+
+    Args:
+        model_path, prefix, ignore, **options: As for SaverRestore.
+
+    >>> save_checkpoint_vars({"fc/bias": [[1.0, 2.0]], "fc/kernel": [1.0]}, "model.ckpt")
+    >>> report = SaverRestoreRelaxed("model.ckpt").init(model)
+    >>> list(report.loaded), list(report.skipped)
+    (['fc/bias'], ['fc/kernel'])
+    """
 
     _exact = False
 
 
 class DictRestore(SessionInit):
-    """Loads a mapping of names to arrays, tensors, lists or numbers, such as `open_weights` gives."""
+    """Loads values that are given by name.
 
-    def __init__(self, variable_dict: Mapping, ignore_mismatch: bool = False, **options: Any) -> None:
+    Args:
+        variable_dict: A mapping of names to arrays, tensors, lists or numbers, such as `open_weights` gives.
+        ignore_mismatch: Whether a value that cannot fit is skipped with a warning.
+        **options: Those of SmartInit.
+
+    >>> DictRestore({"fc/bias": [1.0, 2.0]}).init(model).missing
+    ['fc/kernel']
+    """
+
+    def __init__(self, variable_dict: Mapping, ignore_mismatch: bool = False, **options: object) -> None:
         if not isinstance(variable_dict, Mapping):
             raise SessInitError(
                 f"DictRestore needs a mapping, not {type(variable_dict).__name__}. For a file, use SmartInit(path)."

@@ -31,7 +31,9 @@ def model_in(subject: object) -> object:
 
 def _open_session(subject: object) -> Target:
     raw = session.raw_session(subject)
-    return Target(session.list_by_op_name(session.graph_variables(raw.graph)), session.SessionWriter(raw))
+    model = session.list_by_op_name(session.graph_variables(raw.graph))
+    model.is_session = True
+    return Target(model, session.SessionWriter(raw))
 
 
 def _holds_partitions(subject: object) -> bool:

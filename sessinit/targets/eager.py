@@ -1,6 +1,7 @@
 """Writing to variables eagerly, wherever they live."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 from sessinit.core import dtypes
 from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Shape
-from sessinit.targets import host_buffers, variables
+from sessinit.targets import fast_paths, host_buffers, variables
 from sessinit.targets.target import Buffer
 
 _STRIP_BYTES = 8 << 20
@@ -97,7 +98,15 @@ def _send_in_strips(variable: tf.Variable, array: np.ndarray, device: str) -> No
 def _tensor(array: np.ndarray, dtype: tf.DType, device: str) -> tf.Tensor:
     if dtype.is_quantized:
         array = array.view(dtype.as_numpy_dtype)
-    if host_buffers.is_local_host(device):
+    if host_buffers.is_local_host(device) and _adopts_arrays(fast_paths.allowed()):
         return EagerTensor(array, device, dtype.as_datatype_enum)  # tf.constant would copy it, and the array is ours
     with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
         return tf.constant(array, dtype)
+
+
+@functools.cache
+def _adopts_arrays(allowed: bool) -> bool:
+    try:
+        return allowed and float(EagerTensor(np.array(2, "f4"), "/device:CPU:0", tf.float32.as_datatype_enum)) == 2
+    except (TypeError, ValueError, RuntimeError):
+        return False

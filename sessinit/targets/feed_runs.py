@@ -17,6 +17,19 @@ def is_available() -> bool:
     return fast_paths.allowed() and hasattr(tf.compat.v1.Session, "_make_callable_from_options")
 
 
+def works() -> bool:
+    """Whether this TensorFlow takes a run that passes its optimiser by. `prepare` finds that out for each run."""
+    with (
+        tf.Graph().as_default(),
+        tf.compat.v1.Session(config=config_pb2.ConfigProto(device_count={"GPU": 0})) as session,
+    ):
+        assign = tf.compat.v1.Variable(0.0).initializer
+        options = {"feed": [assign.inputs[1].name], "target": [assign.name, _entrance(session, assign.inputs[1])]}
+        with contextlib.suppress(tf.errors.OpError):
+            return is_available() and bool(session._make_callable_from_options(config_pb2.CallableOptions(**options)))
+    return False
+
+
 def prepare(session: tf.compat.v1.Session, assign_ops: Sequence[tf.Operation]) -> Callable[..., object]:
     """A function that takes a value for each op, and runs them all. No two ops may have the same input."""
     fed = [op.inputs[1] for op in assign_ops]

@@ -63,7 +63,7 @@ def works() -> bool:
         if not can_watch(probe):
             return False
         watch(probe, heard.append)
-        for use in (probe.numpy, lambda: probe.assign([1.0]), lambda: tf.add(probe, probe)):
+        for use in (probe.numpy, lambda: probe.assign([1.0]), lambda: tf.raw_ops.Identity(input=probe)):
             heard.clear()
             use()
             if not heard:

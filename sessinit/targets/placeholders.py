@@ -4,7 +4,6 @@ A variable starts with memory that nobody has written. It gets its initialiser's
 when the load has left it alone. So only initialisers that give the same values at any time are put off.
 """
 
-from typing import NamedTuple
 import contextlib
 import copy
 import functools
@@ -12,6 +11,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 

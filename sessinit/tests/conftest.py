@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # for sessions and child processes
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # outputs are compared to 1e-5
 os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
 
 import pytest
@@ -9,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 from sessinit.tests.helpers import KERASES
 
+for gpu in tf.config.list_physical_devices("GPU"):  # or the first worker would take all its memory
+    tf.config.experimental.set_memory_growth(gpu, True)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )

@@ -1,13 +1,16 @@
 """Values go where the variables live. The tests marked gpu skip without one."""
 
+import json
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import sessinit
 from sessinit import SmartInit
-from sessinit.targets import host_buffers
-from sessinit.tests.helpers import assert_same, noise, session_of, two_replicas, v1, values_of
+from sessinit.targets import fast_paths, host_buffers
+from sessinit.tests.helpers import assert_same, noise, python, session_of, two_replicas, v1, values_of
 
 
 def on_gpu(*devices):
@@ -33,6 +36,7 @@ def stored_for(devices, dtypes=DTYPES):
         )
         for device in devices
         for dtype in dtypes
+        if dtype != "int32" or "GPU" not in device  # a GPU has no kernel for such a variable
         for shape in ((), (200, 200))
     }
 
@@ -78,6 +82,64 @@ def test_session(devices, resource):
 
 
 @pytest.mark.gpu
+def test_int32_stays_where_tensorflow_puts_it():
+    with tf.device("GPU:0"):
+        counter = tf.Variable([0, 0], dtype=tf.int32)
+    place = counter.device
+    SmartInit({"counter": np.int32([1, 2])}).init({"counter": counter})
+    assert (counter.numpy().tolist(), counter.device) == ([1, 2], place)
+
+
+@placements
+def test_the_explicit_device_policy(devices):
+    with tf.device(f"/device:{devices[-1]}"):
+        model = {"w": tf.Variable(noise(3))}
+    tf.config.experimental.set_device_policy("explicit")
+    try:
+        SmartInit({"w": [1.0, 2.0, 3.0]}).init(model)
+    finally:
+        tf.config.experimental.set_device_policy(None)
+    assert_same(values_of(model), [[1, 2, 3]])
+
+
+def test_a_failing_device_keeps_its_message():
+    model = {"w": tf.Variable(noise(3))}
+    model["w"]._handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name="of_another_type")
+    tf.raw_ops.AssignVariableOp(resource=model["w"].handle, value=np.int64([1, 2, 3]))
+    with pytest.raises(sessinit.SessInitError, match=r"InvalidArgumentError: .*dtype"):
+        SmartInit({"w": noise(3)}).init(model)
+
+
+def test_doctor():
+    found = json.loads(python("-m", "sessinit", "doctor", "--json").stdout)
+    assert all(outcomes == {"eager": "ok", "session": "ok"} for outcomes in found["devices"].values())
+    assert found["devices"] and set(found["fast_paths"].values()) == {fast_paths.allowed()}
+
+
+MEMORY_PROGRAM = """
+import pathlib, re, sys, tensorflow as tf, sessinit, sessinit.loading.immediate
+
+def kibibytes(key):
+    return int(re.search(key + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+with tf.device("CPU:0"):
+    model = {f"w{i}": tf.Variable(tf.fill((1024, 1024), 0.5)) for i in range(96)}
+source = sessinit.average([sys.argv[1]] * 2) if sys.argv[2] == "average" else sys.argv[1]
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before = kibibytes("VmRSS")
+assert len(sessinit.SmartInit(source).init(model).loaded) == 96
+print((kibibytes("VmHWM") - before) >> 10)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("name", "how"), [("m", "plain"), ("m.npz", "average")])
+def test_the_memory_bound_on_the_cpu(tmp_path, name, how):
+    sessinit.save_checkpoint_vars(dict.fromkeys((f"w{i}" for i in range(96)), noise(1024, 1024)), tmp_path / name)
+    assert int(python("-c", MEMORY_PROGRAM, tmp_path / name, how).stdout) < 128 + 2 * 4
+
+
+@pytest.mark.gpu
 def test_no_second_copy_of_the_model_on_the_gpu(tmp_path):
     stored = {f"w{i}": noise(1024, 1024) for i in range(128)}
     sessinit.save_checkpoint_vars(stored, tmp_path / "m")
@@ -115,6 +177,12 @@ def test_mixed_precision_under_a_strategy(keras):
 
 
 class TestHostBuffers:
+    @pytest.fixture(autouse=True)
+    def on_the_cpu(self, monkeypatch):
+        monkeypatch.delenv(fast_paths.VARIABLE, raising=False)
+        with tf.device("CPU:0"):
+            yield
+
     def test_the_array_is_the_variables_memory_and_keeps_it_alive(self):
         variable = tf.Variable(noise(300, 300))
         _, array = host_buffers.memory_of(variable, (300, 300))
@@ -141,7 +209,10 @@ class TestHostBuffers:
         model["sparse"].sparse_read([0])
         stored = {name: noise(2200, 2200) for name in list(model)[:3]}
         SmartInit(stored).init(model)
+        assert (host_buffers.memory_of(model["sparse"], (2200, 2200)) is not None) == direct
         assert_same([*values_of(model), start.numpy(), snapshot.numpy()], [*stored.values(), old, old, old])
         address = model["twin"].read_value()._numpy().ctypes.data
         model["twin"].assign_add(start)
-        assert model["twin"].read_value()._numpy().ctypes.data == address or not direct
+        assert_same([model["twin"].numpy(), start.numpy()], [stored["twin"] + old, old])
+        if direct:  # the first update must not have to copy it
+            assert model["twin"].read_value()._numpy().ctypes.data == address

@@ -1,11 +1,16 @@
 """The docs' code runs, the docs name the public interface, and imports run one way."""
 
 import ast
+import doctest
+import inspect
+import os
+import pathlib
 import re
 import shlex
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import sessinit
 from sessinit.cli.main import main
@@ -66,3 +71,25 @@ def test_imports_run_one_way(package):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     used = {module.split(".")[1] for module in modules if module.startswith("sessinit.")}
     assert used <= set(LAYERS[: LAYERS.index(package) + 1])
+
+
+METHODS = ["init", "plan", "build", "deferred", "as_callback", "as_init_fn", "as_hook"]
+PUBLIC = {
+    **{name: getattr(sessinit, name) for name in sessinit.__all__ if name != "transforms"},
+    **{name: getattr(sessinit.transforms, name) for name in sessinit.transforms.__all__},
+    **{name: getattr(sessinit.SessionInit, name) for name in METHODS},
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_docstring_names_its_arguments_and_its_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keras, text = next(iter(KERASES.values())), inspect.getdoc(PUBLIC[name])
+    if name not in ("Report", "Comparison", "SessInitError"):  # which nobody makes by hand
+        assert not [
+            argument for argument in inspect.signature(PUBLIC[name]).parameters if argument not in text + "self"
+        ]
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="fc")])
+    known = {**vars(sessinit), "np": np, "tf": tf, "os": os, "pathlib": pathlib, "keras": keras, "model": model}
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, known, name, None, None))
+    assert result.attempted and not result.failed

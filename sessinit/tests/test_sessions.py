@@ -228,3 +228,12 @@ def test_a_session_that_names_its_feeds_otherwise(monkeypatch):
     with session_of(graph_of(w=(3,))) as (session, variables):
         SmartInit({"w": value}).init(session)
         assert_same([session.run(variables["w"])], [value])
+
+
+def test_only_the_restorers_of_tensorpack_reach_beyond_their_prefix(tmp_path):
+    path = save_v1(tmp_path / "m", {"a": np.float32(1), "head": np.float32(2)})
+    with session_of(lambda: [v1.Variable(0.0, name=name) for name in ("p/a", "head")]) as (session, variables):
+        SmartInit(path, prefix="p").init(session)
+        assert session.run(variables) == [1, 0]
+        assert "own names: head" in SaverRestore(path, prefix="p").init(session).notes[0]
+        assert session.run(variables) == [1, 2]

@@ -1,5 +1,6 @@
 """Loads seeded random cases with tensorpack and with sessinit, and requires the same result."""
 
+import functools
 import sys
 
 import numpy as np
@@ -58,6 +59,20 @@ def one_case(number):
         np.testing.assert_equal(actual, expected)
         assert not np.array_equal(actual[scope + "conv0/W"], start[scope + "conv0/W"])
         assert type(make(sessinit)).__name__ == type(make(theirs)).__name__
+    # Variables on both sides of the prefix. tensorpack's Saver cannot give one entry to two.
+    start = {("net/" if rng.random() < 0.5 else "") + name: value for name, value in sample().items()}
+    for kind in ("SaverRestore", "SaverRestoreRelaxed"):
+        makers = [functools.partial(getattr(m, kind), path, "net", ["x"][: number % 2]) for m in (theirs, sessinit)]
+        np.testing.assert_equal(*(outcome(make, start, True) for make in makers))
+    written = {}
+    for module in (varmanip, sessinit):
+        module.save_checkpoint_vars({"rate": [0.1, 2.0], "step": number}, f"{folder}/numbers")
+        written[module] = {name: (v.dtype, v) for name, v in module.load_checkpoint_vars(f"{folder}/numbers").items()}
+    np.testing.assert_equal(*written.values())
+    np.savez(f"{folder}/dumped.npz", **loose)
+    dumped = sessinit.load_checkpoint_vars(f"{folder}/dumped.npz")
+    np.testing.assert_equal(dict(dumped), varmanip.load_checkpoint_vars(f"{folder}/dumped.npz"))
+    np.testing.assert_equal({name: dumped[name] for name in loose}, loose)
     start = sample()
     expected = outcome(lambda: theirs.SmartInit([path, second]), start, True)
     for chain, a, b in (
