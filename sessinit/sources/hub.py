@@ -55,6 +55,11 @@ class _Repository:
             return None
         except errors.EntryNotFoundError:
             return None
+        except (FileExistsError, NotADirectoryError) as error:
+            # Older clients fail to note that a file is absent once they have noted the same of its folder's name.
+            if isinstance(error.__context__, errors.EntryNotFoundError):
+                return None
+            raise
         return path if os.path.isfile(path) else None  # the cache also answers for a folder
 
     def _listing(self) -> list[str]:

@@ -39,6 +39,8 @@ LAYERS = [
 
 def run_page(page, namespace):
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        if "import torch" in code:
+            pytest.importorskip("torch")
         exec(compile(code, page.name, "exec"), namespace)
 
 
@@ -53,7 +55,16 @@ def test_the_docs_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(ROOT / "docs/resuming.md", {})
     commands = re.findall(r"^sessinit (.*)", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
-    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 1, 0, 0]
+    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 1, 0, 0, 0]
+
+
+def test_links_between_the_pages_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (page.name, path, anchor)
 
 
 def test_every_public_name_is_documented():

@@ -14,7 +14,8 @@ import sys
 import traceback
 from pathlib import Path
 
-TARGETS = ["index", "graph", "v1", "frozen", "zip", "npy", "torch", "safetensors", "text", "hdf5"]
+TARGETS = ["index", "graph", "v1", "frozen", "zip", "npy", "torch", "safetensors", "text", "hdf5", "mapping"]
+TARGETS += ["onnx", "gguf", "flax", "tfjs", "pickle"]
 
 
 def write_seeds(folder):
@@ -22,8 +23,8 @@ def write_seeds(folder):
     import tensorflow as tf
     import torch
 
-    from sessinit.tests import samples
-    from sessinit.tests.helpers import KERASES, saved_by, session_of, v1
+    from sessinit.tests import samples, test_other_formats
+    from sessinit.tests.helpers import KERASES, ROOT, saved_by, session_of, v1
     from sessinit.tests.test_object_checkpoints import train_step
 
     def seed(target, data):
@@ -73,6 +74,11 @@ def write_seeds(folder):
     seed("torch", (work / "rich").read_bytes())
     np.save(work / "nested.npy", {"a": [np.ones((2, 2), ">f4", "F"), np.int8(1)], "b": {"c": "text", "d": [1, 2]}})
     seed("npy", (work / "nested.npy").read_bytes())
+    seed("mapping", (ROOT / "sessinit/tests/mapping_version_1.json").read_bytes())
+    (work / "exports").mkdir()
+    for format, write in test_other_formats.WRITERS.items():
+        seed(next(word for word in format.split() if word in TARGETS), write(work / "exports").read_bytes())
+    seed("gguf", test_other_formats.write_gguf(work, "Q4_0").read_bytes())
 
 
 def fuzz(target, folder, seconds):
@@ -80,6 +86,7 @@ def fuzz(target, folder, seconds):
 
     with atheris.instrument_imports(include=["sessinit"]):
         import sessinit
+        from sessinit.mappings.mapping import as_mapping
         from sessinit.sources import spans
         from sessinit.sources.source import Source, parsing
         from sessinit.sources.tensorflow import export_scopes, object_graph, table
@@ -93,6 +100,7 @@ def fuzz(target, folder, seconds):
     spans.Span._compare = lambda self, value: None
     scratch = folder / f"scratch-{target}"
     shutil.copytree(folder / "work/sharded safetensors", scratch, dirs_exist_ok=True)
+    shutil.copytree(folder / "work/exports", scratch, dirs_exist_ok=True)
     shutil.copy(folder / "objects.data-00000-of-00001", scratch / "c.data-00000-of-00001")
     (folder / "findings").mkdir(exist_ok=True)
     with sessinit.open_weights(folder / "objects") as weights:
@@ -116,15 +124,19 @@ def fuzz(target, folder, seconds):
         with parsing("graph", "it"):
             object_graph.describe(source)
 
+    def read_scopes(data):
+        with Source(str(scratch / "variables/variables"), "SavedModel") as source:
+            source.open(str(path))
+            export_scopes.scopes_by_node(source)
+
     path = scratch / {"index": "c.index", "frozen": "saved_model.pb"}.get(target, "input")
     calls = [lambda data: read_all(path)]
     if target == "graph":
         calls = [read_graph]
     elif target == "frozen":
-        calls = [
-            lambda data: export_scopes.scopes_by_node(str(scratch / "variables/variables")),
-            lambda data: read_all(shutil.copy(path, scratch / "input")),
-        ]
+        calls = [read_scopes, lambda data: read_all(shutil.copy(path, scratch / "input"))]
+    elif target == "mapping":
+        calls = [lambda data: as_mapping(path)]
     elif target == "text":
         calls.append(lambda data: sessinit.transforms.remap_vocabulary(path, path))
 
