@@ -1,6 +1,7 @@
 """Walking a saved branch and a live one together: by key, then by chosen name, and by order as the last resort."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sessinit.core.errors import some
@@ -9,7 +10,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Naming
 from sessinit.core.value import Value
-from sessinit.matching import edits
+from sessinit.matching import edits, reshuffles
 from sessinit.matching.branches import Branch, Order, plain_label
 from sessinit.matching.ordering import Dispute, Row
 from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Request
@@ -51,27 +52,19 @@ class Walk:
             if meeting.saved.keyed or meeting.saved.items:
                 self._follow_keys(meeting)
                 waiting.append(meeting)
+        for saved, live, _ in self.meetings[:]:
+            self._withdraw(reshuffles.among_siblings(saved, live, self._partner))
         return self
 
     def doubt_reshuffles(self) -> "Walk":
-        """Where there are only names: Keras counts over the whole model, so the layers of other scopes that were
-        made between those of one scope must be the same on both sides."""
-        counted = [m for m in self.meetings if m.saved.counter is not None and m.live.counter is not None]
-        then = sorted(counted, key=lambda meeting: (meeting.saved.kind, meeting.saved.counter))
-        now = sorted(counted, key=lambda meeting: (meeting.saved.kind, meeting.live.counter))
-        rank = {meeting.saved: index for index, meeting in enumerate(then)}
-        moved = {meeting.saved: index - rank[meeting.saved] for index, meeting in enumerate(now)}
-        for meeting in self.meetings[:]:
-            lanes: dict[str, list[Branch]] = {}
-            for item in filter(moved.__contains__, meeting.saved.items):
-                lanes.setdefault(item.kind, []).append(item)
-            for lane in lanes.values():
-                if len({moved[item] for item in lane}) > 1:
-                    cause = "they were created in another order among the model's other layers"
-                    self.doubts.append(_doubt(Dispute(lane, [self._partner[item] for item in lane], cause)))
-                    lost = {branch for item in lane for branch in item.below()}
-                    self.meetings = [kept for kept in self.meetings if kept.saved not in lost]
+        self._withdraw(reshuffles.among_all([meeting.saved for meeting in self.meetings], self._partner))
         return self
+
+    def _withdraw(self, disputes: Iterable[Dispute]) -> None:
+        for dispute in disputes:
+            self.doubts.append(_doubt(dispute))
+            lost = {branch for item in dispute.saved for branch in item.below()}
+            self.meetings = [kept for kept in self.meetings if kept.saved not in lost]
 
     def _meet(self, saved: Branch, live: Branch, outer: Meeting, reason: str) -> None:
         if (INNER_OPTIMIZER in saved.keyed) != (INNER_OPTIMIZER in live.keyed):  # a loss scale on one side only

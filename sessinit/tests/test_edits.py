@@ -87,6 +87,82 @@ def test_what_was_read_into_a_dict_loads_again(keras, tmp_path, suffix):
     assert_same(values_of(model), values_of(saved))
 
 
+def in_a_subclass(keras, order):
+    """Its attributes are made in this order. Keras lists those after "layers" by position, not by attribute."""
+    dense = keras.layers.Dense
+    parts = {"a": lambda: dense(3), "x": lambda: dense(3), "y": lambda: dense(3), "z": lambda: dense(3, name="z")}
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            for attribute in order:
+                setattr(self, attribute, parts[attribute]())
+
+        def call(self, x):
+            return sum(getattr(self, attribute)(x) for attribute in order)
+
+        def get_config(self):
+            return {}
+
+    (model := Net())(noise(1, 3))
+    return randomise(model)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5", ".h5"])
+@pytest.mark.parametrize(("before", "after"), [("xyz", "yzx"), ("xay", "ayx")])
+def test_equal_layers_are_not_paired_once_another_has_come_between(keras3, tmp_path, suffix, before, after):
+    if (suffix, before) == (".h5", "xay"):
+        pytest.skip("this file has no attributes, so it shows three equal layers on both sides")
+    path = save(saved := in_a_subclass(keras3, before), tmp_path, suffix)
+    with refused(model := in_a_subclass(keras3, after), "created in another order"):
+        SmartInit(path).init(model)
+    SmartInit(path, strict=True).init(model := in_a_subclass(keras3, before))
+    assert_same(values_of(model), values_of(saved))
+
+
+def test_a_doubt_is_not_escaped_by_a_guess_at_an_inner_place(keras3, tmp_path):
+    def network(branches):
+        x = keras3.Input((3,))
+        summed = keras3.layers.Add()([x, *(keras3.layers.Dense(3)(x) for _ in range(branches))])
+        fork = keras3.Model(x, keras3.layers.LayerNormalization()(summed))
+        return randomise(keras3.Sequential([keras3.Input((3,)), fork, keras3.layers.Dense(3)]))
+
+    path = save(network(2), tmp_path, ".h5")
+    with refused(model := network(1), "cannot tell which"):
+        with_all_hints(path, model)
+
+
+def test_order_does_not_carry_a_layer_out_of_a_named_one(keras3, tmp_path):
+    def network(at):
+        layers = [keras3.layers.Dense(3) for _ in range(4)]
+        inner = [*layers[:at], keras3.Sequential(layers[at : at + 2], name="inner"), *layers[at + 2 :]]
+        return randomise(keras3.Sequential([keras3.Input((3,)), keras3.Sequential(inner, name="outer")]))
+
+    path = save(network(2), tmp_path, ".h5")
+    with refused(model := network(1), "cannot tell which"):
+        SmartInit(path).init(model)
+
+
+def test_a_shared_layer_that_took_its_holders_name(keras3, tmp_path):
+    class Holder(keras3.Model):
+        def __init__(self, first):
+            super().__init__(name="holder")
+            self.first, self.second = first, keras3.layers.Dense(3, name="second")
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+    def network():
+        shared = keras3.layers.Dense(3, name="shared")
+        model = keras3.Sequential([Holder(shared), keras3.layers.Dense(3, name="middle"), shared])
+        model(noise(1, 3))
+        return randomise(model)
+
+    saved, model = network(), network()
+    SmartInit(save(saved, tmp_path, ".ckpt"), strict=True).init(model)
+    assert_same(values_of(model), values_of(saved))
+
+
 def test_the_report_has_the_reason_and_the_variable(keras):
     model = models.stack(keras, "a", "b")
     loaded = SmartInit({"a/bias": noise(3), "c/bias": noise(3)}, rename={"^c": "b"}).init(model).loaded

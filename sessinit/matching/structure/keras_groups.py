@@ -61,6 +61,7 @@ class KerasGroups(Walker):
             for child in branch.keyed.values():
                 if child.naming is not Naming.LABEL:
                     child.kind = ""  # an attribute's name says nothing of the class
+                    child.call(child.name, self.request.model.layer_kinds)
         return root
 
     def live_views(self, node: Holder) -> Iterator[Branch]:

@@ -208,10 +208,13 @@ class _Inside:
         if len(owners) != len(self.stored) or not self.same_layer:
             return None
         pairing, counters = Pairing(""), []
+        chosen = {part for path in self.paths for part in path if not automatic_kind(part, self.kinds)}
         for (stored_path, leaves), (path, owner) in zip(self.stored.items(), owners, strict=True):
             whole = self._stems((self.layer.name, *path))
             last = stored_path[-1] if stored_path else self.layer.name
             if self._stems((last,))[0] not in whole and self._stems((split_counter(last)[0],))[0] not in whole:
+                return None
+            if chosen.intersection(stored_path).difference(whole):
                 return None
             if len(owners) > 1 and sorted(map(shape_of, leaves.values())) != sorted(v.sizes for v in owner.own):
                 return None

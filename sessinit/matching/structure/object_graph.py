@@ -21,14 +21,15 @@ class ObjectGraph(Walker):
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
         layers = [node for _, node in self.root.descend() if isinstance(node, Layer)]
-        self._holders_only = {n.kind for n in layers} - {n.kind for n in layers if n.own or n.unbuilt}
+        with_weights = {word for n in layers if n.own or n.unbuilt for word in (n.kind, n.name)}
+        self._holders_only = {word for n in layers for word in (n.kind, n.name)} - with_weights
         nodes = (node for _, node in tree.descend())
         holders = ((label, child) for node in nodes for label, child in node.objects())
         self._saved_items = {(label, key) for label, holder in holders for key, _ in holder.objects()}
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = super().saved_branch(node)
-        if node.values() and branch.kind in self._holders_only:
+        if node.values() and (branch.kind or branch.name) in self._holders_only:
             # A Keras 3 layer that is built on its first call may leave its own name out of its variables'.
             branch.name, branch.kind, branch.counter = "", "", None
         if isinstance(node, SavedState):

@@ -1,7 +1,7 @@
 """Finding the place in a saved tree where the model is."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sessinit.core import roles
@@ -58,6 +58,12 @@ def pair_by_structure(request: Request) -> Pairing | None:
     best = max(placings, key=lambda placing: (placing.coverage, not placing.pairing.warnings))
     if rivals := [other for other in placings if _is_rival(other, best)]:
         return _several_places([best, *rivals])
+    if whole := next((other for other in placings if _doubts_as_much(other, best)), None):
+        other_way = (
+            f'If the model is only the part \'{best.saved_path}\' of it, pass rename={{"^{best.saved_path}/": ""}}.'
+        )
+        whole.pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in whole.pairing.doubts]
+        return _with_its_place(request, whole)
     if not best.exact and (prefixes := next(s for s in searches if s.tree is best.tree).inner_places(best)):
         if best.rests_on_order:
             return _inside_the_model(best, prefixes)
@@ -74,6 +80,16 @@ def _is_rival(other: _Placing, best: _Placing) -> bool:
         return False
     outcomes = [{(pair.variable, pair.value) for pair in placing.pairing.pairs} for placing in (other, best)]
     return outcomes[0] != outcomes[1]
+
+
+def _doubts_as_much(outer: _Placing, best: _Placing) -> bool:
+    """A place that leaves two answers open is no worse than one within it that goes by order alone."""
+    is_around = (
+        best.saved_path.startswith(outer.saved_path and outer.saved_path + "/") and best.saved_path != outer.saved_path
+    )
+    doubts = len(outer.pairing.doubts)
+    at_most = outer.coverage.fitting + doubts / 2  # without what `in_doubt` takes off
+    return is_around and best.rests_on_order and doubts > 0 and at_most >= best.coverage.fitting
 
 
 def _several_places(placings: list[_Placing]) -> Pairing:

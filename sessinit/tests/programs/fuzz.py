@@ -130,15 +130,12 @@ def fuzz(target, folder, seconds):
             export_scopes.scopes_by_node(source)
 
     path = scratch / {"index": "c.index", "frozen": "saved_model.pb"}.get(target, "input")
-    calls = [lambda data: read_all(path)]
-    if target == "graph":
-        calls = [read_graph]
-    elif target == "frozen":
-        calls = [read_scopes, lambda data: read_all(shutil.copy(path, scratch / "input"))]
-    elif target == "mapping":
-        calls = [lambda data: as_mapping(path)]
-    elif target == "text":
-        calls.append(lambda data: sessinit.transforms.remap_vocabulary(path, path))
+    calls = {
+        "graph": [read_graph],
+        "frozen": [read_scopes, lambda data: read_all(shutil.copy(path, scratch / "input"))],
+        "mapping": [lambda data: as_mapping(path)],
+        "text": [lambda data: read_all(path), lambda data: sessinit.transforms.remap_vocabulary(path, path)],
+    }.get(target, [lambda data: read_all(path)])
 
     def one_input(data):
         path.write_bytes(data)
