@@ -145,22 +145,51 @@ def test_order_does_not_carry_a_layer_out_of_a_named_one(keras3, tmp_path):
 
 def test_a_shared_layer_that_took_its_holders_name(keras3, tmp_path):
     class Holder(keras3.Model):
-        def __init__(self, first):
+        def __init__(self, first, second):
             super().__init__(name="holder")
-            self.first, self.second = first, keras3.layers.Dense(3, name="second")
+            self.first, self.second = first, second
 
         def call(self, x):
             return self.second(self.first(x))
 
     def network():
-        shared = keras3.layers.Dense(3, name="shared")
-        model = keras3.Sequential([Holder(shared), keras3.layers.Dense(3, name="middle"), shared])
-        model(noise(1, 3))
+        shared, second, middle = (keras3.layers.Dense(3, name=name) for name in ("shared", "other", "middle"))
+        model = keras3.Sequential([Holder(shared, second), middle, shared], name="net")
+        model(tf.zeros((1, 3)))
         return randomise(model)
 
     saved, model = network(), network()
     SmartInit(save(saved, tmp_path, ".ckpt"), strict=True).init(model)
     assert_same(values_of(model), values_of(saved))
+
+
+def functional(keras, *layers):
+    x = y = keras.Input((3,))
+    for layer in layers:
+        y = layer(y)
+    return keras.Model(x, y)
+
+
+def test_two_layers_of_one_name_within_one_saved_layer(keras, tmp_path):
+    def network():
+        first = functional(keras, keras.layers.Dense(3, name="part"), keras.layers.Dense(3))
+        second = functional(keras, keras.layers.BatchNormalization(name="part"))
+        return randomise(functional(keras, functional(keras, first, second)))
+
+    saved, model = network(), network()
+    SmartInit(save(saved, tmp_path, ".h5"), strict=True).init(model)
+    assert_same(values_of(model), values_of(saved))
+
+
+def test_order_does_not_carry_a_layer_out_of_an_unnamed_sub_model(keras3, tmp_path):
+    def network(at):
+        layers = [keras3.layers.Dense(3), keras3.layers.LayerNormalization(), keras3.layers.Dense(3)]
+        layers[at] = functional(keras3, layers[at])
+        return randomise(functional(keras3, keras3.Sequential(layers)))
+
+    path = save(network(2), tmp_path, ".h5")
+    with refused(model := network(0), "outside their own sub-model"):
+        SmartInit(path).init(model)
 
 
 def test_the_report_has_the_reason_and_the_variable(keras):
