@@ -195,7 +195,6 @@ def ours() -> Callable:
 class Workload:
     title: str
     beside: str
-    aim: float | None
     file: str
     shapes: Shapes
     model: Callable[[Shapes], Any]
@@ -214,35 +213,33 @@ _keras = partial(Workload, write=write_keras, peer=load_weights, beside="`load_w
 _session = partial(Workload, model=Session, peer=tensorpack, beside="tensorpack")
 
 WORKLOADS = {
-    "object": _object("1 GiB object checkpoint, `tf.Module`", aim=2.5, file="object", shapes=LARGE),
+    "object": _object("1 GiB object checkpoint, `tf.Module`", file="object", shapes=LARGE),
     "safetensors": Workload(
         "1 GiB safetensors, `tf.Module`",
         "`safe_open`, `assign`",
-        3,
         "m.safetensors",
         LARGE,
         Module,
         write_safetensors,
         safe_open_and_assign,
     ),
-    "keras": _keras("1 GiB `.weights.h5`, Keras 3", aim=2, file="m.weights.h5", shapes=LARGE, model=Denses),
-    "session": _session("1 GiB checkpoint, session", aim=1.5, file="named", shapes=LARGE, write=write_named_checkpoint),
-    "npz": _session("1 GiB npz, session", aim=3, file="m.npz", shapes=LARGE, write=write_npz),
-    "small": _object("5,000 x 4 KiB object checkpoint", aim=3, file="small", shapes=[(32, 32)] * 5000),
+    "keras": _keras("1 GiB `.weights.h5`, Keras 3", file="m.weights.h5", shapes=LARGE, model=Denses),
+    "session": _session("1 GiB checkpoint, session", file="named", shapes=LARGE, write=write_named_checkpoint),
+    "npz": _session("1 GiB npz, session", file="m.npz", shapes=LARGE, write=write_npz),
+    "small": _object("5,000 x 4 KiB object checkpoint", file="small", shapes=[(32, 32)] * 5000),
     "small-session": _session(
-        "2,000 x 4 KiB, session", aim=1, file="few", shapes=[(32, 32)] * 2000, write=write_named_checkpoint
+        "2,000 x 4 KiB, session", file="few", shapes=[(32, 32)] * 2000, write=write_named_checkpoint
     ),
-    "one": _object("one 1 GiB tensor", aim=1, file="one", shapes=[(16384, 16384)]),
-    "resnet50": _keras("ResNet50 `.weights.h5`, Keras 3", aim=1, file="resnet.weights.h5", shapes=[], model=ResNet50),
+    "one": _object("one 1 GiB tensor", file="one", shapes=[(16384, 16384)]),
+    "resnet50": _keras("ResNet50 `.weights.h5`, Keras 3", file="resnet.weights.h5", shapes=[], model=ResNet50),
     "torch": Workload(
         "1 GiB `.pt`, transposed into Keras 3",
         "`torch.load(mmap=True)`, `assign`",
-        1,
         "m.pt",
         LARGE,
         Denses,
         write_torch,
         torch_load_and_assign,
     ),
-    "cold": _object("1 GiB object checkpoint, cold cache", aim=None, file="object", shapes=LARGE, cold=True),
+    "cold": _object("1 GiB object checkpoint, cold cache", file="object", shapes=LARGE, cold=True),
 }

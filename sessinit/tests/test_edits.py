@@ -146,7 +146,7 @@ def test_order_does_not_carry_a_layer_out_of_a_named_one(keras3, tmp_path):
 def test_a_shared_layer_that_took_its_holders_name(keras3, tmp_path):
     class Holder(keras3.Model):
         def __init__(self, first, second):
-            super().__init__(name="holder")
+            super().__init__(name="unit")
             self.first, self.second = first, second
 
         def call(self, x):

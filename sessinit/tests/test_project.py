@@ -48,7 +48,9 @@ def run_page(page, namespace):
 def test_the_docs_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("pretrained.npz", **{"body/bias": np.ones(3, "f4")})
-    run_page(page, {"model": stack(next(iter(KERASES.values())), "body", "head")})
+    model = stack(next(iter(KERASES.values())), "body", "head")
+    model.compile("adam", "mse")
+    run_page(page, {"model": model, "x": np.ones((2, 3)), "y": np.ones((2, 3))})
 
 
 def test_the_docs_commands_run(tmp_path, monkeypatch):
