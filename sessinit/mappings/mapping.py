@@ -13,6 +13,7 @@ from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value
 from sessinit.mappings import serial
 from sessinit.sources import files, writers
+from sessinit.sources.source import parsing
 from sessinit.sources.tensors import valid_shape
 
 FORMAT, VERSION = "sessinit mapping", 1
@@ -111,7 +112,7 @@ def as_mapping(given: WeightMapping | files.PathLike) -> WeightMapping:
         return given
     path = files.as_path(given)
     again = "Save it again with report.mapping.save()."
-    with files.File(path) as file:
+    with files.File(path) as file, parsing(path, "the mapping's text"):
         text = file.read_text()
     try:
         data = json.loads(text)

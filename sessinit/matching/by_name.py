@@ -32,7 +32,7 @@ class _Hit(NamedTuple):
 class _Coverage(NamedTuple):
     weights: float
     by_name: int  # how many of them need no counters
-    variables: int
+    names: int
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Reading:
         weights = [hit for hit in self.hits if hit.variable.role == roles.WEIGHT]
         count = min(len({hit.variable for hit in weights}), len({hit.name for hit in weights}))
         by_name = len({hit.variable for hit in weights if hit.reason != ORDER})
-        return _Coverage(count + self.pairing.in_doubt(), min(count, by_name), len(self.hits))
+        return _Coverage(count + self.pairing.in_doubt(), min(count, by_name), len({hit.name for hit in self.hits}))
 
 
 def pair_by_name(request: Request) -> Pairing:
@@ -69,10 +69,11 @@ def pair_by_name(request: Request) -> Pairing:
     best = widest[0]
     if not best.hits and not best.pairing.doubts:
         best.spelling = next((spelling for spelling in reversed(usable) if not spelling.naming), best.spelling)
-    pairing = _pairing(request, best)
-    for rival in [] if request.partial else widest[1:]:
-        if crossed := pairing.contradicts(_pairing(request, rival)):
-            _note_crossing(request, pairing, crossed, best.scheme, rival.scheme)
+    answers = [_pairing(request, reading) for reading in (widest[:1] if request.partial else widest)]
+    pairing = next((answer for answer in answers if not answer.doubts), answers[0])
+    for rival in answers:
+        if rival is not pairing and (crossed := pairing.contradicts(rival)):
+            _note_crossing(request, pairing, crossed, rival.scheme)
             break
     if request.reaches_beyond_prefix:
         outside = [
@@ -83,7 +84,8 @@ def pair_by_name(request: Request) -> Pairing:
     return pairing
 
 
-def _note_crossing(request: Request, pairing: Pairing, crossed: list[Variable], scheme: str, other: str) -> None:
+def _note_crossing(request: Request, pairing: Pairing, crossed: list[Variable], other: str) -> None:
+    scheme = pairing.scheme
     cause = f"by {scheme} and by {other}, {some(variable.shown for variable in crossed)} would get different values"
     if request.torch:
         pairing.warnings.append(f"Matched by {scheme}, as PyTorch's names are; {cause}.")

@@ -24,8 +24,7 @@ def among_siblings(saved: Branch, live: Branch, partner: Partners) -> Iterator[D
         return
     places = {item: place for place, item in enumerate(live.items)}
     listed = [item for item in saved.items if item.counts and partner.get(item) in places]
-    by_order = {item for item in listed if not (item.chosen and item.name == partner[item].name)}
-    lanes = _lanes(saved, by_order, lambda item: (item.kind, item.outline))
+    lanes = _lanes(saved, set(listed), lambda item: (item.kind, item.outline, _shared_name(item, partner[item])))
 
     def group(item: Branch) -> str:
         return item.kind if saved.by_kind else ""
@@ -34,6 +33,10 @@ def among_siblings(saved: Branch, live: Branch, partner: Partners) -> Iterator[D
     now = _ranks(listed, lambda item: (group(item), places[partner[item]]))
     disputes = list(_spaced_anew(lanes, then, now, partner))
     yield from disputes or _spaced_anew(lanes, *_by_counter(list(_held(saved, partner)), partner), partner)
+
+
+def _shared_name(saved: Branch, live: Branch) -> str:
+    return saved.name if saved.chosen and saved.name == live.name else ""
 
 
 def _held(saved: Branch, partner: Partners) -> Iterator[Branch]:

@@ -36,7 +36,7 @@ def format_of(path: str, follow_index: bool = True) -> str:
 
 def parts_of(path: str) -> list[str]:
     """The names of the files beside it that belong to it, though they may not be there yet."""
-    with File(path) as file:
+    with File(path) as file, parsing(path, "its content"):
         if decode_text(file.read(0, min(file.size, 64)), "replace").lstrip().startswith("{") and path.endswith(".json"):
             is_manifest = tfjs_files.MANIFEST in file.read_text()
             return (

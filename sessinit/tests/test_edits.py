@@ -163,6 +163,26 @@ def test_a_shared_layer_that_took_its_holders_name(keras3, tmp_path):
     assert_same(values_of(model), values_of(saved))
 
 
+def test_a_shared_layers_second_path_does_not_contest_a_variables_own_name(keras3):
+    def network():
+        shared, own = (keras3.layers.Dense(3, name="part") for _ in range(2))
+        model = keras3.Sequential([shared, Pair(own, shared, name="inner")], name="net")
+        model(noise(1, 3))
+        return randomise(model)
+
+    class Pair(keras3.layers.Layer):
+        def __init__(self, first, second, name):
+            super().__init__(name=name)
+            self.first, self.second = first, second
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+    saved, model = network(), network()
+    SmartInit({weight.path: weight.numpy() for weight in saved.weights}, strict=True).init(model)
+    assert_same(values_of(model), values_of(saved))
+
+
 def functional(keras, *layers):
     x = y = keras.Input((3,))
     for layer in layers:

@@ -259,6 +259,9 @@ def test_a_mapping_refuses_what_it_was_not_made_for(keras, tmp_path):
     (tmp_path / "newer.json").write_text(VERSION_1.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(SessInitError, match="Upgrade sessinit"):
         SmartInit(stored, mapping=tmp_path / "newer.json")
+    (tmp_path / "cut.json").write_bytes(VERSION_1.read_text().encode("utf-16")[:101])
+    with pytest.raises(SessInitError, match="malformed"):
+        SmartInit(stored, mapping=tmp_path / "cut.json")
 
 
 def test_a_function_cannot_be_saved(keras, tmp_path):
