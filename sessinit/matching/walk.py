@@ -123,10 +123,7 @@ class Walk:
 
     def _pair_names(self, meeting: Meeting) -> None:
         """A name that only one layer has on each side pairs them, wherever they stand."""
-        saved, live = (
-            [child for child in dict.fromkeys(side.inner()) if child.name and self._is_free(child, side)]
-            for side in (meeting.saved, meeting.live)
-        )
+        saved, live = self._named_and_free(meeting.saved), self._named_and_free(meeting.live)
         uses = Counter(child.name for child in saved), Counter(child.name for child in live)
         by_name = {child.name: child for child in live}
         for child in saved:
@@ -135,8 +132,9 @@ class Walk:
                 if other.chosen or child.naming is Naming.STATED:
                     self._meet(child, other, meeting, NAME)
 
-    def _is_free(self, child: Branch, parent: Branch) -> bool:
-        return child not in self._partner or parent.keyed.get(child.key) is not child
+    def _named_and_free(self, parent: Branch) -> list[Branch]:
+        placed = {child for child in parent.keyed.values() if child in self._partner}
+        return [child for child in dict.fromkeys(parent.inner()) if child.name and child not in placed]
 
     def _without_weights(self, saved: list[Branch], live: list[Branch], order: Order) -> list[tuple[Branch, Branch]]:
         """Items without weights may still have state to resume, such as a Dropout's generator."""

@@ -190,6 +190,24 @@ def functional(keras, *layers):
     return keras.Model(x, y)
 
 
+def test_a_layer_that_was_never_saved_does_not_take_a_namesakes_values(keras3, tmp_path):
+    class Net(keras3.Model):
+        def __init__(self):
+            super().__init__()
+            shared = keras3.layers.Dense(3, name="part")
+            self.body, self.again = functional(keras3, shared), shared
+            self.extra = {"key": keras3.layers.Dense(3, name="part")}  # which a checkpoint leaves out
+
+        def call(self, x):
+            return self.extra["key"](self.again(self.body(x)))
+
+    saved, model = Net(), Net()
+    saved(x := noise(1, 3)), model(x)
+    report = SmartInit(save(randomise(saved), tmp_path, ".ckpt")).init(model)
+    assert report.missing == ["extra/key/kernel", "extra/key/bias"]
+    assert_same(values_of(model.again), values_of(saved.again))
+
+
 def test_two_layers_of_one_name_within_one_saved_layer(keras, tmp_path):
     def network():
         first = functional(keras, keras.layers.Dense(3, name="part"), keras.layers.Dense(3))
