@@ -116,10 +116,12 @@ class Pairing:
         return sum(min(len(doubt.affects), len(doubt.entries)) - 0.5 for doubt in self.doubts)
 
     def contradicts(self, other: Pairing) -> list[Variable]:
-        """The variables to which the two give different entries."""
+        """The variables to which the two give different entries, or whose entry by order the other gives away."""
         theirs: dict[Variable, set[tuple[Entry, ...]]] = {}
         for pair in other.pairs:
             theirs.setdefault(pair.variable, set()).add(pair.value.entries)
         shared = [pair for pair in self.pairs if pair.variable in theirs]
         agreed = {pair.variable for pair in shared if pair.value.entries in theirs[pair.variable]}
+        taken = {entries for given in theirs.values() for entries in given}
+        shared += [pair for pair in self.pairs if pair.reason == ORDER and pair.value.entries in taken]
         return list(dict.fromkeys(pair.variable for pair in shared if pair.variable not in agreed))

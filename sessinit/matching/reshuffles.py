@@ -29,14 +29,23 @@ def among_siblings(saved: Branch, live: Branch, partner: Partners) -> Iterator[D
     def group(item: Branch) -> str:
         return item.kind if saved.by_kind else ""
 
+    if all(len(lane) == 1 for lane in lanes):
+        return
     then = _ranks(listed, group)
     now = _ranks(listed, lambda item: (group(item), places[partner[item]]))
     disputes = list(_spaced_anew(lanes, then, now, partner))
-    yield from disputes or _spaced_anew(lanes, *_by_counter(list(_held(saved, partner)), partner), partner)
+    yield from disputes or _spaced_anew(lanes, *_by_counter(_counted_together(saved, partner), partner), partner)
 
 
 def _shared_name(saved: Branch, live: Branch) -> str:
     return saved.name if saved.chosen and saved.name == live.name else ""
+
+
+def _counted_together(saved: Branch, partner: Partners) -> list[Branch]:
+    """All layers below. But if a name repeats, some were made in another process, and only its own layers compare."""
+    below = [item for item in saved.below() if item in partner and item.counter is not None]
+    names = {item.name for item in below}, {partner[item].name for item in below}
+    return below if len(names[0]) == len(names[1]) == len(below) else list(_held(saved, partner))
 
 
 def _held(saved: Branch, partner: Partners) -> Iterator[Branch]:

@@ -91,6 +91,7 @@ def in_a_subclass(keras, order):
     """Its attributes are made in this order. Keras lists those after "layers" by position, not by attribute."""
     dense = keras.layers.Dense
     parts = {"a": lambda: dense(3), "x": lambda: dense(3), "y": lambda: dense(3), "z": lambda: dense(3, name="z")}
+    parts["s"] = lambda: keras.Sequential([dense(3)])
 
     class Net(keras.Model):
         def __init__(self):
@@ -109,7 +110,7 @@ def in_a_subclass(keras, order):
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5", ".h5"])
-@pytest.mark.parametrize(("before", "after"), [("xyz", "yzx"), ("xay", "ayx")])
+@pytest.mark.parametrize(("before", "after"), [("xyz", "yzx"), ("xay", "ayx"), ("xsy", "syx")])
 def test_equal_layers_are_not_paired_once_another_has_come_between(keras3, tmp_path, suffix, before, after):
     if (suffix, before) == (".h5", "xay"):
         pytest.skip("this file has no attributes, so it shows three equal layers on both sides")
@@ -181,6 +182,23 @@ def test_a_shared_layers_second_path_does_not_contest_a_variables_own_name(keras
     saved, model = network(), network()
     SmartInit({weight.path: weight.numpy() for weight in saved.weights}, strict=True).init(model)
     assert_same(values_of(model), values_of(saved))
+
+
+def test_counters_that_fit_two_sets_of_layers_fill_neither(keras3):
+    """The model was renamed, so only the names of its Functional part's variables are as they were saved."""
+
+    class Net(keras3.Model):
+        def __init__(self, name):
+            super().__init__(name=name)
+            self.own, self.inner = keras3.layers.Dense(3), functional(keras3, keras3.layers.Dense(3))
+
+        def call(self, x):
+            return self.inner(self.own(x))
+
+    saved, model = Net("old"), Net("new")
+    saved(x := noise(1, 3)), model(x)
+    with refused(model, "would get different values"):
+        SmartInit({weight.path: weight.numpy() for weight in saved.weights}).init(model)
 
 
 def functional(keras, *layers):
