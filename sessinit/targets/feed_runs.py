@@ -33,14 +33,15 @@ def works() -> bool:
 def prepare(session: tf.compat.v1.Session, assign_ops: Sequence[tf.Operation]) -> Callable[..., object]:
     """A function that takes a value for each op, and runs them all. No two ops may have the same input."""
     fed = [op.inputs[1] for op in assign_ops]
-    if not is_available():
+    # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
+    make = getattr(session, "_make_callable_from_options", None)
+    if make is None or (not is_available() and all(map(session.graph.is_feedable, fed))):
         return lambda *values: session.run(assign_ops, dict(zip(fed, values, strict=True)))
     options = config_pb2.CallableOptions(feed=[tensor.name for tensor in fed], target=[op.name for op in assign_ops])
-    # Unlike Session.run, a callable may feed a constant that somebody has looked at, and is freed after use.
-    make = session._make_callable_from_options
-    with contextlib.suppress(tf.errors.OpError):  # a real fault shows again below
-        entrance = _entrance(session, fed[0])
-        return make(config_pb2.CallableOptions(feed=options.feed, target=[*options.target, entrance]))
+    if is_available():
+        with contextlib.suppress(tf.errors.OpError):  # a real fault shows again below
+            entrance = _entrance(session, fed[0])
+            return make(config_pb2.CallableOptions(feed=options.feed, target=[*options.target, entrance]))
     return make(options)
 
 

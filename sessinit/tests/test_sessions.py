@@ -188,7 +188,9 @@ def test_a_subclass_runs_at_its_place_in_the_chain():
 
 
 @pytest.mark.parametrize("served", [False, True])
-def test_a_run_is_prepared_without_the_graph_optimiser(served):
+def test_a_run_is_prepared_without_the_graph_optimiser(served, monkeypatch):
+    monkeypatch.delenv("SESSINIT_FAST_PATHS", raising=False)
+
     def build():
         variable, value = v1.Variable(noise(2)), tf.constant(noise(2))
         with tf.control_dependencies([tf.Assert(tf.constant(False), ["was not stripped"])]):
