@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -78,7 +78,8 @@ class Variable:
     @property
     def sizes(self) -> Shape:
         """The shape, with 0 for what is unknown."""
-        return tuple(size or 0 for size in self.shape or ())
+        shape = self.shape or ()
+        return tuple(size or 0 for size in shape) if None in shape else cast(Shape, shape)
 
     @property
     def layer(self) -> Layer | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.live import Variable
+from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, compute
 from sessinit.matching.plan import Assignment
@@ -41,7 +41,7 @@ class Job:
         size = dtypes.itemsize(variable.dtype)
         if tensor is None or tensor.dtype != variable.dtype:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
-        self.nbytes = size * sum(map(math.prod, self._shapes()))
+        self.nbytes = size * sum(map(math.prod, map(self._shape_of, self.parts)))
 
     @property
     def variable(self) -> Variable:
@@ -51,8 +51,8 @@ class Job:
     def stored_bytes(self) -> int:
         return sum(entry.nbytes for entry in self.assignment.value.entries)
 
-    def _shapes(self) -> list[Shape]:
-        return [region_shape(part.region) if part.region else self.shape for part in self.parts]
+    def _shape_of(self, part: Part) -> Shape:
+        return region_shape(part.region) if part.region else self.shape
 
     def by_part(self) -> list[Job]:
         """A job for each shard, where each can read only its own rows."""
@@ -78,14 +78,14 @@ class Job:
         return out
 
     def allocate(self, in_place: bool = False) -> None:
-        shaped = zip(self.parts, self._shapes(), strict=True)
-        self.buffers = tuple(self.writer.allocate(part, shape, self.variable.dtype, in_place) for part, shape in shaped)
+        allocate, dtype = self.writer.allocate, self.variable.dtype
+        self.buffers = tuple([allocate(part, self._shape_of(part), dtype, in_place) for part in self.parts])
 
     def stored_value(self) -> np.ndarray:
         """The value of this job's parts before the cast: of the one part, or of the whole variable."""
         if not self.tensor or self.tensor.shape != self.shape:
             return self._whole()
-        value = np.empty(self._shapes()[0], dtypes.to_numpy(self.tensor.dtype))
+        value = np.empty(self._shape_of(self.parts[0]), dtypes.to_numpy(self.tensor.dtype))
         self.tensor.read_into(value, self.parts[0].region)
         return value
 

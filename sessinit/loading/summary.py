@@ -109,14 +109,15 @@ def _add_loaded(report: Report, opened: OpenChain, loaded: dict[int, Result], ta
         if variable.optional and not result:
             continue
         report.variables += 1
-        report.parameters += _size(variable)
+        size = _size(variable)
+        report.parameters += size
         if variable.role != roles.WEIGHT:
             report.training_state.add(variable.name)
         if variable.shown != variable.name:
             report.shown[variable.name] = variable.shown
         if result:
             report.loaded[variable.name] = _record(result, opened.sources[result.position].path)
-            report.parameters_loaded += _size(variable)
+            report.parameters_loaded += size
             if isinstance(result.how, Assignment) and result.how.fit and result.how.fit.warning:
                 by_warning.setdefault(result.how.fit.warning, []).append(variable.shown)
     report.warnings += [f"Had to {warning}: {folded(names)}" for warning, names in by_warning.items()]

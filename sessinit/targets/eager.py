@@ -17,6 +17,7 @@ from sessinit.core.stored import Shape
 from sessinit.targets import fast_paths, host_buffers, variables
 from sessinit.targets.target import Buffer
 
+ToTensor = Callable[[np.ndarray, tf.DType], tf.Tensor]
 _STRIP_BYTES = 8 << 20
 _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
 
@@ -44,10 +45,11 @@ class EagerWriter:
         # Values start on the host, so they must be copied even where the program forbids silent copies.
         with context.device_policy(context.DEVICE_PLACEMENT_SILENT):
             for device, indices in by_device.items():
+                to_tensor = _tensor_maker(device)
                 with tf.device(device):
                     for index in indices:
                         touching(index)
-                        _assign(batch[index], device)
+                        _assign(batch[index], device, to_tensor)
         if not all(map(host_buffers.is_local_host, by_device)):
             context.async_wait()  # or every batch would wait in memory for its turn
 
@@ -62,15 +64,15 @@ class EagerWriter:
         return ""
 
 
-def _assign(buffer: Buffer, device: str) -> None:
+def _assign(buffer: Buffer, device: str, to_tensor: ToTensor) -> None:
     part = buffer.part
     first = part.copies[0]
     if len(part.copies) == 1 and _is_large_and_remote(first, buffer.array, device):
-        _send_in_strips(first, buffer.array, device)
+        _send_in_strips(first, buffer.array, to_tensor)
         return
-    value = buffer.tensor if buffer.tensor is not None else _tensor(buffer.array, first.dtype, device)
+    value = buffer.tensor if buffer.tensor is not None else to_tensor(buffer.array, first.dtype)
     # A sum stays exact, integers included, when one copy holds it all.
-    others = _tensor(np.zeros_like(buffer.array), first.dtype, device) if part.summed else value
+    others = to_tensor(np.zeros_like(buffer.array), first.dtype) if part.summed else value
     assign_variable_op(first.handle, value if part.has_first else others)
     for copy in part.copies[1:]:
         with tf.device(copy.device):
@@ -83,11 +85,11 @@ def _is_large_and_remote(variable: tf.Variable, array: np.ndarray, device: str) 
     return bool(variable.shape == array.shape and tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
 
 
-def _send_in_strips(variable: tf.Variable, array: np.ndarray, device: str) -> None:
+def _send_in_strips(variable: tf.Variable, array: np.ndarray, to_tensor: ToTensor) -> None:
     """A message to another process is copied several times on its way, so each is kept small."""
     rows = max(1, _STRIP_BYTES * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
-        strip = _tensor(array[start : start + rows], variable.dtype, device)
+        strip = to_tensor(array[start : start + rows], variable.dtype)
         tf.raw_ops.ResourceStridedSliceAssign(
             ref=variable.handle, begin=[start], end=[start + rows], strides=[1], value=strip
         )
@@ -95,13 +97,18 @@ def _send_in_strips(variable: tf.Variable, array: np.ndarray, device: str) -> No
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)  # which the partial writes turned on
 
 
-def _tensor(array: np.ndarray, dtype: tf.DType, device: str) -> tf.Tensor:
-    if dtype.is_quantized:
-        array = array.view(dtype.as_numpy_dtype)
-    if host_buffers.is_local_host(device) and _adopts_arrays(fast_paths.allowed()):
-        return EagerTensor(array, device, dtype.as_datatype_enum)  # tf.constant would copy it, and the array is ours
-    with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
-        return tf.constant(array, dtype)
+def _tensor_maker(device: str) -> ToTensor:
+    adopts = host_buffers.is_local_host(device) and _adopts_arrays(fast_paths.allowed())
+
+    def to_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+        if dtype.is_quantized:
+            array = array.view(dtype.as_numpy_dtype)
+        if adopts:
+            return EagerTensor(array, device, dtype.as_datatype_enum)  # tf.constant would copy it, and it is ours
+        with tf.device("/device:CPU:0" if device.startswith("/job:localhost/") else None):
+            return tf.constant(array, dtype)
+
+    return to_tensor
 
 
 @functools.cache
