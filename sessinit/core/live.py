@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ ATTRIBUTES = "attributes"
 INNER_ATTRIBUTES = "the model's attributes"
 KEYS = "dict keys"
 
+_DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
+
 ASSETS = "assets"  # the label of a layer's vocabulary or other files
 
 
@@ -38,6 +41,23 @@ class Owner(NamedTuple):
 
     node: Holder
     attribute: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Scope:
+    """One way from the root to an object. The variables in it share this, so that none keeps all its names."""
+
+    node: Holder
+    owners: tuple[Owner, ...]  # the objects around it, innermost first
+    starts: Mapping[str, str]  # how the names in it start, by scheme
+
+    def name_of(self, scheme: str, attribute: str, leaf: str) -> str:
+        if scheme in (LAYER_NAMES, FULL_LAYER_NAMES):
+            return self.starts[scheme] + (attribute if _DEFAULT_NAME.fullmatch(leaf) else leaf)
+        return self.starts[scheme] + roles.bare(attribute)
+
+    def names_of(self, attribute: str, leaf: str) -> list[Name]:
+        return [Name(scheme, self.name_of(scheme, attribute, leaf)) for scheme in self.starts]
 
 
 class Part(NamedTuple):
@@ -64,12 +84,14 @@ class Variable:
     name: str
     shape: tuple[int | None, ...] | None
     dtype: str
-    parts: tuple[Part, ...] = ()
+    storage: tf.Variable | tuple[Part, ...] = ()  # one plain variable, or else its parts
     identity: int = 0  # the same in every listing of one model
     role: str = roles.WEIGHT
-    names: tuple[Name, ...] = ()
-    leaf: str = ""
-    owners: tuple[Owner, ...] = ()  # innermost first
+    own_name: str = ""  # the one that TensorFlow or Keras gave it
+    leaf: str = ""  # the last part of that
+    scope: Scope | None = None  # the shortest way to it
+    attribute: str = ""  # under which that scope holds it
+    other_names: tuple[Name, ...] = ()  # by other ways to it
     follows: tuple[Variable, ...] = ()  # the weight that this is a slot of
     optional: bool = False  # never worth reporting as missing
     trainable: bool = True
@@ -82,15 +104,46 @@ class Variable:
         return tuple(size or 0 for size in shape) if None in shape else cast(Shape, shape)
 
     @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.storage if isinstance(self.storage, tuple) else (Part(None, (self.storage,)),)
+
+    @property
+    def is_split(self) -> bool:
+        return isinstance(self.storage, tuple) and len(self.storage) > 1
+
+    @property
+    def is_tensor(self) -> bool:
+        return not isinstance(self, State)
+
+    @property
+    def owners(self) -> tuple[Owner, ...]:
+        """Innermost first."""
+        return (Owner(self.scope.node, self.attribute.lstrip("_")), *self.scope.owners) if self.scope else ()
+
+    @property
     def layer(self) -> Layer | None:
-        holder = self.owners[0].node if self.owners else None
-        return holder if isinstance(holder, Layer) else None
+        return self.scope.node if self.scope and isinstance(self.scope.node, Layer) else None
+
+    @property
+    def names(self) -> list[Name]:
+        names = self.scope.names_of(self.attribute, self.leaf) if self.scope else []
+        if self.own_name:
+            names.append(Name(VARIABLE_NAMES, self.own_name))
+        return [*names, *self.other_names]
+
+    def names_in(self, scheme: str) -> list[str]:
+        if scheme == VARIABLE_NAMES:
+            return [self.own_name] if self.own_name else []
+        others = [name.text for name in self.other_names if name.scheme == scheme] if self.other_names else []
+        if self.scope and scheme in self.scope.starts:
+            return [self.scope.name_of(scheme, self.attribute, self.leaf), *others]
+        return others
 
     def name_in(self, scheme: str) -> str:
-        return next((name.text for name in self.names if name.scheme == scheme), "")
+        return next(iter(self.names_in(scheme)), "")
 
     def aliases(self) -> list[str]:
-        return [self.name, self.shown, *(name.text for name in self.names)]
+        return [self.name, *(name.text for name in self.names)]
 
     @property
     def shown(self) -> str:

@@ -69,14 +69,16 @@ def of_torch(module: TorchModule) -> Source:
 def of_target(target: Target, model: object) -> tuple[Source, dict[Variable, Entry]]:
     source, entries = _source_for(model), {}
     for variable in target.model.variables:
-        if variable.parts and variable.dtype != dtypes.VARIANT:
+        if variable.is_tensor and variable.dtype != dtypes.VARIANT:
             read = _reader(target, variable)
             shape = read().shape if variable.shape is None or None in variable.shape else variable.sizes
             entry = entries[variable] = source.add(variable.name, Computed(shape, variable.dtype, read))
             entry.role, entry.variable_name = variable.role, variable.name_in(live.VARIABLE_NAMES)
     if not entries:
         raise SessInitError(f"{source.path} has no variables yet. Build it first (call it once on a batch).")
-    if tables := [variable.name for variable in target.model.variables if not variable.parts and not variable.optional]:
+    if tables := [
+        variable.name for variable in target.model.variables if not variable.is_tensor and not variable.optional
+    ]:
         source.warnings.append(f"Tables and iterators are not copied from a live model: {some(tables)}.")
     if target.model.root:
         source.tree, source.structure = _tree(target.model, entries), Structure.OBJECT_GRAPH

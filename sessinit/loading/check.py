@@ -26,7 +26,7 @@ from sessinit.sources.spans import crc32c
 from sessinit.sources.spool import Spool
 from sessinit.targets.target import Writer
 
-_HELD = 32 * MIB
+_HELD_BYTES, _HELD_JOBS = 32 * MIB, 20_000
 
 
 @dataclass
@@ -196,14 +196,14 @@ def _trial(handover: Handover, source: Source) -> Fault | None:
 def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[Source, Fault]]:
     """Check every checksum. A load small enough to hold is read into its buffers at once, and so only once."""
     total = sum(job.nbytes for job in jobs)
-    hold = may_hold and total <= _HELD
+    hold = may_hold and total <= _HELD_BYTES and len(jobs) <= _HELD_JOBS
     damage = []
 
     def verify(job: Job) -> None:
         try:
             if hold:
                 job.fill()
-            elif job.parts[0] is job.variable.parts[0]:
+            elif job.shard is None or job.shard is job.variable.parts[0]:
                 for entry in job.assignment.value.entries:
                     job.source.tensors[entry.name].check()
         except SessInitError as error:

@@ -66,7 +66,7 @@ def _write(
     ready = (job for job in jobs) if all(job.buffers for job in jobs) else filled()
     with (
         contextlib.closing(ready),
-        writer.expecting([[part for job in batch for part in job.parts] for batch in batches]),
+        writer.expecting([part for job in batch for part in job.parts] for batch in batches),
         progress.reading("Loading", sum(job.nbytes for job in jobs), show, sources) as advance,
     ):
         for batch in batches:

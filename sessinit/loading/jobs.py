@@ -21,12 +21,12 @@ _TILE = 128
 
 
 class Job:
-    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "parts", "shape", "source", "tensor", "writer")
+    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "shape", "shard", "source", "tensor", "writer")
 
     def __init__(self, assignment: Assignment, source: Source, writer: Writer, earlier: Job | None = None) -> None:
         self.source, self.writer = source, writer
         self.earlier = earlier  # what an earlier source of the chain has for the same variable
-        self.parts = assignment.variable.parts
+        self.shard: Part | None = None  # None: the job is for the whole variable
         self.buffers: tuple[Buffer, ...] = ()
         value = assignment.value
         self.serve(assignment, source.tensors[value.name] if isinstance(value, Entry) else None)
@@ -41,11 +41,15 @@ class Job:
         size = dtypes.itemsize(variable.dtype)
         if tensor is None or tensor.dtype != variable.dtype:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
-        self.nbytes = size * sum(map(math.prod, map(self._shape_of, self.parts)))
+        self.nbytes = size * math.prod(self._shape_of(self.shard) if self.shard else self.shape)
 
     @property
     def variable(self) -> Variable:
         return self.assignment.variable
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.shard,) if self.shard else self.assignment.variable.parts
 
     @property
     def stored_bytes(self) -> int:
@@ -56,11 +60,11 @@ class Job:
 
     def by_part(self) -> list[Job]:
         """A job for each shard, where each can read only its own rows."""
-        if len(self.parts) == 1 or not self.tensor or self.tensor.shape != self.shape:
+        if not self.variable.is_split or not self.tensor or self.tensor.shape != self.shape:
             return [self]
         jobs = [copy.copy(self) for _ in self.parts]
         for job, part in zip(jobs, self.parts, strict=True):
-            job.parts = (part,)
+            job.shard = part
             job.serve(self.assignment, self.tensor)
         return jobs
 
@@ -85,14 +89,15 @@ class Job:
         """The value of this job's parts before the cast: of the one part, or of the whole variable."""
         if not self.tensor or self.tensor.shape != self.shape:
             return self._whole()
-        value = np.empty(self._shape_of(self.parts[0]), dtypes.to_numpy(self.tensor.dtype))
-        self.tensor.read_into(value, self.parts[0].region)
+        part = self.parts[0]
+        value = np.empty(self._shape_of(part), dtypes.to_numpy(self.tensor.dtype))
+        self.tensor.read_into(value, part.region)
         return value
 
     def fill(self) -> None:
         by_part = self.tensor is not None and self.tensor.shape == self.shape
         if self.tensor and by_part and self.tensor.dtype == self.variable.dtype:
-            self.tensor.read_into(self.buffers[0].array, self.parts[0].region)
+            self.tensor.read_into(self.buffers[0].array, self.buffers[0].part.region)
             return
         value = self.stored_value()
         for buffer in self.buffers:

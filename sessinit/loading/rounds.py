@@ -51,7 +51,8 @@ class Load:
             results = summary.results(checked.plans)
             faults = [*self.opened.faults, *self._contradictions(final)]
             self.plans = {position: self._merged(position, plan) for position, plan in checked.plans.items()}
-            report = summary.summarise(self.opened, self.plans, {**results, **self.settled}, self.target, faults, final)
+            loaded = {**results, **self.settled} if self.settled else results
+            report = summary.summarise(self.opened, self.plans, loaded, self.target, faults, final)
             if objection := agree(report.ok, lambda: check.digest(checked.jobs)):
                 report.add_faults([Fault(Kind.MODEL, objection)])
             vars(self.report).update(vars(report))

@@ -43,10 +43,10 @@ class Result(NamedTuple):
 
 def results(plans: Plans) -> dict[int, Result]:
     """By the variable's identity."""
-    found = {}
+    found: dict[int, Result] = {}
     for position, plan in plans.items():
-        found.update({a.variable.identity: Result(a.variable, position, a) for a in plan.assignments})
-        found.update({v.identity: Result(v, position, h) for h in plan.handovers for v in h.variables})
+        found.update((a.variable.identity, Result(a.variable, position, a)) for a in plan.assignments)
+        found.update((v.identity, Result(v, position, h)) for h in plan.handovers for v in h.variables)
     return found
 
 
@@ -86,10 +86,10 @@ def _mapping(listings: dict[int, Listing], loaded: dict[int, Result], model: Mod
     items: dict[int, list[Item]] = {position: [] for position in listings}
     others = []
     for variable in model.variables:
-        if variable.parts and (result := loaded.get(variable.identity)):
+        if variable.is_tensor and (result := loaded.get(variable.identity)):
             value = result.how.value if isinstance(result.how, Assignment) else None
             items[result.position].append(Item(variable.name, variable.sizes, value))
-        elif variable.parts and variable.role == roles.WEIGHT:
+        elif variable.is_tensor and variable.role == roles.WEIGHT:
             others.append(variable.name)
     sections = [
         Section(items[position], list(listing.entries.values()), listing.aliases, listing.written_by, listing.digests)
@@ -129,7 +129,7 @@ def _record(result: Result, path: str) -> Loaded:
         label, steps = label_of(how.value), how.value.steps + (how.fit.steps if how.fit else ())
     else:
         label = " + ".join(entry.label for entry in result.entries)
-        steps = ("through its layer's load_own_variables",) if variable.parts else ()
+        steps = ("through its layer's load_own_variables",) if variable.is_tensor else ()
     return Loaded(path, label, steps, how.reason, variable.original)
 
 

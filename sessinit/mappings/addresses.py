@@ -41,7 +41,7 @@ def without_counters(names: Iterable[str], kinds: Container[str]) -> dict[str, s
 def find_variables(mapping: WeightMapping, model: Model, prefix: str = "") -> dict[str, Variable]:
     """The variable for each of the mapping's names that the model has."""
     inside = prefix and prefix + "/"
-    present = {v.name.removeprefix(inside): v for v in model.variables if v.name.startswith(inside) and v.parts}
+    present = {v.name.removeprefix(inside): v for v in model.variables if v.name.startswith(inside) and v.is_tensor}
     if not model.layer_kinds:
         return present
     by_address = {address: present[name] for name, address in without_counters(present, model.layer_kinds).items()}

@@ -24,9 +24,14 @@ from sessinit.transforms.torch_layout import Recipe
 class _Hit(NamedTuple):
     variable: Variable
     name: str  # the variable's
-    keys: tuple[str, ...]  # the stored names
+    key: str  # the stored name
     reason: str
     recipe: Recipe | None = None
+    partners: tuple[str, ...] = ()  # the stored names of what else the recipe takes
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key, *self.partners)
 
 
 class _Coverage(NamedTuple):
@@ -52,6 +57,9 @@ class _Reading:
         by_name = len({hit.variable for hit in weights if hit.reason != ORDER})
         return _Coverage(count + self.pairing.in_doubt(), min(count, by_name), len({hit.name for hit in self.hits}))
 
+    def repeats(self, other: "_Reading") -> bool:
+        return self.spelling is other.spelling and self.hits == other.hits and self.pairing == other.pairing
+
 
 def pair_by_name(request: Request) -> Pairing:
     everything = list(spellings(request))
@@ -64,7 +72,7 @@ def pair_by_name(request: Request) -> Pairing:
     for reading in (reading for scheme in schemes for reading in _readings(request, scheme, usable)):
         if not widest or reading.coverage > widest[0].coverage:
             widest = [reading]
-        elif reading.coverage == widest[0].coverage and reading.hits:
+        elif reading.coverage == widest[0].coverage and reading.hits and not reading.repeats(widest[0]):
             widest.append(reading)
     best = widest[0]
     if not best.hits and not best.pairing.doubts:
@@ -98,7 +106,7 @@ def _note_crossing(request: Request, pairing: Pairing, crossed: list[Variable], 
 
 
 def _readings(request: Request, scheme: str, usable: list[Spelling]) -> Iterator[_Reading]:
-    names = [(name.text, v) for v in request.model.variables for name in v.names if name.scheme == scheme]
+    names = [(name, variable) for variable in request.model.variables for name in variable.names_in(scheme)]
     if request.torch:
         yield from (_Reading(spelling, scheme, list(_torch_hits(request, spelling, names))) for spelling in usable)
         return
@@ -120,9 +128,9 @@ def _read(request: Request, reading: _Reading, names: list[tuple[str, Variable]]
         if respelling and name in numbered:
             if name in respelling.stored_as:
                 key, reason = respelling.stored_as[name]
-                reading.hits.append(_Hit(variable, name, (key,), _reason(spelling, key, reason)))
+                reading.hits.append(_Hit(variable, name, key, _reason(spelling, key, reason)))
         elif name in spelling.values or _join_partitions(spelling, name, variable):
-            reading.hits.append(_Hit(variable, name, (name,), _reason(spelling, name, counters.reason_for(name))))
+            reading.hits.append(_Hit(variable, name, name, _reason(spelling, name, counters.reason_for(name))))
     if respelling:
         reading.pairing.doubts, reading.pairing.warnings = respelling.doubts, respelling.warnings
     return reading
@@ -146,7 +154,7 @@ def _torch_hits(request: Request, spelling: Spelling, names: list[tuple[str, Var
         for recipe in torch_layout.recipes(variable):
             keys = tuple(with_slashes(request, "/".join([*parts[: -recipe.up], leaf])) for leaf in recipe.leaves)
             if len(parts) >= recipe.up and all(key in spelling.values for key in keys):
-                yield _Hit(variable, name, keys, _reason(spelling, keys[0]), recipe)
+                yield _Hit(variable, name, keys[0], _reason(spelling, keys[0]), recipe, keys[1:])
                 break
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -35,7 +35,7 @@ class EagerWriter:
             return Buffer(part, own[1], own[0])
         return Buffer(part, np.empty(shape, dtypes.to_numpy(dtype)))
 
-    def expecting(self, batches: list[list[Part]]) -> contextlib.AbstractContextManager[None]:
+    def expecting(self, batches: Iterable[list[Part]]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:

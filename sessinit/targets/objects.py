@@ -134,7 +134,7 @@ class Scan:
 
     def _add_slots(self) -> None:
         found = {node: obj for node, obj in self.objects.items() if isinstance(node, Optimizer)}
-        weights = [v for v in self._variables.values() if v.role == roles.WEIGHT and v.parts] if found else []
+        weights = [v for v in self._variables.values() if v.role == roles.WEIGHT and v.is_tensor] if found else []
         for node, optimizer in found.items():
             for label, slot, owners in optimizers.slots_of(optimizer, weights):
                 if variable := self._variable(slot, roles.OPTIMIZER):
@@ -148,7 +148,7 @@ class Scan:
             if isinstance(node, Layer) and keras_layers.keeps_working_state(obj):
                 held = [c.contents() if isinstance(c, Container) else [c] for c in node.children.values()]
                 for variable in (item for items in held for item in items if isinstance(item, Variable)):
-                    if variable.parts and variable not in node.own:
+                    if variable.is_tensor and variable not in node.own:
                         variable.role, variable.optional = roles.STATE, True
 
     def _layer_kinds(self) -> frozenset[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -52,7 +52,7 @@ def list_by_op_name(found: list[tf.Variable]) -> Model:
     described = variables.merge_partitions(found)
     variables.assign_roles(described)
     for variable in described:
-        variable.names = (live.Name(live.VARIABLE_NAMES, variable.name),)
+        variable.own_name = variable.name
     return Model(described, [live.VARIABLE_NAMES])
 
 
@@ -103,7 +103,7 @@ class SessionWriter:
         return Buffer(part, memory[start : start + size].view(numpy_dtype).reshape(shape))
 
     @contextlib.contextmanager
-    def expecting(self, batches: list[list[Part]]) -> Iterator[None]:
+    def expecting(self, batches: Iterable[list[Part]]) -> Iterator[None]:
         # TensorFlow copies the whole graph to prepare a run, so another thread works ahead.
         pool = ThreadPoolExecutor(1, "sessinit")
         try:
@@ -149,7 +149,7 @@ class SessionWriter:
         return variables.assemble(variable, [[np.asarray(copy) for copy in copies] for copies in pieces])
 
     def why_stale(self, variable: Variable) -> str:
-        assign = _assign_op(variable.parts[0].copies[0]) if variable.parts else None
+        assign = _assign_op(variable.parts[0].copies[0]) if variable.is_tensor else None
         queue = [assign.inputs[1].op] if assign else []
         seen, read = set(queue), []
         for op in queue:

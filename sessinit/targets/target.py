@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -36,7 +36,7 @@ class Writer(Protocol):
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         """`in_place`: every check has passed, so the buffer may be the variable's own memory."""
 
-    def expecting(self, batches: list[list[Part]]) -> AbstractContextManager[None]:
+    def expecting(self, batches: Iterable[list[Part]]) -> AbstractContextManager[None]:
         """A block in which assign() is called for exactly these batches, in order."""
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:

@@ -79,8 +79,6 @@ def region_of(shard: tf.Variable) -> Region:
 
 
 def _parts(inner: tf.Variable) -> tuple[Part, ...]:
-    if type(inner) is ResourceVariable:
-        return (Part(None, (inner,)),)
     if libraries.is_tensorflow(inner, "ShardedVariableMixin"):
         stops = itertools.accumulate(shard.shape[0] for shard in inner.variables)
         columns = [slice(0, size) for size in inner.shape[1:]]
@@ -92,17 +90,23 @@ def _parts(inner: tf.Variable) -> tuple[Part, ...]:
 
 
 def describe(variable: tf.Variable) -> Variable:
-    inner = unwrap(variable)
-    parts = _parts(inner)
-    name = own_name(variable).removesuffix("/part_0") if parts[0].region else own_name(variable)
+    inner = first = storage = unwrap(variable)
+    name = own_name(variable)
+    if type(inner) is not ResourceVariable:
+        storage = _parts(inner)
+        first = storage[0].copies[0]
+        name = name.removesuffix("/part_0") if storage[0].region else name
     shape = inner.shape
-    described = Variable(
-        name, None if shape.rank is None else _shared(tuple(shape.as_list())), _dtype_name(inner.dtype)
+    return Variable(
+        name,
+        None if shape.rank is None else _shared(tuple(shape.as_list())),
+        _dtype_name(inner.dtype),
+        storage,
+        identity=id(inner),
+        leaf=sys.intern(name.rpartition("/")[2]),
+        trainable=bool(getattr(variable, "trainable", first.trainable)),
+        original=variable,
     )
-    described.parts, described.identity, described.original = parts, id(inner), variable
-    described.leaf = sys.intern(name.rpartition("/")[2])
-    described.trainable = bool(getattr(variable, "trainable", parts[0].copies[0].trainable))
-    return described
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,7 +135,7 @@ def merge_partitions(variables: list[tf.Variable]) -> list[Variable]:
             wholes[name] = Variable(name, tuple(map(int, info.full_shape)), dtype, (), id(variable), leaf=leaf)
             wholes[name].trainable = variable.trainable
             described.append(wholes[name])
-        wholes[name].parts += (_part(variable, region_of(variable)),)
+        wholes[name].storage = (*wholes[name].parts, _part(variable, region_of(variable)))
         wholes[name].original = [part.copies[0] for part in wholes[name].parts]
     return described
 

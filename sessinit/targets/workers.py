@@ -41,7 +41,7 @@ def agreement(model: Model, together: bool) -> Iterator[Agree]:
 
 
 def _multi_worker_strategy(model: Model) -> tf.distribute.Strategy | None:
-    strategies = [part.strategy for variable in model.variables for part in variable.parts[:1]]
+    strategies = [variable.parts[0].strategy for variable in model.variables if variable.is_tensor]
     strategy = next(filter(None, strategies), None) if strategies else tf.distribute.get_strategy()
     if not strategy or type(strategy.extended).__name__ != "CollectiveAllReduceExtended":
         return None

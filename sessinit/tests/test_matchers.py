@@ -6,7 +6,7 @@ import pytest
 from sessinit.core import live
 from sessinit.core.conversions import ChannelsLast, Concat, Flip, Reorder, Reshape, Stack, Transpose
 from sessinit.core.faults import Kind
-from sessinit.core.live import Model, Name, Variable
+from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.matching.options import make_options
 from sessinit.matching.planner import make_plan
@@ -23,7 +23,7 @@ def plan(stored, wanted, **options):
         "file", "npz", {name: Entry(name, shape, "float32", label=name) for name, shape in parsed(stored)}
     )
     variables = [
-        Variable(name, shape, "float32", identity=index, names=(Name(live.VARIABLE_NAMES, name),))
+        Variable(name, shape, "float32", identity=index, own_name=name)
         for index, (name, shape) in enumerate(parsed(wanted))
     ]
     return make_plan(

@@ -1,6 +1,7 @@
 """The object graph of a TF2 checkpoint, with the differences between Keras generations taken out."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection
 
@@ -87,7 +88,7 @@ def _node(source: Source, message: messages.Message, states: dict[str, SavedStat
     for attribute in message.attributes:
         key = messages.text(attribute.checkpoint_key)
         if key.endswith("VARIABLE_VALUE") and key in source.entries:
-            source.entries[key].variable_name = messages.text(attribute.full_name)
+            source.entries[key].variable_name = sys.intern(messages.text(attribute.full_name))
             return source.entries[key]
         if state := states.get(key.rpartition(ATTRIBUTES)[0]):
             return state
