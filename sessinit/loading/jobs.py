@@ -21,7 +21,7 @@ _TILE = 128
 
 
 class Job:
-    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "shape", "shard", "source", "tensor", "writer")
+    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "shard", "source", "tensor", "writer")
 
     def __init__(self, assignment: Assignment, source: Source, writer: Writer, earlier: Job | None = None) -> None:
         self.source, self.writer = source, writer
@@ -35,9 +35,6 @@ class Job:
         """`tensor`: the value, if it needs no computing."""
         self.assignment, self.tensor = assignment, tensor
         variable = assignment.variable
-        self.shape: Shape = variable.shape  # type: ignore[assignment]
-        if variable.shape is None or None in variable.shape:
-            self.shape = tensor.shape if tensor else assignment.value.shape or ()
         size = dtypes.itemsize(variable.dtype)
         if tensor is None or tensor.dtype != variable.dtype:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
@@ -46,6 +43,13 @@ class Job:
     @property
     def variable(self) -> Variable:
         return self.assignment.variable
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.assignment.variable.shape
+        if shape is None or None in shape:
+            return self.tensor.shape if self.tensor else self.assignment.value.shape or ()
+        return shape  # type: ignore[return-value]
 
     @property
     def parts(self) -> tuple[Part, ...]:

@@ -78,7 +78,10 @@ class Load:
             raise self._refusal()
         self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
-        self.settled.update(results)
+        if self.settled:
+            self.settled.update(results)
+        else:
+            self.settled = results
         self._handed.update(_key(handover) for stage in checked.stages for handover, _ in stage.handovers)
         for position, plan in checked.plans.items():
             self._skipped.update({(position, v.identity): fault for fault in plan.skipped for v in fault.variables})

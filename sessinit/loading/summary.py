@@ -3,8 +3,7 @@
 import functools
 import math
 from collections import Counter
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from sessinit.advice import hints, sides
 from sessinit.core import roles
@@ -29,7 +28,8 @@ from sessinit.report.sections import fold_faults
 from sessinit.targets.target import Target
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result:
     """The last word on a variable."""
 
     variable: Variable
@@ -124,7 +124,7 @@ def _add_loaded(report: Report, opened: OpenChain, loaded: dict[int, Result], ta
 
 
 def _record(result: Result, path: str) -> Loaded:
-    variable, _, how = result
+    variable, how = result.variable, result.how
     if isinstance(how, Assignment):
         label, steps = label_of(how.value), how.value.steps + (how.fit.steps if how.fit else ())
     else:

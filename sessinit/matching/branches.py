@@ -148,9 +148,9 @@ class Survey:
         else:
             leaves.sort()
         tags = (*keyed, *(self.tag(item) for item in items))
-        branch.outline = self._number((*leaves, tags, *(child.outline for child in inner)))
-        ranks = ((label, len(shape)) for label, shape in leaves)
-        branch.form = self._number((*ranks, tags, *(child.form for child in inner)))
+        labels, shapes = tuple(label for label, _ in leaves), tuple(shape for _, shape in leaves)
+        branch.outline = self._number((labels, shapes, tags, *(child.outline for child in inner)))
+        branch.form = self._number((labels, tuple(map(len, shapes)), tags, *(child.form for child in inner)))
 
     def tag(self, item: Branch) -> tuple[str, str]:
         return item.name if item.name in self._names else "", family_of(item.kind) if self._kinds else ""

@@ -24,15 +24,15 @@ _scratch = threading.local()
 class Span:
     """Bytes that are stored as they are."""
 
-    __slots__ = ("crc", "expected", "file", "name", "offset", "size", "verified")
+    __slots__ = ("crc", "expected", "file", "name", "offset", "size")
     seekable = True
 
     def __init__(
         self, file: File, offset: int, size: int, name: str, crc: Crc | None = None, expected: int = 0
     ) -> None:
         self.file, self.offset, self.size, self.name = file, offset, size, name
-        self.crc, self.expected = crc, expected
-        self.verified = crc is None
+        self.crc = crc
+        self.expected = expected if crc else None  # None: there is nothing, or nothing more, to check
         self._require_stored()
 
     @property
@@ -56,7 +56,7 @@ class Span:
     def verify(self) -> None:
         # Many tensors may lie in one span, as in a .keras file. Spans share locks, which would double their size.
         with _LOCKS[self.offset % len(_LOCKS)]:
-            if self.verified or self.crc is None:
+            if self.expected is None or self.crc is None:
                 return
             value = 0
             for chunk in self.chunks():
@@ -64,9 +64,9 @@ class Span:
             self._compare(value)
 
     def _compare(self, value: int) -> None:
-        if value != self.expected:
+        if self.expected not in (value, None):
             raise self.file.damaged(f"the checksum of '{self.name}' does not match")
-        self.verified = True
+        self.expected = None
 
     def peek(self, size: int) -> bytes:
         """The first bytes, unchecked."""
@@ -78,7 +78,7 @@ class Span:
         return buffer
 
     def read_into(self, buffer: memoryview, start: int = 0) -> None:
-        if self.verified or self.crc is None:
+        if self.expected is None or self.crc is None:
             self._fill(buffer, start)
         elif start <= _CHUNK and start + len(buffer) == self.size:
             self._fill(buffer, start)

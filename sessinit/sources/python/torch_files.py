@@ -49,7 +49,7 @@ def read_zip(source: Source, path: str) -> None:
     pickle = members[top + "data.pkl"]
     if not any(span.expected for span in members.values()):  # torch.serialization.set_crc32_options(False)
         for span in members.values():
-            span.crc, span.verified = None, True
+            span.crc = None
     limits.require(path, "header size", pickle.size, limits.HEADER_BYTES)
     big_endian = top + "byteorder" in members and members[top + "byteorder"].read() == b"big"
 

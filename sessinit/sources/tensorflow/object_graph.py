@@ -76,7 +76,7 @@ def _parse(source: Source) -> list[Saved | Entry]:
         if isinstance(node, Saved) and not isinstance(node, SavedState):
             holders.append((node, message))
     for holder, message in holders:
-        holder.children = {messages.text(edge.local_name): nodes[edge.node_id] for edge in message.children}
+        holder.children = {_word(edge.local_name): nodes[edge.node_id] for edge in message.children}
         for slot in message.slot_variables:
             weight, value = nodes[slot.original_variable_node_id], nodes[slot.slot_variable_node_id]
             if isinstance(holder, SavedOptimizer) and isinstance(weight, Entry) and isinstance(value, Entry):
@@ -84,11 +84,15 @@ def _parse(source: Source) -> list[Saved | Entry]:
     return nodes
 
 
+def _word(name: bytes) -> str:
+    return sys.intern(messages.text(name))  # most recur, in the file or in the model
+
+
 def _node(source: Source, message: messages.Message, states: dict[str, SavedState]) -> Saved | Entry:
     for attribute in message.attributes:
         key = messages.text(attribute.checkpoint_key)
         if key.endswith("VARIABLE_VALUE") and key in source.entries:
-            source.entries[key].variable_name = sys.intern(messages.text(attribute.full_name))
+            source.entries[key].variable_name = _word(attribute.full_name)
             return source.entries[key]
         if state := states.get(key.rpartition(ATTRIBUTES)[0]):
             return state
