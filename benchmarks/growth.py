@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -48,22 +49,38 @@ def gibibytes(folder: str, size: int) -> dict:
     return result
 
 
-def planned(path: str, model: Module) -> dict:
+def _write_objects(path: str, count: int) -> None:
+    import tensorflow as tf
+
+    tf.train.Checkpoint(model=Module([(2,)] * count).target).write(path)
+
+
+def _many(folder: str, count: int, by_name: bool, method: str) -> dict:
+    # Another process writes the file, or the load would reuse the memory that the writer has freed.
+    write = (written, (folder, [(2,)] * count, True)) if by_name else (_write_objects, (f"{folder}/m", count))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(*write)
+    model = Module([(2,)] * count)
     ours()  # for its imports
     with measured() as result:
-        assert len(SmartInit(path).plan(model.target).loaded) == len(model.variables)
+        assert len(getattr(SmartInit(f"{folder}/m"), method)(model.target).loaded) == count
     return result
 
 
 def plan_by_name(folder: str, count: int) -> dict:
-    return planned(written(folder, [(2,)] * count, same=True), Module([(2,)] * count))
+    return _many(folder, count, True, "plan")
 
 
 def plan_by_object_graph(folder: str, count: int) -> dict:
-    import tensorflow as tf
+    return _many(folder, count, False, "plan")
 
-    model = Module([(2,)] * count)
-    return planned(tf.train.Checkpoint(model=model.target).write(f"{folder}/m"), model)
+
+def init_by_name(folder: str, count: int) -> dict:
+    return _many(folder, count, True, "init")
+
+
+def init_by_object_graph(folder: str, count: int) -> dict:
+    return _many(folder, count, False, "init")
 
 
 def hints(folder: str, count: int) -> dict:
@@ -188,6 +205,8 @@ CASES = {
     gibibytes: (1, 2, 4, 8),
     plan_by_name: (1000, 10_000, 100_000),
     plan_by_object_graph: (1000, 10_000, 100_000),
+    init_by_name: (1000, 10_000, 100_000),
+    init_by_object_graph: (1000, 10_000, 100_000),
     hints: (10_000,),
     ignore_globs: (200, 2000),
     rename_rules: (200, 2000),
