@@ -248,6 +248,22 @@ def test_order_does_not_carry_a_layer_out_of_an_unnamed_sub_model(keras3, tmp_pa
         SmartInit(path).init(model)
 
 
+def test_a_subclass_is_not_found_by_order_alone_in_a_corner_of_a_checkpoint(keras3, tmp_path):
+    class Parts(keras3.Model):
+        def __init__(self, with_stem):
+            super().__init__()
+            self.stem = functional(keras3, keras3.layers.Dense(3)) if with_stem else keras3.layers.Identity()
+            self.heads = {"a": keras3.layers.Dense(3)}  # which Keras 3 leaves out of a checkpoint
+            self(noise(1, 3))
+
+        def call(self, x):
+            return self.heads["a"](self.stem(x))
+
+    path = save(randomise(Parts(True)), tmp_path, ".ckpt")
+    with refused(model := Parts(False), "nothing matches"):
+        SmartInit(path).init(model)
+
+
 def test_the_report_has_the_reason_and_the_variable(keras):
     model = models.stack(keras, "a", "b")
     loaded = SmartInit({"a/bias": noise(3), "c/bias": noise(3)}, rename={"^c": "b"}).init(model).loaded

@@ -9,7 +9,7 @@ from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Layer, Model, Module, Optimizer
 from sessinit.core.stored import SavedOptimizer, Structure
-from sessinit.matching.branches import Branch
+from sessinit.matching.branches import Branch, Order
 from sessinit.matching.pairing import ORDER, PLACE, STATED, Pairing, Request
 from sessinit.matching.structure.keras_groups import KerasGroups
 from sessinit.matching.structure.keras_names import KerasNames
@@ -90,6 +90,11 @@ def _doubts_as_much(outer: _Placing, best: _Placing) -> bool:
     doubts = len(outer.pairing.doubts)
     at_most = outer.coverage.fitting + doubts / 2  # without what `in_doubt` takes off
     return is_around and best.rests_on_order and doubts > 0 and at_most >= best.coverage.fitting
+
+
+def _is_stranger(saved: Branch, live: Branch) -> bool:
+    """A subclassed model is saved by its attributes, so an object without any of them was not saved from it."""
+    return live.order is Order.CREATION and live.keyed.keys().isdisjoint(saved.keyed)
 
 
 def _several_places(placings: list[_Placing]) -> Pairing:
@@ -201,7 +206,8 @@ class _Search:
                 held = saved.weights + len(self.request.listing.orphans)
                 if held >= needed and not isinstance(saved.origin, SavedOptimizer):
                     found = self._place(paths[saved][:-1], saved, live_path, live)
-                    if found.coverage.paired and found.coverage.paired >= needed:
+                    by_chance = by_attributes and not at_top and found.rests_on_order and _is_stranger(saved, live)
+                    if found.coverage.paired and found.coverage.paired >= needed and not by_chance:
                         best = max(best, found.coverage.fitting)
                         yield found
 
