@@ -33,7 +33,7 @@ def suggest(plan: Plan, model: Model, missing: Collection[Variable]) -> list[Hin
     """`missing`: the weights that nothing in the whole chain fills."""
     if plan.is_stated or not (missing or plan.faults or plan.skipped or plan.listing.averages):
         return []
-    advisor = _Advisor(plan, model, set(missing))
+    advisor = _Advisor(plan, model, set(missing) - plan.vacated(model))
     found = [*advisor.for_names(), *advisor.for_layout(), *advisor.for_shapes(), *advisor.for_averages()]
     return [hint for hint in found if len(hint) <= _LONGEST]
 
@@ -93,22 +93,34 @@ class _Advisor:
                 trial = self.trial(changes)
             gain, keeps_state = len(trial.filled() & self.missing), filled <= trial.filled()
             sound = turn is not None and not any(fault.kind in (Kind.OPTION, Kind.AMBIGUOUS) for fault in trial.faults)
-            if sound and (gain, keeps_state) > best[:2] and before.items() <= _entries(trial).items():
+            if (
+                sound
+                and not self._undoes_a_rule(trial)
+                and (gain, keeps_state) > best[:2]
+                and before.items() <= _entries(trial).items()
+            ):
                 best = gain, keeps_state, changes
             if best[:2] >= (min(len(self.missing), len(self.unused)), True):
                 break
         if best[0]:
             yield _hint(best[2], f"would match {best[0]:,} more")
 
+    def _undoes_a_rule(self, trial: Plan) -> bool:
+        """Whether it takes back a name that the user's rules gave, or fills a variable that they left empty."""
+        plan, before = self.plan, self.plan.filled()
+        gained = [assignment for assignment in trial.assignments if assignment.variable not in before]
+        if not plan.vacated(self.model).isdisjoint(assignment.variable for assignment in gained):
+            return True
+        entries = (entry for assignment in gained for entry in assignment.value.entries)
+        return any(not plan.written_for(entry) <= trial.written_for(entry) for entry in entries)
+
     def _name_changes(self) -> Iterator[Changes]:
         base: Changes = {}
         if self.options.layout is None and not self.torch and any(_TORCH_LEAF.search(e.label) for e in self.unused):
             base = {"layout": "torch"}
             yield base
-        if not self.options.ema and any(entry.label.endswith(roles.EMA_SUFFIX) for entry in self.unused):
+        if not self.options.ema and any(roles.shadowed(entry.label) for entry in self.unused):
             yield {**base, "ema": True}
-        if self.options.prefix:
-            yield {**base, "prefix": ""}
         if len(self.plan.prefixes) == 1:
             yield {"prefix": self.plan.prefixes[0]}
         if len(self.plan.prefixes) <= 1 and isinstance(self.options.rename or {}, Mapping):
@@ -131,13 +143,7 @@ class _Advisor:
                 yield {_torch_name(name, v): v for name, v in names.items()} if dotted else names
 
     def _current_name(self, entry: Entry, dotted: bool) -> str:
-        """What a further rule would see."""
-        renaming, prefix = self.plan.names.get(entry), self.options.prefix
-        name = (
-            renaming.after.removeprefix(prefix and prefix + "/")
-            if renaming
-            else entry.label.removeprefix(self.plan.wrapper)
-        )
+        name = self.plan.current_name(entry)
         return name.replace(".", "/") if dotted else name
 
     def _inferred(self, names: dict[str, Variable], dotted: bool) -> Iterator[Changes]:
@@ -159,7 +165,10 @@ class _Advisor:
         shapes = {
             fault.variable: fault.shape for fault in (*plan.faults, *plan.skipped) if fault.variable and fault.shape
         }
+        layouts = plan.options.layout if isinstance(plan.options.layout, Mapping) else {}
+        stated = Patterns([*plan.options.steps, *layouts])  # the user has said how these are converted
         turned = [v for v, shape in shapes.items() if len(shape) == 2 and shape[::-1] == v.shape]
+        turned = [variable for variable in turned if not stated.matching(variable.aliases())]
         if not turned:
             return {}
         leaves = {variable.leaf if variable.layer else _leaf(variable) for variable in turned}
@@ -171,8 +180,7 @@ class _Advisor:
         patterns = self._patterns([*turned, *square])
         by_layer = any(isinstance(step, Transpose) for a in alike for step in conversions_in(a.value))
         if Request(plan.listing, self.model, plan.options).torch and (by_layer or not alike):
-            stated = plan.options.layout if isinstance(plan.options.layout, Mapping) else {}
-            return {"layout": {**stated, **dict.fromkeys(patterns, "tensorflow")}}
+            return {"layout": {**layouts, **dict.fromkeys(patterns, "tensorflow")}}
         return {"transform": {**plan.options.transform, **dict.fromkeys(patterns, _TURN)}}
 
     def _patterns(self, variables: list[Variable]) -> list[str]:
@@ -201,13 +209,14 @@ class _Advisor:
         scopes = dict.fromkeys(v.name.rpartition("/")[0] + "/*" if "/" in v.name else v.name for v in resized)
         kept = self.plan.filled()
         for patterns in (scopes, [variable.name for variable in resized]) if 0 < len(scopes) <= 8 else ():
-            changes = {"ignore": (*self.options.ignore, *patterns)}
+            in_use = (pattern for pattern in self.options.ignore if ("ignore", pattern) not in self.plan.idle_patterns)
+            changes = {"ignore": (*in_use, *patterns)}
             trial = self.trial(changes)
             lost = [variable for variable in kept - trial.filled() if variable.role == roles.WEIGHT]
             if (
                 trial.refused().isdisjoint(resized)
                 and len(lost) <= len(resized)
-                and trial.warnings == self.plan.warnings
+                and not any(fault.kind is Kind.OPTION for fault in trial.faults)
             ):
                 yield _hint(changes, f"would leave out the {len(resized):,} that changed shape")
                 return
@@ -218,7 +227,8 @@ class _Advisor:
             return
         if not any(assignment.variable.role in (roles.AVERAGE, roles.OPTIMIZER) for assignment in assignments):
             averaged = [a for a in self.trial({"ema": True}).assignments if Average() in conversions_in(a.value)]
-            yield _hint({"ema": True}, f"would take the moving averages of {len(averaged):,}")
+            if averaged:
+                yield _hint({"ema": True}, f"would take the moving averages of {len(averaged):,}")
 
 
 def _leaf(variable: Variable) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sessinit.core.leaf_names import spellings_of
+
 
 class Size(NamedTuple):
     """What no change of layout alters."""
@@ -17,25 +19,6 @@ Names = Mapping[str, Size]
 Numbers = tuple[str, ...]
 
 _NUMBER = re.compile(r"[0-9]+(?=/|$|_)")
-_SPELLINGS = {
-    "kernel": ("W", "w", "weights", "weight", "kernels", "filter", "filters"),
-    "depthwise_kernel": ("kernel", "depthwise_weights"),
-    "embeddings": ("embedding", "weight", "weights", "W", "table"),
-    "bias": ("b", "biases"),
-    "gamma": ("scale", "g", "weight"),
-    "beta": ("offset", "bias", "b", "shift"),
-    "moving_mean": ("running_mean", "mean"),
-    "moving_variance": ("running_var", "variance", "var"),
-    "w": ("kernel", "W", "weights"),
-    "W": ("kernel", "w", "weights"),
-    "b": ("bias", "biases"),
-    "scale": ("gamma",),
-    "offset": ("beta",),
-}
-
-
-def spellings_of(leaf: str) -> tuple[str, ...]:
-    return (leaf, *_SPELLINGS.get(leaf, ()))
 
 
 def template(scope: str) -> str:

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from sessinit.advice import places
-from sessinit.advice.places import Names, Size, spellings_of
+from sessinit.advice.places import Names, Size
 from sessinit.core.layer_names import automatic_kind
+from sessinit.core.leaf_names import spellings_of
 
 _SEPARATORS = (".", "__", ":", "-")
 

@@ -11,6 +11,7 @@ from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.stored import LIKE_TORCH, TORCH, Entry
 from sessinit.core.text import counted
+from sessinit.core.warnings import Warn
 from sessinit.derived.averages import Average
 from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
@@ -30,17 +31,18 @@ def run(arguments: argparse.Namespace) -> Result:
         tensors = {
             name: _cast(source, e, arguments.dtype) for name, e in select(source, arguments, True, ignore).items()
         }
+        ignore.require_all_hit()
         if not tensors:
             raise file_error(source.path, "nothing is left to write", "Check --ignore and --weights-only.")
         writers.write(output, tensors, source.written_by in (TORCH, LIKE_TORCH), source.close)
     size = sum(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype) for tensor in tensors.values())
     result = Result({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
     result.say(f"Wrote {counted(len(tensors), 'entry')} ({size_text(size)}) to {output} as {format}", GREEN)
-    warnings = source.warnings + ignore.warnings()
+    warnings = list(source.warnings)
     if source.written_by == TORCH and format != "safetensors":
-        warnings.append(f'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".')
+        warnings.append(Warn.TORCH_LAYOUT(format=format))
     if source.tree:
-        warnings.append("The model's structure is not written, so the new file is matched by name alone.")
+        warnings.append(Warn.NO_STRUCTURE())
     result.say_remarks(source.notes, warnings)
     return result
 

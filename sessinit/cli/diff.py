@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> Result:
     values: list[dict[str, Any]] = []
     with locate(arguments.a).open() as first, locate(arguments.b).open() as second:
         a, b = select(first, arguments, True, ignore), select(second, arguments, False, ignore)
+        ignore.require_all_hit()
         common = sorted(a.keys() & b.keys(), key=natural_key)
         for name in common:
             if a[name].shape != b[name].shape:
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> Result:
             result.say(f"{title} ({len(rows):,}):", f"{BOLD};{YELLOW}")
             result.lines += [("  " + line, "") for line in table(rows)]
     result.say(f"{equal:,} equal" if result.status else f"No difference in {equal:,} entries", GREEN)
-    result.say_remarks(first.notes + second.notes, first.warnings + second.warnings + ignore.warnings())
+    result.say_remarks(first.notes + second.notes, first.warnings + second.warnings)
     return result
 
 

@@ -97,7 +97,7 @@ def _add_selection(parser: argparse.ArgumentParser, whose: str) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave out a name or glob; repeatable",
+        help="leave out a name, a scope or a glob; repeatable",
     )
     parser.add_argument("--weights-only", action="store_true", help="leave out optimizer state and counters")
     parser.add_argument("--ema", action="store_true", help="take each weight's moving average")

@@ -9,6 +9,7 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.text import printable
+from sessinit.core.warnings import WarningText
 from sessinit.report.render import YELLOW
 
 FINE, FINDING, MISUSE = 0, 1, 2
@@ -23,7 +24,7 @@ class Result:
     def say(self, text: str, colour: str = "") -> None:
         self.lines.append((text, colour))
 
-    def say_remarks(self, notes: Sequence[str], warnings: Sequence[str]) -> None:
+    def say_remarks(self, notes: Sequence[str], warnings: Sequence[WarningText]) -> None:
         self.data.update(notes=list(notes), warnings=list(warnings))
         self.lines += [(f"Warning: {text}", YELLOW) for text in warnings] + [(f"Note: {text}", "") for text in notes]
 

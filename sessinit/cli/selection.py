@@ -3,11 +3,12 @@
 import argparse
 
 from sessinit.core import roles
-from sessinit.core.errors import file_error
+from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Entry
 from sessinit.matching import renaming
 from sessinit.matching.options import make_options
-from sessinit.matching.patterns import Patterns
+from sessinit.matching.pairing import stored_names
+from sessinit.matching.patterns import ScopePatterns
 from sessinit.sources.source import Source
 
 
@@ -15,7 +16,8 @@ class Ignored:
     """The patterns of --ignore, and which of them have left something out."""
 
     def __init__(self, patterns: list[str]) -> None:
-        self._patterns, self._idle = Patterns(patterns), dict.fromkeys(patterns)
+        self._patterns = ScopePatterns(make_options({"ignore": patterns}).ignore)
+        self._idle = dict.fromkeys(pattern for pattern in self._patterns.all if not roles.names_training_state(pattern))
 
     def leave_out(self, names: list[str]) -> bool:
         hits = self._patterns.matching(names)
@@ -23,8 +25,11 @@ class Ignored:
             self._idle.pop(pattern, None)
         return bool(hits)
 
-    def warnings(self) -> list[str]:
-        return [f"--ignore '{pattern}' hits nothing." for pattern in self._idle]
+    def require_all_hit(self) -> None:
+        if self._idle:
+            raise SessInitError(
+                f"--ignore {some(map(repr, self._idle))} hits nothing. Mend or remove it; `ls` shows the names."
+            )
 
 
 def _is_wanted(entry: Entry, arguments: argparse.Namespace) -> bool:
@@ -39,22 +44,30 @@ def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: 
     if arguments.ema and rename and not source.averages:
         raise file_error(source.path, "holds no moving averages that it says whose they are", "Leave out --ema.")
     labels = {entry: entry.label for entry in source.entries.values() if _is_wanted(entry, arguments)}
+    wrappers = list(renaming.wrappers(source, labels))
+
+    def is_ignored(entry: Entry, *names: str) -> bool:
+        return ignore.leave_out([*names, *(name for wrapper in wrappers for name in stored_names(entry, wrapper))])
+
+    ignored = {entry for entry in source.entries.values() if entry not in labels and is_ignored(entry)}
     stored = [*labels.items(), *((held, alias) for alias, held in source.aliases.items() if held in labels)]
     # As in a load, rules may be written for the names inside a wrapper such as state_dict/.
     attempts = [
-        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename)
-        for wrapper in renaming.wrappers(source, labels)
+        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename) for wrapper in wrappers
     ]
     after, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
     faults = [str(fault) for fault in idle]
     selected: dict[str, Entry] = {}
     for (entry, label), new in zip(stored, after, strict=True):
         new = f"{options.prefix}/{new}" if options.prefix else new
-        if ignore.leave_out([label, new, roles.bare(entry.name)]):
+        if is_ignored(entry, label, new):
             continue
         if new in selected:
             faults.append(f"'{selected[new].label}' and '{label}' would both be called '{new}'.")
-        selected[new] = source.averages.get(entry, entry) if arguments.ema else entry
+        averages = [other for other in source.averages.get(entry, ()) if arguments.ema and other not in ignored]
+        if len(averages) > 1:
+            faults.append(f"'{label}' has several averages: {some(e.label for e in averages)}. --ignore all but one.")
+        selected[new] = averages[0] if averages else entry
     if faults:
         raise file_error(source.path, " ".join(faults).rstrip("."))
     return selected

@@ -52,7 +52,10 @@ class Fault:
 def misfit(variable: Variable, cause: str, entries: tuple[Entry, ...] = (), shape: Shape | None = None) -> Fault:
     remedy = "Use ignore= or ignore_mismatch=True to skip it, or transform= to convert it."
     if shape is not None and math.prod(shape) == math.prod(variable.sizes):
-        remedy = "It has the right size in another layout: convert it with layout= or transform=, or use PortFrom."
+        remedy = (
+            "It has the right size in another layout: convert it with layout= or transform=, or use PortFrom. "
+            "If its numbers are already in the right order, transforms.reshape() says so."
+        )
     return Fault(Kind.MISFIT, cause, remedy, variable, entries, skippable=True, shape=shape)
 
 

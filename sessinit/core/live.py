@@ -29,6 +29,7 @@ KEYS = "dict keys"
 _DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
 
 ASSETS = "assets"  # the label of a layer's vocabulary or other files
+WORDS = "words.json"  # the key of a vocabulary that comes as a list, and not as a layer's own file
 
 
 class Name(NamedTuple):
@@ -75,6 +76,11 @@ class Loader(Protocol):
 
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
         """Load `values`, leaving `spare` as they are. A trial undoes everything again."""
+
+
+class Copier(Loader, Protocol):
+    def dump(self) -> dict[str, np.ndarray]:
+        """What `load` would take to make another object the same."""
 
 
 @dataclass(eq=False, slots=True)
@@ -157,7 +163,24 @@ class Variable:
 class State(Variable):
     """A table or an iterator: something to load that is no tensor."""
 
-    loader: Loader | None = None
+    loader: Copier | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Vocabulary(State):
+    """The words of a lookup layer."""
+
+    checker: Loader | None = None  # accepts only the words that it already has
+    is_given: bool = False  # to the layer's constructor, so that no load can change them
+    is_empty: bool = False
+
+    @property
+    def user(self) -> Layer:
+        """The layer that people know it by: a TextVectorization, not the lookup within that."""
+        inner, *outer = (owner.node for owner in self.owners)
+        layer = outer[0] if outer and isinstance(outer[0], Layer) and outer[0].kind == "textvectorization" else inner
+        assert isinstance(layer, Layer)
+        return layer
 
 
 @dataclass(eq=False, slots=True)
@@ -224,7 +247,7 @@ class Layer(Module):
     layers: list[Layer] = field(default_factory=list)
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None
-    settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide a kernel's layout
+    settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean
 
     @property
     def kind(self) -> str:

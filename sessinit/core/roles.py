@@ -14,7 +14,7 @@ AVERAGE = "average"
 STATE = "state"  # metrics, random generators, dataset iterators
 METADATA = "metadata"
 
-EMA_SUFFIX = "/ExponentialMovingAverage"
+_SHADOW = re.compile(r"/ExponentialMovingAverage(_\d+)?$")  # a second average of the same weight gets a number
 
 _OPTIMIZERS = (
     "Adam|AdamW|Adamax|AdaMax|Nadam|Adagrad|AdagradDA|Adadelta|Adafactor|Momentum|RMSProp|RMSprop|Ftrl|SGD|"
@@ -31,6 +31,7 @@ _OPTIMIZER_PART = re.compile(
     r"count|last_epoch|growth_\w+|exp_avg(_sq)?|momentum_buffer|square_avg|momentums|velocities|param_groups)"
 )
 _STATE_SCOPE = re.compile(r"(EMA|metrics|callbacks|loops|hyper_parameters)/")
+_STATE_LEAF = re.compile(r"seed_generator_state|state_var")
 _RANDOM_STATE = re.compile(r"\w*rng(_states?)?/|\w*rng_states?$")
 _OPTIMIZER_SCALAR = re.compile(r"(beta[12]_power|learning_rate|(current_)?loss_scale|good_steps)(_\d+)?")
 _COUNTER = re.compile(r"(global_|train_|current_)?(steps?|epochs?|iter|iterations?)(_\d+)?")
@@ -55,7 +56,7 @@ def bare(name: str) -> str:
 def role_by_leaf(name: str, shape: tuple[int | None, ...] | None, dtype: str) -> str:
     """The role that a name's last part shows, where the shape and dtype bear it out."""
     leaf = name.rpartition("/")[2].rpartition(".")[2].lstrip("_")
-    if leaf in ("seed_generator_state", "state_var") and "int" in dtype:
+    if _STATE_LEAF.fullmatch(leaf) and "int" in dtype:
         return STATE
     if shape not in ((), (1,)):
         return WEIGHT
@@ -63,6 +64,17 @@ def role_by_leaf(name: str, shape: tuple[int | None, ...] | None, dtype: str) ->
     if _KNOWN_COUNTER.fullmatch(leaf) or (_COUNTER.fullmatch(leaf) and (unscoped or "int" in dtype)):
         return COUNTER
     return OPTIMIZER if _OPTIMIZER_SCALAR.fullmatch(leaf) or name == "lr" else WEIGHT
+
+
+def names_training_state(pattern: str) -> bool:
+    """Whether a name or a glob is plainly meant for training state, which a source may well lack."""
+    parts = [part.strip("_") for part in re.split(r"[/.*?]", bare(pattern)) if part]
+    if not parts:
+        return False
+    scopes = (_OPTIMIZER_SCOPE, _STATE_SCOPE, _RANDOM_STATE, _AVERAGE_SCOPE)
+    leaves = (_OPTIMIZER_SCALAR, _COUNTER, _KNOWN_COUNTER, _OPTIMIZER_PART, _STATE_LEAF)
+    is_slot = any(_SLOT.match("/" + part) or _SHADOW.match("/" + part) or part == "OPTIMIZER_SLOT" for part in parts)
+    return is_slot or any(s.match(parts[0] + "/") for s in scopes) or any(leaf.fullmatch(parts[-1]) for leaf in leaves)
 
 
 def roles_by_name(items: Iterable[Named]) -> dict[str, str]:
@@ -117,13 +129,19 @@ def optimizer_named_in(slot_name: str) -> str:
     return next((part for part in parts if part in _OPTIMIZERS.lower().split("|")), "")
 
 
+def shadowed(name: str) -> str:
+    """What a shadow of TensorFlow's ExponentialMovingAverage is named after, or "" for any other name."""
+    suffix = _SHADOW.search(name)
+    return name[: suffix.start()] if suffix else ""
+
+
 def averaged_name(name: str, names: Container[str]) -> str | None:
     """Which of `names` this is the moving average of.
 
     An average of something that is no variable, as in hand-made batch norm, is itself a weight.
     """
-    if name.endswith(EMA_SUFFIX):
-        return _without_scopes(name.removesuffix(EMA_SUFFIX), names)
+    if weight := shadowed(name):
+        return _without_scopes(weight, names)
     if "ema" not in name:
         return None
     for outer in ("", "state_dict/"):

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from sessinit.core import dtypes, roles
+from sessinit.core.warnings import WarningText
 
 if TYPE_CHECKING:
     from sessinit.core.value import Value
@@ -68,6 +69,7 @@ class Saved:
     name: str = ""
     naming: Naming = Naming.RECORDED
     kind: str = ""  # its class, where the file says
+    switches: dict[str, bool] = field(default_factory=dict)  # which of its optional weights it has, by its config
 
     def objects(self) -> Iterator[tuple[str, Saved]]:
         return ((label, child) for label, child in self.children.items() if isinstance(child, Saved))
@@ -140,6 +142,15 @@ class SavedOptimizer(Saved):
     has_averages: bool | None = None  # None: the file does not say
 
 
+class SavedVocabulary(NamedTuple):
+    """The words of one lookup layer, from a config, an asset or a live model."""
+
+    layer: str
+    kind: str
+    entries: dict[str, Entry]  # what the live layer's loader takes
+    copies: tuple[Entry, ...] = ()  # the same words elsewhere in the source
+
+
 @dataclass
 class Listing:
     path: str
@@ -148,13 +159,14 @@ class Listing:
     tree: Saved | None = None
     structure: Structure | None = None
     aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
-    averages: dict[Entry, Entry] = field(default_factory=dict)  # a weight, and its moving average
+    averages: dict[Entry, list[Entry]] = field(default_factory=dict)  # a weight, and its moving averages
+    vocabularies: list[SavedVocabulary] = field(default_factory=list)
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
     written_by: str = ""  # TORCH, KERAS_2, KERAS_3 or THEANO, where the file shows it
     names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningText] = field(default_factory=list)
 
     def weights(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sessinit.core import dtypes, live
-from sessinit.core.errors import SessInitError, some
-from sessinit.core.live import Holder, Layer, Model, Optimizer, Variable
-from sessinit.core.stored import TORCH, Entry, Saved, SavedOptimizer, SavedSlot, Structure
+from sessinit.core.errors import SessInitError
+from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary
+from sessinit.core.stored import TORCH, Entry, Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary, Structure
 from sessinit.sources import structure
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
@@ -39,7 +39,7 @@ class LiveModel:
         from sessinit.targets import backends
 
         with backends.outside_traces(self.model):
-            return of_target(backends.open_target(self.model), self.model)[0]
+            return of_target(backends.open_target(self.model), self.model, with_state=True)[0]
 
 
 def _source_for(model: object) -> Source:
@@ -66,7 +66,8 @@ def of_torch(module: TorchModule) -> Source:
     return source
 
 
-def of_target(target: Target, model: object) -> tuple[Source, dict[Variable, Entry]]:
+def of_target(target: Target, model: object, with_state: bool = False) -> tuple[Source, dict[Variable, Entry]]:
+    """`with_state`: also its tables, vocabularies and other assets."""
     source, entries = _source_for(model), {}
     for variable in target.model.variables:
         if variable.is_tensor and variable.dtype != dtypes.VARIANT:
@@ -76,15 +77,28 @@ def of_target(target: Target, model: object) -> tuple[Source, dict[Variable, Ent
             entry.role, entry.variable_name = variable.role, variable.name_in(live.VARIABLE_NAMES)
     if not entries:
         raise SessInitError(f"{source.path} has no variables yet. Build it first (call it once on a batch).")
-    if tables := [
-        variable.name for variable in target.model.variables if not variable.is_tensor and not variable.optional
-    ]:
-        source.warnings.append(f"Tables and iterators are not copied from a live model: {some(tables)}.")
+    states = _add_states(source, target.model) if with_state else {}
     if target.model.root:
-        source.tree, source.structure = _tree(target.model, entries), Structure.OBJECT_GRAPH
+        source.tree, source.structure = _tree(target.model, entries, states), Structure.OBJECT_GRAPH
     else:
         structure.infer(source)
     return source, entries
+
+
+def _add_states(source: Source, model: Model) -> dict[Variable, SavedState]:
+    found: dict[Variable, SavedState] = {}
+    for state in model.variables:
+        if not isinstance(state, State) or not state.loader:
+            continue
+        entries = {}
+        for key, value in state.loader.dump().items():
+            tensor = Computed(value.shape, str(dtypes.from_numpy(value.dtype)), value.copy)
+            entries[key] = source.add_asset(f"{state.name}/{key}", tensor)
+        if entries and isinstance(state, Vocabulary):
+            source.vocabularies.append(SavedVocabulary(state.user.name, state.user.kind, entries))
+        elif entries and not (state.layer and isinstance(state.layer.children.get(ASSETS), Vocabulary)):
+            found[state] = SavedState(dict(entries))  # a lookup's own tables are made from its words
+    return found
 
 
 def _reader(target: Target, variable: Variable) -> Callable[[], np.ndarray]:
@@ -95,7 +109,7 @@ def _reader(target: Target, variable: Variable) -> Callable[[], np.ndarray]:
     return lambda: as_array(snapshot)
 
 
-def _tree(model: Model, entries: dict[Variable, Entry]) -> Saved:
+def _tree(model: Model, entries: dict[Variable, Entry], states: dict[Variable, SavedState]) -> Saved:
     """The model as a checkpoint would record it, with the names of its layers."""
     assert model.root
     nodes: dict[Holder, Saved] = {}
@@ -111,8 +125,10 @@ def _tree(model: Model, entries: dict[Variable, Entry]) -> Saved:
     for node in queue:
         copy = nodes[node]
         for label, child in node.children.items():
-            if isinstance(child, Holder) or child in entries:
-                copy.children[label] = saved(child) if isinstance(child, Holder) else entries[child]
+            if isinstance(child, Holder):
+                copy.children[label] = saved(child)
+            elif stored := entries.get(child) or states.get(child):
+                copy.children[label] = stored
         if isinstance(node, Layer):
             copy.name, copy.kind = node.name, node.kind
             for layer in node.layers if node.is_graph else node.loose_layers():

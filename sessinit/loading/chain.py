@@ -9,6 +9,7 @@ from typing import Protocol
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import Fault, Kind, unreadable
+from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Pairing, Request
 from sessinit.sources.source import Source
@@ -44,7 +45,7 @@ class Foreign:
 class Resumed:
     """The save that a chain resumes from."""
 
-    next_epoch: Callable[[int | None, bool], tuple[int, str]]
+    next_epoch: Callable[[int | None, bool], tuple[int, WarningText | None]]
     is_gone: Callable[[], bool]
 
 
@@ -53,7 +54,7 @@ class Chain:
     links: list[Link | Foreign] = field(default_factory=list)
     strict: bool = False
     faults: list[Fault] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resumed: Resumed | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError, some
+from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Model, Variable
 from sessinit.loading import check, immediate, slots
 from sessinit.loading.chain import Chain, OpenChain
@@ -123,10 +124,10 @@ class _OnCreation:
             if variable.identity in load.settled and any(id(copy) in self.used_unloaded for copy in _copies(variable))
         ]
         if late:
-            load.report.warnings.append(
-                f"{some(late)} could be matched only after a first use, which saw the initial value. "
-                "Store a variable in its attribute before you use it."
-            )
+            cause = f"{some(late)} could be matched only after a first use, which computed with the initial value"
+            remedy = "Store a variable in its attribute before you use it, or build the model first and call init()."
+            load.report.add_faults([Fault(Kind.MODEL, cause, remedy)])
+            raise load.refusal()
         slots.fill_on_creation(load)
         load.log()
 

@@ -4,30 +4,28 @@ from collections.abc import Collection, Set
 
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import ASSETS, Layer, Model, State, Variable
+from sessinit.core.live import ASSETS, Layer, Model, State, Variable, Vocabulary
+from sessinit.core.warnings import Warn, WarningText
 from sessinit.matching.plan import Plan
 from sessinit.report.folding import folded
 
 
-def warnings(plans: Collection[Plan], model: Model, loaded: Set[int]) -> list[str]:
+def warnings(plans: Collection[Plan], model: Model, loaded: Set[int]) -> list[WarningText]:
     """`loaded`: the identities of the variables that have got a value."""
     left_alone = {variable for plan in plans for variable in plan.left_alone}
     unloaded = [v for v in model.variables if v.identity not in loaded and v not in left_alone] if plans else []
     found = []
     if layers := [v.layer.name for v in unloaded if v.layer and _lacks_assets(v.layer, v, loaded)]:
-        found.append(
-            f"The source does not hold the vocabulary or other assets of {folded(layers)}, as a .keras file would. "
-            "Adapt or set them as they were, or the weights will not mean the same."
-        )
+        found.append(Warn.NO_ASSETS(layers=folded(layers)))
     for plan in plans:
         if plan.options.resumes and (state := [v.name for v in unloaded if _is_resumable(v)]):
-            found.append(f"{plan.listing.path} has no value for {folded(state)}, so that starts afresh.")
+            found.append(Warn.STATE_ABSENT(path=plan.listing.path, names=folded(state)))
     return found
 
 
 def _lacks_assets(layer: Layer, variable: Variable, loaded: Set[int]) -> bool:
     """A Keras 2 checkpoint holds a vocabulary as the layer's table."""
-    if layer.children.get(ASSETS) is not variable:
+    if layer.children.get(ASSETS) is not variable or (isinstance(variable, Vocabulary) and variable.is_given):
         return False
     tables = (child for label, child in layer.children.items() if isinstance(child, State) and "count" not in label)
     return not any(table.identity in loaded for table in tables)

@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from sessinit.core.conversions import computable
 from sessinit.core.errors import SessInitError
-from sessinit.core.faults import Kind, unreadable
+from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.live import Model
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import digests
 from sessinit.matching.narrowing import Narrowing
 from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
-from sessinit.matching.planner import make_plan, plan_for
+from sessinit.matching.planner import make_plan, plan_for, without_averages
 from sessinit.sources.source import Source
 from sessinit.targets.target import Target
 
@@ -31,7 +34,8 @@ def match(opened: OpenChain, target: Target, partial: bool = False, resumes_opti
             plan = make_plan(
                 source, narrowing.for_source(source, options) if is_long else target.model, options, partial
             )
-            plans[position] = _by_values(plan, source, target.model, partial) or plan
+            plan = _by_values(plan, source, target.model, partial) or plan
+            plans[position] = plan.with_faults(_false_averages(plan, source))
         else:
             request = Request(source, target.model, options, partial)
             plans[position] = plan_for(request, link.matcher.pair(request))
@@ -53,3 +57,16 @@ def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan 
         "Save this report's mapping for fine-tuned files with these names."
     )
     return None if second.faults else replace(second, notes=(*second.notes, note))
+
+
+def _false_averages(plan: Plan, source: Source) -> list[Fault]:
+    """Without a config, momenta or gradients may stand where the averages would. Only an average is near its weight."""
+    if not plan.unproven_averages:
+        return []
+    largest = max(plan.unproven_averages, key=lambda entry: entry.nbytes)
+    try:
+        weight, average = (computable(source.value_of(e)) for e in (largest, *plan.unproven_averages[largest]))
+    except SessInitError as error:
+        return [unreadable(error)]
+    is_near = np.linalg.norm(weight - average) < np.linalg.norm(weight) / 2
+    return [] if is_near else [without_averages(source, may_hold_some=True)]

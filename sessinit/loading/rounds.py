@@ -75,7 +75,7 @@ class Load:
 
     def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:
         if not self.report.ok:
-            raise self._refusal()
+            raise self.refusal()
         self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
         if self.settled:
@@ -129,7 +129,7 @@ class Load:
             else []
         )
 
-    def _refusal(self) -> SessInitError:
+    def refusal(self) -> SessInitError:
         message = render.as_error(self.report)
         written = [result.variable.name for result in self.settled.values()]
         if written:

@@ -4,7 +4,6 @@ from typing import cast
 
 from sessinit.core import roles
 from sessinit.core.live import Variable
-from sessinit.core.text import printable
 from sessinit.loading.rounds import Load
 from sessinit.report import render
 from sessinit.targets import backends, keras_training, optimizers
@@ -32,7 +31,7 @@ def fill_on_creation(load: Load) -> None:
         for warning in load.report.warnings if load.is_logged else ():
             if warning not in logged:
                 logged.add(warning)
-                render.logger.warning("%s", printable(warning))
+                render.warn(warning)
         return any(other is optimizer for other in waiting())
 
     for optimizer in waiting():

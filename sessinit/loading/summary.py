@@ -10,16 +10,19 @@ from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.hint import Hint
+from sessinit.core.leaf_names import scope_of
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.text import counted
 from sessinit.core.urls import redacted
 from sessinit.core.value import label_of
-from sessinit.loading import gaps
+from sessinit.core.warnings import Warn
+from sessinit.loading import gaps, half_loaded
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.match import Plans
 from sessinit.mappings.mapping import Item, Section, WeightMapping
 from sessinit.matching.pairing import Handover
+from sessinit.matching.patterns import with_scopes
 from sessinit.matching.plan import Assignment, Plan
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Loaded, SourceUse, sentence
@@ -55,7 +58,7 @@ def summarise(
 ) -> Report:
     """`final`: the model is complete, so what is still missing is known."""
     chain = opened.chain
-    report = Report(warnings=list(map(redacted, chain.warnings)), notes=list(map(redacted, chain.notes)))
+    report = Report(warnings=list(chain.warnings), notes=list(map(redacted, chain.notes)))
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
     report._make_mapping = functools.partial(
@@ -74,12 +77,48 @@ def summarise(
             report.add_faults(_unfilled(plans, loaded, missing))
         for plan in plans.values():
             report.add_faults(gaps.half_filled(plan, missing))
+        for position, plan in plans.items():
+            origin = f"{plan.listing.path}: " if len(chain.links) > 1 else ""
+            report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)
         for plan in plans.values():
             origin = f" (for {plan.listing.path})" if len(plans) > 1 else ""
             report.hints += [Hint(hint + origin, hint.options) for hint in hints.suggest(plan, target.model, missing)]
         if not report.hints:
             report.sides = sides.table(plans.values(), missing)
     return report
+
+
+def _half_loaded(position: int, plan: Plan, loaded: dict[int, Result], model: Model) -> list[Fault]:
+    if not plan.unused:
+        return []
+    accounted = {*plan.left_alone, *plan.refused(), *(v for fault in plan.skipped for v in fault.variables)}
+    filled, unfilled = {}, []
+    for variable in model.weights():
+        result = loaded.get(variable.identity)
+        if result and result.position == position:
+            filled[variable] = result.entries
+        elif (not result or result.position < position) and variable not in accounted and not variable.optional:
+            unfilled.append(variable)
+    return half_loaded.faults(plan, model, filled, unfilled)
+
+
+def _left_alone(plans: Plans, loaded: dict[int, Result]) -> dict[Variable, str]:
+    """Why each variable may stay unloaded. Where a later source fills a part of what one ignores, it must fill all."""
+    reasons: dict[Variable, str] = {}
+    for position, plan in plans.items():
+        later = (v for v in plan.left_alone if v.identity in loaded and loaded[v.identity].position > position)
+        begun = {group for v in later if v.role == roles.WEIGHT for group in _groups(v, plan)}
+        for variable, why in plan.left_alone.items():
+            if not begun or variable.role != roles.WEIGHT or begun.isdisjoint(_groups(variable, plan)):
+                reasons[variable] = why
+    return reasons
+
+
+def _groups(variable: Variable, plan: Plan) -> list[object]:
+    """Its layer, and the larger ones that the source's `ignore` names."""
+    ignored = {pattern.removesuffix("/*") for pattern in plan.options.ignore}
+    scopes = (scope for name in variable.aliases() for scope in with_scopes(name)[1:] if scope in ignored)
+    return [half_loaded.layer_of(variable), *scopes] if scope_of(variable.name) else []
 
 
 def _mapping(listings: dict[int, Listing], loaded: dict[int, Result], model: Model) -> WeightMapping:
@@ -120,7 +159,7 @@ def _add_loaded(report: Report, opened: OpenChain, loaded: dict[int, Result], ta
             report.parameters_loaded += size
             if isinstance(result.how, Assignment) and result.how.fit and result.how.fit.warning:
                 by_warning.setdefault(result.how.fit.warning, []).append(variable.shown)
-    report.warnings += [f"Had to {warning}: {folded(names)}" for warning, names in by_warning.items()]
+    report.warnings += [Warn.FITTED(step=warning, names=folded(names)) for warning, names in by_warning.items()]
 
 
 def _record(result: Result, path: str) -> Loaded:
@@ -136,7 +175,7 @@ def _record(result: Result, path: str) -> Loaded:
 def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target: Target, final: bool) -> list[Variable]:
     """Enter each other variable as skipped or missing, and return the missing weights."""
     skipped = [fault for plan in plans.values() for fault in plan.skipped]
-    reasons = {variable: why for plan in plans.values() for variable, why in plan.left_alone.items()}
+    reasons = _left_alone(plans, loaded)
     reasons.update({variable: fault.reason() for fault in skipped for variable in fault.variables})
     causes = {variable: cause for plan in plans.values() for variable, cause in plan.causes.items()}
     refused = {variable for plan in plans.values() for variable in plan.refused()}
@@ -155,15 +194,14 @@ def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target:
         if final and (cause := causes.get(variable) or follows):
             report.causes[variable.name] = cause
     if stale:
-        report.warnings.append(
-            f"The initialisers of {folded(stale)} read other variables, but they keep their old values from before "
-            "the load. Run those initialisers again to make them follow."
-        )
+        report.warnings.append(Warn.STALE(names=folded(stale)))
     state = {fault for fault in skipped if fault.variables and all(v.role != roles.WEIGHT for v in fault.variables)}
     weights = [sentence(replace(fault, remedy="")) for fault in skipped if fault not in state]
-    report.warnings += ["Skipped " + line for line in fold_faults(weights)]
+    report.warnings += [Warn.SKIPPED(what=line) for line in fold_faults(weights)]
     if state:
-        report.warnings.append(f"Skipped {counted(len(state), 'variable')} of training state that did not fit.")
+        report.warnings.append(
+            Warn.SKIPPED(what=f"{counted(len(state), 'variable')} of training state that did not fit.")
+        )
     return [variable for variable in missing if variable.role == roles.WEIGHT]
 
 
@@ -171,7 +209,10 @@ def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     listing = plan.listing
     report.sources.append(SourceUse(listing.path, listing.format, plan.scheme, count))
     report.add_faults(plan.faults, origin)
-    report.warnings += listing.warnings + [origin + warning for warning in dict.fromkeys(plan.warnings)]
+    report.warnings += listing.warnings + [
+        Warn.IN_SOURCE(path=listing.path, warning=warning) if origin else warning
+        for warning in dict.fromkeys(plan.warnings)
+    ]
     report.notes += listing.notes + [origin + note for note in plan.notes]
     if waiting := sum(map(len, plan.waiting.values())):
         report.notes.append(f"{origin}{counted(waiting, 'value')} will be set when the optimizer creates its slots.")
@@ -186,19 +227,26 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
     """A pattern that several sources share has done its job if it hit in any of them."""
     given = Counter(pattern for plan in plans for pattern in plan.options.patterns())
     idle = Counter(pattern for plan in plans for pattern in plan.idle_patterns)
+    has_faults = any(plan.faults for plan in plans)
     for option, pattern in sorted(pattern for pattern, count in idle.items() if count == given[pattern]):
-        message = f"The {option} pattern '{pattern}' hits nothing"
-        if option == "ignore":
-            report.warnings.append(f"{message}. A pattern matches whole names, as in 'head/*'.")
-        elif not any(plan.faults for plan in plans):
-            remedy = "Mend or remove it; a pattern matches whole names."
-            report.add_faults([Fault(Kind.OPTION, f"{message} that is loaded", remedy)])
+        cause = f"The {option} pattern '{pattern}' hits nothing"
+        if option != "ignore":
+            if not has_faults:  # which may be why its variable is not loaded
+                remedy = "Mend or remove it; a pattern matches whole names."
+                report.add_faults([Fault(Kind.OPTION, f"{cause} that is loaded", remedy)])
+        elif roles.names_training_state(pattern):
+            continue
+        elif all(pattern in plan.options.may_be_idle for plan in plans if pattern in plan.options.ignore):
+            report.warnings.append(Warn.IDLE_NAME(name=pattern))
+        else:
+            remedy = "Mend or remove it; a pattern matches whole names or whole scopes."
+            report.add_faults([Fault(Kind.OPTION, cause, remedy)])
 
 
 def _unfilled(plans: Plans, loaded: dict[int, Result], missing: list[Variable]) -> list[Fault]:
     if any(plan.faults and not plan.assignments and not plan.refused() for plan in plans.values()):
         return []  # that fault says more
-    left_alone = {variable for plan in plans.values() for variable in plan.left_alone}
+    left_alone = _left_alone(plans, loaded)
     skipped = (variable for plan in plans.values() for fault in plan.skipped for variable in fault.variables)
     unfilled = missing + [
         v for v in skipped if v.role == roles.WEIGHT and v.identity not in loaded and v not in left_alone

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.stored import Entry, Shape
+from sessinit.core.text import decode_text
 from sessinit.core.value import Value
 from sessinit.mappings import serial
 from sessinit.sources import files, writers
@@ -69,8 +71,17 @@ class WeightMapping:
         return WeightMapping([self.sections[index]], [*self.others, *rest])
 
     def save(self, path: files.PathLike) -> None:
-        """Write it as JSON, with a line for each variable and each stored tensor."""
-        writers.write_bytes(files.as_path(path), _text(self).encode())
+        """Write it as JSON, with a line for each variable and each stored tensor. It replaces only a mapping."""
+        path = files.as_path(path)
+        if files.is_file(path) and not _may_be_replaced(path):
+            raise file_error(path, "exists, and is no mapping", "Save to another path, or remove the file first.")
+        writers.write_bytes(path, _text(self).encode())
+
+
+def _may_be_replaced(path: str) -> bool:
+    with files.File(path) as file:
+        head = decode_text(file.read(0, min(file.size, 4096)), "replace")
+    return not head or bool(re.match(rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"', head))
 
 
 def _text(mapping: WeightMapping) -> str:

@@ -1,10 +1,13 @@
 """Pairing as a saved mapping says."""
 
+import math
+
+from sessinit.core.conversions import Reshape
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
-from sessinit.core.value import substitute
+from sessinit.core.value import convert, substitute
 from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, Section
 from sessinit.matching import renaming
@@ -52,7 +55,14 @@ def _replay(
         elif fault := _difference(request, variable, item, found):
             pairing.doubts.append(fault)
         else:
-            pairing.pairs.append(Pair(variable, substitute(item.value, found.__getitem__), STATED))
+            value = substitute(item.value, found.__getitem__)
+            if (
+                value.shape is not None
+                and value.shape != item.shape
+                and math.prod(value.shape) == math.prod(item.shape)
+            ):
+                value = convert(Reshape(item.shape), value)  # a mapping states its last reshape by the shape alone
+            pairing.pairs.append(Pair(variable, value, STATED))
 
 
 def _difference(request: Request, variable: Variable, item: Item, found: dict[Entry, Entry]) -> Fault | None:

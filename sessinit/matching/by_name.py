@@ -81,7 +81,7 @@ def pair_by_name(request: Request) -> Pairing:
     pairing = next((answer for answer in answers if not answer.doubts), answers[0])
     for rival in answers:
         if rival is not pairing and (crossed := pairing.contradicts(rival)):
-            _note_crossing(request, pairing, crossed, rival.scheme)
+            _doubt_crossing(pairing, crossed, rival.scheme)
             break
     if request.reaches_beyond_prefix:
         outside = [
@@ -92,12 +92,9 @@ def pair_by_name(request: Request) -> Pairing:
     return pairing
 
 
-def _note_crossing(request: Request, pairing: Pairing, crossed: list[Variable], other: str) -> None:
+def _doubt_crossing(pairing: Pairing, crossed: list[Variable], other: str) -> None:
     scheme = pairing.scheme
     cause = f"by {scheme} and by {other}, {some(variable.shown for variable in crossed)} would get different values"
-    if request.torch:
-        pairing.warnings.append(f"Matched by {scheme}, as PyTorch's names are; {cause}.")
-        return
     lost = set(crossed)
     entries = tuple(entry for pair in pairing.pairs if pair.variable in lost for entry in pair.value.entries)
     pairing.pairs = [pair for pair in pairing.pairs if pair.variable not in lost]
@@ -132,7 +129,7 @@ def _read(request: Request, reading: _Reading, names: list[tuple[str, Variable]]
         elif name in spelling.values or _join_partitions(spelling, name, variable):
             reading.hits.append(_Hit(variable, name, name, _reason(spelling, name, counters.reason_for(name))))
     if respelling:
-        reading.pairing.doubts, reading.pairing.warnings = respelling.doubts, respelling.warnings
+        reading.pairing.doubts = respelling.doubts
     return reading
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from sessinit.core.conversions import Average
+from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, convert, substitute
@@ -33,7 +34,10 @@ class Converter:
         if not pair.recipe and not self.transforms and not self._request.options.ema:
             return pair.value
         variable, names = pair.variable, self.names(pair)
-        value, *partners = (self._averaged(value) for value in (pair.value, *pair.partners))
+        try:
+            value, *partners = (self._averaged(value) for value in (pair.value, *pair.partners))
+        except SessInitError as error:
+            return Fault(Kind.AMBIGUOUS, str(error), "ignore= all but the one that ema=True should take.", variable)
         transforms, turn = self.transforms.matching(names), self._turn(pair, names)
         if turn is None and is_matrix(value.shape) and not transforms:
             cause = "it is a PyTorch matrix, and no layer of a known kind says how to turn it"
@@ -58,7 +62,11 @@ class Converter:
         averages = self._request.listing.averages or self._pairing.averages
 
         def exchange(entry: Entry) -> Value:
-            return convert(Average(), averages[entry]) if entry in averages else entry
+            if entry not in averages:
+                return entry
+            wanted = [other for other in averages[entry] if not self._request.ignores(other)]
+            require(len(wanted) < 2, f"it has several moving averages: {some(other.label for other in wanted)}")
+            return convert(Average(), *wanted) if wanted else entry
 
         return substitute(value, exchange) if self._request.options.ema else value
 

@@ -20,7 +20,6 @@ _BY_ATTRIBUTE = (live.ATTRIBUTES, live.KEYS, live.INNER_ATTRIBUTES)
 class Respelling:
     stored_as: dict[str, tuple[str, str]] = field(default_factory=dict)  # a live name: the stored one, and the reason
     doubts: list[Fault] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 class Counters:
@@ -82,8 +81,9 @@ class Counters:
             branch.unbuilt = path in coming or (self._request.partial and branch.key.isdecimal())
         path_of = {branch: path for side in (saved, present) for path, branch in side.items()}
         survey = Survey(kinds=True)
-        walk = Walk(self._request, flat=True).run(survey(saved[()]), survey(present[()]), NAME).doubt_reshuffles()
-        result.doubts, result.warnings = walk.doubts, walk.warnings
+        walk = Walk(self._request.within(spelling.wrapper), flat=True)
+        walk.run(survey(saved[()]), survey(present[()]), NAME).doubt_reshuffles()
+        result.doubts = walk.doubts
         for old, new, reason in walk.meetings:
             for leaf in old.leaves.keys() & new.leaves.keys():
                 stored, wanted = ("/".join(filter(None, (*path_of[side], leaf))) for side in (old, new))

@@ -1,19 +1,24 @@
 """What `ignore` and `weights_only` leave alone."""
 
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
 from sessinit.core import roles
-from sessinit.core.errors import some
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.leaf_names import scope_of
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
+from sessinit.matching import matchers
 from sessinit.matching.pairing import Pair, Pairing, Request, stored_names
+from sessinit.matching.patterns import with_scopes
 
 TRAINING_STATE = "training state, and weights_only is set"
 
 
 def names_of(entry: Entry, pairing: Pairing) -> list[str]:
     """What an entry answers to before the options rename it."""
-    names = stored_names(entry)
-    if pairing.wrapper:
-        names += [name.removeprefix(pairing.wrapper) for name in names]
+    names = stored_names(entry, pairing.wrapper)
     return [*names, pairing.names[entry].before] if entry in pairing.names else names
 
 
@@ -27,6 +32,8 @@ class Exemptions:
         # A pattern that hits a stored name is aimed at it, and not at whatever a rule puts in that name's place.
         self._aimed_at_stored = {pattern for patterns in self._as_stored.values() for pattern in patterns}
         self.hit = set(self._aimed_at_stored)
+        if mapping := request.options.mapping:  # whose variables the model may have lost
+            self.hit.update(request.ignore.matching(mapping.variable_names()))
         self.entries = {entry: f"ignored by '{patterns[0]}'" for entry, patterns in self._as_stored.items()}
         for entry, renaming in pairing.names.items() if request.ignore else ():
             if entry not in self.entries and (patterns := self._hits([renaming.after], renamed=entry)):
@@ -66,19 +73,63 @@ class Exemptions:
         entries = [entry for value in (pair.value, *pair.partners) for entry in value.entries]
         return next((self.entries[entry] for entry in entries if entry in self.entries), "")
 
-    def crossed(self) -> list[str]:
-        """A warning if a pattern names one layer in the file and another in the model, as `dense_2` may."""
-        by_entry: dict[str, list[str]] = {}
-        by_variable: set[str] = set()
-        for pair in self._pairing.pairs if self._as_stored else ():
-            stored = {pattern for entry in pair.value.entries for pattern in self._as_stored.get(entry, ())}
-            own = set(self._request.ignore.matching(pair.variable.aliases()))
-            if not stored and not any(map(self._was_renamed, pair.value.entries)):
-                by_variable |= own
-            for pattern in stored - own:
-                by_entry.setdefault(pattern, []).append(pair.variable.shown)
-        return [
-            f"The ignore pattern '{pattern}' names one layer in the source and another in the model, so it also "
-            f"leaves out {some(by_entry[pattern])}. Use a name that only one side has."
-            for pattern in sorted(by_variable & by_entry.keys())
-        ]
+    def crossed(self) -> list[Fault]:
+        """The patterns that name one layer in the source and another in the model, as `dense_2` may."""
+        if not self._as_stored:
+            return []
+        stored: dict[str, set[Entry]] = {}
+        live: dict[str, set[Variable]] = {}
+        for entry, patterns in self._as_stored.items():
+            if entry.role == roles.WEIGHT:
+                for pattern in patterns:
+                    stored.setdefault(pattern, set()).add(entry)
+        for variable in self._request.model.weights():
+            for pattern in self._request.ignore.matching(variable.aliases()):
+                live.setdefault(pattern, set()).add(variable)
+        found = (self._crossing(pattern, stored[pattern], live[pattern]) for pattern in stored if pattern in live)
+        return [fault for fault in found if fault]
+
+    def _crossing(self, pattern: str, entries: set[Entry], variables: set[Variable]) -> Fault | None:
+        links = self._links(self._pairing)
+        if not any(entry in entries and variable in variables for entry, variable in links):
+            # Leaving both out of the alignment hid whose they are, so match again without the pattern.
+            options = self._request.options
+            others = replace(options, ignore=tuple(other for other in options.ignore if other != pattern))
+            links = self._links(matchers.choose(Request(self._request.listing, self._request.model, others)))
+        shared = [(entry, variable) for entry, variable in links if entry in entries and variable in variables]
+        only_stored, only_live = entries - {entry for entry, _ in shared}, variables - {v for _, v in shared}
+        if not only_stored or not only_live:
+            return None
+        strays = [(e, v) for e, v in links if e in only_stored or (v in only_live and not self._was_renamed(e))]
+        if not strays:
+            return None
+        entry, variable = strays[0]
+        cause = (
+            f"the ignore pattern '{pattern}' names one layer in the source and another in the model: "
+            f"the stored '{entry.label}' belongs to the model's {variable.shown}"
+        )
+        return Fault(Kind.OPTION, cause, self._one_sided(only_stored, only_live))
+
+    def _links(self, pairing: Pairing) -> list[tuple[Entry, Variable]]:
+        links = [(entry, pair.variable) for pair in pairing.pairs for entry in pair.value.entries]
+        for handover in pairing.handovers:
+            links += itertools.product(handover.entries.values(), handover.variables)
+        return links
+
+    def _one_sided(self, entries: set[Entry], variables: set[Variable]) -> str:
+        """The remedy, with a name for each of the two layers that the other side does not have."""
+        listed, weights = self._request.listing.weights(), self._request.model.weights()
+        stored = {entry: names_of(entry, self._pairing) for entry in listed}
+        live = {variable: variable.aliases() for variable in weights}
+        examples = {
+            "the stored layer": _own_scope(next(stored[e] for e in listed if e in entries), live.values()),
+            "the model's": _own_scope(next(live[v] for v in weights if v in variables), stored.values()),
+        }
+        ways = " or ".join(f'"{scope}" for {whose}' for whose, scope in examples.items() if scope)
+        return f"Use a name that only one side has, such as {ways}." if ways else "Give the layer a name of its own."
+
+
+def _own_scope(names: list[str], others: Iterable[list[str]]) -> str:
+    taken = {scope for aliases in others for name in aliases for scope in with_scopes(name)}
+    scopes = (scope_of(name) for name in names)
+    return next((scope for scope in scopes if scope and scope not in taken), "")

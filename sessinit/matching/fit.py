@@ -48,8 +48,11 @@ def _compatible(shape: Shape, wanted: Wanted) -> bool:
 
 
 def _regroups(shape: Shape, wanted: tuple[int | None, ...]) -> bool:
-    """Whether one shape is the other with neighbouring axes merged, axes of length 1 aside."""
-    if None in wanted:
+    """Whether one shape is the other with neighbouring axes merged, axes of length 1 aside.
+
+    With as many axes on both sides, each axis has another meaning: a 1x7 kernel is no 7x1 kernel.
+    """
+    if None in wanted or len(shape) == len(wanted):
         return False
     old, new = ([1, *itertools.accumulate(sizes, operator.mul)] for sizes in (shape, wanted))
     return old[-1] == new[-1] and (set(old) <= set(new) or set(new) <= set(old))

@@ -21,7 +21,7 @@ class Forecast:
         self._by_scope: dict[str, list[Entry]] = {}
         is_by_name = not (plan.listing.tree or plan.is_stated or plan.options.regroups or plan.listing.aliases)
         for entry in plan.unused if is_by_name and plan.assignments else ():
-            name = plan.names[entry].after if entry in plan.names else entry.label.removeprefix(plan.wrapper)
+            name = plan.names[entry].after if entry in plan.names else plan.current_name(entry)
             parts = _with_slashes(name).split("/")
             for depth in range(1, len(parts)):
                 self._by_scope.setdefault("/".join(parts[:depth]), []).append(entry)

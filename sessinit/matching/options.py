@@ -15,7 +15,7 @@ from sessinit.transforms.steps import How, Step
 
 Rules = Mapping[str | re.Pattern[str], str | Callable[[re.Match[str]], str]]
 Rename = Rules | Callable[[str], str]
-_INTERNAL = ("exact", "beyond_prefix", "resumes", "needs_every_weight")
+_INTERNAL = ("exact", "beyond_prefix", "resumes", "needs_every_weight", "may_be_idle")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Options:
     # Set by the strategies:
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
     beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names
+    may_be_idle: frozenset[str] = frozenset()  # tensorpack's ignore list may name what the checkpoint lacks
     resumes: bool = False  # the source is the run's own save
     needs_every_weight: bool = False  # and may have been cut off between two layers
 
@@ -75,7 +76,7 @@ def _prefix(prefix: str) -> str:
 def _ignore(ignore: str | Iterable[str]) -> tuple[str, ...]:
     patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
     require(all(isinstance(pattern, str) for pattern in patterns), "ignore takes names or globs, as strings.")
-    return patterns
+    return tuple(pattern.rstrip("/.") for pattern in patterns)  # "head/" is the scope "head"
 
 
 def _rename(rename: Rename) -> Rename | None:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from sessinit.core.errors import some
 from sessinit.core.layer_names import family_of
 from sessinit.matching import edits
 from sessinit.matching.branches import Branch, Order
@@ -28,17 +27,18 @@ class Row:
     order: Order = Order.USE
     by_kind: bool = False
     known: dict[Branch, Branch] = field(default_factory=dict)  # paired already; they mark places in the row
-    names_bind: bool = True  # layers with different chosen names never pair, even where no name at all agrees
+    indices_stand: bool = False  # the list is still being built, or only an item was replaced
     may_be_partial: bool = False  # the source need not hold a whole list, as a dict need not
     is_ignored: Callable[[Branch], bool] = lambda branch: False
     # The result:
     couples: list[Couple] = field(default_factory=list)
     disputes: list[Dispute] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
     def align(self) -> "Row":
-        if self.order is Order.KEY or (self.order is Order.INDEX and self._indices_hold()):
-            self._by_key()
+        if self.order is Order.KEY or (
+            self.order is Order.INDEX and self._indices_hold() and not self._may_have_shifted()
+        ):
+            self.couples = self._by_key()
             return self
         if self.order is Order.CREATION:
             self.saved, self.live = _by_creation(self.saved, self.live)
@@ -47,15 +47,23 @@ class Row:
         self.couples = [couple for couple in self.couples if self._names_allow(*couple)]
         if self.order is Order.INDEX and self.may_be_partial:
             self._refuse_shifts()
-        if renamed := [(s, m) for s, m in self.couples if s.chosen and s.name != m.name]:
-            self.warnings.append(
-                f"No layer name agrees, so the saved layers {some(s.label for s, _ in renamed)} were paired by "
-                f"position with {some(m.label for _, m in renamed)}."
-            )
+        self._refuse_other_names()
         return self
+
+    def _refuse_other_names(self) -> None:
+        """In a list an index pairs a renamed item, but only if some name shows that it is still the same list."""
+        renamed = [(s, m) for s, m in self.couples if s.chosen and m.chosen and s.name != m.name]
+        if self.order is Order.INDEX and len(renamed) > 1 and not self._a_name_agrees():
+            self.couples = [couple for couple in self.couples if couple not in renamed]
+            self.disputes.append(Dispute([s for s, _ in renamed], [m for _, m in renamed], "none of their names agree"))
+
+    def _a_name_agrees(self) -> bool:
+        return any(saved.name == live.name for saved, live in self.known.items())
 
     def _refuse_shifts(self) -> None:
         """In flat names an index is also a name, so moving an item would be one guess against another."""
+        if len(self.saved) != len(self.live) and len(set(map(len, self._without_ignored(self.saved, self.live)))) == 1:
+            return  # ignore= has said which items have no counterpart
         moved = [(saved, live) for saved, live in self.couples if saved.key != live.key]
         self.couples = [(saved, live) for saved, live in self.couples if saved.key == live.key]
         shared = {item.key for item in self.saved} & {item.key for item in self.live}
@@ -79,22 +87,23 @@ class Row:
             return False
         return all(s.form == m.form or m.unbuilt or (self.may_be_partial and _is_part_of(s, m)) for s, m in couples)
 
-    def _by_key(self) -> None:
+    def _by_key(self) -> list[Couple]:
         saved, live = self._free(self.saved, self.live)
         by_key = {item.key: item for item in live}
-        self.couples = [(item, by_key[item.key]) for item in saved if item.key in by_key]
-        from_zero = all(item.key == str(index) for index, item in enumerate(self.saved))
-        whole = not self.may_be_partial or from_zero or len(self.saved) > len(self.live)
-        if self.order is Order.KEY or len(self.saved) == len(self.live) or not self.couples or not whole:
-            return
-        saved, live = self._without_ignored(self.saved, self.live)
+        return [(item, by_key[item.key]) for item in saved if item.key in by_key]
+
+    def _may_have_shifted(self) -> bool:
+        """Whether the list has another length, and nothing shows that it changed at its end."""
+        couples = self._by_key()
+        if self.indices_stand or len(self.saved) == len(self.live) or not couples:
+            return False
+        if self.may_be_partial and len(self.saved) < len(self.live):
+            from_zero = all(item.key == str(index) for index, item in enumerate(self.saved))
+            if not from_zero or any(saved.form != live.form for saved, live in couples):
+                return False  # values that somebody picked, and no save of a whole list
+        saved, live = self._without_ignored(*self._free(self.saved, self.live))
         agreed = {(saved[i], live[j]) for i, j in self._stories(saved, live).agreed} if saved and live else set()
-        if any(couple not in agreed and not any(map(self.is_ignored, couple)) for couple in self.couples):
-            self.warnings.append(
-                f"A list has {len(self.saved)} items with weights in the source and {len(self.live)} in the model. "
-                "They were paired by index, which is right only if the list changed at its end. To say which have "
-                "no counterpart, ignore= them."
-            )
+        return agreed != {couple for couple in couples if not any(map(self.is_ignored, couple))}
 
     def _lanes(self) -> Iterator[tuple[list[Branch], list[Branch]]]:
         """The parts of the row that are each in order."""
@@ -185,12 +194,12 @@ class Row:
                 self.couples += alike
 
     def _names_allow(self, saved: Branch, live: Branch) -> bool:
-        """Order does not overrule a chosen name, unless the two sides seem never to have shared any."""
+        """Order does not overrule a chosen name, unless only one of the two sides has any."""
         if saved.name == live.name or self.order is Order.INDEX or edits.wrapped(live, saved):
             return True
-        any_agrees = any(old.name == new.name for old, new in self.known.items())
+        any_agrees = self._a_name_agrees()
         if saved.chosen:
-            return not any_agrees and len(self.saved) == len(self.live) and not (self.names_bind and live.chosen)
+            return not any_agrees and len(self.saved) == len(self.live) and not live.chosen
         return not (any_agrees and live.chosen and saved.counter is not None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
 from sessinit.core.stored import LIKE_TORCH, TORCH, Entry, Listing
 from sessinit.core.value import Value
+from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
-from sessinit.matching.patterns import Patterns
+from sessinit.matching.patterns import ScopePatterns
 from sessinit.transforms import torch_values
 from sessinit.transforms.torch_layout import Recipe
 
@@ -26,7 +28,8 @@ class Request:
     def __init__(self, listing: Listing, model: Model, options: Options, partial: bool = False) -> None:
         self.listing, self.model, self.options = listing, model, options
         self.partial = partial  # the model is still being built
-        self.ignore = Patterns(options.ignore)
+        self.ignore = ScopePatterns(options.ignore)
+        self.wrapper = ""  # what a pattern may leave out at the start of a stored name
         stated = options.layout != torch_values.AS_STORED
         shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
         self.torch = shown if options.layout is None else stated
@@ -35,19 +38,26 @@ class Request:
     def reaches_beyond_prefix(self) -> bool:
         return bool(self.options.prefix) and self.options.beyond_prefix and self.model.is_session
 
+    def within(self, wrapper: str) -> Request:
+        inner = copy.copy(self)
+        inner.wrapper = wrapper
+        return inner
+
     def ignores(self, item: Value | Variable) -> bool:
         """Whether `ignore` names it as it is stored, or as the model has it."""
         if not self.ignore:
             return False
         if isinstance(item, Variable):
             return bool(self.ignore.matching(item.aliases()))
-        return any(self.ignore.matching(stored_names(entry)) for entry in item.entries)
+        return any(self.ignore.matching(stored_names(entry, self.wrapper)) for entry in item.entries)
 
 
-def stored_names(entry: Entry) -> list[str]:
+def stored_names(entry: Entry, wrapper: str = "") -> list[str]:
     key = roles.bare(entry.name)
     names = [entry.label, key, key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")]
-    return [*names, entry.variable_name] if entry.variable_name else names
+    if entry.variable_name:
+        names.append(entry.variable_name)
+    return [*names, *(name.removeprefix(wrapper) for name in names)] if wrapper else names
 
 
 class Renaming(NamedTuple):
@@ -94,13 +104,14 @@ class Pairing:
     handovers: list[Handover] = field(default_factory=list)
     doubts: list[Fault] = field(default_factory=list)  # where there are two answers; ignore= settles them
     faults: list[Fault] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     causes: dict[Variable, str] = field(default_factory=dict)  # why a variable found nothing
     waiting: dict[Optimizer, list[Entry]] = field(default_factory=dict)  # for slots that do not exist yet
     names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
-    averages: dict[Entry, Entry] = field(default_factory=dict)  # those that only the model's order shows
+    averages: dict[Entry, list[Entry]] = field(default_factory=dict)  # those that only the model's order shows
     may_hold_averages: bool = False
+    averages_unproven: bool = False  # they have the right shapes, and so may other slots
     expected: dict[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""  # what stands before every label that matched
     prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better

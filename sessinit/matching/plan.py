@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from sessinit.core.faults import Fault
-from sessinit.core.live import Holder, Optimizer, Variable
+from sessinit.core.live import Holder, Model, Optimizer, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.value import Value
+from sessinit.core.warnings import WarningText
 from sessinit.matching.fit import Fit
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Expected, Handover, Renaming
@@ -41,10 +42,11 @@ class Plan:
     names: Mapping[Entry, Renaming] = field(default_factory=dict)
     expected: Mapping[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""
+    unproven_averages: Mapping[Entry, list[Entry]] = field(default_factory=dict)  # which their values must bear out
     is_stated: bool = False  # by a mapping or a run, so that no option about names would change it
     prefixes: tuple[str, ...] = ()
     idle_patterns: frozenset[tuple[str, str]] = frozenset()  # each with the name of its option
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[WarningText, ...] = ()
     notes: tuple[str, ...] = ()
 
     def filled(self) -> set[Variable]:
@@ -53,6 +55,26 @@ class Plan:
 
     def refused(self) -> set[Variable]:
         return {variable for fault in self.faults for variable in fault.variables}
+
+    def current_name(self, entry: Entry) -> str:
+        """What a further rule of `rename` would see."""
+        if entry in self.names:
+            return self.names[entry].after.removeprefix(self.options.prefix and self.options.prefix + "/")
+        return entry.label.removeprefix(self.wrapper)
+
+    def written_for(self, entry: Entry) -> set[str]:
+        """The parts of the entry's name that the user's rules put there."""
+        if entry not in self.names:
+            return set()
+        return _parts(self.current_name(entry)) - _parts(self.names[entry].before)
+
+    def vacated(self, model: Model) -> set[Variable]:
+        """The variables whose own entries the user's rules have sent elsewhere."""
+        prefix = self.options.prefix and self.options.prefix + "/"
+        moved = {prefix + old for entry, (old, _) in self.names.items() if self.current_name(entry) != old}
+        return (
+            {variable for variable in model.variables if not moved.isdisjoint(variable.aliases())} if moved else set()
+        )
 
     def with_faults(self, found: Iterable[Fault]) -> Plan:
         """The plan without the variables that these faults are about."""
@@ -68,3 +90,7 @@ class Plan:
             faults=(*self.faults, *(f for f in faults if not (f.skippable and self.options.ignore_mismatch))),
             skipped=(*self.skipped, *excused),
         )
+
+
+def _parts(name: str) -> set[str]:
+    return set(name.replace(".", "/").split("/"))

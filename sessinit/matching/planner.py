@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 
 from sessinit.core import roles
+from sessinit.core.conversions import Average
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing, Shape
-from sessinit.core.value import Value
-from sessinit.matching import matchers
+from sessinit.core.value import Value, conversions_in
+from sessinit.matching import matchers, vocabularies
 from sessinit.matching.converter import Converter
 from sessinit.matching.exemptions import Exemptions
 from sessinit.matching.fit import Fit, fit
@@ -30,13 +31,19 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
     pairing = matchers.choose(request)
     if not pairing.interpreted:
         interpret(request, pairing)
+    vocabularies.pair_the_rest(request, pairing)
     return plan_for(request, pairing)
 
 
 def plan_for(request: Request, pairing: Pairing) -> Plan:
     planner = _Planner(request, pairing)
     plan = planner.plan()
-    return plan if request.partial else _judged(plan, request, pairing, planner.exemptions)
+    if not request.partial:
+        plan = _judged(plan, request, pairing, planner.exemptions)
+    may_come = request.partial and bool(request.listing.averages or pairing.may_hold_averages)
+    if request.options.ema and not plan.faults and not may_come and _takes_plain_weights(plan):
+        return plan.with_faults([without_averages(request.listing, pairing.may_hold_averages)])
+    return plan
 
 
 def fitted(variable: Variable, value: Value, shape: Shape, dtype: str, options: Options) -> Fit | Fault:
@@ -93,10 +100,11 @@ class _Planner:
             names=pairing.names,
             expected=pairing.expected,
             wrapper=pairing.wrapper,
+            unproven_averages=pairing.averages if pairing.averages_unproven else {},
             is_stated=pairing.interpreted,
             prefixes=tuple(pairing.prefixes),
             idle_patterns=frozenset(idle),
-            warnings=(*pairing.warnings, *self.exemptions.crossed()),
+            warnings=tuple(pairing.warnings),
             notes=tuple(pairing.notes),
         ).with_faults([*pairing.faults, *self.faults])
 
@@ -153,7 +161,11 @@ class _Planner:
                 self.faults.append(Fault(Kind.TRANSFORM, cause, variable=variable))
         if handover.variables and not wanted:
             return None
-        return replace(handover, variables=wanted, spare=tuple(v for v in handover.variables if v not in wanted))
+        handover = replace(handover, variables=wanted, spare=tuple(v for v in handover.variables if v not in wanted))
+        kept = vocabularies.in_view_of_the_rows(handover, self.request.model, self.assignments.values())
+        if kept is None:
+            self.left_alone.update(dict.fromkeys(wanted, "no embedding gets the stored rows as they are"))
+        return kept
 
     def _unsettled(self, doubt: Fault) -> Fault | None:
         """The doubt, unless `ignore` or another way to the same variables has made it needless."""
@@ -175,14 +187,13 @@ class _Planner:
 
 def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptions) -> Plan:
     """The plan with the faults that only the whole model shows."""
-    model, listing, ignore = request.model, request.listing, request.ignore
+    model, ignore = request.model, request.ignore
     scopes = [[name.text or node.name for name in names] for node, names in model.unbuilt.items()]
     excused = {names[0]: ignore.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
     unbuilt = [name for name, patterns in excused.items() if not patterns]
     idle = set(ignore.all) - exemptions.hit.union(*excused.values())
     plan = replace(plan, idle_patterns=plan.idle_patterns | {("ignore", pattern) for pattern in idle})
-    if request.options.ema and not (listing.averages or pairing.averages):
-        plan = replace(plan, warnings=(*plan.warnings, *_without_averages(listing, pairing)))
+    plan = plan.with_faults(exemptions.crossed())
     unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
     if not model.variables or (unused and not model.weights()) or (unbuilt and (unused or pairing.doubts)):
         return replace(plan, faults=(_not_built(model, unbuilt),))
@@ -191,12 +202,25 @@ def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
     return plan if plan.faults else plan.with_faults(_no_match(plan, model, pairing, unused))
 
 
-def _without_averages(listing: Listing, pairing: Pairing) -> list[str]:
-    if any(roles.EMA_SUFFIX in name for name in listing.entries):
-        return []
-    if pairing.may_hold_averages or any(roles.mentions_an_average(name) for name in listing.entries):
-        return ["ema=True, but nothing shows which of its tensors average which weight; the plain weights were taken."]
-    return ["ema=True, but it holds no moving averages; the plain weights were taken."]
+def _takes_plain_weights(plan: Plan) -> bool:
+    """Whether it fills weights, and none from an average. Some have none by design, such as a batch norm's mean."""
+    for assignment in plan.assignments:
+        is_lone_shadow = any(roles.shadowed(entry.label) for entry in assignment.value.entries)
+        if Average() in conversions_in(assignment.value) or (
+            is_lone_shadow and not roles.shadowed(assignment.variable.name)
+        ):
+            return False
+    return any(variable.role == roles.WEIGHT for variable in plan.filled())
+
+
+def without_averages(listing: Listing, may_hold_some: bool) -> Fault:
+    if listing.averages:
+        cause = "ema=True, but its moving averages are of none of the weights that are loaded"
+    elif may_hold_some or any(map(roles.mentions_an_average, listing.entries)):
+        cause = "ema=True, but nothing shows which of its tensors average which weight"
+    else:
+        cause = "ema=True, but it holds no moving averages"
+    return Fault(Kind.OPTION, cause, "Leave out ema= for the plain weights, or take the averages with rename=.")
 
 
 def is_positional(entries: list[Entry]) -> bool:

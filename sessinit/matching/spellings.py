@@ -57,13 +57,13 @@ def with_slashes(request: Request, name: str) -> str:
 def _spell(request: Request, naming: str, names: dict[Entry, str], wrapper: str) -> Spelling:
     listing, options = request.listing, request.options
     spelling = Spelling(naming, wrapper)
-    stored = dict(listing.aliases)
+    stored = list(listing.aliases.items())
     if options.ema:
-        paired = set(listing.averages.values())
-        lone = {roles.bare(name): entry for entry, name in names.items() if entry not in paired}
-        stored.update({name.removesuffix(roles.EMA_SUFFIX): e for name, e in lone.items() if roles.EMA_SUFFIX in name})
-    entries = [*names, *stored.values()]
-    before = [name.removeprefix(wrapper) for name in (*names.values(), *stored)]
+        # A shadow that was saved without its weight also answers to that weight's name.
+        lone = [(roles.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
+        stored += [(name, entry) for name, entry in lone if name]
+    entries = [*names, *(entry for _, entry in stored)]
+    before = [name.removeprefix(wrapper) for name in (*names.values(), *(name for name, _ in stored))]
     after, spelling.idle = renaming.renamed(before, options.rename)
     prefix = options.prefix and options.prefix + "/"
     after = [prefix + roles.bare(name) for name in after]

@@ -8,7 +8,7 @@ from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.slots import INNER_OPTIMIZER
-from sessinit.core.stored import Naming
+from sessinit.core.stored import Naming, SavedState
 from sessinit.core.value import Value
 from sessinit.matching import edits, reshuffles
 from sessinit.matching.branches import Branch, Order, plain_label
@@ -30,11 +30,10 @@ class Meeting(NamedTuple):
 class Walk:
     """`flat`: the branches are only names, so a source may leave out any, and a wrapper is not looked through."""
 
-    def __init__(self, request: Request, names_bind: bool = True, flat: bool = False) -> None:
-        self._request, self._names_bind, self._flat = request, names_bind, flat
+    def __init__(self, request: Request, flat: bool = False) -> None:
+        self._request, self._flat = request, flat
         self.meetings: list[Meeting] = []
         self.doubts: list[Fault] = []
-        self.warnings: list[str] = []
         self._met: set[tuple[Branch, Branch]] = set()
         self._partner: dict[Branch, Branch] = {}
         self._queue: deque[Meeting] = deque()
@@ -110,7 +109,7 @@ class Walk:
             Order.CREATION if labelled and live.order is Order.USE else live.order,
             by_kind=saved.by_kind or bool(labelled),
             known={item: self._partner[item] for item in old if self._partner.get(item) in present},
-            names_bind=self._names_bind,
+            indices_stand=self._request.partial or (len(old) == len(new) and not self._flat),
             may_be_partial=self._flat,
             is_ignored=self._is_ignored,
         ).align()
@@ -119,7 +118,6 @@ class Walk:
             by_key = live.order in (Order.INDEX, Order.KEY) and old_item.key == new_item.key
             self._meet(old_item, new_item, meeting, PLACE if by_key else ORDER)
         self.doubts += map(_doubt, row.disputes)
-        self.warnings += row.warnings
 
     def _pair_names(self, meeting: Meeting) -> None:
         """A name that only one layer has on each side pairs them, wherever they stand."""
@@ -152,7 +150,7 @@ class Walk:
 
 
 def _holds_state(branch: Branch) -> bool:
-    return any(inner.leaves for inner in branch.below())
+    return any(inner.leaves or isinstance(inner.origin, SavedState) for inner in branch.below())
 
 
 def _doubt(dispute: Dispute) -> Fault:

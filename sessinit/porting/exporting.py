@@ -1,26 +1,61 @@
 """Running a mapping backwards: a model's values under its source's names and layouts."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import cast
 
 import numpy as np
 
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
-from sessinit.core.errors import SessInitError, require, some
+from sessinit.core.errors import SessInitError, file_error, require, some
+from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import TORCH, Entry
 from sessinit.core.value import Derived, Value, conversions_in
+from sessinit.core.warnings import Warn, WarningText
+from sessinit.derived import live_models
 from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, WeightMapping
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Exported
 from sessinit.sources import writers
+from sessinit.sources.locate import locate
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.targets import calls
 from sessinit.targets.protocols import KerasLayer
 from sessinit.targets.target import Target
+
+
+def export_as_named(target: Target, model: object, path: str) -> Exported:
+    source, _ = live_models.of_target(target, model)
+    _require_no_loss(path, source.tensors)
+    writers.write(path, source.tensors)
+    others = [variable.name for variable in target.model.variables if not variable.is_tensor and not variable.optional]
+    return Exported(path, list(source.tensors), [], [Warn.NOT_WRITTEN(names=some(others))] if others else [])
+
+
+def _require_no_loss(path: str, names: Collection[str]) -> None:
+    """The file may be the one that the model was loaded from, and the only copy of what the model never held."""
+    if not writers.existing_outputs(path):
+        return
+    try:
+        old = locate(path).open()
+    except SessInitError:
+        return  # it holds no weights that could be lost
+    with old:
+        written = Counter(map(_without_counters, names))
+        stored = [*old.entries, *old.aliases]
+        fewer = Counter(map(_without_counters, stored)) - written
+    if lost := [name for name in stored if name not in names and _without_counters(name) in fewer]:
+        cause = f"holds {folded(lost)}, which this export would not write again"
+        raise file_error(path, cause, "Export to another path, or remove the file first.")
+
+
+def _without_counters(name: str) -> tuple[str, ...]:
+    """The same model has other automatic names each time that it is made."""
+    return tuple(automatic_kind(part) or part for part in roles.bare(name).split("/"))
 
 
 def export(target: Target, mapping: WeightMapping, path: str) -> Exported:
@@ -40,9 +75,10 @@ def export(target: Target, mapping: WeightMapping, path: str) -> Exported:
                 missing.append(name)
     warnings = exporter.warnings()
     if missing:
-        warnings.append(f"The model never held {folded(missing)}, so they are not in {path}.")
+        warnings.append(Warn.NOT_HELD(names=folded(missing), path=path))
     if mapping.others:
-        warnings.append(f"The source has no place for {folded(mapping.others)}, so they are not in {path}.")
+        warnings.append(Warn.NO_PLACE(names=folded(mapping.others), path=path))
+    _require_no_loss(path, tensors)
     writers.write(path, tensors, any(section.written_by == TORCH for section in mapping.sections))
     return Exported(path, list(tensors), missing, warnings)
 
@@ -134,19 +170,16 @@ class _Exporter:
         masks = [mask for of, mask in _undone(value, np.ones(shape, bool), _undo_mask) if of is entry]
         return zip(arrays, masks, strict=True)
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[WarningText]:
         inexact: dict[str, list[str]] = {}
         for value in self._values.values():
             for why in {step.inexact for step in conversions_in(value)} - {""}:
                 inexact.setdefault(why, []).extend(entry.name for entry in value.entries)
-        found = [f"Each of {folded(names)} {why}. The function is the same." for why, names in inexact.items()]
+        found = [Warn.SAME_FUNCTION(names=folded(names), why=why) for why, names in inexact.items()]
         if self._absorbed:
-            names = folded(bias.shown for bias in self._absorbed.values())
-            found.append(
-                f"The source has no {names}, so each went into the next batch norm's mean. The function is the same."
-            )
+            found.append(Warn.ABSORBED(names=folded(bias.shown for bias in self._absorbed.values())))
         if self._widened:
-            found.append(f"{folded(self._widened)} keep the model's dtype, since the source's would round them.")
+            found.append(Warn.WIDER(names=folded(self._widened)))
         return found
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sessinit.core import dtypes
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
+from sessinit.core.warnings import Warn
 from sessinit.mappings.digests import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
 from sessinit.porting import comparing, originals, proof
@@ -97,10 +98,7 @@ def _pairing(request: Request, steps: list[Step], proven: list[Step], idle: set[
     for candidate in filter(None, (step.candidate for step in proven)):
         pairing.pairs += [Pair(listed[v.identity], value, RUN) for v, value in candidate.values.items()]
     if unproven := [step.visit.variables[0].shown for step in steps if step.number in idle]:
-        pairing.warnings.append(
-            f"The example is too poor to prove {some(unproven)}, so they were not loaded. "
-            "Use one with several different positions."
-        )
+        pairing.warnings.append(Warn.UNPROVEN(names=some(unproven)))
     return pairing
 
 

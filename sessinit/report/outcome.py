@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sessinit.core.faults import Fault
 from sessinit.core.hint import Hint
+from sessinit.core.warnings import WarningText
 from sessinit.report.comparison import Comparison
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Exported:
     path: str
     written: list[str]
     missing: list[str]  # what the source held and the model never did
-    warnings: list[str]
+    warnings: list[WarningText]
 
 
 class Sentence(str):
@@ -62,7 +63,7 @@ class Outcome:
     training_state: set[str] = field(default_factory=set)  # the names above that are no weights
     sources: list[SourceUse] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)
     sides: list[str] = field(default_factory=list)  # a sentence and a table, where no hint is safe

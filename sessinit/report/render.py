@@ -6,6 +6,7 @@ import os
 from typing import TextIO
 
 from sessinit.core.text import printable
+from sessinit.core.warnings import WarningText
 from sessinit.report.outcome import Outcome
 from sessinit.report.sections import Section, fold_faults, headline, sections
 
@@ -52,6 +53,11 @@ def log(outcome: Outcome) -> None:
         if logger.isEnabledFor(section.level):
             rows = ": " + "; ".join(section.folded()) if section.rows else ""
             logger.log(section.level, "%s", printable(section.title + rows))
+
+
+def warn(warning: WarningText) -> None:
+    """Log a warning that is no part of a report's log."""
+    logger.warning("%s", printable(warning))
 
 
 def as_html(outcome: Outcome) -> str:

@@ -2,22 +2,26 @@
 
 import math
 import re
-import string
 
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.text import natural_key
-from sessinit.resuming.names import NUMBER
+from sessinit.resuming.folder import fitting
+from sessinit.resuming.names import NUMBER, TEXT_FIELD, Pattern
 from sessinit.sources import files, runs
 
+_SUFFIX = "|".join(map(re.escape, (".weights", *runs.WEIGHT_SUFFIXES, *runs.EXPORT_SUFFIXES)))
+_SUFFIXES = re.compile(f"({_SUFFIX})+$")
+_USUAL_WORDS = {"epoch", "ep", "e", "step", "val", "loss", "acc", "accuracy", "nan", "inf"}
 
-def best_checkpoint(folder: files.PathLike, pattern: str, by: str, mode: str = "max") -> str | None:
+
+def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mode: str = "max") -> str | None:
     """The path in `folder` whose name fits `pattern` with the highest (or lowest) number in the field `by`.
 
-    Of equal scores the later name wins. It returns None if nothing fits.
+    Of equal scores the later name wins. It returns None if nothing fits, and raises if saves nearly do.
 
     Args:
         folder: Where the files or checkpoint prefixes are.
-        pattern: The format string that named them, such as "net_{epoch}_{acc:.3f}.pt".
+        pattern: The format string that named them, such as "net_{epoch}_{acc:.3f}.pt". It may begin with the folder.
         by: The field to compare.
         mode: "max" or "min".
 
@@ -28,37 +32,40 @@ def best_checkpoint(folder: files.PathLike, pattern: str, by: str, mode: str = "
     """
     if mode not in ("max", "min"):
         raise SessInitError(f'mode must be "max" or "min", not {mode!r}.')
-    folder = files.as_path(folder)
-    expression = _expression(pattern, by)
-    names = files.names_in(folder)
-    whole = [name.removesuffix(".index") for name in names if name.endswith(".index")]
-    whole += [name for name in names if runs.prefix_of(name) == name]
-    whole += [runs.prefix_of(name).split("-?????-of-")[0] for name in names if "?????" in runs.prefix_of(name)]
-    scored = []
-    for name in whole:
-        match = expression.fullmatch(name) or expression.fullmatch(name + ".index")
-        if match and not math.isnan(score := float(match["score"])):
-            scored.append((score if mode == "max" else -score, natural_key(name), name))
-    return files.join(folder, max(scored)[2]) if scored else None
-
-
-def _expression(pattern: str, by: str) -> re.Pattern:
-    try:
-        pieces = list(string.Formatter().parse(pattern))
-    except (ValueError, TypeError) as error:
-        raise SessInitError(f"The pattern {pattern!r} is no format string: {error}.") from error
-    fields = [field for _, field, _, _ in pieces]
-    if by not in fields:
+    folder, pattern = files.as_path(folder), files.as_path(pattern)
+    if by not in Pattern(pattern).fields:
         raise SessInitError(f"The pattern {pattern!r} has no field {{{by}}}. Name one of its fields in by=.")
-    expression = ""
-    for position, (literal, field, _, _) in enumerate(pieces):
-        expression += re.escape(literal)
-        if position == fields.index(by):
-            expression += f"(?P<score> *{NUMBER})"
-        elif field is not None and ((not position and not literal) or re.search("name|model|tag", field)):
-            expression += ".+?"
-        elif field is not None:
-            # Stopping at the next separator keeps "net_{epoch}_{acc}" off another model's "net_big_3_0.9".
-            following = pieces[position + 1][0][:1] if position + 1 < len(pieces) else ""
-            expression += f"(?:{NUMBER}|[^{re.escape(following)}]+?)" if following else ".+?"
-    return re.compile(expression)
+    scored = []
+    for name in fitting(folder, pattern):
+        text, path = dict(name.fields)[by], files.join(folder, name.text.removesuffix(".index"))
+        if re.fullmatch(f" *{NUMBER}", text) and not math.isnan(float(text)) and _is_whole(path):
+            scored.append((float(text) if mode == "max" else -float(text), natural_key(name.text), path))
+    if scored:
+        return max(scored)[2]
+    if near := _nearly_fitting(folder, Pattern(files.split(pattern.rstrip("/"))[1])):
+        cause = f"no whole save in it fits the pattern {pattern!r} with a number for {by}, though it holds {some(near)}"
+        raise file_error(folder, cause, "Give the pattern that named them, with its suffix.")
+    return None
+
+
+def _is_whole(path: str) -> bool:
+    """False for a checkpoint without its index, and for one of a checkpoint's files."""
+    is_alone = (files.is_file(path) or files.is_folder(path)) and runs.prefix_of(path) == path
+    return is_alone or files.is_file(path + ".index") or "?????" in path
+
+
+def _nearly_fitting(folder: str, pattern: Pattern) -> list[str]:
+    """The saves with the pattern's own words, whatever their separators, numbers, case and suffix."""
+    own, optional = _words(pattern.literal), _words(" ".join(pattern.fields))
+    has_free_text = any(TEXT_FIELD.search(field) for field in pattern.fields)
+    near = []
+    for name in dict.fromkeys(map(runs.prefix_of, files.names_in(folder))):
+        words = _words(name)
+        is_alike = own - optional <= words and (has_free_text or words <= own | optional)
+        if is_alike and re.search("[0-9]", _SUFFIXES.sub("", name)):
+            near.append(name)
+    return near
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", _SUFFIXES.sub("", text).lower())) - _USUAL_WORDS

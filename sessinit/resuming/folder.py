@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.core.warnings import Warn, WarningText
 from sessinit.resuming import names
 from sessinit.resuming.names import Name, Pattern
 from sessinit.sources import files, runs
@@ -18,7 +19,7 @@ _LATEST = re.compile(r"last|latest|final|current", re.IGNORECASE)
 class Contents(NamedTuple):
     series: list[Name]
     latest: list[Name]  # such as "last.keras" beside the series; only its step can show that it is newer
-    warnings: list[str]
+    warnings: list[WarningText]
     has_state_file: bool = False
 
 
@@ -27,13 +28,13 @@ def list_saves(folder: str, pattern: str | None) -> Contents:
         raise file_error(folder, "is a file or checkpoint, not a run folder", "Pass its folder, or use SmartInit.")
     files.require_reachable(folder)
     warnings = [
-        f"Passed over {files.join(folder, name)}, a save that was cut off."
+        Warn.PASSED_OVER(name=files.join(folder, name), cause="its save was cut off.")
         for name in files.names_in(folder)
         if _CUT_OFF.search(name)
     ]
     has_state_file = runs.is_state_file(files.join(folder, runs.STATE_FILE))
     if pattern is not None:
-        return Contents(_by_pattern(folder, Pattern(_within(folder, pattern)), warnings), [], warnings, has_state_file)
+        return Contents(_by_pattern(folder, pattern), [], warnings, has_state_file)
     found = [names.read(name) for name in _candidates(folder)]
     if has_state_file:
         found = _by_state_file(folder, found, warnings)
@@ -65,19 +66,23 @@ def _is_aside(name: Name) -> bool:
     return bool(_NO_SAVE.search(name.text) or _BEST.search(name.text))
 
 
-def _by_state_file(folder: str, found: list[Name], warnings: list[str]) -> list[Name]:
+def _by_state_file(folder: str, found: list[Name], warnings: list[WarningText]) -> list[Name]:
     """The series that the state file names, with its current save even if that is gone."""
+    state = files.join(folder, runs.STATE_FILE)
     try:
-        current = names.read(runs.base_name(runs.named_by_state(files.join(folder, runs.STATE_FILE))[0]))
+        current = names.read(runs.base_name(runs.named_by_state(state)[0]))
     except SessInitError as error:
-        warnings.append(str(error))
+        warnings.append(Warn.PASSED_OVER(name=runs.STATE_FILE, cause=error))
         return found
-    alike = [name for name in found if name.series == current.series]
-    is_overruled = _is_aside(current) and not all(map(_is_aside, found))
-    return found if is_overruled or (found and not alike) else list(dict.fromkeys([*alike, current]))
+    if _is_aside(current) and not all(map(_is_aside, found)):
+        return found
+    alike = [name for name in found if runs.is_other_step(name.text, current.text)]
+    if found and not alike:
+        raise runs.of_another_series(state, current.text, [name.text for name in found])
+    return list(dict.fromkeys([*alike, current]))
 
 
-def _sort_out(folder: str, found: list[Name], warnings: list[str]) -> tuple[list[Name], list[Name]]:
+def _sort_out(folder: str, found: list[Name], warnings: list[WarningText]) -> tuple[list[Name], list[Name]]:
     plain = [name for name in found if not _is_aside(name)]
     numbered = [name for name in plain if "#" in name.series]
     if numbered:
@@ -87,9 +92,7 @@ def _sort_out(folder: str, found: list[Name], warnings: list[str]) -> tuple[list
     series = plain or [name for name in found if not _NO_SAVE.search(name.text)]
     series = series or [name for name in found if re.search(r"[-_.][0-9]+[-_.]", name.text + ".")]
     if found and not series:
-        warnings.append(
-            f"{some(name.text for name in found)} in {folder} is not taken for a save. pattern= can name it."
-        )
+        warnings.append(Warn.NO_SAVE(names=some(name.text for name in found), folder=folder))
     names.require_one_run(folder, series)
     return series, []
 
@@ -106,13 +109,22 @@ def _within(folder: str, pattern: str) -> str:
     return pattern
 
 
-def _by_pattern(folder: str, pattern: Pattern, warnings: list[str]) -> list[Name]:
+def fitting(folder: str, pattern: str) -> list[Name]:
+    """The saves whose names fit a pattern, which may begin with the folder."""
+    test = Pattern(_within(folder, pattern))
     paths = [""]
-    for _ in pattern.text.rstrip("/").split("/"):
+    for _ in test.text.rstrip("/").split("/"):
         paths = [f"{path}/{name}".lstrip("/") for path in paths for name in files.names_in(files.join(folder, path))]
     spellings = dict.fromkeys(spelling for path in paths for spelling in (path, path + "/", runs.prefix_of(path)))
-    series = [name for name in map(pattern.read, spellings) if name]
-    others = [] if series else [name for name in _candidates(folder) if not _is_aside(names.read(name))]
-    if others:
-        warnings.append(f"Nothing in {folder} fits the pattern {pattern.text!r}, though it holds {some(others)}.")
+    return [name for name in map(test.read, spellings) if name]
+
+
+def _by_pattern(folder: str, pattern: str) -> list[Name]:
+    series = fitting(folder, pattern)
+    if not series and (others := [name for name in _candidates(folder) if not _is_aside(names.read(name))]):
+        cause = f"nothing in it fits the pattern {pattern!r}, though it holds {some(others)}"
+        raise file_error(folder, cause, "Mend the pattern, or move those files away for a fresh start.")
+    if len({name.series for name in series}) > 1:
+        cause = f"the pattern {pattern!r} fits the saves of several runs: {some(name.text for name in series)}"
+        raise file_error(folder, cause, "Write this run's name into the pattern.")
     return series

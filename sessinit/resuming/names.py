@@ -23,6 +23,7 @@ class Name(NamedTuple):
     counts: tuple[int, ...]  # its whole numbers, the most telling first
     epoch: int | None = None  # the number that it calls an epoch
     names_a_step: bool = False
+    fields: tuple[tuple[str, str], ...] = ()  # those of the pattern that it fits, with their text
 
 
 def read(text: str) -> Name:
@@ -60,21 +61,35 @@ class Pattern:
         except (ValueError, TypeError) as error:
             raise SessInitError(f"The pattern {text!r} is no format string: {error}.") from error
         self.text = text
-        self._fields = [field for _, field in pieces if field is not None]
-        parts = (re.escape(literal) + ("" if field is None else _expression(field)) for literal, field in pieces)
-        self._expression = re.compile("".join(parts))
+        self.fields = [field for _, field in pieces if field is not None]
+        self.literal = " ".join(literal for literal, _ in pieces)
+        expression = ""
+        for position, (literal, field) in enumerate(pieces):
+            following = pieces[position + 1][0][:1] if position + 1 < len(pieces) else ""
+            is_text = field is not None and (TEXT_FIELD.search(field) or not (position or literal))
+            expression += re.escape(literal) + ("" if field is None else _expression(field, bool(is_text), following))
+        self._expression = re.compile(expression)
 
     def read(self, text: str) -> Name | None:
         match = self._expression.fullmatch(text)
         if match is None:
             return None
-        values = dict(zip(self._fields, match.groups(), strict=True))
+        values = dict(zip(self.fields, match.groups(), strict=True))
         counts = {field: int(values[field]) for field in _COUNTS if field in values}
-        return Name(text, self.text, tuple(counts.values()), counts.get("epoch"), "epoch" not in counts)
+        words = [value for value in values.values() if not re.fullmatch(f" *{NUMBER}", value)]
+        series = " ".join([self.text, *words])  # saves that differ in a word are of different runs
+        return Name(
+            text, series, tuple(counts.values()), counts.get("epoch"), "epoch" not in counts, tuple(values.items())
+        )
 
 
 _COUNTS = ("epoch", "step", "batch")
+TEXT_FIELD = re.compile("name|model|tag")
 
 
-def _expression(field: str) -> str:
-    return "( *[0-9]{1,30})" if field in _COUNTS else f"( *{NUMBER})"
+def _expression(field: str, is_text: bool, following: str) -> str:
+    if field in _COUNTS:
+        return "( *[0-9]{1,30})"
+    # Stopping at the next separator keeps "net_{lr}_{acc}" off another model's "net_big_3_0.9".
+    word = "[^/]+?" if is_text or not following else f"[^/{re.escape(following)}]+?"
+    return f"( *{NUMBER}|{word})"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Structure
+from sessinit.core.warnings import Warn, WarningText
 from sessinit.loading import check
 from sessinit.resuming import names, progress
 from sessinit.resuming.folder import Contents, list_saves
@@ -46,7 +47,7 @@ class Save:
 @dataclass
 class Choice:
     save: Save | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningText] = field(default_factory=list)
 
 
 def newest_whole(folder: str, pattern: str | None) -> Choice:
@@ -88,7 +89,7 @@ class _Chooser:
             if (save := self._open(name)) and self._is_whole(save, ranked[ranked.index(name) + 1 :]):
                 choice.save = self._opened.pop(name)
                 break
-            choice.warnings.append(f"Passed over {name.text}: {self.faults[name]}")
+            choice.warnings.append(Warn.PASSED_OVER(name=name.text, cause=self.faults[name]))
         return choice
 
     def _path(self, name: Name) -> str:
@@ -109,7 +110,7 @@ class _Chooser:
                 self._opened[name] = Save(name, location, source, progress.step_in(source))
         return self._opened.get(name)
 
-    def _ranked(self, warnings: list[str]) -> list[Name]:
+    def _ranked(self, warnings: list[WarningText]) -> list[Name]:
         """Newest first: by the steps in the files where they all have one, and otherwise by the names."""
         by_name, latest = self._by_name, self._contents.latest
         recent = sorted(by_name, key=lambda name: _modified(self._path(name)), reverse=True)
@@ -126,7 +127,7 @@ class _Chooser:
         by_step = sorted(steps, key=steps.__getitem__, reverse=True)
         self._require_clear([name for name in by_name if steps.get(name) == steps[by_step[0]]], [])
         if by_step[0] not in (saves[0].name, *latest) and by_step[0].counts != saves[0].name.counts:
-            warnings.append(f"{by_step[0].text} holds a later step than {saves[0].name.text}, so it counts as newer.")
+            warnings.append(Warn.LATER_STEP(taken=by_step[0].text, other=saves[0].name.text))
         broken = [name for name in asked if name in self.faults and name.counts >= by_step[0].counts]
         return list(dict.fromkeys([*broken, *by_step, *by_name]))
 

@@ -8,6 +8,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Entry, SavedOptimizer
+from sessinit.core.warnings import Warn, WarningText
 from sessinit.resuming.names import Name
 from sessinit.sources.source import Source
 
@@ -51,21 +52,17 @@ class Position(NamedTuple):
         counts_saves = self.is_checkpoint and _SAVE_COUNTER.fullmatch(name.text) and self.step
         return None if counts_saves or name.counts[0] == self.step else name.counts[0]
 
-    def next_epoch(self, steps_per_epoch: int | None, skips_steps: bool) -> tuple[int, str]:
+    def next_epoch(self, steps_per_epoch: int | None, skips_steps: bool) -> tuple[int, WarningText | None]:
         """The number of finished epochs, and a warning if there is one. Under a loss scale some steps do not count."""
         named, step = self._named_epoch(), self.step
         if not step or not steps_per_epoch:
             if named is None and len(self.name.counts) == 1 and self.name.counts[0] != step:
                 named = None if self.name.names_a_step else self.name.counts[0]
-            unknown = (
-                f"Nothing shows the epoch of {self.name.text}. Name the saves with {{epoch}}, or pass initial_epoch."
-            )
-            return (0, unknown) if named is None else (named, "")
+            return (0, Warn.EPOCH_UNKNOWN(name=self.name.text)) if named is None else (named, None)
         finished, rest = divmod(step, steps_per_epoch)
         if skips_steps:
-            return finished + bool(rest) if named is None else named, ""
+            return finished + bool(rest) if named is None else named, None
         # The name wins where the run had another number of steps in each epoch.
         if named and step % named == 0 and not (rest and finished == named - 1):
-            return named, ""
-        again = f"{self.name.text} was saved {rest:,} steps into epoch {finished + 1}, which starts again."
-        return finished, again if rest else ""
+            return named, None
+        return finished, Warn.EPOCH_REPEATED(name=self.name.text, steps=rest, epoch=finished + 1) if rest else None

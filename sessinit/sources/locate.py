@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.core.warnings import Warn, WarningText
 from sessinit.sources import files, foreign, hub, registry, runs, sniff
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
@@ -17,13 +18,13 @@ class Location:
     path: str
     format: str
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[WarningText, ...] = ()
     shown: str = ""  # what to call it, if not by its path
 
     def open(self) -> Source:
         source = sniff.open_as(self.path, self.format)
         source.notes[:0] = map(urls.redacted, self.notes)
-        source.warnings = [urls.redacted(warning) for warning in (*self.warnings, *source.warnings)]
+        source.warnings = [*self.warnings, *source.warnings]
         source.path = self.shown or source.path
         return source
 
@@ -130,15 +131,17 @@ def _by_state_file(folder: str, state: str) -> Location:
         moved = os.path.abspath(files.join(folder, named[0])) != os.path.abspath(found.path) and named[0] != current
         return found.noting(f"{state} names {named[0]}" + ("; took the files beside it." if moved else "."))
     present = runs.checkpoints_in(folder)
-    alike = [name for name in present if runs.series_of(name) == runs.series_of(current)]
     if not present:
         raise file_error(
             state,
             f"names {named[0]}, and no checkpoint is beside it",
             "Copy its files there, or pass their path.",
         )
-    chosen = runs.newest(folder, alike or present)
-    warning = f"{state} names {current}, which is gone; took {chosen}, the newest that is there."
+    alike = [name for name in present if runs.is_other_step(name, current)]
+    if not alike:
+        raise runs.of_another_series(state, current, present)
+    chosen = runs.newest(folder, alike)
+    warning = Warn.STEP_GONE(state=state, named=current, taken=chosen)
     path = files.join(folder, chosen)
     return replace(_checkpoint_at(path) or Location(path, registry.V1_CHECKPOINT), warnings=(warning,))
 

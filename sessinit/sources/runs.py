@@ -11,6 +11,8 @@ from sessinit.sources.tensorflow import messages, v1
 
 STATE_FILE = "checkpoint"
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
+_STEP = re.compile(r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)")
+_METRIC = re.compile(r"[0-9]+\.[0-9]+")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
@@ -128,6 +130,20 @@ def _format_if_any(path: str) -> str:
 def series_of(name: str) -> str:
     """What the saves of one run have in common."""
     return re.sub(r"[0-9]+(\.[0-9]+)?", "#", name)
+
+
+def is_other_step(name: str, saved: str) -> bool:
+    """Whether the two differ only in their step and their metrics. "resnet101-200" is no step of "resnet50-100"."""
+    if _STEP.search(saved):
+        return _STEP.sub("", _METRIC.sub("#", name)) == _STEP.sub("", _METRIC.sub("#", saved)) and bool(
+            _STEP.search(name)
+        )
+    return series_of(name) == series_of(saved)
+
+
+def of_another_series(state: str, named: str, present: list[str]) -> SessInitError:
+    cause = f"names {named}, which is gone, and what is beside it is of another series: {some(present)}"
+    return file_error(state, cause, f"Copy {named} there, or give SmartInit the path of the one that you mean.")
 
 
 def newest(folder: str, names: list[str]) -> str:

@@ -77,6 +77,12 @@ class Source(Listing):
         entry = self.entries[name] = Entry(name, tensor.shape, tensor.dtype, label=roles.bare(name))
         return entry
 
+    def add_asset(self, name: str, tensor: Tensor) -> Entry:
+        """An asset is no weight, so it is not listed among the entries. Layers of one name each keep their own."""
+        unique = name if name not in self.assets and name not in self.tensors else f"{name}#{len(self.assets)}"
+        self.assets[unique] = tensor
+        return Entry(unique, tensor.shape, tensor.dtype, roles.STATE, name)
+
     def read(self, name: str) -> np.ndarray:
         return self.tensors[name].read()
 

@@ -6,6 +6,7 @@ A dict from `load_checkpoint_vars`, or a converted file, still has the keys or l
 from sessinit.core import dtypes, roles
 from sessinit.core.stored import TORCH, Naming, Saved, SavedOptimizer, SavedSlot
 from sessinit.core.text import natural_key
+from sessinit.core.warnings import Warn
 from sessinit.sources.keras import groups
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import object_graph
@@ -39,7 +40,7 @@ def _assign_roles(source: Source) -> None:
     for entry in entries:
         entry.role = found.get(entry.label, entry.role)
         if entry.role == roles.AVERAGE:
-            source.averages[by_label[str(roles.averaged_name(entry.label, by_label))]] = entry
+            source.averages.setdefault(by_label[str(roles.averaged_name(entry.label, by_label))], []).append(entry)
     # Beside a state dict, a loss or a score is no weight.
     homes: tuple[str, ...] = ("state_dict/", "model_state_dict/", "model_state/")
     if source.written_by == TORCH:
@@ -79,10 +80,7 @@ def _rebuild_objects(source: Source) -> None:
 def _rebuild_slots(source: Source, optimizer: SavedOptimizer) -> None:
     """A slot's label ends with its weight's."""
     if "_trainable_variables" in optimizer.children:
-        source.warnings.append(
-            f"{source.path} has weights as optimizer/_trainable_variables/N, and only the entry {object_graph.KEY} "
-            "says whose they are. Keep that entry, or use average() to combine checkpoints."
-        )
+        source.warnings.append(Warn.NO_OBJECT_GRAPH(path=source.path, key=object_graph.KEY))
     optimizer.children.pop("_variables", None)
     for path, entry in list(optimizer.leaves()):
         entry.role = roles.OPTIMIZER

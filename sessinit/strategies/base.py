@@ -104,7 +104,7 @@ class SessionInit:
         return restore_on_creation(chain_of(self), target)
 
     def as_callback(self) -> "LoadWeights":
-        """A callback for Keras 3 or tf_keras, which loads before a fresh model's first batch.
+        """A callback for Keras 3 or tf_keras, which loads before `evaluate`, `predict` or a fresh model's `fit`.
 
         >>> callback = SmartInit({"fc/bias": [1.0, 2.0]}).as_callback()
         >>> model.predict(np.zeros((1, 4)), verbose=0, callbacks=[callback]).tolist()

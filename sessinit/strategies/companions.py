@@ -11,9 +11,9 @@ from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.roles import bare
 from sessinit.core.stored import TORCH
-from sessinit.core.text import printable
+from sessinit.core.warnings import Warn
 from sessinit.matching.fit import fit
-from sessinit.report.render import logger
+from sessinit.report.render import warn
 from sessinit.sources import files, writers
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.python.mapping import as_array
@@ -66,7 +66,7 @@ class MismatchLogger:
     """
 
     def __init__(self, exists: str, nonexists: str) -> None:
-        self._places = exists, nonexists
+        self._exists, self._nonexists = exists, nonexists
         self._names: list[str] = []
 
     def add(self, name: str) -> None:
@@ -74,7 +74,7 @@ class MismatchLogger:
 
     def log(self) -> None:
         if self._names:
-            logger.warning("In the %s but not in the %s: %s", *self._places, printable(", ".join(self._names)))
+            warn(Warn.MISMATCH(exists=self._exists, nonexists=self._nonexists, names=", ".join(self._names)))
 
 
 class SessionUpdate:
@@ -108,7 +108,7 @@ class SessionUpdate:
             return array.reshape(shape).astype(dtypes.to_numpy(dtype))
         if not ignore_mismatch:
             raise SessInitError(f"{var.name}: {problem}. Convert it, or pass ignore_mismatch=True.")
-        logger.warning("Skipped %s: %s", var.name, problem)
+        warn(Warn.SKIPPED(what=f"{var.name}: {problem}"))
         return None
 
     def update(self, prms: Mapping[str, object]) -> None:
@@ -156,7 +156,7 @@ def load_checkpoint_vars(path: files.PathLike | Mapping[str, object]) -> dict[st
     """Every value of any weight file, in memory. An npz's names lose their ":0", and still answer to it.
 
     Args:
-        path: files.PathLikething that `open_weights` takes.
+        path: Anything that `open_weights` takes.
 
     >>> np.savez("model.npz", **{"w:0": np.ones(2)})
     >>> list(load_checkpoint_vars("model.npz"))

@@ -99,7 +99,7 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     location = locate_or_postpone(obj)
     if isinstance(location, Location) and location.format not in registry.TENSORFLOW_CHECKPOINTS:
         return DictRestore._of(location, checked)
-    return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)._within_prefix()
+    return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)._with_our_options()
 
 
 def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[Any]:

@@ -8,8 +8,8 @@ from sessinit.mappings.mapping import WeightMapping, as_mapping
 from sessinit.matching.options import make_options
 from sessinit.report.comparison import Comparison
 from sessinit.report.outcome import Exported
-from sessinit.report.render import logger
-from sessinit.sources import files, writers
+from sessinit.report.render import warn
+from sessinit.sources import files
 from sessinit.strategies.base import SessionInit
 from sessinit.targets import libraries
 
@@ -96,7 +96,8 @@ def export(model: object, path: files.PathLike, *, mapping: WeightMapping | file
 
     Args:
         model: Anything that `init` takes.
-        path: NAME.safetensors, NAME.npz, or a checkpoint prefix.
+        path: NAME.safetensors, NAME.npz, or a checkpoint prefix. A file there is replaced only if each of its
+            tensors is written again.
         mapping: A `report.mapping` or the path of a saved one. The file then has the names and layouts of that
             load's source. Without one, it has the model's own.
 
@@ -107,7 +108,6 @@ def export(model: object, path: files.PathLike, *, mapping: WeightMapping | file
     >>> export(model, "back.safetensors", mapping=report.mapping).written
     ['fc.weight']
     """
-    from sessinit.derived import live_models
     from sessinit.porting import exporting
     from sessinit.targets import backends
 
@@ -115,11 +115,9 @@ def export(model: object, path: files.PathLike, *, mapping: WeightMapping | file
     with backends.outside_traces(model):
         target = backends.open_target(model)
         if mapping is None:
-            source, _ = live_models.of_target(target, model)
-            writers.write(destination, source.tensors)
-            result = Exported(destination, list(source.tensors), [], source.warnings)
+            result = exporting.export_as_named(target, model, destination)
         else:
             result = exporting.export(target, as_mapping(mapping), destination)
     for warning in result.warnings:
-        logger.warning("%s", warning)
+        warn(warning)
     return result

@@ -9,6 +9,7 @@ from sessinit.core.faults import unreadable
 from sessinit.core.roles import bare
 from sessinit.loading.chain import Chain, Link
 from sessinit.matching.options import Options, make_options
+from sessinit.matching.patterns import is_glob
 from sessinit.sources.files import PathLike, as_path
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.weights import Origin, Weights, origin_of
@@ -66,15 +67,19 @@ class SaverRestore(SessionInit):
         self.path = self._location.path if isinstance(self._location, Location) else ""
         self.prefix = prefix
         self.ignore = [bare(pattern) + ":0" for pattern in self._options.ignore]
+        self._must_hit = set(self.ignore) if isinstance(ignore, str) else set()
 
-    def _within_prefix(self) -> "SaverRestore":
+    def _with_our_options(self) -> "SaverRestore":
+        """tensorpack's SmartInit has neither `prefix` nor `ignore`, so there they do not take its meanings."""
         self._options = replace(self._options, beyond_prefix=False)
+        self._must_hit = set(self.ignore)
         return self
 
     def _chain(self) -> Chain:
         # The three public attributes may have been changed since.
         given = make_options({"prefix": self.prefix, "ignore": self.ignore})
-        options = replace(self._options, prefix=given.prefix, ignore=tuple(map(bare, given.ignore)))
+        listed = frozenset(bare(name) for name in given.ignore if name not in self._must_hit and not is_glob(name))
+        options = replace(self._options, prefix=given.prefix, ignore=tuple(map(bare, given.ignore)), may_be_idle=listed)
         if isinstance(self._location, Weights):
             return Chain([Link(self._location.origin.open, options)], options.strict)
         if not isinstance(self._location, Location):

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import Container, Model
-from sessinit.targets import keras_layers, libraries, session, variables
+from sessinit.core.live import Container, Holder, Model, Variable
+from sessinit.targets import keras_layers, libraries, optimizers, session, variables
 from sessinit.targets.eager import EagerWriter
 from sessinit.targets.naming import Position
 from sessinit.targets.objects import Scan
@@ -53,8 +53,16 @@ def _open_objects(subject: object, training_state: bool = True, within: Position
     target = Target(scan.model, writer, scan.objects)
     target.part = lambda module: _open_objects(objects[module], False, positions[module])
     if writer.is_eager:
-        target.after_load = functools.partial(keras_layers.refresh, scan.objects)
+        target.after_load = functools.partial(_after_load, scan.objects, scan.optimizers)
     return target
+
+
+def _after_load(
+    objects: Mapping[Holder, object], found: list[object], loaded: Collection[Variable], handed_over: bool
+) -> None:
+    for optimizer in found:
+        optimizers.restart_averages(optimizer, loaded)
+    keras_layers.refresh(objects, loaded, handed_over)
 
 
 def _open_keras(subject: object) -> Target:

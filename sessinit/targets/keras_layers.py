@@ -7,6 +7,7 @@ from typing import cast
 
 import tensorflow as tf
 
+from sessinit.core.leaf_names import SWITCHES
 from sessinit.core.live import Holder, Layer, Style, Variable
 from sessinit.targets import libraries, variables
 from sessinit.targets.protocols import KerasLayer
@@ -19,7 +20,7 @@ _BOOKKEEPING = re.compile(
     r"obj_reference_counts_dict|auto_track_sub_layers|thread_local|metrics_lock)|"
     r"compiled_(loss|metrics)|loss|history|call_signature_parameters|layer(_with_weights)?-\d+"
 )
-_SETTINGS = ("equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled")
+_SETTINGS = ("equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled", *SWITCHES)
 _STYLES = {"Sequential": Style.SEQUENTIAL, "Functional": Style.FUNCTIONAL, "Model": Style.MODEL}
 # Keras's own layers that may build without making a variable. Any other is taken to make some.
 _WEIGHTLESS = re.compile(

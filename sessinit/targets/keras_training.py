@@ -31,6 +31,11 @@ def has_initial_epoch(model: KerasModel) -> bool:
     return bool(getattr(model, _KERAS_3_EPOCH, None))
 
 
+def has_backup(model: KerasModel) -> bool:
+    """Whether a BackupAndRestore has taken charge of this fit."""
+    return getattr(model, _KERAS_3_EPOCH, None) is not None or getattr(model, "_training_state", None) is not None
+
+
 def build_optimizer(model: KerasModel) -> None:
     """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
     if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):

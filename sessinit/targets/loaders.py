@@ -1,19 +1,22 @@
 """Objects that take stored values through code of their own."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import ASSETS, Variable
+from sessinit.core.live import ASSETS, WORDS, State, Variable, Vocabulary
+from sessinit.core.text import decode_text
 from sessinit.targets import libraries, snapshot
-from sessinit.targets.protocols import KerasLayer
+from sessinit.targets.protocols import KerasLayer, LookupLayer
 
 
 def has_own_state(obj: object) -> bool:
@@ -40,6 +43,11 @@ class StateLoader:
         finally:
             if trial:
                 self._obj._restore_from_tensors({key: tf.convert_to_tensor(v) for key, v in before.items()})
+
+    def dump(self) -> dict[str, np.ndarray]:
+        tensors = {key: tf.convert_to_tensor(value) for key, value in self._obj._serialize_to_tensors().items()}
+        is_readable = all(tensor.dtype != tf.variant for tensor in tensors.values())  # unlike an iterator's state
+        return {key: np.asarray(tensor.numpy()) for key, tensor in tensors.items()} if is_readable else {}
 
 
 def _tensor(value: np.ndarray, is_variant: bool) -> tf.Tensor:
@@ -71,8 +79,8 @@ class LayerLoader:
 
 
 def has_assets(layer: KerasLayer) -> bool:
-    """Whether a .keras file holds files for it. A vocabulary that it was given is a part of its config."""
-    if libraries.is_keras(layer, "TextVectorization") or vars(layer).get("input_vocabulary") is not None:
+    """Whether a .keras file may hold files for it. A TextVectorization leaves its words to the lookup within it."""
+    if libraries.is_keras(layer, "TextVectorization"):
         return False
     return callable(getattr(type(layer), "load_assets", None)) and not libraries.is_keras(layer, "Model")
 
@@ -96,3 +104,60 @@ class AssetLoader:
             self._layer.load_assets(str(Path(folder, ASSETS)))
         if trial:
             remove()
+
+    def dump(self) -> dict[str, np.ndarray]:
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.suppress(Exception):  # it has none yet, as a tokenizer without a vocabulary
+                self._layer.save_assets(folder)
+            paths = (path for path in Path(folder).rglob("*") if path.is_file())
+            return {f"{ASSETS}/{path.relative_to(folder).as_posix()}": np.fromfile(path, np.uint8) for path in paths}
+
+
+class VocabularyLoader(AssetLoader):
+    """For Keras's lookup layers. Without `may_change`, it only accepts the words that the layer has."""
+
+    def __init__(self, layer: LookupLayer, may_change: bool) -> None:
+        super().__init__(layer)
+        self._lookup, self._may_change = layer, may_change
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        if WORDS not in values and self._may_change:
+            super().load(values, spare, trial)
+            return
+        if WORDS in values:
+            stored = json.loads(values[WORDS].tobytes())
+        else:
+            stored = {"words": decode_text(values[f"{ASSETS}/vocabulary.txt"].tobytes()).rstrip("\n").split("\n")}
+        if self._may_change:
+            with snapshot.everything_kept(self._layer) if trial else contextlib.nullcontext():
+                self._lookup.set_vocabulary(stored["words"], stored.get("idf_weights"))
+        else:
+            self._require_same([str(word) for word in stored["words"]])
+
+    def _require_same(self, words: list[str]) -> None:
+        everything, own = ([str(w) for w in self._lookup.get_vocabulary(special)] for special in (True, False))
+        if words not in (everything, own):
+            raise SessInitError(
+                "the source has another vocabulary, so each word would get another word's weights. Build the layer "
+                "with the source's words, or move the rows with transforms.remap_vocabulary"
+            )
+
+    def dump(self) -> dict[str, np.ndarray]:
+        if not self._lookup.get_vocabulary(False):
+            return {}
+        words = list(self._lookup.get_vocabulary())
+        weights = vars(self._lookup).get("idf_weights_const")
+        stored = {"words": words, "idf_weights": None if weights is None else weights.numpy()[: len(words)].tolist()}
+        return {WORDS: np.frombuffer(json.dumps(stored, default=int).encode(), np.uint8)}
+
+
+def assets_of(layer: KerasLayer, role: str) -> State:
+    identity = id(vars(layer))  # the layer's own is its node's
+    if not libraries.is_keras(layer, "IndexLookup"):
+        return State("", None, "state", (), identity, role, original=layer, loader=AssetLoader(layer))
+    lookup = cast(LookupLayer, layer)
+    found = Vocabulary("", None, "state", (), identity, role, original=layer)
+    found.is_given = vars(layer).get("input_vocabulary") is not None
+    found.is_empty = type(vars(lookup.lookup_table).get("_initializer")).__name__ == "NullInitializer"
+    found.loader, found.checker = VocabularyLoader(lookup, not found.is_given), VocabularyLoader(lookup, False)
+    return found

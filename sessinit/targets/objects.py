@@ -28,6 +28,7 @@ class Scan:
 
     def __init__(self, subject: object, training_state: bool = True, within: naming.Position | None = None) -> None:
         self.objects: dict[Holder, object] = {}
+        self.optimizers: list[object] = []  # listed or not
         self._nodes: dict[int, Holder] = {}
         self._variables: dict[int, Variable] = {}
         self._training_state, self._metrics = training_state, training_state and not libraries.is_layer(subject)
@@ -73,6 +74,7 @@ class Scan:
             by_position = not isinstance(obj, Mapping) and not hasattr(obj, "_fields")
             return Container(type(obj), by_position=by_position) if len(obj) else None
         if libraries.is_optimizer(obj):
+            self.optimizers.append(obj)
             return Optimizer(type(obj), unbuilt=optimizers.may_create_slots(obj)) if self._training_state else None
         if libraries.is_metric(obj):
             return Holder(type(obj)) if self._metrics else None
@@ -116,10 +118,8 @@ class Scan:
         node.layers = [member for member in inner if isinstance(member, Layer)]
         node.loader = loaders.LayerLoader(layer) if loaders.loads_itself(layer) else None
         if loaders.has_assets(layer):
-            loader = loaders.AssetLoader(layer)
-            identity = id(vars(layer))  # the layer's own is its node's
-            self._variables[identity] = State("", None, "state", (), identity, role, original=layer, loader=loader)
-            node.children[ASSETS] = self._variables[identity]
+            assets = loaders.assets_of(layer, role)
+            node.children[ASSETS] = self._variables[assets.identity] = assets
         held: set[Holder | Variable | None] = set(node.children.values())
         for child in node.children.values():
             if isinstance(child, Container):  # not expanded yet

@@ -1,13 +1,14 @@
 """The slots of each family of optimizer, and the moment when it creates them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias
 
 import tensorflow as tf
 
+from sessinit.core import roles
 from sessinit.core.live import Variable
-from sessinit.core.slots import OwnersByName
+from sessinit.core.slots import AVERAGE_SLOTS, INNER_OPTIMIZER, OwnersByName
 from sessinit.targets import libraries, variables
 
 _BOOKKEEPING = {"_variables", "_trainable_variables", "_weights", "_slots", "_non_slot_dict", "_hyper"}
@@ -95,6 +96,18 @@ def trained_by(optimizer: Optimizer, weights: list[Variable]) -> dict[int, Varia
                 trained[positions[optimizer._var_key(candidate)]] = weight
                 break
     return trained
+
+
+def restart_averages(optimizer: Optimizer, loaded: Collection[Variable]) -> None:
+    """Keras ends `fit` on its moving averages, which must not remember the weights from before the load."""
+    optimizer = vars(optimizer).get(INNER_OPTIMIZER, vars(optimizer).get("_optimizer", optimizer))
+    if not getattr(optimizer, "use_ema", False):
+        return
+    identities = {variable.identity for variable in loaded}
+    weights = [variable for variable in loaded if variable.role == roles.WEIGHT and variable.is_tensor]
+    for label, slot, owners in slots_of(optimizer, weights):
+        if label in AVERAGE_SLOTS and len(owners) == 1 and id(variables.unwrap(slot)) not in identities:
+            slot.assign(variables.unwrap(owners[0].original).read_value())
 
 
 def in_order(optimizer: Optimizer) -> list[tf.Variable]:

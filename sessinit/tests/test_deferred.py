@@ -94,12 +94,12 @@ def test_a_chain_and_no_weight_in_the_trace():
 
 def test_leaving_removes_every_hook():
     model, stored = Lazy(), {"weights/0": noise(3, 3), "weights/1": noise(3, 3)}
-    with SmartInit(stored).deferred(model) as report:
+    with SmartInit(stored, ignore="weights/1").deferred(model) as report:
         model.weights.append(tf.Variable(noise(3, 3)))
         stranger = tf.Variable(1.0)
     model(X)
     assert_same(values_of(model)[:1], [stored["weights/0"]])
-    assert report.unused == ["weights/1"] and not np.allclose(model.weights[1], stored["weights/1"])
+    assert list(report.skipped) == ["weights/1"] and not np.allclose(model.weights[1], stored["weights/1"])
     assert type(stranger) is type(model.weights[0]) is type(tf.Variable(1.0))
 
 
@@ -130,12 +130,20 @@ def test_a_swallowed_fault_is_raised_on_leaving():
 
 
 def test_strict_applies_on_leaving():
-    model = Lazy()
+    model = Lazy(width=2)
     with (
         pytest.raises(SessInitError, match=r"strict.*weights/1"),
-        SmartInit({"weights/0": noise(3, 3)}, strict=True).deferred(model),
+        SmartInit({"weights/0": noise(3, 2)}, strict=True).deferred(model),
     ):
         model(X)
+
+
+def test_a_use_before_the_load_is_raised():
+    model = tf.Module()
+    with pytest.raises(SessInitError, match="after a first use"), SmartInit({"w": 5.0}).deferred(model):
+        w = tf.Variable(1.0)
+        model.doubled = (2 * w).numpy()
+        model.w = w
 
 
 def test_a_guess_that_the_finished_model_refutes_is_an_error(keras, tmp_path):

@@ -57,10 +57,6 @@ def test_dynamically_quantised_torch(keras, torch, tmp_path):
     assert_same(values_of(model), [module["fc"].weight().dequantize().T, module["fc"].bias().detach()])
 
 
-def test_plain_integers_are_not_taken_in_silence(keras):
-    assert "Integers" in SmartInit({"fc/kernel": np.ones((3, 3), "int8")}).init(models.stack(keras, "fc")).warnings[0]
-
-
 @pytest.mark.parametrize("home", ["utils", "utils.parametrizations"])
 @pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
 @pytest.mark.parametrize("transposed", [False, True])

@@ -79,12 +79,11 @@ def test_prefix_is_whole_path_parts(prefix):
     assert list(SmartInit({"w:0": noise(2)}, prefix=prefix).init(model).loaded) == ["a/w"]
 
 
-def test_ignore(caplog):
+def test_ignore():
     model = fresh(net__a=(2,), net__b=(2,), net__c=(2,), net__d=(2,))
     stored = {name: noise(2) for name in "abcd"}
-    report = SmartInit(stored, prefix="net", ignore=["a:0", "net/[b]", "typo"], strict=True).init(model)
+    report = SmartInit(stored, prefix="net", ignore=["a:0", "net/[b]"], strict=True).init(model)
     assert (list(report.loaded), list(report.skipped)) == (["net/c", "net/d"], ["net/a", "net/b"])
-    assert "'typo' hits nothing" in caplog.text
     assert list(SmartInit(stored, prefix="net", ignore="net/c").plan(model).skipped) == ["net/c"]
 
 

@@ -174,6 +174,64 @@ def test_best_checkpoint(tmp_path):
         best_checkpoint(tmp_path, pattern, by="loss")
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    ["net_{epoch}_{acc}.h5", "net-{epoch}-{acc}.weights.h5", "Net_{acc}", "other/net_{epoch}_{acc}.weights.h5"],
+)
+def test_best_checkpoint_refuses_a_pattern_that_nearly_fits(pattern, tmp_path):
+    for name in ("net_1_0.91.weights.h5", "net_2_0.85.weights.h5", "log.txt"):
+        (tmp_path / name).touch()
+    with pytest.raises(SessInitError, match=r"though it holds net_._0"):
+        best_checkpoint(tmp_path, pattern, by="acc")
+    whole = tmp_path / "net_{epoch}_{acc}.weights.h5"
+    assert best_checkpoint(tmp_path, whole, by="acc") == str(tmp_path / "net_1_0.91.weights.h5")
+
+
+@pytest.mark.parametrize("present", ["pretrained-1", "resnet101-200"])
+@pytest.mark.parametrize("make", [SmartInit, AutoResume])
+def test_a_state_file_never_leads_to_another_series(make, present, tmp_path):
+    sessinit.save_checkpoint_vars({"w": 1.0}, tmp_path / present)
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "resnet50-9000"\n')
+    model = fresh(w=())
+    with refused(model, "another series"):
+        make(tmp_path).init(model)
+
+
+def test_auto_resume_reads_patterns_as_best_checkpoint_does(tmp_path):
+    for epoch in (1, 2):
+        sessinit.save_checkpoint_vars({"w": float(epoch)}, tmp_path / f"gcn_{epoch}_0.5.npz")
+    model = fresh(w=())
+    with refused(model, "nothing in it fits"):
+        AutoResume(tmp_path, pattern="gcn-{epoch}.npz").init(model)
+    AutoResume(tmp_path, pattern="{name}_{epoch}_{acc}.npz").init(model)
+    assert model["w"] == 2
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m"])
+@pytest.mark.parametrize("with_mapping", [True, False])
+def test_export_does_not_replace_what_the_model_never_held(name, with_mapping, tmp_path):
+    path, model = tmp_path / name, fresh(body=())
+    sessinit.save_checkpoint_vars({"body": np.float32(1), "head": np.float32(2)}, path)
+    mapping = SmartInit(path).init(model).mapping if with_mapping else None
+    with pytest.raises(SessInitError, match="holds head"):
+        sessinit.export(model, path, mapping=mapping)
+    assert sessinit.load_checkpoint_vars(path) == {"body": 1, "head": 2}
+    for value in (3, 4):
+        model["body"].assign(value)
+        sessinit.export(model, tmp_path / "new" / name, mapping=mapping)
+    assert sessinit.load_checkpoint_vars(tmp_path / "new" / name) == {"body": 4}
+
+
+def test_a_mapping_replaces_only_a_mapping(tmp_path):
+    mapping, config = SmartInit({"w": 1.0}).init(fresh(w=())).mapping, tmp_path / "config.json"
+    config.write_text('{"layers": 12}')
+    with pytest.raises(SessInitError, match="is no mapping"):
+        mapping.save(config)
+    assert config.read_text() == '{"layers": 12}'
+    mapping.save(tmp_path / "m.json")
+    mapping.save(tmp_path / "m.json")
+
+
 class TestAutoResume:
     def test_looks_at_the_folder_when_it_loads(self, tmp_path):
         model, init = fresh(w=()), AutoResume(tmp_path / "run", otherwise={"w": 1.0})

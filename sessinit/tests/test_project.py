@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import sessinit
 from sessinit.cli.main import main
+from sessinit.core.warnings import Warn
 from sessinit.tests.helpers import KERASES, ROOT
 from sessinit.tests.models import stack
 
@@ -84,6 +85,17 @@ def test_imports_run_one_way(package):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     used = {module.split(".")[1] for module in modules if module.startswith("sessinit.")}
     assert used <= set(LAYERS[: LAYERS.index(package) + 1])
+
+
+def test_only_the_table_makes_warnings():
+    """mypy holds that for reports. This holds it for the log, and finds rows that nothing uses."""
+    files = [file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")]
+    texts = {file.relative_to(ROOT / "sessinit").as_posix(): file.read_text() for file in files}
+    assert {name for name, text in texts.items() if re.search(r"logger\.warning|WarningText\(", text)} == {
+        "core/warnings.py",
+        "report/render.py",
+    }
+    assert set(re.findall(r"Warn\.(\w+)", "".join(texts.values()))) == set(Warn.__members__)
 
 
 METHODS = ["init", "plan", "build", "deferred", "as_callback", "as_init_fn", "as_hook"]

@@ -275,11 +275,8 @@ def test_ema_takes_the_averages_of_a_keras_file(keras, suffix):
     for _ in range(3):
         saved.train_on_batch(X, Y)
     save(saved, "run/1" + suffix)
-    report = SmartInit("run/1" + suffix, ema=True).init(model)
-    if report.warnings:  # tf_keras's .weights.h5 does not even name its optimizer
-        assert (keras, suffix) == (KERASES["keras2"], ".weights.h5") and "nothing shows" in report.warnings[0]
-    else:
-        assert_same(values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average])
+    SmartInit("run/1" + suffix, ema=True).init(model)
+    assert_same(values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average])
 
 
 @pytest.mark.parametrize(

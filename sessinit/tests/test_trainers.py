@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -60,6 +62,33 @@ def test_a_fault_stops_fit(keras, pretrained):
     model = compiled(keras, models.subclassed(keras, build=False, classes=1))
     with pytest.raises(SessInitError, match="does not fit"):
         fit(model, pretrained[1].as_callback())
+
+
+def test_predict_and_evaluate_load_into_a_trained_model(keras, pretrained, tmp_path):
+    reference, init = pretrained
+    other, model = randomise(models.subclassed(keras)), compiled(keras, models.subclassed(keras))
+    inits = {reference: init, other: SmartInit(other)}
+    for source, trains_first in ((reference, True), (reference, True), (other, False), (reference, False)):
+        if trains_first:
+            fit(model)
+        assert_close(model.predict(X, verbose=0, callbacks=[inits[source].as_callback()]), source(X))
+    fit(model)
+    assert_close(
+        model.evaluate(X, Y, verbose=0, callbacks=[init.as_callback()]),
+        compiled(keras, reference).evaluate(X, Y, verbose=0),
+    )
+
+
+@pytest.mark.parametrize("run", ["fresh", "resumed", "trained before"])
+def test_the_callbacks_of_a_fit_never_undo_its_training(keras, pretrained, run):
+    model, callbacks = compiled(keras, models.subclassed(keras)), [pretrained[1].as_callback()]
+    if run != "fresh":
+        fit(model)
+    model.fit(X, Y, initial_epoch=int(run == "resumed"), epochs=2, verbose=0, callbacks=callbacks)
+    trained = values_of(model)
+    with pytest.raises(SessInitError, match="did not load") if run == "trained before" else contextlib.nullcontext():
+        model.evaluate(X, Y, verbose=0, callbacks=callbacks)
+    assert_same(values_of(model), trained)
 
 
 def test_fit_under_a_strategy(keras, pretrained):

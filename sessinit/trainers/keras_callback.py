@@ -3,21 +3,34 @@
 import contextlib
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from sessinit.core.errors import SessInitError
+from sessinit.core.warnings import Warn
 from sessinit.loading import deferred, immediate
 from sessinit.loading.chain import Chain
-from sessinit.report.render import logger
+from sessinit.report.render import warn
 from sessinit.report.report import Report
 from sessinit.targets import backends, keras_layers, keras_training
 
-# For each SessionInit, the models that it has started. A new callback in a second fit must know too.
-_started: weakref.WeakKeyDictionary[object, weakref.WeakSet[object]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _History:
+    """What callbacks have done to one model. A new callback of the same SessionInit must know it too."""
+
+    loaded: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # the inits that have loaded it
+    trained_from: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those whose run has trained it
+    declined: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those that found it trained in a fit
+    last: tuple[weakref.ref[object], int] | None = None  # the last to load, and the optimizer's step then
+
+
+_histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
 
 
 class LoadWeights(tf.keras.callbacks.Callback):
-    """Loads before a fresh model's first batch, in `fit`, `evaluate` or `predict`. `report` holds the outcome."""
+    """Loads before the first batch of `evaluate`, `predict`, or a fresh model's `fit`. `report` holds the outcome."""
 
     # What tf_keras asks of a callback, so that this one serves whichever Keras `tf.keras` is not.
     _supports_tf_logs = True
@@ -32,27 +45,47 @@ class LoadWeights(tf.keras.callbacks.Callback):
         super().__init__()
         self._init, self._make_chain = init, make_chain
         self._waiting: Chain | None = None  # for the first batch to build the model
-        self._is_fitting = False
+        self._is_fitting = self._is_first_epoch = False
         self._undo = contextlib.ExitStack()
         self.report: Report | None = None
 
-    def _is_fresh(self) -> bool:
-        if self.model in _started.get(self._init, ()):
+    @property
+    def _history(self) -> _History:
+        return _histories.setdefault(self.model, _History())
+
+    def _should_load(self) -> bool:
+        if self._init in self._history.trained_from:
+            return False
+        return self._should_load_for_fit() if self._is_fitting else self._should_load_for_inference()
+
+    def _should_load_for_fit(self) -> bool:
+        if self._init in self._history.loaded or self._init in self._history.declined:
             return False
         steps = keras_training.steps_taken(self.model)
-        if steps or (self._is_fitting and keras_training.has_initial_epoch(self.model)):
-            logger.warning("Not loading: this model has already trained for %d steps. init(model) loads anyway.", steps)
-            self._remember()
+        if steps or keras_training.has_initial_epoch(self.model):
+            warn(Warn.ALREADY_TRAINED(steps=steps))
+            self._history.declined.add(self._init)
             return False
         return True
 
+    def _should_load_for_inference(self) -> bool:
+        if self._init in self._history.declined:
+            raise SessInitError(
+                "This callback did not load in fit, because the model had already trained. Leave it out to keep the "
+                "trained weights, or call init(model) to replace them."
+            )
+        return self._history.last != (weakref.ref(self._init), keras_training.steps_taken(self.model))
+
     def _remember(self) -> None:
-        _started.setdefault(self._init, weakref.WeakSet()).add(self.model)
+        self._history.loaded.add(self._init)
+        if self._is_fitting:
+            self._history.trained_from.add(self._init)
+        self._history.last = weakref.ref(self._init), keras_training.steps_taken(self.model)
 
     def _begin(self, may_wait: bool = True) -> None:
         """Load now, or leave the chain waiting."""
         self._waiting = None
-        if not self._is_fresh():
+        if not self._should_load():
             return
         listed, chain = backends.open_target(self.model).model, self._make_chain()
         may_wait &= not type(self.model.distribute_strategy).__name__.startswith("ParameterServer")
@@ -69,11 +102,11 @@ class LoadWeights(tf.keras.callbacks.Callback):
             chain.warnings += filter(None, [warning])
             if warning and self.report:
                 self.report.warnings.append(warning)
-                logger.warning("%s", warning)
+                warn(warning)
 
     def _load_in_first_batch(self, job: str) -> None:
         chain, self._waiting = self._waiting, None
-        if chain is None or not self._is_fresh():
+        if chain is None or not self._should_load():
             return
         model, function = self.model, getattr(self.model, f"{job}_function")
 
@@ -90,19 +123,31 @@ class LoadWeights(tf.keras.callbacks.Callback):
 
     def on_train_begin(self, logs: object = None) -> None:
         # A BackupAndRestore before us has shown itself by now; one after us overwrites what we load.
-        self._is_fitting = True
-        self._begin()
+        self._is_fitting = self._is_first_epoch = True
+        try:
+            self._begin()
+        except BaseException:
+            self._is_fitting = False
+            raise
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         self._undo.close()
         self._load_in_first_batch("train")
+        if self._is_first_epoch:
+            self._is_first_epoch = False
+            # A run that goes on at a later epoch, or from a backup, began with this load in an earlier process.
+            is_resumed = epoch or keras_training.has_backup(self.model)
+            if self._init in self._history.loaded or (is_resumed and self._init in self._history.declined):
+                self._history.trained_from.add(self._init)
 
     def on_train_end(self, logs: object = None) -> None:
         self._undo.close()
         self._is_fitting = False
         if self._waiting:
             self._waiting = None
-            logger.warning("Nothing was loaded: no epoch was left, and the model is not built. Build it before fit.")
+            raise SessInitError(
+                "Nothing was loaded: no epoch was left, and the model is not built. Build it before fit."
+            )
 
     def on_test_begin(self, logs: object = None) -> None:
         if not self._is_fitting:

@@ -8,22 +8,15 @@ from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Layer
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, chain, convert, known_shape
+from sessinit.core.warnings import Warn, WarningText
 
 _GATES = {"lstmcell": "ifco", "grucell": "zrh"}
 _KERAS_1 = re.compile(r".*_([WUb])_([ifcozrh])(_\d+)?")
-KERAS_1_WARNING = (
-    "Keras 1's separate gates were joined. Its recurrent activation was hard_sigmoid, computed as "
-    "clip(0.2 * x + 0.5, 0, 1), so the layers need that one."
-)
-_FORGET_BIAS = (
-    "TensorFlow 1 added a forget_bias at each step, which no file holds. Its default of 1 was added to the bias. "
-    "If the cell had another, use transform= to correct the bias."
-)
 
 
 class Cell(NamedTuple):
     values: dict[str, Value]  # by the live variable's leaf
-    warning: str = ""
+    warning: WarningText | None = None
 
 
 def is_cell(layer: Layer) -> bool:
@@ -86,4 +79,4 @@ def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int) 
         return Cell(found)
     if "cudnn_compatible" in label:  # which has no forget bias
         return Cell({**found, "bias": chain(values["bias"], gates)})
-    return Cell({**found, "bias": chain(values["bias"], gates, Shift(1.0, units, 2 * units))}, _FORGET_BIAS)
+    return Cell({**found, "bias": chain(values["bias"], gates, Shift(1.0, units, 2 * units))}, Warn.FORGET_BIAS())

@@ -10,6 +10,7 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import THEANO, Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
+from sessinit.core.warnings import Warn
 from sessinit.matching.converter import Converter
 from sessinit.matching.meaning import cells, quantised
 from sessinit.matching.meaning.siblings import Siblings
@@ -30,7 +31,6 @@ class _Interpreter:
     def __init__(self, request: Request, pairing: Pairing) -> None:
         self.request, self.pairing = request, pairing
         self.siblings, self.converter = Siblings(request.listing), Converter(request, pairing)
-        self.plain_integers: list[str] = []
 
     def run(self) -> None:
         pairs: list[Pair] = []
@@ -42,11 +42,6 @@ class _Interpreter:
             elif meant := self._weight(pair):
                 pairs.append(meant)
         self.pairing.pairs = pairs + [pair for layer, own in by_cell.items() for pair in self._cell(layer, own)]
-        if self.plain_integers:
-            self.pairing.warnings.append(
-                f"Integers went into the floating-point weights {some(self.plain_integers)} as they are. If they "
-                "are quantised codes, their scales are not in the source, and the model is wrong."
-            )
         if len(self.pairing.pairs) < len(self.request.listing.entries):
             self._explain_the_rest()
 
@@ -99,12 +94,17 @@ class _Interpreter:
             remedy = "Dequantise it with the library that wrote it, or quantise the model in the same way first."
             self._refuse(f"it is stored as quantised codes, and {error}", remedy, pair.value.entries, (pair.variable,))
             return None
-        if dtypes.kind(value.dtype) == "int" and not value.untyped and value.shape:
-            self.plain_integers.append(pair.variable.shown)
+        would_cast = dtypes.kind(value.dtype) == "int" and dtypes.widens(value.dtype, pair.variable.dtype)
+        if would_cast and value.shape and not value.untyped and not self._is_transformed(pair):
+            remedy = (
+                "If they are quantised codes, scale them with transform=. If they are the weights, cast them there."
+            )
+            self._refuse("it is stored as integers, with no scales", remedy, pair.value.entries, (pair.variable,))
+            return None
         return replace(pair, value=value)
 
     def _flipped(self, pair: Pair) -> Pair:
-        self.pairing.warnings.append("The kernels were flipped, because Theano convolves where TensorFlow correlates.")
+        self.pairing.warnings.append(Warn.FLIPPED())
         spatial = tuple(range(len(pair.value.shape or ()) - 2))
         return pair if self._is_transformed(pair) else replace(pair, value=convert(Flip(spatial), pair.value))
 

@@ -20,6 +20,7 @@ from sessinit.matching.structure.walker import Walker, layers_as_listed, values_
 from sessinit.matching.walk import Meeting
 
 _LAYERS = "layers"
+_AS_SAVED = "Build the layer as it was saved (use_bias, scale, center), or ignore= it."
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,10 @@ class KerasGroups(Walker):
         if layer.loader:
             if not layer.unbuilt:
                 pairing.handovers.append(Handover(layer.loader, entries, tuple(layer.own), meeting.reason))
+        elif other := _other_switches(meeting.saved.origin, layer):
+            cause = f"the layer '{layer.name}' was saved with {other}, so its stored values mean something else"
+            held = tuple(entries.values())
+            pairing.doubts.append(Fault(Kind.MEANING, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
         elif stored.keys() == set(map(str, range(len(layer.own)))) or _is_quantised(stored, layer):
             pairing.pairs += [Pair(v, stored[str(index)], meeting.reason) for index, v in enumerate(layer.own)]
         elif layer.own and not layer.unbuilt:
@@ -84,9 +89,8 @@ class KerasGroups(Walker):
                 f"the layer '{layer.name}' has {len(layer.own)} variables ({', '.join(v.leaf for v in layer.own)}), "
                 f"and the file has {len(stored)} for it, by position only"
             )
-            remedy = "Build the layer as it was saved (use_bias, scale, center), or ignore= it."
             held = tuple(entries.values())
-            pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, None, held, tuple(layer.own), skippable=True))
+            pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
 
     def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
         keras_optimizers.finish(self.request, meetings, pairing)
@@ -95,6 +99,12 @@ class KerasGroups(Walker):
             has_files = any(key.startswith(ASSETS + "/") for key in entries)
             if has_files and isinstance(assets := live.leaves.get(ASSETS), State) and assets.loader:
                 pairing.handovers.append(Handover(assets.loader, entries, (assets,), reason))
+
+
+def _other_switches(saved: object, layer: Layer) -> str:
+    """With one of gamma and beta on each side, the count of values cannot show that it is the other one."""
+    switches = saved.switches if isinstance(saved, Saved) and not layer.unbuilt else {}
+    return ", ".join(f"{name}={then}" for name, then in switches.items() if layer.settings.get(name, then) != then)
 
 
 def _is_quantised(stored: dict[str, Value], layer: Layer) -> bool:

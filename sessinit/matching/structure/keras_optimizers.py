@@ -12,11 +12,11 @@ from sessinit.core.live import Layer, Optimizer, Style, Variable
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
+from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request
 from sessinit.matching.walk import Meeting
 
 _LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_]+?)(?:_(\d+))?(?=/)")
-_AFRESH = "so they start afresh. To resume them, compile the model as it was saved"
 
 
 def finish(request: Request, meetings: list[Meeting], pairing: Pairing) -> None:
@@ -33,7 +33,7 @@ def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pai
         return
     then, now = roles.optimizer_named_in(saved.name), roles.optimizer_named_in(live.cls.__name__)
     if then and now and then != now:
-        pairing.warnings.append(f"The optimizer was saved as '{then}' and is now '{now}', so it starts afresh.")
+        pairing.warnings.append(Warn.OTHER_OPTIMIZER(then=then, now=now))
         return
     rate = next((v for label, v in live.children.items() if label.lstrip("_") == "learning_rate"), None)
     step, *slots = (variable for variable in live.ordered if variable is not rate)
@@ -49,12 +49,9 @@ def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pai
         pairing.waiting.update({live: stored} if stored else {})
     elif [entry.shape for entry in stored] != [variable.sizes for variable in slots]:
         if stored:
-            pairing.warnings.append(
-                f"The optimizer's slots do not fit: {len(stored):,} were saved, and it has {len(slots):,} of other "
-                f"shapes or in another order, {_AFRESH}, with the same layers trainable."
-            )
+            pairing.warnings.append(Warn.SLOTS_MISFIT(saved=len(stored), live=len(slots)))
     elif not _in_saved_order(live, listing, pairing):
-        pairing.warnings.append(f"The optimizer's slots are stored in the order of layers that have moved, {_AFRESH}.")
+        pairing.warnings.append(Warn.SLOTS_MOVED())
     else:
         pairing.pairs += [Pair(variable, entry, ORDER) for variable, entry in zip(slots, stored, strict=True)]
 
@@ -96,8 +93,9 @@ def _find_averages(saved_model: Saved, model: Layer, listing: Listing, pairing: 
     # The model that takes the averages may be frozen, unlike the one that was trained.
     for trained in ([v for v in everything if v.trainable], [v for v in everything if "moving_" not in v.leaf]):
         weights = [entry_of[variable] for variable in trained if variable in entry_of]
-        if weights and _begins_with_averages(saved, stored, weights) and _is_ascending(weights, listing):
-            pairing.averages = dict(zip(weights, stored, strict=False))
+        if weights and _begins_with_averages(stored, weights) and _is_ascending(weights, listing):
+            pairing.averages = {weight: [average] for weight, average in zip(weights, stored, strict=False)}
+            pairing.averages_unproven = saved.has_averages is None
             return
     pairing.may_hold_averages = bool(stored)
 
@@ -107,10 +105,7 @@ def _weights_in_order(layer: Layer, by_keras_3: bool) -> Iterator[Variable]:
     yield from (*layer.own, *inner) if by_keras_3 or layer.style is Style.LAYER else (*inner, *layer.own)
 
 
-def _begins_with_averages(saved: SavedOptimizer, stored: list[Entry], weights: list[Entry]) -> bool:
+def _begins_with_averages(stored: list[Entry], weights: list[Entry]) -> bool:
     have, once = [entry.shape for entry in stored], [entry.shape for entry in weights]
     twice = [shape for shape in once for _ in range(2)]
-    if saved.has_averages:
-        return any(have == once + slots for slots in ([], once, twice, once * 2, twice + once, once * 3))
-    # Without a config, only Adam's pairs of slots show where the averages end.
-    return "adam" in saved.name.lower() and have in (once + twice, once + twice + once) and have != twice + once
+    return any(have == once + slots for slots in ([], once, twice, once * 2, twice + once, once + twice, once * 3))

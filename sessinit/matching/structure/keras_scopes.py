@@ -9,6 +9,7 @@ from sessinit.core.layer_names import automatic_kind, split_counter
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value
+from sessinit.core.warnings import Warn
 from sessinit.matching.branches import Branch, Leaf, Survey, plain_label, shape_of
 from sessinit.matching.meaning import cells
 from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
@@ -217,7 +218,7 @@ def pair_variables(values: dict[str, Value], variables: dict[str, Variable], rea
         return
     if "recurrent_kernel" in variables and (joined := cells.joined_gates(values)):
         values = joined
-        pairing.warnings.append(cells.KERAS_1_WARNING)
+        pairing.warnings.append(Warn.KERAS_1_GATES())
     left, rest = dict(values), []
     for variable in variables.values():
         # In graph mode a second "kernel" became "kernel_1".

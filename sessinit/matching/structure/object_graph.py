@@ -16,8 +16,6 @@ _DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
 
 
 class ObjectGraph(Walker):
-    names_bind = False
-
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
         layers = [node for _, node in self.root.descend() if isinstance(node, Layer)]
@@ -105,9 +103,8 @@ class ObjectGraph(Walker):
             items = [Branch(key=key, leaves={"": leaf}, name=_own_name(leaf)) for key, leaf in branch.leaves.items()]
             return self.survey(Branch(items=items, order=Order.INDEX))
 
-        walk = Walk(self.request, names_bind=False).run(row(meeting.saved), row(meeting.live), meeting.reason)
+        walk = Walk(self.request).run(row(meeting.saved), row(meeting.live), meeting.reason)
         pairing.doubts += walk.doubts
-        pairing.warnings += walk.warnings
         for saved, live, reason in walk.meetings[1:]:
             if not isinstance(variable := variables_in(live)[""], State):
                 pairing.pairs.append(Pair(variable, values_in(saved)[""], reason))

@@ -8,6 +8,7 @@ from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.live import VARIABLE_NAMES, Optimizer, Slot, Variable
 from sessinit.core.stored import Entry, SavedOptimizer, SavedSlot
+from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing
 
 AnySlot = TypeVar("AnySlot", SavedSlot, Slot)
@@ -19,10 +20,7 @@ def pair_slots(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> None
     present = set(entry_of.values())
     pairs, waiting = _by_owner(saved, live, entry_of)
     if guessed := [pair.variable.name for pair in pairs if pair.reason == ORDER]:
-        pairing.warnings.append(
-            f"The slots {some(guessed)} were paired in order, because their variables share names and shapes. That "
-            "is right if the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
-        )
+        pairing.warnings.append(Warn.SLOTS_IN_ORDER(names=some(guessed)))
     if saved.loose and live.slots:
         pairs += _pair_loose(saved, live, entry_of, {pair.variable for pair in pairs})
     elif present.intersection(saved.listed):
@@ -67,10 +65,7 @@ def warn_of_another_kind(saved_name: str, slot: Variable, pairing: Pairing) -> N
     """To another kind of optimizer, the same labels mean other things."""
     saved, now = roles.optimizer_named_in(saved_name), roles.optimizer_named_in(slot.name_in(VARIABLE_NAMES))
     if saved and now and saved != now:
-        pairing.warnings.append(
-            f"The optimizer was saved as '{saved}' and is now '{now}', and it took over the old one's slots and "
-            "learning rate. To start it afresh, pass weights_only=True."
-        )
+        pairing.warnings.append(Warn.OTHER_OPTIMIZERS_SLOTS(then=saved, now=now))
 
 
 def _grouped(slots: list[AnySlot]) -> dict[_Key, list[AnySlot]]:

@@ -55,7 +55,7 @@ def pair_by_structure(request: Request) -> Pairing | None:
     placings = [placing for search in searches for placing in search.placings()]
     if not placings:
         return None
-    best = max(placings, key=lambda placing: (placing.coverage, not placing.pairing.warnings))
+    best = max(placings, key=lambda placing: placing.coverage)
     if rivals := [other for other in placings if _is_rival(other, best)]:
         return _several_places([best, *rivals])
     if whole := next((other for other in placings if _doubts_as_much(other, best)), None):
@@ -163,7 +163,8 @@ class _Search:
         self.saved = self.walker.saved_view()
 
     def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Placing:
-        pairing = self.walker.pair(saved, live, STATED if self.request.options.prefix else PLACE)
+        walker = self.walker.within(self.tree.wrapper + (saved_path and saved_path + "/"))
+        pairing = walker.pair(saved, live, STATED if self.request.options.prefix else PLACE)
         ignores = self.request.ignores
         weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()

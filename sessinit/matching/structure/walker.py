@@ -15,7 +15,6 @@ from sessinit.matching.walk import Meeting, Walk
 class Walker:
     """Shows a saved tree and a live model as branches, and pairs the leaves of those that meet."""
 
-    names_bind = True
     knows_kinds = False
 
     def __init__(self, request: Request, tree: Saved) -> None:
@@ -25,6 +24,12 @@ class Walker:
         live_names = {node.name for _, node in self.root.descend() if isinstance(node, Layer) and _is_chosen(node)}
         shared = {name.replace("/", "_") for name in live_names} & set(self.saved_names())
         self.survey = Survey(shared, self.knows_kinds and not request.listing.names_only)
+
+    def within(self, wrapper: str) -> "Walker":
+        """The same walker, for a model that is stored under `wrapper`."""
+        inner = copy.copy(self)
+        inner.request = self.request.within(wrapper)
+        return inner
 
     def saved_names(self) -> Iterator[str]:
         return (node.name.replace("/", "_") for _, node in self.tree.descend())
@@ -65,9 +70,9 @@ class Walker:
         """Pair what follows from the weights, such as the slots of optimizers."""
 
     def pair(self, saved: Branch, live: Branch, reason: str) -> Pairing:
-        walk = Walk(self.request, self.names_bind).run(saved, live, reason)
+        walk = Walk(self.request).run(saved, live, reason)
         assert self.request.listing.structure
-        pairing = Pairing(self.request.listing.structure.value, doubts=walk.doubts, warnings=walk.warnings)
+        pairing = Pairing(self.request.listing.structure.value, doubts=walk.doubts)
         for meeting in walk.meetings:
             self.pair_leaves(meeting, pairing)
         self.finish(walk.meetings, pairing)

@@ -14,6 +14,7 @@ import numpy as np
 from sessinit.core import limits
 from sessinit.core.errors import damaged, file_error
 from sessinit.core.stored import LIKE_TORCH, Region, Shape
+from sessinit.core.warnings import Warn
 from sessinit.sources import extras
 from sessinit.sources.files import File, Window
 from sessinit.sources.source import Source
@@ -79,9 +80,9 @@ def read(source: Source, path: str) -> None:
         source.add(name, _tensor(gguf, file, name, shape, code, start + offset))
     source.written_by = LIKE_TORCH
     if fields.get("split.count", 1) not in (0, 1):
-        source.warnings.append(f"{path} is one of {fields['split.count']} parts. Pass them all, as a list.")
+        source.warnings.append(Warn.GGUF_PART(path=path, count=fields["split.count"]))
     if fields.get("general.architecture") == "llama" and any("attn_q" in name for name in source.entries):
-        source.warnings.append(f"In {path}, attn_q and attn_k have their rows in the order of llama.cpp's rotary code.")
+        source.warnings.append(Warn.GGUF_ROWS(path=path))
 
 
 def _tensor(gguf: ModuleType, file: File, name: str, shape: Shape, code: int, offset: int) -> Tensor:

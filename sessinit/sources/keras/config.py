@@ -1,10 +1,20 @@
-"""What a whole-model file's JSON says about its layers and its optimizer."""
+"""What a whole-model file's JSON says about its layers, their vocabularies and its optimizer."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
 
 from sessinit.core.layer_names import kind_of
+from sessinit.core.leaf_names import SWITCHES
+from sessinit.core.live import WORDS
 from sessinit.core.slots import INNER_OPTIMIZER
-from sessinit.core.stored import Saved, SavedOptimizer
+from sessinit.core.stored import Saved, SavedOptimizer, SavedVocabulary
+from sessinit.sources.source import Source
+from sessinit.sources.tensors import Computed
 
 Config = dict[str, object]
+LOOKUPS = ("textvectorization", "stringlookup", "integerlookup")
 
 
 def section(config: object, *keys: str) -> Config:
@@ -31,6 +41,43 @@ def of_layers(layers: list[Saved], config: Config | None) -> dict[Saved, Config]
         if len(alike) == len(items):
             found.update(zip(alike, items, strict=True))
     return found
+
+
+def all_layers(config: object) -> Iterator[Config]:
+    """Each object with a class and a config, at any depth, also in the config of a subclass."""
+    stack = [config]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, dict):
+            if section(item, "config") and "class_name" in item:
+                yield item
+            stack += reversed([value for key, value in item.items() if key not in ("vocabulary", "inbound_nodes")])
+        elif isinstance(item, list):
+            stack += reversed(item)
+
+
+def switches_in(config: Config) -> dict[str, bool]:
+    settings = section(config, "config")
+    return {name: value for name in SWITCHES if isinstance(value := settings.get(name), bool)}
+
+
+def add_vocabularies(source: Source, config: object) -> None:
+    """Keras keeps the words that a lookup layer was given in its config, and writes no asset for them."""
+    for layer in all_layers(config):
+        kind, settings = kind_of(str(layer["class_name"])), section(layer, "config")
+        words = _plain(settings.get("vocabulary"))
+        if kind in LOOKUPS and isinstance(words, list):
+            stored = {"words": words, "idf_weights": _plain(settings.get("idf_weights"))}
+            data = np.frombuffer(json.dumps(stored).encode(), np.uint8)
+            entry = source.add_asset(f"{name_in(layer)}/vocabulary", Computed(data.shape, "uint8", data.copy))
+            source.vocabularies.append(SavedVocabulary(name_in(layer), kind, {WORDS: entry}))
+
+
+def _plain(value: object) -> object:
+    """Keras wraps tuples, arrays and bytes in objects that say their type."""
+    if isinstance(value, dict):
+        value = value.get("items", section(value, "config").get("value"))
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def describe_optimizer(saved: SavedOptimizer, config: Config) -> None:

@@ -1,5 +1,6 @@
 """The structure of a Keras v3 file: a group per object, with its variables under vars/ by position."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from sessinit.core import roles
@@ -7,7 +8,7 @@ from sessinit.core.errors import damaged
 from sessinit.core.layer_names import kind_of, split_counter
 from sessinit.core.live import ASSETS
 from sessinit.core.slots import INNER_OPTIMIZER
-from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, Structure
+from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, SavedVocabulary, Structure
 from sessinit.core.text import natural_key
 from sessinit.sources.keras import config as configs
 from sessinit.sources.keras.config import Config
@@ -50,6 +51,7 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
     for path, span in assets.items():
         _add_asset(source, root, parts_of(path), span)
     _gather(root, config)
+    _add_meanings(source, root, config)
     _describe_optimizer(root.children.get("optimizer"), configs.section(config, "compile_config", "optimizer"))
     for node in containers:
         if not node.members and not node.values():
@@ -60,14 +62,28 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
 
 
 def _add_asset(source: Source, root: Saved, parts: list[str], span: Span) -> None:
-    """A file goes to the innermost saved object on its path. It is no tensor, so it is not listed among them."""
+    """A file goes to the innermost saved object on its path."""
     name, node, rest = "/".join(parts), root, parts[1:]
     if ".." in parts or any(not part or ":" in part for part in parts):
         raise damaged(source.path, f"the asset '{name}' lies outside its folder")
     while len(rest) > 1 and isinstance(child := node.children.get(rest[0]), Saved):
         node, rest = child, rest[1:]
-    source.assets[name] = Raw(span, (span.size,), "uint8")
-    node.children["/".join([ASSETS, *rest])] = Entry(name, (span.size,), "uint8", roles.STATE, name)
+    node.children["/".join([ASSETS, *rest])] = source.add_asset(name, Raw(span, (span.size,), "uint8"))
+
+
+def _add_meanings(source: Source, root: Saved, config: Config | None) -> None:
+    """What the stored values mean: the vocabularies, and the switches of layers that only their names identify."""
+    configs.add_vocabularies(source, config)
+    layers = list(configs.all_layers(config))
+    uses = Counter(map(configs.name_in, layers))
+    by_name = {configs.name_in(layer): layer for layer in layers if uses[configs.name_in(layer)] == 1}
+    for _, node in root.descend():
+        if node.name in by_name:
+            node.switches = node.switches or configs.switches_in(by_name[node.name])
+        entries = {label: child for label, child in node.children.items() if isinstance(child, Entry)}
+        if node.kind in configs.LOOKUPS and f"{ASSETS}/vocabulary.txt" in entries:
+            copies = tuple(entry for _, entry in node.leaves())
+            source.vocabularies.append(SavedVocabulary(node.name, node.kind, entries, copies))
 
 
 def _describe_optimizer(saved: object, config: Config) -> None:
@@ -93,6 +109,7 @@ def _gather(node: Saved, config: Config | None) -> None:
                 layer.name = configs.name_in(inner[layer])
             node.members.append(layer.name if layer.name and layer.name not in node.children else f"{holder}/{key}")
             node.children[node.members[-1]] = layer
+    node.switches = configs.switches_in(config or {})
     for _, child in node.objects():
         _gather(child, inner.get(child))
 

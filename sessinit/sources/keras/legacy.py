@@ -53,6 +53,7 @@ def describe(source: Source, groups: Groups, home: str) -> None:
     source.entries = {**in_order, **source.entries}
     for label, entry in root.leaves():
         entry.label = label
+    config.add_vocabularies(source, json.loads(as_text(groups[""].attrs.get("model_config", "{}"))))
     if _OPTIMIZER in groups:
         for name, entry in source.entries.items():
             if name.startswith(_OPTIMIZER + "/"):

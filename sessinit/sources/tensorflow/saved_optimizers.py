@@ -52,7 +52,7 @@ def describe(source: Source, optimizers: dict[SavedOptimizer, str]) -> None:
                 slot.entry.label = f"{path}/{slot.label}/{slot.owners[0].label}"
                 if slot.label in AVERAGE_SLOTS:
                     slot.entry.role = roles.AVERAGE
-                    source.averages[slot.owners[0]] = slot.entry
+                    source.averages.setdefault(slot.owners[0], []).append(slot.entry)
 
 
 def _entries(node: object) -> dict[str, Entry]:

@@ -1,0 +1,42 @@
+"""The last part of a weight's name: what libraries call a layer's parameters, and where the layer's name ends."""
+
+import re
+
+_SPELLINGS = {
+    "kernel": ("W", "w", "weights", "weight", "kernels", "filter", "filters"),
+    "depthwise_kernel": ("kernel", "depthwise_weights"),
+    "embeddings": ("embedding", "weight", "weights", "W", "table"),
+    "bias": ("b", "biases"),
+    "gamma": ("scale", "g", "weight"),
+    "beta": ("offset", "bias", "b", "shift"),
+    "moving_mean": ("running_mean", "mean"),
+    "moving_variance": ("running_var", "variance", "var"),
+    "w": ("kernel", "W", "weights"),
+    "W": ("kernel", "w", "weights"),
+    "b": ("bias", "biases"),
+    "scale": ("gamma",),
+    "offset": ("beta",),
+}
+_PARAMETERS = {*_SPELLINGS, *(other for others in _SPELLINGS.values() for other in others), "recurrent_kernel"}
+SWITCHES = ("scale", "center")  # a norm's settings that say whether it has gamma, and beta
+# A leaf has two parts in Keras's files (vars/0) and in tensorpack's batch norm (mean/EMA).
+_LEAF = re.compile(r"(^|[/.])(vars/[0-9]+|(mean|variance)/EMA|[^/.]*)$")
+
+
+def spellings_of(leaf: str) -> tuple[str, ...]:
+    return (leaf, *_SPELLINGS.get(leaf, ()))
+
+
+def scope_of(name: str) -> str:
+    """The name without its leaf, which is the name of its layer."""
+    return _LEAF.sub("", name, count=1)
+
+
+def leaf_of(name: str) -> str:
+    return name[len(scope_of(name)) :].lstrip("/.")
+
+
+def is_parameter(name: str) -> bool:
+    """Whether its leaf is a usual name of a layer's parameter, such as kernel or gamma."""
+    leaf = leaf_of(name)
+    return leaf in _PARAMETERS or "/" in leaf

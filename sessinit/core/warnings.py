@@ -1,0 +1,94 @@
+"""Every warning that sessinit gives.
+
+A warning may only tell of a result that the user asked for. Anything else is done right, or refused before a variable
+changes. Lists of warnings hold `WarningText`, which only this table makes, so a new warning has to be added here.
+"""
+
+from enum import Enum
+from typing import NewType
+
+from sessinit.core.urls import redacted
+
+WarningText = NewType("WarningText", str)
+
+
+class Warn(Enum):
+    """Call a row with its fields to get its text."""
+
+    def __call__(self, **fields: object) -> WarningText:
+        return WarningText(redacted(self.value.format(**fields)))
+
+    # The user's option or strategy asked for it.
+    SKIPPED = "Skipped {what}"
+    FITTED = "Had to {step}: {names}"
+    IDLE_NAME = "The ignore list names '{name}', which neither the source nor the model has."
+    MISMATCH = "In the {exists} but not in the {nonexists}: {names}"
+    ALREADY_TRAINED = "Not loading: this model has already trained for {steps} steps. init(model) loads anyway."
+    IN_SOURCE = "{path}: {warning}"
+
+    # A partial load: the source lacks something, which stays as the model has it.
+    NO_ASSETS = (
+        "The source does not hold the vocabulary or other assets of {layers}, as a .keras file would. "
+        "Adapt or set them as they were, or the weights will not mean the same."
+    )
+    STATE_ABSENT = "{path} has no value for {names}, so that starts afresh."
+    OTHER_OPTIMIZER = "The optimizer was saved as '{then}' and is now '{now}', so it starts afresh."
+    SLOTS_MISFIT = (
+        "The optimizer's slots do not fit: {saved:,} were saved, and it has {live:,} of other shapes or in another "
+        "order, so they start afresh. To resume them, compile the model as it was saved, with the same layers "
+        "trainable."
+    )
+    SLOTS_MOVED = (
+        "The optimizer's slots are stored in the order of layers that have moved, so they start afresh. "
+        "To resume them, compile the model as it was saved."
+    )
+    NO_OBJECT_GRAPH = (
+        "{path} has weights as optimizer/_trainable_variables/N, and only the entry {key} says whose they are. "
+        "Keep that entry, or use average() to combine checkpoints."
+    )
+    STALE = (
+        "The initialisers of {names} read other variables, but they keep their old values from before "
+        "the load. Run those initialisers again to make them follow."
+    )
+    UNPROVEN = (
+        "The example is too poor to prove {names}, so they were not loaded. Use one with several different positions."
+    )
+
+    # The user asked for a run's newest save, and this says which that is and where it stands.
+    STEP_GONE = "{state} names {named}, which is gone; took {taken}, the newest that is there."
+    PASSED_OVER = "Passed over {name}: {cause}"
+    NO_SAVE = "{names} in {folder} is not taken for a save. pattern= can name it."
+    LATER_STEP = "{taken} holds a later step than {other}, so it counts as newer."
+    EPOCH_REPEATED = "{name} was saved {steps:,} steps into epoch {epoch}, which starts again."
+
+    # What a written file holds.
+    NOT_HELD = "The model never held {names}, so they are not in {path}."
+    NO_PLACE = "The source has no place for {names}, so they are not in {path}."
+    NOT_WRITTEN = "Tables and iterators are not written: {names}."
+    SAME_FUNCTION = "Each of {names} {why}. The function is the same."
+    ABSORBED = "The source has no {names}, so each went into the next batch norm's mean. The function is the same."
+    WIDER = "{names} keep the model's dtype, since the source's would round them."
+    NO_STRUCTURE = "The model's structure is not written, so the new file is matched by name alone."
+    FLIPPED = "The kernels were flipped, because Theano convolves where TensorFlow correlates."
+
+    # These rest on an assumption that sessinit does not check. docs/limits.md lists them.
+    SLOTS_IN_ORDER = (
+        "The slots {names} were paired in order, because their variables share names and shapes. That is right if "
+        "the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
+    )
+    OTHER_OPTIMIZERS_SLOTS = (
+        "The optimizer was saved as '{then}' and is now '{now}', and it took over the old one's slots and "
+        "learning rate. To start it afresh, pass weights_only=True."
+    )
+    EPOCH_UNKNOWN = "Nothing shows the epoch of {name}. Name the saves with {{epoch}}, or pass initial_epoch."
+    KERAS_1_GATES = (
+        "Keras 1's separate gates were joined. Its recurrent activation was hard_sigmoid, computed as "
+        "clip(0.2 * x + 0.5, 0, 1), so the layers need that one."
+    )
+    FORGET_BIAS = (
+        "TensorFlow 1 added a forget_bias at each step. Its default of 1 was added to the bias. "
+        "If the cell had another, use transform= to correct the bias."
+    )
+    GGUF_PART = "{path} is one of {count} parts. Pass them all, as a list."
+    GGUF_ROWS = "In {path}, attn_q and attn_k have their rows in the order of llama.cpp's rotary code."
+    TORCH_LAYOUT = 'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".'

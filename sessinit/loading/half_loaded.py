@@ -1,0 +1,193 @@
+"""Loads that would stop halfway although the source has the rest.
+
+A partial load is fine where the source has nothing for a layer, as for a new head. It is refused in two cases that
+nobody wants: a layer is filled in part while its other values lie unused, or layers stay unfilled only because their
+names have another prefix in the source.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+from sessinit.core import live, roles
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.layer_names import automatic_kind
+from sessinit.core.leaf_names import is_parameter, leaf_of, scope_of
+from sessinit.core.live import Holder, Model, Variable
+from sessinit.core.stored import Entry
+from sessinit.matching.patterns import with_scopes
+from sessinit.matching.plan import Plan
+from sessinit.report.folding import folded
+
+Path = tuple[str, ...]
+Layers = Counter[tuple[Path, tuple[int, ...]]]  # each layer's path, and the sizes of its values
+Gaps = dict[Variable, list[Entry]]  # an unfilled weight, and the unused values of its layer
+_DEEPEST_PREFIX = 6
+
+
+def faults(
+    plan: Plan, model: Model, filled: Mapping[Variable, tuple[Entry, ...]], unfilled: list[Variable]
+) -> list[Fault]:
+    """`filled`: the weights that this source has the last word on. `unfilled`: those that it could still fill."""
+    unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
+    if plan.is_stated or not unused or not unfilled or not filled:
+        return []
+    gaps = _spelled_otherwise(plan, unfilled, unused) | _beside_the_filled(model, filled, unfilled, unused)
+    return _half_layers(gaps) + _under_a_prefix(plan, model, unfilled, unused)
+
+
+def layer_of(variable: Variable) -> Holder | str:
+    """The object that holds it, or else the scope in its name."""
+    if variable.scope and not isinstance(variable.scope.node, live.Container):
+        return variable.scope.node
+    return scope_of(variable.name)
+
+
+def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]) -> Gaps:
+    """The layers that are in place, and whose parameters all have other names, such as gamma for beta."""
+    prefix = plan.options.prefix and plan.options.prefix + "/"
+    names = {variable: variable.name.removeprefix(prefix) for variable in unfilled}
+    leaves = {(_without_counters(_path(name)), leaf_of(name)) for name in names.values()}
+    alike: dict[tuple[Path, int], list[Entry]] = {}
+    for entry in unused:
+        name = plan.current_name(entry)
+        path, leaf = _without_counters(_path(name)), leaf_of(name)
+        # Keras's files number their values, and a number is no other name.
+        if path and is_parameter(name) and (path, leaf) not in leaves and not leaf.startswith("vars/"):
+            alike.setdefault((path, math.prod(entry.shape)), []).append(entry)
+    found = {v: alike.get((_without_counters(_path(name)), math.prod(v.sizes))) for v, name in names.items()}
+    return {variable: entries for variable, entries in found.items() if entries and is_parameter(variable.name)}
+
+
+def _beside_the_filled(
+    model: Model, filled: Mapping[Variable, tuple[Entry, ...]], unfilled: list[Variable], unused: list[Entry]
+) -> Gaps:
+    stored_scopes: dict[Holder | str, set[str]] = {}
+    for variable, entries in filled.items():
+        stored_scopes.setdefault(layer_of(variable), set()).update(scope_of(entry.label) for entry in entries)
+    within: dict[str, list[Entry]] = {}
+    for entry in unused:
+        for scope in with_scopes(scope_of(entry.label)):
+            within.setdefault(scope, []).append(entry)
+    innermost = _innermost_scopes(model)
+    gaps: Gaps = {}
+    for variable in unfilled:
+        if is_parameter(variable.name) or scope_of(variable.name) in innermost:
+            for scope in stored_scopes.get(layer_of(variable), ()):
+                if beside := [entry for entry in within.get(scope, ()) if _may_belong(entry, scope, variable)]:
+                    gaps[variable] = beside
+    return gaps
+
+
+def _half_layers(gaps: Gaps) -> list[Fault]:
+    if not gaps:
+        return []
+    spare = dict.fromkeys(entry.label for entries in gaps.values() for entry in entries)
+    cause = (
+        f"layers would be filled only in part: {folded(variable.shown for variable in gaps)} would get no value, "
+        f"while {folded(spare)} of the same layers would lie unused"
+    )
+    return [
+        Fault(
+            Kind.UNFILLED, cause, "Bring those names together with rename=. If they are not meant to be, ignore= them."
+        )
+    ]
+
+
+def _innermost_scopes(model: Model) -> set[str]:
+    """The scopes that are layers whatever their variables are called: they hold no other, and are not everything."""
+    scopes = {scope_of(variable.name) for variable in model.weights()}
+    outer = {outer for scope in scopes for outer in with_scopes(scope)[1:]}
+    return scopes - outer - {""} if len(scopes) > 1 else set()
+
+
+def _may_belong(entry: Entry, scope: str, variable: Variable) -> bool:
+    if scope_of(entry.label) != scope:
+        return math.prod(entry.shape) == math.prod(variable.sizes)
+    return bool(scope_of(variable.name)) or is_parameter(entry.label)
+
+
+def _under_a_prefix(plan: Plan, model: Model, unfilled: list[Variable], unused: list[Entry]) -> list[Fault]:
+    set_aside = {part for entry in unused if entry in plan.names for part in plan.written_for(entry)}
+    stored = _by_prefix((plan.current_name(entry), entry.shape) for entry in unused)
+    stored = {prefix: layers for prefix, layers in stored.items() if set_aside.isdisjoint(prefix)}
+    vacated, first, own = plan.vacated(model), _first_weight(model), plan.options.prefix and plan.options.prefix + "/"
+    for scheme in dict.fromkeys(("", live.LAYER_NAMES if live.LAYER_NAMES in model.schemes else "")):
+        names = {v: (scheme and v.name_in(scheme)) or v.name for v in unfilled if v not in vacated}
+        names = {variable: name.removeprefix(own) for variable, name in names.items() if name.startswith(own)}
+        wanted = _by_prefix((name, variable.sizes) for variable, name in names.items())
+        start = _path(names[first]) if first in names else None
+        for old, new in _moves(stored, wanted, start):
+            if _is_the_rest(stored[old], wanted[new], old, new, start):
+                return [_prefix_fault("/".join(old), "/".join(new), (stored[old] & wanted[new]).total())]
+    return []
+
+
+def _moves(stored: Collection[Path], wanted: Collection[Path], start: Path | None) -> list[tuple[Path, Path]]:
+    """A prefix may be dropped or added anywhere. It is exchanged only at the model's start, since a head may be."""
+    moves: list[tuple[Path, Path]] = [(old, ()) for old in stored if old]
+    moves += [((), new) for new in wanted if new]
+    if start:
+        moves += [(old, new) for new in wanted if new and new == start[: len(new)] for old in stored if old]
+    return [(old, new) for old, new in moves if old != new and old in stored and new in wanted]
+
+
+def _is_the_rest(stored: Layers, wanted: Layers, old: Path, new: Path, start: Path | None) -> bool:
+    """One layer that moved is a renamed head, unless the model begins with it."""
+    common = stored & wanted
+    named = [path for path, _ in common if any(not automatic_kind(part) and not part.isdecimal() for part in path)]
+    begins = (
+        start is not None
+        and start[: len(new)] == new
+        and any(_without_counters(start[len(new) :]) == path for path in named)
+    )
+    if old and new:
+        return bool(named) and common in (stored, wanted) and (begins or common.total() > 1)
+    return begins or common.total() > 1
+
+
+def _by_prefix(values: Iterable[tuple[str, tuple[int, ...]]]) -> dict[Path, Layers]:
+    """For each prefix, the layers below it. Keras's counters are left out, since they differ between processes."""
+    sizes: dict[Path, list[int]] = {}
+    for name, shape in values:
+        sizes.setdefault(_path(name), []).append(math.prod(shape))
+    found: dict[Path, Layers] = {}
+    for path, held in sizes.items():
+        for depth in range(min(len(path), _DEEPEST_PREFIX)):
+            found.setdefault(path[:depth], Counter())[_without_counters(path[depth:]), tuple(sorted(held))] += 1
+    return found
+
+
+def _without_counters(path: Path) -> Path:
+    return tuple(automatic_kind(part) or part for part in path)
+
+
+def _path(name: str) -> Path:
+    return tuple(filter(None, scope_of(name).replace(".", "/").split("/")))
+
+
+def _first_weight(model: Model) -> Variable | None:
+    """The first that was made, which is mostly the first that is used."""
+    stack: list[Holder | Variable] = [model.root] if model.root else list(reversed(model.variables))
+    seen: set[Holder] = set()
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Variable):
+            if item.role == roles.WEIGHT and item.is_tensor:
+                return item
+        elif item not in seen and not isinstance(item, live.Optimizer):
+            seen.add(item)
+            stack += reversed([child for _, child in item.edges()])
+    return None
+
+
+def _prefix_fault(old: str, new: str, count: int) -> Fault:
+    source, model = (f"under '{prefix}'" if prefix else "without that prefix" for prefix in (old, new))
+    cause = f"{count:,} of the model's layers would get no value, while their like lie unused: the "
+    cause += (
+        f"source has them {source}, and the model {model}"
+        if old
+        else f"model has them {model}, and the source {source}"
+    )
+    remedy = f"If they are the same, bring the names together with rename=. If not, pass ignore={old or new!r}."
+    return Fault(Kind.UNFILLED, cause, remedy)
