@@ -25,6 +25,8 @@ class Conversion:
     kind: ClassVar[str] = ""
     # Set where undoing gives other numbers that compute the same, and says which.
     inexact: ClassVar[str] = ""
+    # Whether a part of its result is what the variable held before.
+    keeps_values: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if cls.kind:
@@ -32,6 +34,10 @@ class Conversion:
 
     def describe(self) -> str:
         return self.kind
+
+    def only_moves(self) -> bool:
+        """Whether each number that it gives is one that it took. An optimizer's slots can then move alike."""
+        return isinstance(self, (Transpose, Reshape, Slice, Concat, Stack, Reorder, ChannelsLast, Flip))
 
     def output_shape(self, *shapes: Shape) -> Shape | None:
         (shape,) = shapes

@@ -138,9 +138,9 @@ class Variable:
         return [*names, *self.other_names]
 
     def names_in(self, scheme: str) -> list[str]:
-        if scheme == VARIABLE_NAMES:
-            return [self.own_name] if self.own_name else []
         others = [name.text for name in self.other_names if name.scheme == scheme] if self.other_names else []
+        if scheme == VARIABLE_NAMES:
+            return [self.own_name, *others] if self.own_name else others
         if self.scope and scheme in self.scope.starts:
             return [self.scope.name_of(scheme, self.attribute, self.leaf), *others]
         return others
@@ -164,6 +164,7 @@ class State(Variable):
     """A table or an iterator: something to load that is no tensor."""
 
     loader: Copier | None = None
+    stored_as: tuple[str, ...] = ()  # in a session: the names of its entries
 
 
 @dataclass(eq=False, slots=True)
@@ -291,6 +292,18 @@ class Optimizer(Holder):
     ordered: list[Variable] = field(default_factory=list)  # all its variables, in the order of their creation
     unbuilt: bool = False  # may still create slots
 
+    @property
+    def wraps_another(self) -> bool:
+        return any(isinstance(child, Optimizer) for child in self.children.values())
+
+
+class Steps(NamedTuple):
+    """An optimizer's step and powers, and the moments that they correct."""
+
+    counters: list[Variable]
+    moments: list[Variable]
+    optimizer: Optimizer | None = None  # in a session there is only what it made
+
 
 @dataclass
 class Model:
@@ -302,6 +315,15 @@ class Model:
     is_session: bool = False
     unbuilt: dict[Module, list[Name]] = field(default_factory=dict)  # each layer yet to be built, with its names
     layer_kinds: frozenset[str] = frozenset()  # the classes of its Keras layers, whose names may be counters
+    averages: dict[Variable, Variable] = field(default_factory=dict)  # each moving average, with its weight
+    steps: list[Steps] = field(default_factory=list)
 
     def weights(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.role == roles.WEIGHT]
+
+    def let_go(self) -> None:
+        """A listing is a reference cycle, which would keep a dropped model's memory until the next collection."""
+        for variable in self.variables:
+            variable.storage, variable.original = (), None
+            if isinstance(variable, State):
+                variable.loader = None

@@ -35,6 +35,7 @@ _STATE_LEAF = re.compile(r"seed_generator_state|state_var")
 _RANDOM_STATE = re.compile(r"\w*rng(_states?)?/|\w*rng_states?$")
 _OPTIMIZER_SCALAR = re.compile(r"(beta[12]_power|learning_rate|(current_)?loss_scale|good_steps)(_\d+)?")
 _COUNTER = re.compile(r"(global_|train_|current_)?(steps?|epochs?|iter|iterations?)(_\d+)?")
+_ACCUMULATION_COUNTER = re.compile(r"(^|/)AccumGrad(_\d+)?/counter$")  # tensorpack's
 _KNOWN_COUNTER = re.compile(r"global_step\w*|save_counter|num_batches_tracked")
 _AVERAGE_SCOPE = re.compile(
     r"(ema|(model|state_dict|params|net|generator)_ema|ema_(model|state_dict|params|net|model_state_dict))"
@@ -60,6 +61,8 @@ def role_by_leaf(name: str, shape: tuple[int | None, ...] | None, dtype: str) ->
         return STATE
     if shape not in ((), (1,)):
         return WEIGHT
+    if _ACCUMULATION_COUNTER.search(name):
+        return OPTIMIZER
     unscoped = leaf == name
     if _KNOWN_COUNTER.fullmatch(leaf) or (_COUNTER.fullmatch(leaf) and (unscoped or "int" in dtype)):
         return COUNTER
@@ -124,8 +127,9 @@ def _without_scopes(name: str, names: Container[str]) -> str | None:
 
 
 def optimizer_named_in(slot_name: str) -> str:
-    """The kind of optimizer that made a slot, in lower case, if it kept its default name."""
-    parts = (re.sub(r"_\d+$|_", "", part).lower() for part in slot_name.split("/"))
+    """The kind of optimizer that a class or a slot is named after, in lower case, or ""."""
+    parts = (re.sub(r"_\d+$|_|Optimizer$", "", part).lower() for part in slot_name.split("/"))
+    parts = ("sgd" if part == "gradientdescent" else part for part in parts)
     return next((part for part in parts if part in _OPTIMIZERS.lower().split("|")), "")
 
 

@@ -1,12 +1,14 @@
-"""Finding an optimizer slot's variable by name, where the optimizer keeps no other record."""
+"""The names of optimizers' variables, and finding a slot's weight by them where there is no other record."""
 
-from collections.abc import Iterable
-from typing import Generic, TypeVar
+import re
+from collections.abc import Container, Iterable
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 INNER_OPTIMIZER = "inner_optimizer"  # the attribute of a loss-scale wrapper
 AVERAGE_SLOTS = ("_model_variables_moving_average", "average")
+_STEP = re.compile(r"_?(iter|iterations?|step|counter|beta[12]_power(_\d+)?|u_product|m_cache)")
 
 
 class OwnersByName(Generic[T]):
@@ -28,3 +30,28 @@ class OwnersByName(Generic[T]):
                 # Factored slots, such as Adafactor's, have another shape than their variable.
                 return self._shaped.get((name, shape), self._named[name])
         return ()
+
+
+class SlotName(NamedTuple):
+    """A slot's flat name holds its weight's: fc/W/Adam_1, Adam/fc/kernel/m, or net/net/w/Momentum within a scope."""
+
+    lead: str
+    weight: str
+    tail: str
+
+
+def split_slot_name(name: str, weights: Container[str]) -> SlotName | None:
+    """Around the longest run of its parts that is the name of a weight, and ends at most one part before it does."""
+    parts = name.split("/")
+    spans = [
+        (start, stop) for stop in (len(parts) - 1, len(parts)) for start in range(stop) if stop - start < len(parts)
+    ]
+    for start, stop in sorted(spans, key=lambda span: span[0] - span[1]):
+        if (weight := "/".join(parts[start:stop])) in weights:
+            return SlotName("/".join(parts[:start]), weight, "/".join(parts[stop:]))
+    return None
+
+
+def is_step(leaf: str) -> bool:
+    """Whether an optimizer's variable counts its steps, so that its value is only right beside the moments."""
+    return bool(_STEP.fullmatch(leaf))

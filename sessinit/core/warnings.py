@@ -24,6 +24,7 @@ class Warn(Enum):
     IDLE_NAME = "The ignore list names '{name}', which neither the source nor the model has."
     MISMATCH = "In the {exists} but not in the {nonexists}: {names}"
     ALREADY_TRAINED = "Not loading: this model has already trained for {steps} steps. init(model) loads anyway."
+    OVERRIDDEN = "{path} sets nothing: later sources have a value for each of its variables."
     IN_SOURCE = "{path}: {warning}"
 
     # A partial load: the source lacks something, which stays as the model has it.
@@ -50,6 +51,7 @@ class Warn(Enum):
         "The initialisers of {names} read other variables, but they keep their old values from before "
         "the load. Run those initialisers again to make them follow."
     )
+    UNINITIALISED = "These have no value yet: {names}. Run their initialisers, and not the global one."
     UNPROVEN = (
         "The example is too poor to prove {names}, so they were not loaded. Use one with several different positions."
     )
@@ -75,10 +77,6 @@ class Warn(Enum):
     SLOTS_IN_ORDER = (
         "The slots {names} were paired in order, because their variables share names and shapes. That is right if "
         "the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
-    )
-    OTHER_OPTIMIZERS_SLOTS = (
-        "The optimizer was saved as '{then}' and is now '{now}', and it took over the old one's slots and "
-        "learning rate. To start it afresh, pass weights_only=True."
     )
     EPOCH_UNKNOWN = "Nothing shows the epoch of {name}. Name the saves with {{epoch}}, or pass initial_epoch."
     KERAS_1_GATES = (

@@ -39,7 +39,10 @@ class LiveModel:
         from sessinit.targets import backends
 
         with backends.outside_traces(self.model):
-            return of_target(backends.open_target(self.model), self.model, with_state=True)[0]
+            target = backends.open_target(self.model)
+            source, _ = of_target(target, self.model, with_state=True)
+        source.cleanup.callback(target.model.let_go)
+        return source
 
 
 def _source_for(model: object) -> Source:
@@ -75,6 +78,8 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
             shape = read().shape if variable.shape is None or None in variable.shape else variable.sizes
             entry = entries[variable] = source.add(variable.name, Computed(shape, variable.dtype, read))
             entry.role, entry.variable_name = variable.role, variable.name_in(live.VARIABLE_NAMES)
+            if not target.writer.is_eager:
+                source.unread[entry] = variable.identity
     if not entries:
         raise SessInitError(f"{source.path} has no variables yet. Build it first (call it once on a batch).")
     states = _add_states(source, target.model) if with_state else {}
@@ -93,7 +98,9 @@ def _add_states(source: Source, model: Model) -> dict[Variable, SavedState]:
         entries = {}
         for key, value in state.loader.dump().items():
             tensor = Computed(value.shape, str(dtypes.from_numpy(value.dtype)), value.copy)
-            entries[key] = source.add_asset(f"{state.name}/{key}", tensor)
+            entries[key] = (
+                source.add(key, tensor) if state.stored_as else source.add_asset(f"{state.name}/{key}", tensor)
+            )
         if entries and isinstance(state, Vocabulary):
             source.vocabularies.append(SavedVocabulary(state.user.name, state.user.kind, entries))
         elif entries and not (state.layer and isinstance(state.layer.children.get(ASSETS), Vocabulary)):
@@ -102,11 +109,15 @@ def _add_states(source: Source, model: Model) -> dict[Variable, SavedState]:
 
 
 def _reader(target: Target, variable: Variable) -> Callable[[], np.ndarray]:
-    (first, *others), copy = variable.parts, variable.parts[0].copies[0]
-    if others or first.summed or not target.writer.is_eager:
+    from sessinit.targets import variables
+
+    if not target.writer.is_eager:
         return lambda: as_array(target.writer.read(variable))
-    snapshot = copy.read_value()  # which costs nothing, and the load may overwrite this very variable
-    return lambda: as_array(snapshot)
+    # A snapshot costs nothing, and the load may overwrite this very variable.
+    pieces = [[copy.read_value() for copy in part.copies[: None if part.summed else 1]] for part in variable.parts]
+    if len(pieces) == len(pieces[0]) == 1:
+        return lambda: as_array(pieces[0][0])
+    return lambda: as_array(variables.assemble(variable, [list(map(np.asarray, copies)) for copies in pieces]))
 
 
 def _tree(model: Model, entries: dict[Variable, Entry], states: dict[Variable, SavedState]) -> Saved:

@@ -12,6 +12,7 @@ from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Pairing, Request
+from sessinit.report.report import Report
 from sessinit.sources.source import Source
 
 
@@ -57,6 +58,11 @@ class Chain:
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resumed: Resumed | None = None
+    listeners: list[Callable[[Report], None]] = field(default_factory=list)
+
+    def announce(self, report: Report) -> None:
+        for listener in self.listeners:
+            listener(report)
 
     def extend(self, other: Chain) -> None:
         self.links += other.links
@@ -64,6 +70,7 @@ class Chain:
         self.faults += other.faults
         self.warnings += other.warnings
         self.notes += other.notes
+        self.listeners += other.listeners
         self.resumed = other.resumed or self.resumed
 
     @property
@@ -110,6 +117,9 @@ class OpenChain:
             except SessInitError as error:
                 self.faults.append(Fault(Kind.MODEL, str(error)))
                 del self.sources[position]
+
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        self._cleanup.callback(callback)
 
     def hold(self) -> None:
         self._holders += 1

@@ -12,7 +12,7 @@ from sessinit.core.faults import Fault, Kind, misfit, unreadable
 from sessinit.core.limits import MIB
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
-from sessinit.core.value import label_of
+from sessinit.core.value import conversions_in, label_of
 from sessinit.loading import pipeline, progress
 from sessinit.loading.chain import Foreign, OpenChain
 from sessinit.loading.jobs import Job
@@ -50,6 +50,8 @@ class Checked:
 
 def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_write: bool) -> Checked:
     show, checked = opened.chain.show_progress, {}
+    if will_write:
+        plans = {position: _with_live_values_kept(opened, position, plans, spool) for position in plans}
     stages, overridden = [Stage()], []
     latest: dict[Variable, Job] = {}
     for position, link in enumerate(opened.chain.links):
@@ -78,6 +80,21 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
         changed = [] if any(fault.kind is Kind.FILE for fault in plan.faults) else _changed(source)
         checked[position] = plan.with_faults([*(fault for of, fault in damage if of is source), *changed])
     return Checked(checked, stages)
+
+
+def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, spool: Spool) -> Plan:
+    """A session's variables are read on demand, so those that this load may overwrite are read now."""
+    source, plan = opened.sources[position], plans[position]
+    if not source.unread:
+        return plan
+    written = {variable.identity for each in plans.values() for variable in each.filled()}
+    try:
+        for entry in dict.fromkeys(entry for assignment in plan.assignments for entry in assignment.value.entries):
+            if entry in source.unread and (source.unread[entry] in written or opened.chain.foreign):
+                source.tensors[entry.name] = spool.keep(source.read(entry.name), entry.dtype)
+    except SessInitError as error:
+        return replace(plan, assignments=(), faults=(*plan.faults, unreadable(error)))
+    return plan
 
 
 def _fetched(source: Source, entries: Iterable[Entry], show: bool | None) -> list[Fault]:
@@ -145,9 +162,14 @@ def _obstacle(job: Job) -> Fault | None:
 
 
 def _computed(job: Job, plan: Plan, spool: Spool) -> Fault | None:
-    """Compare a tied variable's entries, and keep the result of a user's function, which must run only once."""
+    """Compare a tied variable's entries, and keep the results that must be computed only once.
+
+    Those are the results of a user's function, and values that are laid over an earlier source's.
+    """
     assignment, variable = job.assignment, job.variable
-    if not assignment.value.runs_user_code and not assignment.twins:
+    is_laid_over = job.earlier is not None and any(step.keeps_values for step in conversions_in(assignment.value))
+    is_kept = assignment.value.runs_user_code or is_laid_over
+    if not is_kept and not assignment.twins:
         return None
     try:
         value = as_array(job.compute(assignment.value))
@@ -156,7 +178,7 @@ def _computed(job: Job, plan: Plan, spool: Spool) -> Fault | None:
             if value.shape != other.shape or not ((value == other) | (value != value)).all():
                 cause = f"it is shared, and '{label_of(assignment.value)}' and '{label_of(twin)}' differ"
                 return Fault(Kind.AMBIGUOUS, cause, "ignore= one of them.", variable)
-        if not assignment.value.runs_user_code:
+        if not is_kept:
             return None
         dtype = str(dtypes.from_numpy(value.dtype))
         tensor = spool.keep(value, dtype)

@@ -1,8 +1,12 @@
 """The last step: moving checked values into their variables, in bounded batches."""
 
 import contextlib
+import math
 from collections.abc import Collection, Generator
 
+import numpy as np
+
+from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Optimizer, Variable
 from sessinit.core.text import printable
@@ -17,7 +21,6 @@ from sessinit.targets import optimizers
 from sessinit.targets.target import Target, Writer
 
 _RECHECK_BYTES = 32 << 20
-_BATCH_JOBS = 2000
 
 
 def commit(opened: OpenChain, checked: Checked, target: Target, subject: object) -> None:
@@ -37,10 +40,40 @@ def _commit_stage(opened: OpenChain, stage: Stage, target: Target, touched: set[
         touched.update(handover.variables)
         handover.loader.load(values, handover.spare, trial=False)
     _write(stage.jobs, target.writer, opened.sources.values(), touched, opened.chain.show_progress)
+    written = {job.variable for job in stage.jobs} if target.model.averages else set()
+    behind = {average: w for average, w in target.model.averages.items() if w in written and average not in written}
+    _start_from_their_weights(behind, target.writer, touched)
     target.after_load(touched, bool(stage.handovers))
     for node, obj in target.objects.items():
         if isinstance(node, Optimizer) and not touched.isdisjoint(node.children.values()):
             optimizers.unhook(obj, unless=opened)  # an earlier load's slots must not arrive over this one
+
+
+def _start_from_their_weights(averages: dict[Variable, Variable], writer: Writer, touched: set[Variable]) -> None:
+    """A moving average that the source lacks would otherwise remember the weight from before the load."""
+    batches: list[list[Variable]] = [[]]
+    size = 0
+    for average in averages:
+        size += math.prod(average.sizes) * dtypes.itemsize(average.dtype)
+        batches[-1].append(average)
+        if size > writer.batch_bytes // 2:
+            batches.append([])
+            size = 0
+    for batch in filter(None, batches):
+        touched.update(batch)
+        write_values(writer, dict(zip(batch, writer.read_all([averages[average] for average in batch]), strict=True)))
+
+
+def write_values(writer: Writer, values: dict[Variable, np.ndarray]) -> None:
+    """Assign arrays that are at hand, as one batch."""
+    buffers = []
+    for variable, value in values.items():
+        for part in variable.parts:
+            piece = value[part.region or ...]
+            buffers.append(writer.allocate(part, piece.shape, variable.dtype, False))
+            dtypes.copy_into(buffers[-1].array, piece)
+    with writer.expecting([[buffer.part for buffer in buffers]]), signals.postponed():
+        writer.assign(buffers, lambda index: None)
 
 
 def _write(
@@ -62,7 +95,7 @@ def _write(
                         source.require_unchanged()
                 yield from task
 
-    batches = list(in_groups(jobs, writer.batch_bytes, _BATCH_JOBS))
+    batches = list(in_groups(jobs, writer.batch_bytes, writer.batch_jobs))
     ready = (job for job in jobs) if all(job.buffers for job in jobs) else filled()
     with (
         contextlib.closing(ready),

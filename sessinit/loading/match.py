@@ -5,16 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from sessinit.core.conversions import computable
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.live import Model
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import digests
 from sessinit.matching.narrowing import Narrowing
+from sessinit.matching.options import Named, Options
 from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
 from sessinit.matching.planner import make_plan, plan_for, without_averages
 from sessinit.sources.source import Source
+from sessinit.targets import variables
 from sessinit.targets.target import Target
 
 Plans = dict[int, Plan]  # by position in the chain
@@ -29,6 +31,7 @@ def match(opened: OpenChain, target: Target, partial: bool = False, resumes_opti
         options = (
             replace(link.options, weights_only=True) if resumes_optimizer and not link.options.resumes else link.options
         )
+        options, strangers = _with_identities(options, target.model)
         if link.matcher is None:
             is_long = len(opened.sources) >= _LONG_CHAIN
             plan = make_plan(
@@ -39,7 +42,23 @@ def match(opened: OpenChain, target: Target, partial: bool = False, resumes_opti
         else:
             request = Request(source, target.model, options, partial)
             plans[position] = plan_for(request, link.matcher.pair(request))
+        if not partial:
+            plans[position] = plans[position].with_faults(strangers)
     return plans
+
+
+def _with_identities(options: Options, model: Model) -> tuple[Options, list[Fault]]:
+    """Find the variables in `ignore` and `only`. One that the target lacks is a fault, as an idle pattern is."""
+    if not options.ignore_variables and not options.only_variables:
+        return options, []
+    identities, faults = [], []
+    for option, given in (("ignore", options.ignore_variables), ("only", options.only_variables)):
+        found = list(variables.find(model, given))
+        identities.append(frozenset(listed.identity for _, listed in found if listed))
+        if strangers := [variables.own_name(variable) for variable, listed in found if listed is None]:
+            cause = f"{option}= has variables that the target does not: {some(strangers)}"
+            faults.append(Fault(Kind.OPTION, cause, "Pass the target's own variables, or their names."))
+    return replace(options, named=Named(*identities)), faults
 
 
 def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan | None:

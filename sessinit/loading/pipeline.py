@@ -3,10 +3,11 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from sessinit.core.limits import MIB
+from sessinit.core.threads import Pool
 from sessinit.loading.jobs import Job, in_groups
 
 _TASK_BYTES, _TASK_JOBS = 4 * MIB, 1000
@@ -41,7 +42,7 @@ def run(
         for job in group:
             work(job)
 
-    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "sessinit")
+    pool = Pool(min(4, os.cpu_count() or 1))
     flying: deque[_Task] = deque()
     try:
         for group in in_groups(jobs, _TASK_BYTES, _TASK_JOBS):

@@ -19,8 +19,12 @@ def _in_notebook() -> bool:
 @contextlib.contextmanager
 def bar(title: str, total: int, wanted: bool | None) -> Iterator[Callable[[int], object]]:
     """Yields a function that advances the bar by some bytes. Unasked, it shows only where somebody watches."""
-    watched = _in_notebook() or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-    if not total or not (wanted or (wanted is None and watched and total >= _WORTH_A_BAR)):
+    is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+    if wanted is None and is_open and total >= _WORTH_A_BAR:
+        is_shown = _in_notebook() or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+    else:
+        is_shown = bool(wanted and is_open and total)
+    if not is_shown:
         yield lambda _: None
         return
     from tqdm import tqdm

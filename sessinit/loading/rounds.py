@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.text import printable
-from sessinit.loading import check, summary
+from sessinit.loading import check, summary, training_state
 from sessinit.loading.chain import OpenChain
-from sessinit.loading.commit import commit
+from sessinit.loading.commit import commit, write_values
 from sessinit.loading.match import Plans, match
 from sessinit.matching.pairing import Handover
 from sessinit.matching.plan import Plan
@@ -38,6 +40,8 @@ class Load:
         self.settled: dict[int, summary.Result] = {}  # by the variable's identity
         self._skipped: dict[tuple[int, int], Fault] = {}  # by position and identity; the values showed these
         self._handed: set[object] = set()
+        self._first_steps: dict[int, np.ndarray] = {}  # by identity, from before the load
+        opened.when_closed(self._let_go)
 
     def round(
         self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
@@ -45,7 +49,10 @@ class Load:
         """Load every variable that is not loaded yet, or none. `together`: all workers make this call."""
         self.target = backends.open_target(backends.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
-            self.plans = match(self.opened, self.target, not final, self.has_optimizer)
+            plans = match(self.opened, self.target, not final, self.has_optimizer)
+            self.plans = training_state.kept_whole(plans, self.target.model, not final)
+            if assign:
+                self._take_back_early_steps()
             fresh = {position: self._fresh(position, plan, wanted) for position, plan in self.plans.items()}
             checked = check.check(self.opened, fresh, self.target.writer, spool, assign)
             results = summary.results(checked.plans)
@@ -57,7 +64,21 @@ class Load:
                 report.add_faults([Fault(Kind.MODEL, objection)])
             vars(self.report).update(vars(report))
             if assign:
+                self.opened.chain.announce(self.report)
                 self.commit(checked, results, self.target)
+
+    def _take_back_early_steps(self) -> None:
+        """An optimizer without slots gets its step on trust. If its moments then start afresh, so does the step."""
+        writer = self.target.writer
+        filled = {variable for plan in self.plans.values() for variable in plan.filled()} if self._first_steps else ()
+        for counters, moments, optimizer in self.target.model.steps:
+            for counter in counters:
+                if counter.identity in self.settled:
+                    if counter.identity in self._first_steps and counter not in filled:
+                        write_values(writer, {counter: self._first_steps.pop(counter.identity)})
+                        del self.settled[counter.identity]
+                elif optimizer and optimizer.unbuilt and not moments and writer.is_eager:
+                    self._first_steps[counter.identity] = writer.read(counter)
 
     def part_round(self, part: Target, plans: Plans) -> bool:
         """Load one module by plans for it alone. False if it has a fault, which a whole round can then report."""
@@ -69,8 +90,12 @@ class Load:
             self.commit(checked, summary.results(checked.plans), part)
         return True
 
+    def _let_go(self) -> None:
+        if hasattr(self, "target"):
+            self.target.model.let_go()
+
     def log(self) -> None:
-        render.log(self.report)
+        render.log(self.report, in_session=self.target.model.is_session)
         self.is_logged = True
 
     def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sessinit.advice import hints, sides
@@ -61,17 +62,16 @@ def summarise(
     report = Report(warnings=list(chain.warnings), notes=list(map(redacted, chain.notes)))
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
-    report._make_mapping = functools.partial(
-        _mapping, {at: plan.listing for at, plan in plans.items()}, loaded, target.model
-    )
-    missing = _add_others(report, plans, loaded, target, final)
+    report._make_mapping = _mapping_maker(plans, loaded, target.model)
+    missing = _add_others(report, plans, loaded, target) if plans else []
     counts = Counter(result.position for result in loaded.values())
     for position, plan in plans.items():
         _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
     report.warnings += gaps.warnings(plans.values(), target.model, loaded.keys())
     if chain.foreign:
         report.notes.append(f"What {some(chain.foreign)} sets is not known to this report.")
-    if final:
+    if final and plans:
+        _add_causes(report, plans, target)
         _judge_patterns(report, list(plans.values()))
         if chain.strict and not faults:
             report.add_faults(_unfilled(plans, loaded, missing))
@@ -121,8 +121,9 @@ def _groups(variable: Variable, plan: Plan) -> list[object]:
     return [half_loaded.layer_of(variable), *scopes] if scope_of(variable.name) else []
 
 
-def _mapping(listings: dict[int, Listing], loaded: dict[int, Result], model: Model) -> WeightMapping:
-    items: dict[int, list[Item]] = {position: [] for position in listings}
+def _mapping_maker(plans: Plans, loaded: dict[int, Result], model: Model) -> Callable[[], WeightMapping]:
+    """The function holds nothing of the model."""
+    items: dict[int, list[Item]] = {position: [] for position in plans}
     others = []
     for variable in model.variables:
         if variable.is_tensor and (result := loaded.get(variable.identity)):
@@ -130,9 +131,13 @@ def _mapping(listings: dict[int, Listing], loaded: dict[int, Result], model: Mod
             items[result.position].append(Item(variable.name, variable.sizes, value))
         elif variable.is_tensor and variable.role == roles.WEIGHT:
             others.append(variable.name)
+    return functools.partial(_mapping, [(plans[position].listing, items[position]) for position in plans], others)
+
+
+def _mapping(sources: list[tuple[Listing, list[Item]]], others: list[str]) -> WeightMapping:
     sections = [
-        Section(items[position], list(listing.entries.values()), listing.aliases, listing.written_by, listing.digests)
-        for position, listing in listings.items()
+        Section(items, list(listing.entries.values()), listing.aliases, listing.written_by, listing.digests)
+        for listing, items in sources
     ]
     return WeightMapping(sections, others)
 
@@ -155,46 +160,40 @@ def _add_loaded(report: Report, opened: OpenChain, loaded: dict[int, Result], ta
         if variable.shown != variable.name:
             report.shown[variable.name] = variable.shown
         if result:
-            report.loaded[variable.name] = _record(result, opened.sources[result.position].path)
+            report.loaded[variable.name] = _record(variable, result, opened.sources[result.position].path)
             report.parameters_loaded += size
             if isinstance(result.how, Assignment) and result.how.fit and result.how.fit.warning:
                 by_warning.setdefault(result.how.fit.warning, []).append(variable.shown)
+    for average, weight in target.model.averages.items():
+        if average.name not in report.loaded and (its := report.loaded.get(weight.name)):
+            steps = (*its.steps, "start from the loaded weight")
+            report.loaded[average.name] = Loaded.of(average.original, its.source, its.entry, steps, its.reason)
     report.warnings += [Warn.FITTED(step=warning, names=folded(names)) for warning, names in by_warning.items()]
 
 
-def _record(result: Result, path: str) -> Loaded:
-    variable, how = result.variable, result.how
+def _record(variable: Variable, result: Result, path: str) -> Loaded:
+    how = result.how
     if isinstance(how, Assignment):
         label, steps = label_of(how.value), how.value.steps + (how.fit.steps if how.fit else ())
     else:
         label = " + ".join(entry.label for entry in result.entries)
         steps = ("through its layer's load_own_variables",) if variable.is_tensor else ()
-    return Loaded(path, label, steps, how.reason, variable.original)
+    return Loaded.of(variable.original, path, label, steps, how.reason)
 
 
-def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target: Target, final: bool) -> list[Variable]:
+def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target: Target) -> list[Variable]:
     """Enter each other variable as skipped or missing, and return the missing weights."""
     skipped = [fault for plan in plans.values() for fault in plan.skipped]
     reasons = _left_alone(plans, loaded)
     reasons.update({variable: fault.reason() for fault in skipped for variable in fault.variables})
-    causes = {variable: cause for plan in plans.values() for variable, cause in plan.causes.items()}
     refused = {variable for plan in plans.values() for variable in plan.refused()}
-    missing, stale = [], []
-    for variable in target.model.variables if plans else ():
-        if variable.identity in loaded or variable.optional or (variable in refused and variable not in reasons):
-            continue
+    missing = []
+    for variable in _unloaded(report, target):
         if variable in reasons:
             report.skipped[variable.name] = reasons[variable]
-        else:
+        elif variable not in refused:
             report.missing.append(variable.name)
             missing.append(variable)
-        follows = target.writer.why_stale(variable) if final else ""
-        if follows:
-            stale.append(variable.shown)
-        if final and (cause := causes.get(variable) or follows):
-            report.causes[variable.name] = cause
-    if stale:
-        report.warnings.append(Warn.STALE(names=folded(stale)))
     state = {fault for fault in skipped if fault.variables and all(v.role != roles.WEIGHT for v in fault.variables)}
     weights = [sentence(replace(fault, remedy="")) for fault in skipped if fault not in state]
     report.warnings += [Warn.SKIPPED(what=line) for line in fold_faults(weights)]
@@ -205,8 +204,27 @@ def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target:
     return [variable for variable in missing if variable.role == roles.WEIGHT]
 
 
+def _unloaded(report: Report, target: Target) -> list[Variable]:
+    return [v for v in target.model.variables if v.name not in report.loaded and not v.optional]
+
+
+def _add_causes(report: Report, plans: Plans, target: Target) -> None:
+    """What more is known of the variables that stay as they are."""
+    causes = {variable: cause for plan in plans.values() for variable, cause in plan.causes.items()}
+    unloaded = [v for v in _unloaded(report, target) if report.ok or v in causes]
+    stale = {variable: why for variable in unloaded if (why := target.writer.why_stale(variable))}
+    report.causes = {v.name: cause for v in unloaded if (cause := causes.get(v) or stale.get(v))}
+    empty = target.writer.uninitialised(unloaded) if report.ok else []
+    if behind := [variable.shown for variable in stale if variable not in empty]:
+        report.warnings.append(Warn.STALE(names=folded(behind)))
+    if empty:
+        report.warnings.append(Warn.UNINITIALISED(names=folded(variable.shown for variable in empty)))
+
+
 def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     listing = plan.listing
+    if plan.filled() and not count:
+        report.warnings.append(Warn.OVERRIDDEN(path=listing.path))
     report.sources.append(SourceUse(listing.path, listing.format, plan.scheme, count))
     report.add_faults(plan.faults, origin)
     report.warnings += listing.warnings + [
@@ -230,13 +248,13 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
     has_faults = any(plan.faults for plan in plans)
     for option, pattern in sorted(pattern for pattern, count in idle.items() if count == given[pattern]):
         cause = f"The {option} pattern '{pattern}' hits nothing"
-        if option != "ignore":
+        if option not in ("ignore", "only"):
             if not has_faults:  # which may be why its variable is not loaded
                 remedy = "Mend or remove it; a pattern matches whole names."
                 report.add_faults([Fault(Kind.OPTION, f"{cause} that is loaded", remedy)])
-        elif roles.names_training_state(pattern):
+        elif option == "ignore" and roles.names_training_state(pattern):
             continue
-        elif all(pattern in plan.options.may_be_idle for plan in plans if pattern in plan.options.ignore):
+        elif option == "ignore" and all(pattern in p.options.may_be_idle for p in plans if pattern in p.options.ignore):
             report.warnings.append(Warn.IDLE_NAME(name=pattern))
         else:
             remedy = "Mend or remove it; a pattern matches whole names or whole scopes."

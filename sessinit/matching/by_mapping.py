@@ -27,6 +27,7 @@ def pair_by_mapping(request: Request) -> Pairing | None:
     names, pairing.faults = renaming.renamed([entry.label for entry in entries], request.options.rename)
     for section in mapping.sections:
         items = [item for item in section.items if not request.ignore.matching([item.variable])]
+        items = [item for item in items if item.variable in variables or not request.only]
         if absent := [item.variable for item in items if item.variable not in variables and not request.partial]:
             cause = (
                 f"the mapping is for another model: this one lacks {len(absent):,} of its variables, {some(absent, 3)}"

@@ -13,6 +13,7 @@ from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, known_shape
+from sessinit.matching import slots
 from sessinit.matching.counters import Counters
 from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing, Request
 from sessinit.matching.spellings import Spelling, spellings, with_slashes
@@ -84,12 +85,27 @@ def pair_by_name(request: Request) -> Pairing:
             _doubt_crossing(pairing, crossed, rival.scheme)
             break
     if request.reaches_beyond_prefix:
-        outside = [
-            p.variable.name for p in pairing.pairs if not p.variable.name.startswith(request.options.prefix + "/")
-        ]
-        if outside:
-            pairing.notes.append(f"Outside the prefix, and matched by their own names: {some(outside, 20)}.")
+        _judge_the_outside(request, pairing)
+    slots.follow_their_weights(request, pairing)
+    slots.pair_saveables(request, pairing)
     return pairing
+
+
+def _judge_the_outside(request: Request, pairing: Pairing) -> None:
+    """As in tensorpack, a variable outside the prefix goes by its own name, unless one within takes that entry."""
+    prefix = request.options.prefix
+    pairs = [pair for pair in pairing.pairs if not request.ignores(pair.variable) and not request.ignores(pair.value)]
+    outside = [pair for pair in pairs if not pair.variable.name.startswith(prefix + "/")]
+    taken = {pair.value: pair.variable for pair in pairs if pair.variable.name.startswith(prefix + "/")}
+    if twice := [pair for pair in outside if pair.value in taken]:
+        cause = (
+            f"restore conflict: with prefix='{prefix}', {some(pair.variable.name for pair in twice)} would get the "
+            f"same stored values as {some(taken[pair.value].name for pair in twice)}"
+        )
+        pairing.faults.append(Fault(Kind.AMBIGUOUS, cause, f'To load only within the prefix, add only="{prefix}".'))
+    elif outside:
+        names = some((pair.variable.name for pair in outside), 20)
+        pairing.notes.append(f"Outside the prefix, and matched by their own names: {names}.")
 
 
 def _doubt_crossing(pairing: Pairing, crossed: list[Variable], other: str) -> None:
@@ -104,6 +120,8 @@ def _doubt_crossing(pairing: Pairing, crossed: list[Variable], other: str) -> No
 
 def _readings(request: Request, scheme: str, usable: list[Spelling]) -> Iterator[_Reading]:
     names = [(name, variable) for variable in request.model.variables for name in variable.names_in(scheme)]
+    if request.model.is_session:
+        names = [(name, variable) for name, variable in names if variable.is_tensor]
     if request.torch:
         yield from (_Reading(spelling, scheme, list(_torch_hits(request, spelling, names))) for spelling in usable)
         return

@@ -1,4 +1,4 @@
-"""What `ignore` and `weights_only` leave alone."""
+"""What `ignore`, `only` and `weights_only` leave alone."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from sessinit.matching.pairing import Pair, Pairing, Request, stored_names
 from sessinit.matching.patterns import with_scopes
 
 TRAINING_STATE = "training state, and weights_only is set"
+_OUTSIDE = "outside only="
 
 
 def names_of(entry: Entry, pairing: Pairing) -> list[str]:
@@ -26,6 +27,7 @@ class Exemptions:
     def __init__(self, request: Request, pairing: Pairing) -> None:
         self._request, self._pairing = request, pairing
         self._as_stored: dict[Entry, list[str]] = {}
+        self._taken_as_stored: set[Variable] = set()
         if request.ignore:
             hits = ((e, request.ignore.matching(names_of(e, pairing))) for e in request.listing.entries.values())
             self._as_stored = {entry: patterns for entry, patterns in hits if patterns}
@@ -52,6 +54,30 @@ class Exemptions:
 
     def of_variable(self, variable: Variable, pairs: list[Pair]) -> str:
         """Why the variable is left alone, or "" if it is not."""
+        if not self._request.selects and not self._request.options.weights_only:
+            return ""
+        why = self._ignored(variable, pairs)
+        if variable.identity in self._request.options.named.ignore:
+            return why or "ignored"
+        return why if self._is_taken(variable, pairs) else why or _OUTSIDE
+
+    def _is_taken(self, variable: Variable, pairs: list[Pair]) -> bool:
+        only = self._request.only
+        if only is None or only.takes(variable) or not self._taken_as_stored.isdisjoint(variable.follows):
+            return True
+        entries = (entry for pair in pairs for entry in pair.value.entries)
+        if any(only.stored.matching(names_of(entry, self._pairing)) for entry in entries):
+            self._taken_as_stored.add(variable)
+        return variable in self._taken_as_stored
+
+    def idle_in_only(self) -> set[str]:
+        only = self._request.only
+        if only is None or not only.stored:
+            return set()
+        entries = self._request.listing.entries.values()
+        return set(only.stored.all).difference(*(only.stored.matching(names_of(e, self._pairing)) for e in entries))
+
+    def _ignored(self, variable: Variable, pairs: list[Pair]) -> str:
         if self._request.options.weights_only and variable.role != roles.WEIGHT:
             self._hits(variable.aliases(), None)
             return TRAINING_STATE

@@ -25,7 +25,15 @@ class Narrowing:
         """The whole model, unless each entry has a variable's chosen name and no option looks further."""
         model = self._model
         plain = Options(options.prefix, strict=options.strict, progress=options.progress, exact=options.exact)
-        if options != plain or listing.tree or listing.written_by or listing.aliases or model.unbuilt:
+        if (
+            options != plain
+            or model.steps
+            or model.averages
+            or listing.tree
+            or listing.written_by
+            or listing.aliases
+            or model.unbuilt
+        ):
             return model
         names = [f"{options.prefix}/{entry.label}".lstrip("/") for entry in listing.entries.values()]
         has_counters = any(automatic_kind(part, model.layer_kinds) for name in names for part in name.split("/")[:-1])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from sessinit.core.errors import SessInitError, require
 from sessinit.mappings.mapping import WeightMapping, as_mapping
@@ -15,13 +15,28 @@ from sessinit.transforms.steps import How, Step
 
 Rules = Mapping[str | re.Pattern[str], str | Callable[[re.Match[str]], str]]
 Rename = Rules | Callable[[str], str]
-_INTERNAL = ("exact", "beyond_prefix", "resumes", "needs_every_weight", "may_be_idle")
+_INTERNAL = (
+    "exact",
+    "beyond_prefix",
+    "resumes",
+    "needs_every_weight",
+    "may_be_idle",
+    "ignore_variables",
+    "only_variables",
+    "named",
+)
+
+
+class Named(NamedTuple):
+    ignore: frozenset[int] = frozenset()
+    only: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
 class Options:
     prefix: str = ""
     ignore: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
     rename: Rename | None = None
     strict: bool = False
     ignore_mismatch: bool = False
@@ -31,6 +46,10 @@ class Options:
     transform: Mapping[str, How | Regroup] = field(default_factory=dict)
     mapping: WeightMapping | None = None
     progress: bool | None = None
+    # The user's own objects among `ignore` and `only`, and the identities that they have in the model:
+    ignore_variables: tuple[object, ...] = ()
+    only_variables: tuple[object, ...] = ()
+    named: Named = field(default_factory=Named)
     # Set by the strategies:
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
     beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names
@@ -41,7 +60,7 @@ class Options:
     def patterns(self) -> set[tuple[str, str]]:
         """Each pattern, with the name of its option."""
         layouts = self.layout if isinstance(self.layout, Mapping) else ()
-        by_option = {"ignore": self.ignore, "transform": self.steps, "layout": layouts}
+        by_option = {"ignore": self.ignore, "only": self.only, "transform": self.steps, "layout": layouts}
         return {(option, pattern) for option, patterns in by_option.items() for pattern in patterns}
 
     @cached_property
@@ -65,6 +84,10 @@ def make_options(given: Mapping[str, object], exact: bool = False) -> Options:
     for name, normalise in _NORMALISERS.items():
         if name in chosen:
             chosen[name] = normalise(chosen[name])
+    for name in chosen.keys() & {"ignore", "only"}:
+        chosen[name], chosen[f"{name}_variables"] = _selection(name, chosen[name])
+    if "only" in chosen:
+        require(bool(chosen["only"] or chosen["only_variables"]), "only= is empty, so nothing would be loaded.")
     return Options(**chosen, exact=exact)
 
 
@@ -73,10 +96,21 @@ def _prefix(prefix: str) -> str:
     return prefix.strip("/")
 
 
-def _ignore(ignore: str | Iterable[str]) -> tuple[str, ...]:
-    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
-    require(all(isinstance(pattern, str) for pattern in patterns), "ignore takes names or globs, as strings.")
-    return tuple(pattern.rstrip("/.") for pattern in patterns)  # "head/" is the scope "head"
+def _selection(option: str, given: object) -> tuple[tuple[str, ...], tuple[object, ...]]:
+    """The patterns and the variables in any nesting of lists."""
+    patterns, variables, items = [], [], [given]
+    for item in items:
+        if isinstance(item, str):
+            patterns.append(item.rstrip("/."))  # "head/" is the scope "head"
+        elif hasattr(item, "assign") and hasattr(item, "dtype"):
+            variables.append(item)
+        else:
+            is_list = (
+                isinstance(item, Iterable) and not isinstance(item, (bytes, Mapping)) and not hasattr(item, "dtype")
+            )
+            require(is_list, f"{option} takes names or globs, as strings, and variables; not {type(item).__name__}.")
+            items += cast(Iterable[object], item)
+    return tuple(patterns), tuple(variables)
 
 
 def _rename(rename: Rename) -> Rename | None:
@@ -124,7 +158,6 @@ def _transform(transform: Mapping[str, How | Regroup]) -> dict[str, How | Regrou
 
 _NORMALISERS: dict[str, Callable[..., object]] = {
     "prefix": _prefix,
-    "ignore": _ignore,
     "rename": _rename,
     "layout": _layout,
     "transform": _transform,

@@ -22,6 +22,20 @@ from sessinit.transforms.torch_layout import Recipe
 STATED, NAME, PLACE, ORDER, RUN = "stated", "name", "place", "order", "run"
 
 
+class Only:
+    """What `only` takes. A pattern means the model's names if it hits any of them, and otherwise the stored ones."""
+
+    def __init__(self, options: Options, model: Model) -> None:
+        patterns = ScopePatterns(options.only)
+        hits = {variable: patterns.matching(variable.aliases()) for variable in model.variables}
+        self._variables = {v for v, found in hits.items() if found or v.identity in options.named.only}
+        self.hit = {pattern for found in hits.values() for pattern in found}
+        self.stored = ScopePatterns(pattern for pattern in options.only if pattern not in self.hit)
+
+    def takes(self, variable: Variable) -> bool:
+        return variable in self._variables or not self._variables.isdisjoint(variable.follows)
+
+
 class Request:
     """The two listings and the options."""
 
@@ -29,6 +43,8 @@ class Request:
         self.listing, self.model, self.options = listing, model, options
         self.partial = partial  # the model is still being built
         self.ignore = ScopePatterns(options.ignore)
+        self.only = Only(options, model) if options.only or options.only_variables else None
+        self.selects = bool(self.ignore or self.only or options.named.ignore)  # whether anything is left out
         self.wrapper = ""  # what a pattern may leave out at the start of a stored name
         stated = options.layout != torch_values.AS_STORED
         shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
@@ -44,11 +60,14 @@ class Request:
         return inner
 
     def ignores(self, item: Value | Variable) -> bool:
-        """Whether `ignore` names it as it is stored, or as the model has it."""
-        if not self.ignore:
+        """Whether `ignore` or `only` leaves it out, as it is stored or as the model has it."""
+        if not self.selects:
             return False
         if isinstance(item, Variable):
-            return bool(self.ignore.matching(item.aliases()))
+            is_outside = self.only is not None and not self.only.stored and not self.only.takes(item)
+            return (
+                is_outside or item.identity in self.options.named.ignore or bool(self.ignore.matching(item.aliases()))
+            )
         return any(self.ignore.matching(stored_names(entry, self.wrapper)) for entry in item.entries)
 
 
@@ -110,6 +129,7 @@ class Pairing:
     waiting: dict[Optimizer, list[Entry]] = field(default_factory=dict)  # for slots that do not exist yet
     names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
     averages: dict[Entry, list[Entry]] = field(default_factory=dict)  # those that only the model's order shows
+    owners: dict[Entry, Entry] | None = None  # where names show it: each stored slot's weight
     may_hold_averages: bool = False
     averages_unproven: bool = False  # they have the right shapes, and so may other slots
     expected: dict[Holder, Expected] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing, Shape
-from sessinit.core.value import Value, conversions_in
+from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.matching import matchers, vocabularies
 from sessinit.matching.converter import Converter
 from sessinit.matching.exemptions import Exemptions
@@ -17,12 +17,14 @@ from sessinit.matching.fit import Fit, fit
 from sessinit.matching.meaning.interpreter import interpret
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
+from sessinit.matching.patterns import ScopePatterns
 from sessinit.matching.plan import Assignment, Plan
 
 BY_POSITION = (
     "If they are the get_weights() of this very architecture, load them in order: "
     "model.set_weights(list(load_checkpoint_vars(path).values()))."
 )
+_WITH_ITS_WEIGHT = "its weight was not loaded as stored"
 
 
 def make_plan(listing: Listing, model: Model, options: Options, partial: bool = False) -> Plan:
@@ -65,12 +67,13 @@ class _Planner:
         self.exemptions, self.convert = Exemptions(request, pairing), Converter(request, pairing)
         self.left_alone: dict[Variable, str] = {}
         self.assignments: dict[Variable, Assignment] = {}
+        self.first: dict[Variable, Pair] = {}  # of each variable's pairs
         self.faults: list[Fault] = []
         self.hit: set[str] = set()  # the patterns of layout and transform
 
     def plan(self) -> Plan:
         request, pairing = self.request, self.pairing
-        first: dict[Variable, Pair] = {}
+        first = self.first
         several: dict[Variable, list[Pair]] = {}
         for pair in pairing.pairs:
             if (earlier := first.setdefault(pair.variable, pair)) is not pair:
@@ -115,20 +118,41 @@ class _Planner:
         if len(pairs) > 1:
             pairs = list({(pair.value, pair.partners): pair for pair in reversed(pairs)}.values())[::-1]
         why = self.exemptions.of_variable(variable, pairs)
-        if pairs and not why and not all(map(self._is_loaded_as_stored, variable.follows)):
-            why = "its variable was not loaded as stored"
+        if pairs and not why and variable.follows:
+            why = self._follow(variable, pairs[0])
         if why:
             self.left_alone[variable] = why
+        if why or variable in self.assignments:
             self._note_patterns(variable.aliases())  # a pattern for something left alone is not idle
         elif pairs:
-            outcome = self._assignment(variable, [pair for pair in pairs if not self.exemptions.of_pair(pair)])
-            if isinstance(outcome, Fault):
-                self.faults.append(outcome)
-            else:
-                self.assignments[variable] = outcome
+            self._keep(self._assignment(variable, [pair for pair in pairs if not self.exemptions.of_pair(pair)]))
 
-    def _is_loaded_as_stored(self, weight: Variable) -> bool:
-        return weight in self.assignments and not self.assignments[weight].transformed
+    def _keep(self, outcome: Assignment | Fault) -> None:
+        if isinstance(outcome, Fault):
+            self.faults.append(outcome)
+        else:
+            self.assignments[outcome.variable] = outcome
+
+    def _follow(self, slot: Variable, pair: Pair) -> str:
+        """Convert a slot as its weight is converted, if that needs doing. Returns why it stays as it is, if it does."""
+        (weight,) = slot.follows
+        done, owners = self.assignments.get(weight), self.pairing.owners
+        if done is None:
+            holds_only_slots = owners is not None and pair.value not in owners and weight not in self.first
+            return "" if holds_only_slots and weight not in self.left_alone else _WITH_ITS_WEIGHT
+        steps = [step for step in conversions_in(done.value) if step != Average()]
+        if not steps or self.pairing.interpreted:
+            return ""
+        own = dict(zip(self.first[weight].value.entries, (pair.value, *pair.partners), strict=False))
+        fits = all(entry in own and own[entry].shape == entry.shape for entry in done.value.entries)
+        if not fits or not all(step.only_moves() for step in steps):
+            return _WITH_ITS_WEIGHT
+        value = substitute(done.value, own.__getitem__)
+        outcome = fitted(slot, value, known_shape(value), value.dtype, self.request.options)
+        if isinstance(outcome, Fault):
+            return _WITH_ITS_WEIGHT
+        self.assignments[slot] = Assignment(slot, value, pair.reason, outcome, (), done.transformed)
+        return ""
 
     def _assignment(self, variable: Variable, pairs: list[Pair]) -> Assignment | Fault:
         values: list[Value] = []
@@ -190,9 +214,12 @@ def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
     model, ignore = request.model, request.ignore
     scopes = [[name.text or node.name for name in names] for node, names in model.unbuilt.items()]
     excused = {names[0]: ignore.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
-    unbuilt = [name for name, patterns in excused.items() if not patterns]
-    idle = set(ignore.all) - exemptions.hit.union(*excused.values())
-    plan = replace(plan, idle_patterns=plan.idle_patterns | {("ignore", pattern) for pattern in idle})
+    only = ScopePatterns(request.options.only)
+    taken = {names[0]: only.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
+    unbuilt = [name for name in excused if not excused[name] and (taken[name] or not request.only)]
+    idle = {("ignore", pattern) for pattern in set(ignore.all) - exemptions.hit.union(*excused.values())}
+    idle |= {("only", pattern) for pattern in exemptions.idle_in_only().difference(*taken.values())}
+    plan = replace(plan, idle_patterns=plan.idle_patterns | idle)
     plan = plan.with_faults(exemptions.crossed())
     unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
     if not model.variables or (unused and not model.weights()) or (unbuilt and (unused or pairing.doubts)):
@@ -241,6 +268,8 @@ def _not_built(model: Model, unbuilt: list[str]) -> Fault:
 def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -> list[Fault]:
     wanted = [variable for variable in model.weights() if variable not in plan.left_alone and not variable.optional]
     matched = pairing.pairs or pairing.handovers or pairing.doubts
+    if (plan.options.only or plan.options.only_variables) and wanted and not plan.filled() and not plan.skipped:
+        matched = []  # what matches lies outside
     if matched and not (unused and wanted and not pairing.weights() and not pairing.doubts):
         return []
     if is_positional(unused):

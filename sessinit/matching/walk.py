@@ -146,7 +146,9 @@ class Walk:
         return list(zip(old, new, strict=True)) if len(old) == len(new) else []
 
     def _is_ignored(self, branch: Branch) -> bool:
-        return bool(self._request.ignore and branch.weights) and all(map(self._request.ignores, branch.weights_below()))
+        return bool(self._request.selects and branch.weights) and all(
+            map(self._request.ignores, branch.weights_below())
+        )
 
 
 def _holds_state(branch: Branch) -> bool:

@@ -1,16 +1,14 @@
 """What a load did, as data."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sessinit.core.faults import Fault
 from sessinit.core.hint import Hint
 from sessinit.core.warnings import WarningText
 from sessinit.report.comparison import Comparison
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +19,18 @@ class Loaded:
     entry: str
     steps: tuple[str, ...] = ()
     reason: str = ""  # why it was paired with that entry: stated, name, place, order or run
-    variable: "tf.Variable" = field(default=None, compare=False, repr=False)  # the live one
+    _live: "weakref.ref | list[weakref.ref] | None" = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, variable: object, source: str, entry: str, steps: tuple[str, ...], reason: str) -> "Loaded":
+        """A strategy keeps its last report, which must not keep the model alive."""
+        live = list(map(weakref.ref, variable)) if isinstance(variable, list) else weakref.ref(variable)
+        return cls(source, entry, steps, reason, live)
+
+    @property
+    def variable(self) -> Any:
+        """The live variable, or a list of its partitions. None once the model is gone."""
+        return [part() for part in self._live] if isinstance(self._live, list) else self._live and self._live()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Loaded, (self.source, self.entry, self.steps, self.reason)  # a copy of a report holds no model

@@ -1,8 +1,10 @@
 """An outcome as text, log records and HTML. Every name passes through `printable` or `escape` here."""
 
+import contextlib
 import html
 import logging
 import os
+import sys
 from typing import TextIO
 
 from sessinit.core.text import printable
@@ -47,17 +49,27 @@ def as_error(outcome: Outcome) -> str:
     return "\n".join(map(printable, lines))
 
 
-def log(outcome: Outcome) -> None:
-    logger.info("%s", printable(headline(outcome)))
-    for section in sections(outcome):
-        if logger.isEnabledFor(section.level):
-            rows = ": " + "; ".join(section.folded()) if section.rows else ""
-            logger.log(section.level, "%s", printable(section.title + rows))
+def log(outcome: Outcome, in_session: bool = False) -> None:
+    # A tensorpack run keeps only its own logger's records. Without a handler, ours would print them a second time.
+    loggers = [logger]
+    if in_session and "tensorpack.utils.logger" in sys.modules:
+        loggers = [logging.getLogger("tensorpack"), *[logger] * logger.hasHandlers()]
+    for each in loggers:
+        _emit(each, logging.INFO, headline(outcome))
+        for section in sections(outcome):
+            if each.isEnabledFor(section.level):
+                rows = ": " + "; ".join(section.folded()) if section.rows else ""
+                _emit(each, section.level, section.title + rows)
 
 
 def warn(warning: WarningText) -> None:
     """Log a warning that is no part of a report's log."""
-    logger.warning("%s", printable(warning))
+    _emit(logger, logging.WARNING, warning)
+
+
+def _emit(to: logging.Logger, level: int, text: str) -> None:
+    with contextlib.suppress(ValueError):  # which logging lets through when stderr is closed
+        to.log(level, "%s", printable(text))
 
 
 def as_html(outcome: Outcome) -> str:

@@ -39,6 +39,16 @@ def _first(lines: Sequence[str], most: int) -> list[str]:
     return list(lines) if len(lines) <= most else [*lines[: most - 1], f"... and {len(lines) - most + 1:,} more"]
 
 
+def _by_last_part(names: list[str]) -> str:
+    """A slot's kind mostly ends its name, so a long list is folded by that."""
+    by_end: dict[str, list[str]] = {}
+    for name in names:
+        by_end.setdefault(name.rpartition("/")[2], []).append(name)
+    if len(names) <= 6 or len(by_end) > 8:
+        return folded(names, 6)
+    return ", ".join(alike[0] if len(alike) == 1 else f"*/{end} ({len(alike):,})" for end, alike in by_end.items())
+
+
 def headline(outcome: Outcome) -> str:
     share = math.floor(1000 * outcome.parameters_loaded / outcome.parameters) / 10 if outcome.parameters else 0
     verb = "Loaded" if outcome.applied else "Would load" if outcome.ok else "Nothing loaded; matched"
@@ -101,11 +111,10 @@ def sections(outcome: Outcome) -> Iterator[Section]:
     ):
         if rows:
             yield Section(f"{title} ({len(rows):,})", level, [(outcome.shown.get(n, n), text) for n, text in rows])
-    kinds = {"missing": outcome.missing, "unused": outcome.unused, "left alone": outcome.skipped}
-    state = {kind: count for kind, names in kinds.items() if (count := len(names) - len(weights(names)))}
-    if state:
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in state.items())
-        yield Section(f"Training state: {counts}", logging.WARNING if "missing" in state else logging.INFO)
+    for kind, names in (("missing", outcome.missing), ("unused", outcome.unused), ("left alone", outcome.skipped)):
+        if state := [name for name in names if name in outcome.training_state]:
+            level = logging.WARNING if kind == "missing" else logging.INFO
+            yield Section(f"Training state, {len(state):,} {kind}: {_by_last_part(state)}", level)
     yield from (Section(f"Warning: {warning}", logging.WARNING) for warning in _first(outcome.warnings, 12))
     yield from (Section(f"Note: {note}", logging.INFO) for note in outcome.notes)
     level = logging.WARNING if missing else logging.INFO

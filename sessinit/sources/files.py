@@ -37,6 +37,18 @@ def as_path(path: object) -> str:
     return urls.as_path(text) if is_remote(text) else os.path.expanduser(text)
 
 
+def anchored(path: str) -> str:
+    """The path in a form that means the same after a change of the working directory."""
+    return path if is_remote(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def as_before(path: str, anchor: str) -> str:
+    """The path as the user wrote it while that still means the same, and otherwise its `anchored` form."""
+    with contextlib.suppress(FileNotFoundError):  # the working directory is gone
+        return path if anchored(path) == anchor else anchor
+    return anchor
+
+
 def is_remote(path: str) -> bool:
     return bool(_SCHEME.match(path))
 

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
@@ -20,9 +20,13 @@ class Location:
     notes: tuple[str, ...] = ()
     warnings: tuple[WarningText, ...] = ()
     shown: str = ""  # what to call it, if not by its path
+    anchor: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "anchor", files.anchored(self.path))
 
     def open(self) -> Source:
-        source = sniff.open_as(self.path, self.format)
+        source = sniff.open_as(files.as_before(self.path, self.anchor), self.format)
         source.notes[:0] = map(urls.redacted, self.notes)
         source.warnings = [*self.warnings, *source.warnings]
         source.path = self.shown or source.path

@@ -43,6 +43,7 @@ def parsing(path: str, what: str) -> Iterator[None]:
 class Source(Listing):
     tensors: dict[str, Tensor] = field(default_factory=dict)
     assets: dict[str, Tensor] = field(default_factory=dict)  # files for a layer, such as a vocabulary, as bytes
+    unread: dict[Entry, int] = field(default_factory=dict)  # read late from a session's variable of this identity
     files: list[File] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -95,7 +96,7 @@ class Source(Listing):
 
     def close(self) -> None:
         self.cleanup.close()
-        self.tensors = {}  # a report keeps the listing, and should not keep the values alive with it
+        self.tensors, self.assets = {}, {}  # a report keeps the listing, and should not keep the values alive with it
 
     def __enter__(self) -> Source:
         return self

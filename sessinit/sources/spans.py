@@ -3,12 +3,12 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from fastcrc import crc32
 
 from sessinit.core.errors import damaged
 from sessinit.core.limits import MIB
+from sessinit.core.threads import Pool
 from sessinit.sources.files import File
 
 Crc = Callable[..., int]
@@ -93,7 +93,7 @@ class Span:
             return
         # Touching fresh memory is the slow part, and two threads do it twice as fast.
         half = len(buffer) // 2
-        with ThreadPoolExecutor(1, "sessinit") as pool:
+        with Pool(1) as pool:
             second = pool.submit(self.file.read_into, buffer[half:], self.offset + start + half)
             self.file.read_into(buffer[:half], self.offset + start)
             second.result()

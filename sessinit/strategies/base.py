@@ -35,6 +35,8 @@ class SessionInit:
     True
     """
 
+    report: Report | None = None  # of the last load, also one that a trainer made or that was refused
+
     def init(self, sess: object) -> Report:
         """Load, and return the report. If there is a fault, raise SessInitError and change nothing.
 
@@ -49,9 +51,10 @@ class SessionInit:
         with backends.outside_traces(sess):
             self._setup_graph()
             report = self._run_init(sess)
-        if isinstance(report, Report):
-            return report
-        return Report(applied=True, notes=[f"What {type(self).__name__} sets is not known to this report."])
+        if not isinstance(report, Report):
+            report = Report(applied=True, notes=[f"What {type(self).__name__} sets is not known to this report."])
+        self.report = report
+        return report
 
     def plan(self, target: object) -> Report:
         """The report that `init` would give, with nothing assigned. Faults are listed in it, not raised.
@@ -152,7 +155,12 @@ class SessionInit:
     def _run_init(self, sess: Any) -> object:
         from sessinit.loading import immediate
 
-        return immediate.load_newest(self._chain(), self._chain, sess)[0]
+        return immediate.load_newest(self._reporting_chain(), self._reporting_chain, sess)[0]
+
+    def _reporting_chain(self) -> Chain:
+        chain = self._chain()
+        chain.listeners.append(functools.partial(setattr, self, "report"))
+        return chain
 
     def _chain(self) -> Chain:
         return Chain()
@@ -165,7 +173,8 @@ class SessionInit:
         return _also(ours, theirs) if theirs else ours
 
     def __reduce_ex__(self, protocol: object) -> tuple:
-        return copyreg._reconstructor, (type(self), object, None), vars(self)  # type: ignore[attr-defined]
+        state = {name: value for name, value in vars(self).items() if name != "report"}
+        return copyreg._reconstructor, (type(self), object, None), state  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -183,5 +192,5 @@ def is_session_init(obj: object) -> bool:
 def chain_of(init: Any) -> Chain:
     """What the engine should do for `init`. Code of the user's own stays a closed box."""
     if issubclass(type(init), SessionInit) and getattr(init._run_init, "__func__", None) is SessionInit._run_init:
-        return init._chain()
+        return init._reporting_chain()
     return Chain([Foreign(type(init).__name__, init._run_init)])

@@ -22,6 +22,10 @@ from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
 
+_TRAINING_NAME = re.compile(
+    r"/((Adam|Adadelta|RMSProp)(_1)?|Momentum|Adagrad|AccumGrad)$|(^|/)EMA/|^(AccumGrad|apply_gradients)"
+)
+
 
 class CheckpointReaderAdapter:
     """A TensorFlow checkpoint reader whose names all end in ":0", however they were stored.
@@ -119,6 +123,36 @@ class SessionUpdate:
         if prms:
             with self.sess.as_default():
                 DictRestore(prms, self.ignore_mismatch).init({bare(name): known[bare(name)] for name in prms})
+
+
+def is_training_name(name: str) -> bool:
+    """Whether tensorpack takes a variable of this name for training state. A load goes by more than the name.
+
+    Args:
+        name: A variable's name, with or without ":0".
+
+    >>> is_training_name("fc/W/Adam_1:0"), is_training_name("bn/mean/EMA")
+    (True, False)
+    """
+    return bool(_TRAINING_NAME.search(bare(name)))
+
+
+def get_savename_from_varname(
+    varname: str, varname_prefix: str | None = None, savename_prefix: str | None = None
+) -> str:
+    """The name under which tensorpack stores a variable.
+
+    Args:
+        varname: The variable's name.
+        varname_prefix: A scope to take off, if the name begins with it.
+        savename_prefix: A scope to put on.
+
+    >>> get_savename_from_varname("tower/fc/W:0", "tower", "net")
+    'net/fc/W:0'
+    """
+    has_prefix = varname_prefix is not None and varname.startswith(varname_prefix)
+    rest = varname[len(varname_prefix or "") + 1 :] if has_prefix else varname
+    return rest if savename_prefix is None else f"{savename_prefix}/{rest}"
 
 
 def get_checkpoint_path(path: files.PathLike) -> str:
@@ -222,7 +256,7 @@ def dump_session_params(path: files.PathLike) -> None:
     """
     import tensorflow as tf
 
-    from sessinit.targets.session import graph_variables
+    from sessinit.targets.graphs import graph_variables
 
     session = tf.compat.v1.get_default_session()
     if session is None:

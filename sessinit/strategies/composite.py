@@ -1,6 +1,6 @@
 """The strategies that are made of others, and SmartInit, which picks one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -61,23 +61,21 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     Args:
         obj: A path, a URL, a mapping, a live model, a SessionInit, a list of these, or None.
         ignore_mismatch: Whether a value that cannot fit is skipped with a warning.
-        **options: `rename` ({regex: replacement} for the stored names), `prefix`, `ignore` (names or globs),
-            `strict`, `weights_only`, `ema`, `layout`, `transform`, `mapping` and `progress`.
-            docs/fine-tuning.md explains each.
+        **options: `rename` ({regex: replacement} for the stored names), `prefix`, `ignore` and `only` (names, scopes,
+            globs or variables), `strict`, `weights_only`, `ema`, `layout`, `transform`, `mapping` and
+            `progress`. docs/fine-tuning.md explains each.
 
     >>> save_checkpoint_vars({"old/bias": [1.0, 2.0]}, "model.npz")
     >>> SmartInit("model.npz", rename={"^old/": "fc/"}).init(model).loaded["fc/bias"].entry
     'old/bias'
     """
     options["ignore_mismatch"] = ignore_mismatch
+    for name in options.keys() & {"ignore", "only"}:
+        if isinstance(options[name], Iterator):  # which is read more than once
+            options[name] = list(options[name])
     checked = make_options(options)
     if is_session_init(obj):
-        if extra := [
-            name
-            for name in options
-            if getattr(checked, name) != getattr(Options(), name) and name not in ("strict", "ignore_mismatch")
-        ]:
-            raise SessInitError(f"{some(extra)} cannot be added to a {type(obj).__name__}. Give them where it is made.")
+        _require_no_options(obj, options)
         return (
             obj
             if issubclass(type(obj), SessionInit) and not checked.strict
@@ -102,9 +100,19 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     return (SaverRestoreRelaxed if ignore_mismatch else SaverRestore)(location, **options)._with_our_options()
 
 
+def _require_no_options(init: object, options: dict[str, Any]) -> None:
+    """A strategy is finished when it is made. `strict` is judged over the whole chain, and needs nothing of it."""
+    given = (name for name, value in options.items() if hasattr(value, "dtype") or value)
+    if extra := [name for name in given if name not in ("strict", "ignore_mismatch", "progress")]:
+        raise SessInitError(f"{some(extra)} cannot be added to a {type(init).__name__}. Give them where it is made.")
+
+
 def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[Any]:
     if all(isinstance(item, np.ndarray) for item in items):
         raise SessInitError(f"Arrays in a list have positions in place of names. {BY_POSITION}")
+    for item in items:
+        if is_session_init(item) and type(item) is not JustCurrentSession:
+            _require_no_options(item, options)
     mapping = checked.mapping
     # The mapping of a chain has a part for each of its sources.
     in_parts = mapping is not None and len(mapping.sections) == len(items) > 1

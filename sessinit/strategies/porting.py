@@ -54,7 +54,9 @@ class PortFrom(SessionInit):
     ) -> None:
         _require_runnable(original, tolerance)
         self._options = make_options(options)
-        if others := [name for name, value in options.items() if value and name not in _PORT_OPTIONS]:
+        if others := [
+            name for name, value in options.items() if name not in _PORT_OPTIONS and (name == "only" or value)
+        ]:
             raise SessInitError(f"PortFrom finds the pairs and conversions itself, so it takes no {some(others)}.")
         self._arguments = original, inputs, model_inputs, tolerance
 

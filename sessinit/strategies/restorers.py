@@ -1,8 +1,9 @@
 """The strategies that load one source."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NoReturn
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import unreadable
@@ -41,7 +42,7 @@ class SaverRestore(SessionInit):
     Args:
         model_path: A checkpoint's prefix, one of its files, or its folder.
         prefix: Puts `prefix/` before the stored names. In a session, variables outside it go by their own names.
-        ignore: Names or globs to leave alone.
+        ignore: Names, scopes, globs or variables to leave alone.
         **options: Those of SmartInit.
 
     >>> save_checkpoint_vars({"fc/bias": [1.0, 2.0]}, "model.ckpt")
@@ -55,7 +56,7 @@ class SaverRestore(SessionInit):
         self,
         model_path: PathLike | Location | SessInitError | Weights,
         prefix: str | None = None,
-        ignore: str | Iterable[str] = (),
+        ignore: object = (),
         **options: object,
     ) -> None:
         self._options = make_options({"prefix": prefix, "ignore": ignore, **options}, self._exact)
@@ -75,7 +76,32 @@ class SaverRestore(SessionInit):
         self._must_hit = set(self.ignore)
         return self
 
+    # tensorpack's class works through these, and its subclasses override or call them.
+    def _match_vars(self, func: object) -> NoReturn:
+        raise self._no_hook("_match_vars")
+
+    def _get_restore_dict(self) -> NoReturn:
+        raise self._no_hook("_get_restore_dict")
+
+    def _read_checkpoint_vars(self, model_path: object) -> NoReturn:
+        raise self._no_hook("_read_checkpoint_vars")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._no_hook(name) if name == "saver" else AttributeError(f"{type(self).__name__} has no {name!r}")
+
+    def _no_hook(self, name: str) -> SessInitError:
+        return SessInitError(
+            f"{type(self).__name__} relies on tensorpack's {name}, which sessinit's SaverRestore does not use. Say "
+            "what to load with only=, ignore= and rename=, or keep tensorpack's class as its base."
+        )
+
+    def _refuse_overrides(self) -> None:
+        for name in ("_match_vars", "_get_restore_dict", "_read_checkpoint_vars", "saver"):
+            if name in vars(self) or getattr(type(self), name, None) is not getattr(SaverRestore, name, None):
+                raise self._no_hook(name)
+
     def _chain(self) -> Chain:
+        self._refuse_overrides()
         # The three public attributes may have been changed since.
         given = make_options({"prefix": self.prefix, "ignore": self.ignore})
         listed = frozenset(bare(name) for name in given.ignore if name not in self._must_hit and not is_glob(name))

@@ -1,9 +1,12 @@
 """AutoResume."""
 
+import os
+
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import unreadable
 from sessinit.loading.chain import Chain, Link, Resumed
 from sessinit.matching.options import Options
+from sessinit.sources import files
 from sessinit.sources.files import PathLike, as_path
 from sessinit.strategies.base import SessionInit, chain_of
 from sessinit.strategies.composite import SmartInit
@@ -29,16 +32,26 @@ class AutoResume(SessionInit):
         self.run_dir = as_path(run_dir)
         self.otherwise = SmartInit(otherwise)
         self.pattern = None if pattern is None else as_path(pattern)
+        self._anchors = {path: files.anchored(path) for path in (self.run_dir, self.pattern) if path is not None}
 
     def _setup_graph(self) -> None:
         self.otherwise._setup_graph()
+
+    def _places(self) -> tuple[str, str | None]:
+        """The folder and the pattern, as they were meant before any change of the working directory."""
+        folder = files.as_before(self.run_dir, self._anchors.get(self.run_dir, self.run_dir))
+        whole = self._anchors.get(self.pattern or "", "")
+        names_the_folder = folder != self.run_dir and os.path.abspath(whole).startswith(
+            os.path.abspath(folder) + os.sep
+        )
+        return folder, whole if whole and names_the_folder else self.pattern
 
     def _chain(self) -> Chain:
         from sessinit.resuming.newest import newest_whole
         from sessinit.resuming.progress import Position
 
         try:
-            choice = newest_whole(self.run_dir, self.pattern)
+            choice = newest_whole(*self._places())
         except SessInitError as error:
             return Chain(faults=[unreadable(SessInitError(" ".join(str(error).split())))])
         save = choice.save

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Container, Holder, Model, Variable
-from sessinit.targets import keras_layers, libraries, optimizers, session, variables
+from sessinit.targets import flat_state, graphs, keras_layers, libraries, optimizers, saveables, session, variables
 from sessinit.targets.eager import EagerWriter
 from sessinit.targets.naming import Position
 from sessinit.targets.objects import Scan
@@ -31,7 +31,8 @@ def model_in(subject: object) -> object:
 
 def _open_session(subject: object) -> Target:
     raw = session.raw_session(subject)
-    model = session.list_by_op_name(session.graph_variables(raw.graph))
+    model = graphs.list_variables(graphs.graph_variables(raw.graph))
+    model.variables += saveables.list_saveables(raw)
     model.is_session = True
     return Target(model, session.SessionWriter(raw))
 
@@ -42,7 +43,7 @@ def _holds_partitions(subject: object) -> bool:
 
 def _open_partitions(subject: object) -> Target:
     assert isinstance(subject, (list, tuple))
-    model = session.list_by_op_name(list(subject))
+    model = graphs.list_variables(list(subject))
     return Target(model, _writer_for(model))
 
 
@@ -79,7 +80,9 @@ def _open_container(subject: object) -> Target:
             raise _wrong_type(item, f" in a {type(subject).__name__}")
     target = _open_objects(subject)
     # Names are all that says what a bare variable is for.
-    variables.assign_roles([v for v in target.model.variables if all(isinstance(o.node, Container) for o in v.owners)])
+    bare = [v for v in target.model.variables if v.owners and all(isinstance(o.node, Container) for o in v.owners)]
+    flat_state.describe(target.model, bare)
+    target.model.steps += flat_state.steps_by_name(bare)
     return target
 
 

@@ -25,6 +25,7 @@ _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another 
 class EagerWriter:
     is_eager = True
     batch_bytes = 4 << 20
+    batch_jobs = 2000
 
     def obstacle(self, variable: Variable) -> str:
         return "a variant cannot be assigned from a file" if variable.dtype == dtypes.VARIANT else ""
@@ -59,6 +60,12 @@ class EagerWriter:
             for part in variable.parts
         ]
         return variables.assemble(variable, pieces)
+
+    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
+        return [self.read(variable) for variable in wanted]
+
+    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
+        return []
 
     def why_stale(self, variable: Variable) -> str:
         return ""

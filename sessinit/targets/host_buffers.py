@@ -10,6 +10,7 @@ import types
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from sessinit.core import dtypes
 from sessinit.core.stored import Shape
@@ -29,12 +30,16 @@ def memory_of(variable: tf.Variable, shape: Shape) -> tuple[tf.Tensor, np.ndarra
     with tf.device(variable.device):
         if not is_available() or not tf.raw_ops.VarIsInitializedOp(resource=variable.handle):
             return None
-        tensor, array = _unshared(variable)
-    return (tensor, array) if array.shape == shape else None
+        if (
+            tuple(tf.raw_ops.VariableShape(input=variable.handle).numpy()) != shape
+        ):  # what it holds, not what it declares
+            return None
+        return _unshared(variable)
 
 
 def is_available() -> bool:
-    return fast_paths.allowed() and _works()
+    # A debugging check such as enable_check_numerics would look at the old values, which are of no concern.
+    return fast_paths.allowed() and not fast_paths.is_forked() and not context.context().op_callbacks and _works()
 
 
 def _unshared(variable: tf.Variable) -> tuple[tf.Tensor, np.ndarray]:

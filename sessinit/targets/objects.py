@@ -9,7 +9,8 @@ from typing import cast
 import tensorflow as tf
 
 from sessinit.core import roles
-from sessinit.core.live import ASSETS, Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Variable
+from sessinit.core.live import ASSETS, Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Steps, Variable
+from sessinit.core.slots import AVERAGE_SLOTS, is_step
 from sessinit.targets import keras_layers, libraries, loaders, naming, optimizers, variables
 from sessinit.targets.protocols import KerasLayer
 
@@ -48,6 +49,7 @@ class Scan:
         self.model = Model(list(self._variables.values()), [], root, is_checkpoint=is_checkpoint)
         self.model.is_bundle = isinstance(root, Container) or (is_checkpoint and not isinstance(root, Module))
         self.model.layer_kinds = self._layer_kinds()
+        self._note_training_state()
         self.positions = naming.name_variables(self.model, isinstance(subject, (list, tuple)), within)
 
     def _node(self, obj: object, role: str) -> Holder | Variable | None:
@@ -88,10 +90,13 @@ class Scan:
 
     def _variable(self, obj: tf.Variable, role: str) -> Variable | None:
         inner = variables.unwrap(obj)
-        if inner is not None and id(inner) not in self._variables:
-            variable = variables.describe(obj)
-            variable.role, self._variables[variable.identity] = role, variable
-        return self._variables.get(id(inner))
+        if inner is None:
+            return None
+        identity = variables.identity_of(inner)
+        if identity not in self._variables:
+            self._variables[identity] = variables.describe(obj)
+            self._variables[identity].role = role
+        return self._variables[identity]
 
     def _state(self, obj: object, role: str) -> Variable:
         if id(obj) not in self._variables:
@@ -140,8 +145,19 @@ class Scan:
                 if variable := self._variable(slot, roles.OPTIMIZER):
                     variable.follows = owners if len(owners) == 1 else ()
                     node.slots.append(Slot(label, variable, owners))
-            known = (self._variables.get(id(variables.unwrap(v))) for v in optimizers.in_order(optimizer))
+            known = (
+                self._variables.get(variables.identity_of(variables.unwrap(v))) for v in optimizers.in_order(optimizer)
+            )
             node.ordered = [variable for variable in known if variable]
+
+    def _note_training_state(self) -> None:
+        for node in self.objects:
+            if isinstance(node, Optimizer):
+                averages = [slot.variable for slot in node.slots if slot.label in AVERAGE_SLOTS]
+                self.model.averages.update({average: average.follows[0] for average in averages if average.follows})
+                counters = [v for label, v in node.children.items() if isinstance(v, Variable) and is_step(label)]
+                moments = [slot.variable for slot in node.slots if slot.label not in AVERAGE_SLOTS]
+                self.model.steps.append(Steps(counters, moments, node))
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

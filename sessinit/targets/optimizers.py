@@ -106,7 +106,11 @@ def restart_averages(optimizer: Optimizer, loaded: Collection[Variable]) -> None
     identities = {variable.identity for variable in loaded}
     weights = [variable for variable in loaded if variable.role == roles.WEIGHT and variable.is_tensor]
     for label, slot, owners in slots_of(optimizer, weights):
-        if label in AVERAGE_SLOTS and len(owners) == 1 and id(variables.unwrap(slot)) not in identities:
+        if (
+            label in AVERAGE_SLOTS
+            and len(owners) == 1
+            and variables.identity_of(variables.unwrap(slot)) not in identities
+        ):
             slot.assign(variables.unwrap(owners[0].original).read_value())
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from sessinit.targets import fast_paths, handles, libraries
 
@@ -80,7 +81,8 @@ class Placeholders:
 def is_available() -> bool:
     # A creator that runs after ours, as a strategy's does, would get the placeholder to work on.
     others = getattr(tf.compat.v1.get_default_graph(), "_variable_creator_stack", True)
-    return fast_paths.allowed() and tf.executing_eagerly() and not others and handles.works()
+    is_checked = context.context().op_callbacks  # a debugging check would see the memory that nobody has written
+    return fast_paths.allowed() and not is_checked and tf.executing_eagerly() and not others and handles.works()
 
 
 class _Repeatable(NamedTuple):

@@ -1,32 +1,25 @@
-"""Listing a graph's variables, and writing to them through a session without adding to the graph."""
+"""Writing to a graph's variables through a session without adding to the graph."""
 
 import contextlib
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import tensorflow as tf
 
-from sessinit.core import dtypes, live
+from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.live import Model, Part, Variable
+from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Shape
-from sessinit.targets import feed_runs, variables
+from sessinit.core.threads import Pool
+from sessinit.targets import feed_runs, graphs, variables
+from sessinit.targets.graphs import ASSIGN_OPS, variable_op
 from sessinit.targets.target import Buffer
 
-_ASSIGN_OPS = ("Assign", "AssignVariableOp")
-_VARIABLE_OPS = ("VariableV2", "Variable", "VarHandleOp")
-_READ_NO_VALUE = (
-    "Shape",
-    "VariableShape",
-    "ZerosLike",
-    "OnesLike",
-    "VarIsInitializedOp",
-    "IsVariableInitialized",
-)
-_KEYS = tf.compat.v1.GraphKeys
+_MOST_PROBES = 16
 
 
 def raw_session(target: object) -> tf.compat.v1.Session:
@@ -38,43 +31,20 @@ def raw_session(target: object) -> tf.compat.v1.Session:
     return target if isinstance(target, tf.compat.v1.Session.__base__) else None
 
 
-def graph_variables(
-    graph: tf.Graph, keys: Sequence[str] = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)
-) -> list[tf.Variable]:
-    found = {id(variable): variable for key in keys for variable in graph.get_collection(key)}
-    local = {id(variable) for variable in graph.get_collection(_KEYS.LOCAL_VARIABLES)} - {
-        id(variable) for variable in graph.get_collection(_KEYS.GLOBAL_VARIABLES)
-    }
-    return [variable for key, variable in found.items() if variables.is_variable(variable) and key not in local]
-
-
-def list_by_op_name(found: list[tf.Variable]) -> Model:
-    described = variables.merge_partitions(found)
-    variables.assign_roles(described)
-    for variable in described:
-        variable.own_name = variable.name
-    return Model(described, [live.VARIABLE_NAMES])
-
-
-def _variable_op(variable: tf.Variable) -> tf.Operation:
-    return variable.handle.op if hasattr(variable, "handle") else variable.op
-
-
-def _assign_op(variable: tf.Variable) -> tf.Operation:
-    """An op of the graph that assigns its second input to the variable."""
-    initializer = variable.initializer
-    if getattr(initializer, "type", None) in _ASSIGN_OPS:
-        return initializer
-    consumers = _variable_op(variable).outputs[0].consumers()
-    plain = [
-        op for op in consumers if op.type in _ASSIGN_OPS and not op.control_inputs and not op._control_flow_context
-    ]
-    return plain[0] if plain else None
+def _assign_ops(variable: tf.Variable) -> Iterator[tf.Operation]:
+    """The ops of the graph that assign their second input to the variable. Its initialiser comes first."""
+    if getattr(variable.initializer, "type", None) in ASSIGN_OPS:
+        yield variable.initializer
+    for op in variable_op(variable).outputs[0].consumers():
+        is_plain = op.type in ASSIGN_OPS and not op.control_inputs and not op._control_flow_context
+        if is_plain and op.inputs[0].op is variable_op(variable) and op is not variable.initializer:
+            yield op
 
 
 class SessionWriter:
     is_eager = False
     batch_bytes = 32 << 20
+    batch_jobs = sys.maxsize  # each batch costs a copy of the whole graph
 
     def __init__(self, session: tf.compat.v1.Session) -> None:
         if session._closed:
@@ -86,9 +56,9 @@ class SessionWriter:
         if variable.dtype == dtypes.VARIANT:
             return "a variant cannot be assigned from a file"
         for copy in (copy for part in variable.parts for copy in part.copies):
-            if _variable_op(copy).graph is not self._session.graph:
+            if variable_op(copy).graph is not self._session.graph:
                 return "it belongs to another graph than the session's"
-            if _assign_op(copy) is None:
+            if next(_assign_ops(copy), None) is None:
                 return "the graph has no op that assigns to it; give it an initializer"
         return ""
 
@@ -105,7 +75,7 @@ class SessionWriter:
     @contextlib.contextmanager
     def expecting(self, batches: Iterable[list[Part]]) -> Iterator[None]:
         # TensorFlow copies the whole graph to prepare a run, so another thread works ahead.
-        pool = ThreadPoolExecutor(1, "sessinit")
+        pool = Pool(1)
         try:
             self._prepared = deque(pool.submit(self._prepare, parts) for parts in batches)
             yield
@@ -115,12 +85,14 @@ class SessionWriter:
 
     def _prepare(self, parts: list[Part]) -> list[tuple[Callable[..., object], list[tuple[int, int]]]]:
         """Callables, each with the part and the replica that each of its feeds is for."""
-        # Variables that were made from one tensor share the input that we feed, so they need separate runs.
+        # Variables that were made from one tensor share the input that we feed. So they need other ops, such as a
+        # Saver's, or else separate runs.
         runs: list[list[tuple[tf.Operation, tuple[int, int]]]] = []
         uses: dict[str, int] = {}
         for index, part in enumerate(parts):
             for replica, copy in enumerate(part.copies):
-                op = _assign_op(copy)
+                op = next((op for op in _assign_ops(copy) if op.inputs[1].name not in uses), None)
+                op = op or next(_assign_ops(copy))
                 name = op.inputs[1].name
                 uses[name] = turn = uses.get(name, -1) + 1
                 if turn == len(runs):
@@ -142,26 +114,45 @@ class SessionWriter:
             run(*(value(*feed) for feed in feeds))
 
     def read(self, variable: Variable) -> np.ndarray:
+        return self.read_all([variable])[0]
+
+    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
         try:
-            pieces = self._session.run([list(part.copies) for part in variable.parts])
+            values = self._session.run([[list(part.copies) for part in variable.parts] for variable in wanted])
         except tf.errors.FailedPreconditionError as error:
             raise SessInitError("it is not initialised yet; run its initializer before the load") from error
-        return variables.assemble(variable, [[np.asarray(copy) for copy in copies] for copies in pieces])
+        return [
+            variables.assemble(variable, [[np.asarray(copy) for copy in copies] for copies in pieces])
+            for variable, pieces in zip(wanted, values, strict=True)
+        ]
 
     def why_stale(self, variable: Variable) -> str:
-        assign = _assign_op(variable.parts[0].copies[0]) if variable.is_tensor else None
-        queue = [assign.inputs[1].op] if assign else []
-        seen, read = set(queue), []
-        for op in queue:
-            if op.type in _VARIABLE_OPS:
-                read.append(op.name)
-            elif op.type not in _READ_NO_VALUE and len(queue) < 200:
-                fresh = [tensor.op for tensor in op.inputs if tensor.op not in seen]
-                seen.update(fresh)
-                queue += fresh
-        if not read:
+        if not (read := graphs.read_by_initialiser(variable)):
             return ""
         return (
-            f"its initialiser reads {some(dict.fromkeys(read))}, and it keeps its old value from before the load; "
+            f"its initialiser reads {some(read)}, and it keeps its old value from before the load; "
             "run its initializer again to follow"
         )
+
+    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
+        copies = {v: v.parts[0].copies[0] for v in wanted if v.is_tensor}
+        copies = {v: copy for v, copy in copies.items() if variable_op(copy).graph is self._session.graph}
+        flags = {v: flag for v, copy in copies.items() if (flag := _initialised_flag(copy)) is not None}
+        known = dict(zip(flags, self._session.run(list(flags.values())), strict=True)) if flags else {}
+        # A reference variable has no op that asks, so only a failed read tells. Each try copies the graph.
+        rest = [variable for variable in copies if variable not in flags]
+        if rest and not self._can_read([copies[variable] for variable in rest]):
+            known.update({variable: self._can_read([copies[variable]]) for variable in rest[:_MOST_PROBES]})
+        return [variable for variable in copies if not known.get(variable, True)]
+
+    def _can_read(self, copies: list[tf.Variable]) -> bool:
+        try:
+            self._session.run([copy.value().op for copy in copies if not hasattr(copy, "handle")])
+        except tf.errors.FailedPreconditionError:
+            return False
+        return True
+
+
+def _initialised_flag(variable: tf.Variable) -> tf.Tensor | None:
+    asking = (op for op in variable_op(variable).outputs[0].consumers() if op.type in graphs.IS_INITIALISED_OPS)
+    return next((op.outputs[0] for op in asking if not op.control_inputs and not op._control_flow_context), None)

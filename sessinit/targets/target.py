@@ -29,6 +29,7 @@ class Writer(Protocol):
 
     is_eager: bool
     batch_bytes: int  # how much is worth gathering for one assign()
+    batch_jobs: int  # and how many variables at most
 
     def obstacle(self, variable: Variable) -> str:
         """Why the variable cannot be assigned, if it cannot."""
@@ -44,6 +45,12 @@ class Writer(Protocol):
 
     def read(self, variable: Variable) -> np.ndarray:
         """The present value, in a new array."""
+
+    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
+        """The same for several at once."""
+
+    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
+        """Those of them that have no value."""
 
     def why_stale(self, variable: Variable) -> str:
         """What to know about a variable that was not loaded, if anything."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import Part, Variable
+from sessinit.core.live import Model, Part, Variable
 from sessinit.core.stored import Region
 from sessinit.targets import libraries
 
@@ -40,6 +41,24 @@ def unwrap(variable: tf.Variable) -> tf.Variable:
         else:
             break
     return variable
+
+
+def identity_of(inner: tf.Variable) -> int:
+    """Two objects with one handle are one variable."""
+    fields = getattr(inner, "__dict__", {})
+    return id(fields.get("_handle", inner))
+
+
+def find(model: Model, given: Iterable[tf.Variable]) -> Iterator[tuple[tf.Variable, Variable | None]]:
+    """Each of the user's own variables, with the model's that it is or is a part of."""
+    listed = {identity_of(copy): v for v in model.variables for part in v.parts for copy in part.copies}
+    names = {name: variable for variable in model.variables for name in variable.aliases()} if model.is_session else {}
+    for variable in given:
+        copies = plain_variables(variable) if is_variable(variable) and unwrap(variable) is not None else []
+        found = listed.get(identity_of(copies[0])) if copies else None
+        if found is None and copies and is_in_graph(copies[0]):
+            found = names.get(own_name(variable))  # a collection may hold another object for the same op
+        yield variable, found
 
 
 def own_name(variable: tf.Variable) -> str:
@@ -102,7 +121,7 @@ def describe(variable: tf.Variable) -> Variable:
         None if shape.rank is None else _shared(tuple(shape.as_list())),
         _dtype_name(inner.dtype),
         storage,
-        identity=id(inner),
+        identity=identity_of(inner),
         leaf=sys.intern(name.rpartition("/")[2]),
         trainable=bool(getattr(variable, "trainable", first.trainable)),
         original=variable,
@@ -138,15 +157,6 @@ def merge_partitions(variables: list[tf.Variable]) -> list[Variable]:
         wholes[name].storage = (*wholes[name].parts, _part(variable, region_of(variable)))
         wholes[name].original = [part.copies[0] for part in wholes[name].parts]
     return described
-
-
-def assign_roles(variables: list[Variable]) -> None:
-    """Roles for variables that have only their names to go by."""
-    found = roles.roles_by_name(roles.Named(variable.name, variable.shape, variable.dtype) for variable in variables)
-    for variable in variables:
-        # A scalar is trainable unless its maker said otherwise, so that alone does not make it a weight.
-        if variable.role == roles.WEIGHT and (variable.shape == () or not variable.trainable):
-            variable.role = found.get(variable.name, roles.WEIGHT)
 
 
 def assemble(variable: Variable, pieces: list[list[np.ndarray]]) -> np.ndarray:

@@ -92,8 +92,7 @@ def test_only_the_table_makes_warnings():
     files = [file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")]
     texts = {file.relative_to(ROOT / "sessinit").as_posix(): file.read_text() for file in files}
     assert {name for name, text in texts.items() if re.search(r"logger\.warning|WarningText\(", text)} == {
-        "core/warnings.py",
-        "report/render.py",
+        "core/warnings.py"
     }
     assert set(re.findall(r"Warn\.(\w+)", "".join(texts.values()))) == set(Warn.__members__)
 

@@ -1,11 +1,15 @@
 """The hook for monitored sessions."""
 
 import inspect
+import time
 from typing import Any
 
 import tensorflow as tf
 
+from sessinit.core.errors import SessInitError
+
 _NOT_MONITORED = object()
+_POLL_SECONDS = 0.2
 
 
 class LoadHook(tf.compat.v1.train.SessionRunHook):
@@ -19,6 +23,7 @@ class LoadHook(tf.compat.v1.train.SessionRunHook):
         self._init = init
         self._loads_on_creation = True
         self._only_once = True
+        self._signal: _LoadSignal | None = None
         self.report: Any = None
 
     def begin(self) -> None:
@@ -28,6 +33,8 @@ class LoadHook(tf.compat.v1.train.SessionRunHook):
         # Without a creator there is no checkpoint to resume from, so every new session starts afresh.
         self._only_once = creator is not None
         self._loads_on_creation = scaffold is None
+        if getattr(creator, "_master", "") and tf.compat.v1.global_variables():
+            self._signal = _LoadSignal(creator)
         if scaffold is None or isinstance(creator, tf.compat.v1.train.WorkerSessionCreator):
             return
         earlier = scaffold._init_fn
@@ -43,12 +50,44 @@ class LoadHook(tf.compat.v1.train.SessionRunHook):
         scaffold._init_fn = init_fn
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._signal:
+            self._signal.give_or_await(session)
         if not self._loads_on_creation:
             return
         self._loads_on_creation = not self._only_once
         step = tf.compat.v1.train.get_global_step(session.graph)
         if step is None or session.run(step) == 0:
             self.report = self._init._run_init(session)
+
+
+class _LoadSignal:
+    """TensorFlow lets workers start once every variable is initialised, which is before the chief's load.
+
+    So each task has one more variable, in no collection and so in no checkpoint. The chief initialises it last.
+    """
+
+    def __init__(self, creator: Any) -> None:
+        self._is_chief = not isinstance(creator, tf.compat.v1.train.WorkerSessionCreator)
+        self._seconds = getattr(creator, "_max_wait_secs", 0)
+        self._step = tf.compat.v1.train.get_global_step()
+        with tf.device(None), tf.device(tf.compat.v1.global_variables()[0].device):
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=(), shared_name="sessinit_loaded")
+            self._give = tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(1, tf.int64))
+            self._is_given = tf.raw_ops.VarIsInitializedOp(resource=handle)
+
+    def give_or_await(self, session: Any) -> None:
+        if self._is_chief:
+            session.run(self._give)
+            return
+        deadline = time.monotonic() + self._seconds
+        # A step shows that the chief is past its load, even if it has no such hook.
+        while not session.run(self._is_given) and not (self._step is not None and session.run(self._step)):
+            if time.monotonic() > deadline:
+                raise SessInitError(
+                    f"The chief has not loaded its weights within {self._seconds} seconds. "
+                    "See its log, and give every task the same hook."
+                )
+            time.sleep(_POLL_SECONDS)
 
 
 def _session_creator() -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,24 +32,31 @@ class Step:
     function: Callable[[np.ndarray, Shape, Current], np.ndarray]
 
 
-@dataclass(frozen=True)
 class BuiltIn(Step):
     """A step that becomes a Conversion once the shapes are known, and so can be saved in a mapping."""
 
-    conversion: Callable[[Shape, Shape], Conversion] = field(repr=False)
+    def __init__(self, name: str, make: Callable[..., Conversion], *settings: object) -> None:
+        """`make(*settings, shape, variable_shape)` is a module's own function, so that the step can be pickled."""
+        super().__init__(name, self._output_shape, self._apply)
+        self._make, self._settings = make, settings
+
+    def conversion(self, shape: Shape, target: Shape) -> Conversion:
+        return self._make(*self._settings, shape, target)
+
+    def _output_shape(self, shape: Shape, target: Shape) -> Shape:
+        return self.conversion(shape, target).output_shape(shape) or ()
+
+    def _apply(self, value: np.ndarray, shape: Shape, current: Current) -> np.ndarray:
+        return self.conversion(value.shape, shape).apply_beside([value], current)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return BuiltIn, (self.name, self._make, *self._settings)
+
+    def __repr__(self) -> str:
+        return f"<step: {self.name}>"
 
 
 How = Step | Callable[[np.ndarray], np.ndarray] | Sequence["How"]
-
-
-def built_in(name: str, conversion: Callable[[Shape, Shape], Conversion]) -> Step:
-    def output_shape(shape: Shape, target: Shape) -> Shape:
-        return conversion(shape, target).output_shape(shape) or ()
-
-    def function(value: np.ndarray, shape: Shape, current: Current) -> np.ndarray:
-        return conversion(value.shape, shape).apply_beside([value], current)
-
-    return BuiltIn(name, output_shape, function, conversion)
 
 
 def apply_step(step: How, value: Value, target: Shape) -> Value:
@@ -86,12 +93,12 @@ def transpose(*axes: int | Sequence[int]) -> Step:
     ('transpose (1, 0)',)
     """
     order = _numbers(axes)
+    return BuiltIn(f"transpose {order or ''}".strip(), _transpose, order)
 
-    def conversion(shape: Shape, _: Shape) -> Conversion:
-        given = tuple(axis + len(shape) if axis < 0 else axis for axis in order)
-        return Transpose(given or tuple(reversed(range(len(shape)))))
 
-    return built_in(f"transpose {order or ''}".strip(), conversion)
+def _transpose(order: Shape, shape: Shape, _: Shape) -> Conversion:
+    given = tuple(axis + len(shape) if axis < 0 else axis for axis in order)
+    return Transpose(given or tuple(reversed(range(len(shape)))))
 
 
 def reshape(*shape: int | Sequence[int]) -> Step:
@@ -103,12 +110,11 @@ def reshape(*shape: int | Sequence[int]) -> Step:
     >>> SmartInit({"fc/kernel": np.ones((2, 4), "float32")}, transform={"*": transforms.reshape()}).plan(model).ok
     True
     """
-    sizes = _numbers(shape)
+    return BuiltIn("reshape", _reshape, _numbers(shape) if shape else None)
 
-    def conversion(old: Shape, target: Shape) -> Conversion:
-        return Reshape(np.broadcast_to(0, old).reshape(sizes if shape else target).shape)
 
-    return built_in("reshape", conversion)
+def _reshape(sizes: Shape | None, shape: Shape, target: Shape) -> Conversion:
+    return Reshape(np.broadcast_to(0, shape).reshape(target if sizes is None else sizes).shape)
 
 
 def overlap() -> Step:
@@ -118,7 +124,11 @@ def overlap() -> Step:
     >>> model.get_weights()[1].tolist()
     [7.0, 0.0]
     """
-    return built_in("copy the overlap", lambda _, target: Overlap(target))
+    return BuiltIn("copy the overlap", _overlap)
+
+
+def _overlap(_: Shape, target: Shape) -> Conversion:
+    return Overlap(target)
 
 
 def adapt_input_channels(axis: int = -2) -> Step:
@@ -135,7 +145,11 @@ def adapt_input_channels(axis: int = -2) -> Step:
     >>> float(grey["kernel"][0, 0, 0, 0])
     3.0
     """
-    return built_in("adapt input channels", lambda _, target: AdaptChannels(axis, target[axis]))
+    return BuiltIn("adapt input channels", _adapt_channels, axis)
+
+
+def _adapt_channels(axis: int, _: Shape, target: Shape) -> Conversion:
+    return AdaptChannels(axis, target[axis])
 
 
 def flatten_to_channels_last(channels: int, *spatial: int) -> Step:
@@ -150,13 +164,13 @@ def flatten_to_channels_last(channels: int, *spatial: int) -> Step:
     >>> model.get_weights()[0][:, 0].tolist()
     [0.0, 4.0, 2.0, 6.0]
     """
+    return BuiltIn("reorder rows from channels-first", _channels_last, int(channels), spatial)
 
-    def conversion(shape: Shape, _: Shape) -> Conversion:
-        fits = not spatial or shape[0] == channels * math.prod(spatial)
-        require(fits, f"{shape[0]} rows are no flattened {(channels, *spatial)}")
-        return ChannelsLast(int(channels))
 
-    return built_in("reorder rows from channels-first", conversion)
+def _channels_last(channels: int, spatial: Shape, shape: Shape, _: Shape) -> Conversion:
+    fits = not spatial or shape[0] == channels * math.prod(spatial)
+    require(fits, f"{shape[0]} rows are no flattened {(channels, *spatial)}")
+    return ChannelsLast(channels)
 
 
 def resize_position_grid(
@@ -179,18 +193,21 @@ def resize_position_grid(
     True
     """
     require(method in ("bicubic", "bilinear"), f'method must be "bicubic" or "bilinear", not {method!r}')
+    return BuiltIn("resize the position grid", _resize_grid, class_tokens, old_grid, new_grid, method)
 
-    def grid_of(shape: Shape, given: tuple[int, int] | None) -> Shape:
-        cells = shape[-2] - class_tokens if len(shape) > 1 else 0
-        grid = given or (math.isqrt(max(cells, 0)),) * 2
-        require(
-            cells > 0 and math.prod(grid) == cells,
-            f"{shape} is not {class_tokens} class tokens and a {grid[0]} x {grid[1]} grid; "
-            "give class_tokens, old_grid or new_grid",
-        )
-        return tuple(grid)
 
-    def conversion(shape: Shape, target: Shape) -> Conversion:
-        return ResizeGrid(class_tokens, grid_of(shape, old_grid), grid_of(target, new_grid), method)
+def _resize_grid(
+    tokens: int, old: Shape | None, new: Shape | None, method: str, shape: Shape, target: Shape
+) -> Conversion:
+    return ResizeGrid(tokens, _grid_of(shape, tokens, old), _grid_of(target, tokens, new), method)
 
-    return built_in("resize the position grid", conversion)
+
+def _grid_of(shape: Shape, class_tokens: int, given: Shape | None) -> Shape:
+    cells = shape[-2] - class_tokens if len(shape) > 1 else 0
+    grid = given or (math.isqrt(max(cells, 0)),) * 2
+    require(
+        cells > 0 and math.prod(grid) == cells,
+        f"{shape} is not {class_tokens} class tokens and a {grid[0]} x {grid[1]} grid; "
+        "give class_tokens, old_grid or new_grid",
+    )
+    return tuple(grid)

@@ -25,6 +25,7 @@ def _holding_both(current: Current | None, value: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Overlap(Conversion):
     kind = "copy the overlap"
+    keeps_values = True
     shape: Shape
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -43,11 +44,15 @@ class Overlap(Conversion):
 @dataclass(frozen=True)
 class RemapRows(Conversion):
     kind = "remap rows"
+    keeps_values = True
     axis: int
     rows: Shape  # for each new row, the old one, or -1 to keep the variable's own
 
     def describe(self) -> str:
         return f"remap by vocabulary ({sum(row >= 0 for row in self.rows):,} of {len(self.rows):,} tokens kept)"
+
+    def only_moves(self) -> bool:
+        return min(self.rows, default=0) >= 0
 
     def output_shape(self, *shapes: Shape) -> Shape:
         (shape,) = shapes

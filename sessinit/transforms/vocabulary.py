@@ -12,19 +12,24 @@ from sessinit.core.errors import file_error, require, some
 from sessinit.core.stored import Shape
 from sessinit.core.text import decode_text
 from sessinit.sources import files
-from sessinit.transforms.steps import Step, built_in
+from sessinit.transforms.steps import BuiltIn, Step
 from sessinit.transforms.surgery import RemapRows
 
 Vocabulary = files.PathLike | Iterable[object]
 
 
-def remap_vocabulary(old: Vocabulary, new: Vocabulary, axis: int = 0) -> Step:
+def remap_vocabulary(
+    old: Vocabulary, new: Vocabulary, axis: int = 0, *, num_oov_buckets: int = 0, old_num_oov_buckets: int | None = None
+) -> Step:
     """Give each token of `new` the row that it had in `old`. New tokens keep their initial values.
 
     Args:
         old: The stored vocabulary: a list of tokens, or the path of a text file with one token on each line.
         new: The model's vocabulary, in either form.
         axis: The axis that counts tokens.
+        num_oov_buckets: How many rows for unknown tokens follow the model's vocabulary. They keep their initial
+            values, as in TensorFlow's warm_start.
+        old_num_oov_buckets: How many follow the stored vocabulary. By default as many, or none.
 
     >>> step = transforms.remap_vocabulary(["a", "b", "c"], ["c", "a"])
     >>> _ = SmartInit({"fc/bias": [1.0, 2.0, 3.0]}, transform={"fc/bias": step}).init(model)
@@ -33,16 +38,25 @@ def remap_vocabulary(old: Vocabulary, new: Vocabulary, axis: int = 0) -> Step:
     """
     before, after = _tokens(old, "the old vocabulary"), _tokens(new, "the new vocabulary")
     position = {token: row for row, token in enumerate(before)}
-    remap = RemapRows(axis, tuple(position.get(token, -1) for token in after))
+    remap = RemapRows(axis, (*(position.get(token, -1) for token in after), *[-1] * num_oov_buckets))
     shared = any(row >= 0 for row in remap.rows)
     require(shared, "The two vocabularies share no token. Check that each has one token on a line.")
+    buckets = (0, num_oov_buckets) if old_num_oov_buckets is None else (old_num_oov_buckets,)
+    return BuiltIn(remap.describe(), _checked, remap, (len(before), len(after)), buckets)
 
-    def conversion(shape: Shape, target: Shape) -> Conversion:
-        require(shape[axis] == len(before), f"the old vocabulary has {len(before):,} tokens for {shape[axis]:,} rows")
-        require(target[axis] == len(after), f"the new vocabulary has {len(after):,} tokens for {target[axis]:,} rows")
-        return remap
 
-    return built_in(remap.describe(), conversion)
+def _checked(remap: RemapRows, tokens: tuple[int, int], old_buckets: Shape, shape: Shape, target: Shape) -> Conversion:
+    stored, wanted = shape[remap.axis], target[remap.axis]
+    way_out = "count rows for unknown tokens with"
+    require(
+        stored - tokens[0] in old_buckets,
+        f"the old vocabulary has {tokens[0]:,} tokens for {stored:,} rows; {way_out} old_num_oov_buckets",
+    )
+    require(
+        wanted == len(remap.rows),
+        f"the new vocabulary has {tokens[1]:,} tokens for {wanted:,} rows; {way_out} num_oov_buckets",
+    )
+    return remap
 
 
 def _tokens(given: Vocabulary, name: str) -> list[object]:

@@ -14,6 +14,7 @@ from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request
+from sessinit.matching.structure.optimizers import kind_of_optimizer
 from sessinit.matching.walk import Meeting
 
 _LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_]+?)(?:_(\d+))?(?=/)")
@@ -31,7 +32,7 @@ def finish(request: Request, meetings: list[Meeting], pairing: Pairing) -> None:
 def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pairing) -> None:
     if not saved.loose or not live.ordered:
         return
-    then, now = roles.optimizer_named_in(saved.name), roles.optimizer_named_in(live.cls.__name__)
+    then, now = roles.optimizer_named_in(saved.name), kind_of_optimizer(live)
     if then and now and then != now:
         pairing.warnings.append(Warn.OTHER_OPTIMIZER(then=then, now=now))
         return

@@ -6,16 +6,22 @@ from typing import TypeVar
 
 from sessinit.core import roles
 from sessinit.core.errors import some
-from sessinit.core.live import VARIABLE_NAMES, Optimizer, Slot, Variable
+from sessinit.core.live import Optimizer, Slot, Variable
 from sessinit.core.stored import Entry, SavedOptimizer, SavedSlot
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing
 
 AnySlot = TypeVar("AnySlot", SavedSlot, Slot)
 _Key = tuple[object, ...]
+_HAS_SECOND_MOMENT = {
+    **dict.fromkeys(("adam", "adamw", "nadam", "lamb", "rmsprop"), True),
+    **dict.fromkeys(("sgd", "momentum", "lion", "adagrad"), False),
+}
 
 
 def pair_slots(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> None:
+    if _start_afresh_if_another_kind(saved, live, pairing):
+        return
     entry_of = {pair.variable: pair.value.entries[0] for pair in reversed(pairing.pairs)}
     present = set(entry_of.values())
     pairs, waiting = _by_owner(saved, live, entry_of)
@@ -26,8 +32,6 @@ def pair_slots(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> None
     elif present.intersection(saved.listed):
         waiting += saved.loose
     pairing.pairs += pairs
-    if pairs:
-        warn_of_another_kind(pairs[0].value.entries[0].variable_name, pairs[0].variable, pairing)
     if live.unbuilt:
         if not live.slots:
             inner = {node for label, node in saved.objects() if label in live.children}
@@ -61,11 +65,29 @@ def _by_owner(
     return pairs, waiting
 
 
-def warn_of_another_kind(saved_name: str, slot: Variable, pairing: Pairing) -> None:
-    """To another kind of optimizer, the same labels mean other things."""
-    saved, now = roles.optimizer_named_in(saved_name), roles.optimizer_named_in(slot.name_in(VARIABLE_NAMES))
-    if saved and now and saved != now:
-        pairing.warnings.append(Warn.OTHER_OPTIMIZERS_SLOTS(then=saved, now=now))
+def kind_of_optimizer(live: Optimizer) -> str:
+    return next(filter(None, (roles.optimizer_named_in(cls.__name__) for cls in live.cls.__mro__)), "")
+
+
+def _start_afresh_if_another_kind(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> bool:
+    """To another kind of optimizer, the same labels mean other things, and so does the same learning rate."""
+    own = [*saved.values().values(), *saved.loose, *(slot.entry for slot in saved.slots[:1])]
+    names = (entry.variable_name for entry in own if isinstance(entry, Entry))
+    then, now = next(filter(None, map(roles.optimizer_named_in, names)), ""), kind_of_optimizer(live)
+    if live.wraps_another or not now or not (then != now if then else _has_other_slots(saved, now)):
+        return False
+    its = set(live.children.values())
+    pairing.pairs = [pair for pair in pairing.pairs if pair.variable not in its]
+    pairing.warnings.append(Warn.OTHER_OPTIMIZER(then=then or "another kind", now=now))
+    return True
+
+
+def _has_other_slots(saved: SavedOptimizer, kind: str) -> bool:
+    """For an optimizer that was saved under a name of its own: whether it had a second moment says most."""
+    labels = {slot.label.lstrip("_") for slot in saved.slots}
+    if kind not in _HAS_SECOND_MOMENT or not labels:
+        return False
+    return _HAS_SECOND_MOMENT[kind] == labels.isdisjoint(("velocities", "v", "rms", "ms"))
 
 
 def _grouped(slots: list[AnySlot]) -> dict[_Key, list[AnySlot]]:

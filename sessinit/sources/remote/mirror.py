@@ -4,9 +4,9 @@ import bisect
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from sessinit.core.limits import MIB
+from sessinit.core.threads import Pool
 from sessinit.sources.remote.stores import Stat, Store, retrying
 
 Range = tuple[int, int]
@@ -76,7 +76,7 @@ class Mirror:
             share = sum(stop - start for start, stop in absent) // (2 * self._store.connections)
             step = min(max(share, 256 << 10), _LARGEST)
             pieces = [(at, min(at + step, stop)) for start, stop in absent for at in range(start, stop, step)]
-            pool = ThreadPoolExecutor(self._store.connections, "sessinit")
+            pool = Pool(self._store.connections)
             try:
                 for count in (pool.map if len(pieces) > 1 else map)(self._fetch, pieces):
                     advance(count)

@@ -1,0 +1,50 @@
+"""Telling training state from weights, and whose it is, where no optimizer object says: in a session or a dict."""
+
+from collections.abc import Mapping
+
+from sessinit.core import roles
+from sessinit.core.live import Model, Steps, Variable
+from sessinit.core.slots import is_step, split_slot_name
+
+
+def describe(model: Model, variables: list[Variable], in_graph: bool = False) -> None:
+    """Give these of the model's variables their roles by name, and each slot and average its weight."""
+    found = roles.roles_by_name(roles.Named(variable.name, variable.shape, variable.dtype) for variable in variables)
+    if not found:
+        return
+    for variable in variables:
+        if variable.role == roles.WEIGHT and not _is_trained(variable, in_graph):
+            variable.role = found.get(variable.name, roles.WEIGHT)
+    weights = {variable.name: variable for variable in variables if variable.role == roles.WEIGHT}
+    for variable in variables:
+        if not variable.follows and variable.role in (roles.OPTIMIZER, roles.AVERAGE):
+            variable.follows = _weight_of(variable, weights)
+        if variable.follows and variable.role == roles.AVERAGE:
+            model.averages[variable] = variable.follows[0]
+
+
+def _is_trained(variable: Variable, in_graph: bool) -> bool:
+    """A variable is trainable unless its maker said otherwise. That means little for an integer, or an eager scalar."""
+    return variable.trainable and (variable.shape != () or (in_graph and "int" not in variable.dtype))
+
+
+def _weight_of(slot: Variable, weights: Mapping[str, Variable]) -> tuple[Variable, ...]:
+    if slot.role == roles.AVERAGE:
+        name = roles.averaged_name(slot.name, weights)
+    else:
+        name = None if is_step(slot.leaf) or not (split := split_slot_name(slot.name, weights)) else split.weight
+    return (weights[name],) if name else ()
+
+
+def steps_by_name(variables: list[Variable]) -> list[Steps]:
+    """Each optimizer's counter, with the slots of that kind of optimizer."""
+    slots = [variable for variable in variables if variable.role == roles.OPTIMIZER and variable.follows]
+    found = []
+    for variable in variables:
+        leaf = variable.name.rpartition("/")[2]
+        kind = "adam" if "_power" in leaf else roles.optimizer_named_in(variable.name)
+        if kind and is_step(leaf) and variable.role in (roles.OPTIMIZER, roles.COUNTER):
+            named = ((slot, roles.optimizer_named_in(slot.name)) for slot in slots)
+            # Adam's relatives have powers too, and a slot of a named optimizer could be of any kind.
+            found.append(Steps([variable], [slot for slot, its in named if kind in its or not its]))
+    return found

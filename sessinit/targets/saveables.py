@@ -1,0 +1,55 @@
+"""What a Saver restores beside a graph's variables: lookup tables, and the positions of iterators."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from sessinit.core import roles
+from sessinit.core.errors import require
+from sessinit.core.live import State, Variable
+
+
+def list_saveables(session: tf.compat.v1.Session) -> list[State]:
+    found = []
+    for saveable in session.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS):
+        names = tuple(spec.name for spec in getattr(saveable, "specs", ()))
+        is_table = [name.rpartition("-")[2] for name in names] == ["keys", "values"]
+        if names:
+            role, loader = roles.WEIGHT if is_table else roles.STATE, _Loader(session, saveable, is_table)
+            state = State(roles.bare(saveable.name), None, "state", (), id(saveable), role, optional=True)
+            state.own_name, state.original, state.loader, state.stored_as = state.name, saveable, loader, names
+            found.append(state)
+    return found
+
+
+class _Loader:
+    """A load adds no op, so it feeds the one with which the graph's Saver imports a table."""
+
+    def __init__(self, session: tf.compat.v1.Session, saveable: object, is_table: bool) -> None:
+        self._session, self._specs, self._is_table = session, vars(saveable)["specs"], is_table
+
+    def _import_op(self) -> tf.Operation | None:
+        users = self._specs[0].tensor.op.inputs[0].consumers() if self._is_table else ()
+        return next((op for op in users if op.type.startswith("LookupTableImport") and not op.control_inputs), None)
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        require(self._is_table, "only a tf.train.Saver can restore it. Resume with Saver.restore, or use SmartInit")
+        op = self._import_op()
+        require(op is not None, "the graph has no op that imports a table. Make a tf.train.Saver before the load")
+        assert op is not None
+        keys, rows = (values[spec.name] for spec in self._specs)
+        for spec, value in zip(self._specs, (keys, rows), strict=True):
+            dtype = tf.string if value.dtype.hasobject else tf.as_dtype(value.dtype)
+            require(dtype == spec.dtype, f"{spec.name} is stored as {dtype.name}, and it needs {spec.dtype.name}")
+        table = op.inputs[0].op
+        row = (
+            tf.TensorShape(table.get_attr("value_shape")).num_elements() if "value_shape" in table.node_def.attr else 1
+        )
+        require(rows.size == len(keys) * row, f"its stored values {rows.shape} are no rows of {row} for each key")
+        if not trial:
+            self._session.run(op, {op.inputs[1]: keys, op.inputs[2]: rows})
+
+    def dump(self) -> dict[str, np.ndarray]:
+        tensors = {spec.name: spec.tensor for spec in self._specs}
+        return {name: np.asarray(value) for name, value in self._session.run(tensors).items()} if self._is_table else {}
