@@ -171,6 +171,42 @@ def repeats(folder: str, in_session: int) -> dict:
     return dict(zip(("more_mib", "more_open_files", "more_ops"), after(100) - before, strict=True))
 
 
+def _in_a_session(folder: str, count: int, from_one_tensor: bool, by_saver: bool) -> dict:
+    """The time of Saver includes making it. Variables from one tensor need a Saver's ops, so there ours does too."""
+    import tensorflow.compat.v1 as tf
+
+    path = written(folder, [(8,)] * count)
+    ours()
+    with tf.Graph().as_default(), tf.Session() as session:
+        shared = tf.zeros(8)
+        variables = [tf.Variable(shared if from_one_tensor else tf.zeros(8), name=f"v{i}") for i in range(count)]
+        session.run(shared)  # which hands the graph to the session
+        with measured() as result:
+            saver = tf.train.Saver() if by_saver or from_one_tensor else None
+            if by_saver:
+                saver.restore(session, path)
+            else:
+                SmartInit(path).init(session)
+        assert all(np.array_equal(got, value(i, (8,))) for i, got in enumerate(session.run(variables)))
+    return result
+
+
+def session(folder: str, count: int) -> dict:
+    return _in_a_session(folder, count, False, False)
+
+
+def session_by_saver(folder: str, count: int) -> dict:
+    return _in_a_session(folder, count, False, True)
+
+
+def one_initial_value(folder: str, count: int) -> dict:
+    return _in_a_session(folder, count, True, False)
+
+
+def one_initial_value_by_saver(folder: str, count: int) -> dict:
+    return _in_a_session(folder, count, True, True)
+
+
 def parameter_servers(folder: str, shards: int) -> dict:
     import tensorflow as tf
 
@@ -212,6 +248,10 @@ CASES = {
     rename_rules: (200, 2000),
     parent_pointers: (50, 500),
     chained: (50, 500),
+    session: (2000, 20_000),
+    session_by_saver: (2000, 20_000),
+    one_initial_value: (200, 2000),
+    one_initial_value_by_saver: (200, 2000),
     tenth: (250,),
     repeats: (0, 1),
     parameter_servers: (8,),

@@ -174,6 +174,7 @@ class Vocabulary(State):
     checker: Loader | None = None  # accepts only the words that it already has
     is_given: bool = False  # to the layer's constructor, so that no load can change them
     is_empty: bool = False
+    gives_indices: bool = True  # for an embedding, and not counts for a dense layer
 
     @property
     def user(self) -> Layer:
@@ -291,6 +292,7 @@ class Optimizer(Holder):
     slots: list[Slot] = field(default_factory=list)
     ordered: list[Variable] = field(default_factory=list)  # all its variables, in the order of their creation
     unbuilt: bool = False  # may still create slots
+    keeps_averages: bool = False
 
     @property
     def wraps_another(self) -> bool:

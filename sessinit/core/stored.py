@@ -140,6 +140,10 @@ class SavedOptimizer(Saved):
     holds_rate: bool = False  # the second of those is the learning rate
     rate: float | None = None  # the learning rate in the file's config
     has_averages: bool | None = None  # None: the file does not say
+    trains_all: bool = False  # the config shows that no layer was frozen
+
+
+Averages = dict[Entry, list[Entry]]  # a weight, and its moving averages
 
 
 class SavedVocabulary(NamedTuple):
@@ -159,7 +163,7 @@ class Listing:
     tree: Saved | None = None
     structure: Structure | None = None
     aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
-    averages: dict[Entry, list[Entry]] = field(default_factory=dict)  # a weight, and its moving averages
+    averages: Averages = field(default_factory=dict)
     vocabularies: list[SavedVocabulary] = field(default_factory=list)
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them

@@ -63,8 +63,14 @@ def _require_alike(first: Source, second: Source) -> None:
     codes = [e for e in second.weights() if dtypes.itemsize(e.dtype) == 1 and e.dtype != "bool" and len(e.shape) > 1]
     if codes and any("scale" in name or "/vars/" in name for name in second.entries):
         differences.append(f"'{codes[0].label}' holds quantised codes, each for its own scale")
+    if _assets_of(first) != _assets_of(second):
+        differences.append("their vocabularies or other assets differ")
     if differences:
         raise SessInitError(f"{first.path} and {second.path} cannot be averaged: {some(differences, 4)}.")
+
+
+def _assets_of(source: Source) -> list[object]:
+    return [tensor.read().tolist() for tensor in source.assets.values()]
 
 
 class _Mean(Tensor):

@@ -32,14 +32,16 @@ class LiveModel:
     """Its values are those that it has when the load runs."""
 
     model: object
+    with_optimizer: bool = False  # for the moving averages of a compiled Keras model
 
     def open(self) -> Source:
         if libraries.is_torch_module(self.model):
             return of_torch(self.model)
-        from sessinit.targets import backends
+        from sessinit.targets import backends, keras_training
 
         with backends.outside_traces(self.model):
-            target = backends.open_target(self.model)
+            is_wanted = self.with_optimizer and keras_training.is_compiled(self.model)
+            target = backends.open_target(backends.WithOptimizer(self.model) if is_wanted else self.model)
             source, _ = of_target(target, self.model, with_state=True)
         source.cleanup.callback(target.model.let_go)
         return source
@@ -85,6 +87,8 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
     states = _add_states(source, target.model) if with_state else {}
     if target.model.root:
         source.tree, source.structure = _tree(target.model, entries, states), Structure.OBJECT_GRAPH
+        for average, weight in target.model.averages.items():
+            source.averages.setdefault(entries[weight], []).append(entries[average])
     else:
         structure.infer(source)
     return source, entries

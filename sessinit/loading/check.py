@@ -27,6 +27,7 @@ from sessinit.sources.spool import Spool
 from sessinit.targets.target import Writer
 
 _HELD_BYTES, _HELD_JOBS = 32 * MIB, 20_000
+_KEEP_THE_WORDS = "If the layer is meant to have words of its own, ignore= it."
 
 
 @dataclass
@@ -210,8 +211,8 @@ def _trial(handover: Handover, source: Source) -> Fault | None:
         entries = tuple(handover.entries.values())
         who = ", ".join(variable.shown for variable in handover.variables[:3]) or entries[0].label
         cause = f"{who}: it loads its stored values itself, and refused them: {' '.join(str(error).split())[:400]}"
-        remedy = "Use ignore= or ignore_mismatch=True to skip it."
-        return Fault(Kind.MISFIT, cause, remedy, None, entries, handover.variables, skippable=True)
+        remedy = "Use ignore= or ignore_mismatch=True to skip it." if handover.skippable else _KEEP_THE_WORDS
+        return Fault(Kind.MISFIT, cause, remedy, None, entries, handover.variables, handover.skippable)
     return None
 
 

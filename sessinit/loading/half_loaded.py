@@ -5,6 +5,7 @@ nobody wants: a layer is filled in part while its other values lie unused, or la
 names have another prefix in the source.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -23,6 +24,7 @@ Path = tuple[str, ...]
 Layers = Counter[tuple[Path, tuple[int, ...]]]  # each layer's path, and the sizes of its values
 Gaps = dict[Variable, list[Entry]]  # an unfilled weight, and the unused values of its layer
 _DEEPEST_PREFIX = 6
+_OTHER_HALF = {"gamma": "beta", "beta": "gamma"}
 
 
 def faults(
@@ -33,6 +35,7 @@ def faults(
     if plan.is_stated or not unused or not unfilled or not filled:
         return []
     gaps = _spelled_otherwise(plan, unfilled, unused) | _beside_the_filled(model, filled, unfilled, unused)
+    gaps |= _other_half_of_a_norm(unfilled, unused)
     return _half_layers(gaps) + _under_a_prefix(plan, model, unfilled, unused)
 
 
@@ -44,7 +47,7 @@ def layer_of(variable: Variable) -> Holder | str:
 
 
 def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]) -> Gaps:
-    """The layers that are in place, and whose parameters all have other names, such as gamma for beta."""
+    """The layers that are in place, and whose parameters all have other names, such as W for kernel."""
     prefix = plan.options.prefix and plan.options.prefix + "/"
     names = {variable: variable.name.removeprefix(prefix) for variable in unfilled}
     leaves = {(_without_counters(_path(name)), leaf_of(name)) for name in names.values()}
@@ -65,24 +68,43 @@ def _beside_the_filled(
     stored_scopes: dict[Holder | str, set[str]] = {}
     for variable, entries in filled.items():
         stored_scopes.setdefault(layer_of(variable), set()).update(scope_of(entry.label) for entry in entries)
-    within: dict[str, list[Entry]] = {}
+    # By the scope that they lie in: all of its own, those with a parameter's name, and deeper ones by size.
+    spare: dict[tuple[str, object], list[Entry]] = {}
     for entry in unused:
-        for scope in with_scopes(scope_of(entry.label)):
-            within.setdefault(scope, []).append(entry)
+        own, *outer = with_scopes(scope_of(entry.label))
+        keys: list[tuple[str, object]] = [(own, "any"), *((scope, math.prod(entry.shape)) for scope in outer)]
+        for key in [*keys, (own, "parameter")] if is_parameter(entry.label) else keys:
+            spare.setdefault(key, []).append(entry)
     innermost = _innermost_scopes(model)
     gaps: Gaps = {}
     for variable in unfilled:
-        if is_parameter(variable.name) or scope_of(variable.name) in innermost:
-            for scope in stored_scopes.get(layer_of(variable), ()):
-                if beside := [entry for entry in within.get(scope, ()) if _may_belong(entry, scope, variable)]:
-                    gaps[variable] = beside
+        own = scope_of(variable.name)
+        if is_parameter(variable.name) or own in innermost:
+            wanted = ("any" if own else "parameter", math.prod(variable.sizes))
+            for place in itertools.product(stored_scopes.get(layer_of(variable), ()), wanted):
+                if place in spare:
+                    gaps[variable] = spare[place]
     return gaps
+
+
+def _other_half_of_a_norm(unfilled: list[Variable], unused: list[Entry]) -> Gaps:
+    """A norm with only gamma for one with only beta, or the reverse. Their automatic names need not agree."""
+    stored = {(scope_of(entry.label), leaf_of(entry.label)): entry for entry in unused}
+    live = {(layer_of(variable), variable.leaf) for variable in unfilled}
+    lone = {
+        (_OTHER_HALF[leaf], entry.shape): entry
+        for (scope, leaf), entry in stored.items()
+        if leaf in _OTHER_HALF and (scope, _OTHER_HALF[leaf]) not in stored
+    }
+    halves = (v for v in unfilled if (v.leaf, v.sizes) in lone and (layer_of(v), _OTHER_HALF[v.leaf]) not in live)
+    return {variable: [lone[variable.leaf, variable.sizes]] for variable in halves}
 
 
 def _half_layers(gaps: Gaps) -> list[Fault]:
     if not gaps:
         return []
-    spare = dict.fromkeys(entry.label for entries in gaps.values() for entry in entries)
+    lists = {id(entries): entries for entries in gaps.values()}  # many variables may share one
+    spare = dict.fromkeys(entry.label for entries in lists.values() for entry in entries)
     cause = (
         f"layers would be filled only in part: {folded(variable.shown for variable in gaps)} would get no value, "
         f"while {folded(spare)} of the same layers would lie unused"
@@ -99,12 +121,6 @@ def _innermost_scopes(model: Model) -> set[str]:
     scopes = {scope_of(variable.name) for variable in model.weights()}
     outer = {outer for scope in scopes for outer in with_scopes(scope)[1:]}
     return scopes - outer - {""} if len(scopes) > 1 else set()
-
-
-def _may_belong(entry: Entry, scope: str, variable: Variable) -> bool:
-    if scope_of(entry.label) != scope:
-        return math.prod(entry.shape) == math.prod(variable.sizes)
-    return bool(scope_of(variable.name)) or is_parameter(entry.label)
 
 
 def _under_a_prefix(plan: Plan, model: Model, unfilled: list[Variable], unused: list[Entry]) -> list[Fault]:
@@ -134,7 +150,7 @@ def _moves(stored: Collection[Path], wanted: Collection[Path], start: Path | Non
 
 def _is_the_rest(stored: Layers, wanted: Layers, old: Path, new: Path, start: Path | None) -> bool:
     """One layer that moved is a renamed head, unless the model begins with it."""
-    common = stored & wanted
+    common = stored & wanted if len(stored) < len(wanted) else wanted & stored  # it goes through the left one
     named = [path for path, _ in common if any(not automatic_kind(part) and not part.isdecimal() for part in path)]
     begins = (
         start is not None

@@ -8,19 +8,21 @@ from sessinit.core.conversions import computable
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.live import Model
+from sessinit.core.stored import Averages
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import digests
 from sessinit.matching.narrowing import Narrowing
 from sessinit.matching.options import Named, Options
 from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
-from sessinit.matching.planner import make_plan, plan_for, without_averages
+from sessinit.matching.planner import make_plan, plan_for
 from sessinit.sources.source import Source
 from sessinit.targets import variables
 from sessinit.targets.target import Target
 
 Plans = dict[int, Plan]  # by position in the chain
 _LONG_CHAIN = 4
+_LEAST_COSINE = 0.6
 
 
 def match(opened: OpenChain, target: Target, partial: bool = False, resumes_optimizer: bool = False) -> Plans:
@@ -38,7 +40,7 @@ def match(opened: OpenChain, target: Target, partial: bool = False, resumes_opti
                 source, narrowing.for_source(source, options) if is_long else target.model, options, partial
             )
             plan = _by_values(plan, source, target.model, partial) or plan
-            plans[position] = plan.with_faults(_false_averages(plan, source))
+            plans[position] = _with_its_averages(plan, source, target.model, partial)
         else:
             request = Request(source, target.model, options, partial)
             plans[position] = plan_for(request, link.matcher.pair(request))
@@ -78,14 +80,20 @@ def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan 
     return None if second.faults else replace(second, notes=(*second.notes, note))
 
 
-def _false_averages(plan: Plan, source: Source) -> list[Fault]:
-    """Without a config, momenta or gradients may stand where the averages would. Only an average is near its weight."""
-    if not plan.unproven_averages:
-        return []
-    largest = max(plan.unproven_averages, key=lambda entry: entry.nbytes)
+def _with_its_averages(plan: Plan, source: Source, model: Model, partial: bool) -> Plan:
+    """A Keras file does not say whose its averages are, nor always whether it has any. Their values do."""
     try:
-        weight, average = (computable(source.value_of(e)) for e in (largest, *plan.unproven_averages[largest]))
+        found = next((each for each in plan.possible_averages if _are_averages(each, source)), None)
     except SessInitError as error:
-        return [unreadable(error)]
-    is_near = np.linalg.norm(weight - average) < np.linalg.norm(weight) / 2
-    return [] if is_near else [without_averages(source, may_hold_some=True)]
+        return replace(plan, faults=(unreadable(error),))
+    return plan if found is None else make_plan(replace(source, averages=found), model, plan.options, partial)
+
+
+def _are_averages(averages: Averages, source: Source) -> bool:
+    """An average points where its weight does, unlike a momentum or another layer's average. Vectors say too little."""
+    for entry in [entry for entry in averages if len(entry.shape) > 1] or averages:
+        weight, average = (computable(source.value_of(each)).ravel() for each in (entry, *averages[entry]))
+        length, its_length = float(np.linalg.norm(weight)), float(np.linalg.norm(average))
+        if not (its_length >= length / 10 and np.dot(weight, average) >= length * its_length * _LEAST_COSINE):
+            return False
+    return True

@@ -38,6 +38,8 @@ def _lacks_moments(steps: Steps, last: dict[Variable, int], plans: Plans, partia
     # It has made no slots yet. If any wait for it, this is asked again when it does.
     if any(steps.optimizer in plan.waiting for plan in plans.values()) or steps.optimizer.wraps_another:
         return False
+    if steps.optimizer.keeps_averages:
+        return True
     sources = [plans[last[counter]] for counter in steps.counters if counter in last]
     return any(e.role == roles.OPTIMIZER and e.shape for plan in sources for e in (*plan.unused, *plan.ignored))
 

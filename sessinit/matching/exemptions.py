@@ -112,35 +112,31 @@ class Exemptions:
         for variable in self._request.model.weights():
             for pattern in self._request.ignore.matching(variable.aliases()):
                 live.setdefault(pattern, set()).add(variable)
-        found = (self._crossing(pattern, stored[pattern], live[pattern]) for pattern in stored if pattern in live)
+        links = _Links(self._pairing)
+        both = [pattern for pattern in stored if pattern in live]
+        apart = [pattern for pattern in both if live[pattern].isdisjoint(links.variables_of(stored[pattern]))]
+        without = links
+        if apart:  # leaving both layers out of the alignment hid whose they are, so match again without those patterns
+            request = self._request
+            others = replace(request.options, ignore=tuple(p for p in request.options.ignore if p not in apart))
+            without = _Links(matchers.choose(Request(request.listing, request.model, others)))
+        found = (self._crossing(p, stored[p], live[p], without if p in apart else links) for p in both)
         return [fault for fault in found if fault]
 
-    def _crossing(self, pattern: str, entries: set[Entry], variables: set[Variable]) -> Fault | None:
-        links = self._links(self._pairing)
-        if not any(entry in entries and variable in variables for entry, variable in links):
-            # Leaving both out of the alignment hid whose they are, so match again without the pattern.
-            options = self._request.options
-            others = replace(options, ignore=tuple(other for other in options.ignore if other != pattern))
-            links = self._links(matchers.choose(Request(self._request.listing, self._request.model, others)))
-        shared = [(entry, variable) for entry, variable in links if entry in entries and variable in variables]
-        only_stored, only_live = entries - {entry for entry, _ in shared}, variables - {v for _, v in shared}
+    def _crossing(self, pattern: str, entries: set[Entry], variables: set[Variable], links: "_Links") -> Fault | None:
+        only_stored, only_live = entries - links.entries_of(variables), variables - links.variables_of(entries)
         if not only_stored or not only_live:
             return None
-        strays = [(e, v) for e, v in links if e in only_stored or (v in only_live and not self._was_renamed(e))]
+        strays = [(e, v) for e in only_stored for v in links.variables_of({e})]
+        strays += [(e, v) for v in only_live for e in links.entries_of({v}) if not self._was_renamed(e)]
         if not strays:
             return None
-        entry, variable = strays[0]
+        entry, variable = min(strays, key=lambda stray: stray[0].label)
         cause = (
             f"the ignore pattern '{pattern}' names one layer in the source and another in the model: "
             f"the stored '{entry.label}' belongs to the model's {variable.shown}"
         )
         return Fault(Kind.OPTION, cause, self._one_sided(only_stored, only_live))
-
-    def _links(self, pairing: Pairing) -> list[tuple[Entry, Variable]]:
-        links = [(entry, pair.variable) for pair in pairing.pairs for entry in pair.value.entries]
-        for handover in pairing.handovers:
-            links += itertools.product(handover.entries.values(), handover.variables)
-        return links
 
     def _one_sided(self, entries: set[Entry], variables: set[Variable]) -> str:
         """The remedy, with a name for each of the two layers that the other side does not have."""
@@ -153,6 +149,26 @@ class Exemptions:
         }
         ways = " or ".join(f'"{scope}" for {whose}' for whose, scope in examples.items() if scope)
         return f"Use a name that only one side has, such as {ways}." if ways else "Give the layer a name of its own."
+
+
+class _Links:
+    """Which entries go to which variables."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        links = [(entry, pair.variable) for pair in pairing.pairs for entry in pair.value.entries]
+        for handover in pairing.handovers:
+            links += itertools.product(handover.entries.values(), handover.variables)
+        self._variables: dict[Entry, list[Variable]] = {}
+        self._entries: dict[Variable, list[Entry]] = {}
+        for entry, variable in links:
+            self._variables.setdefault(entry, []).append(variable)
+            self._entries.setdefault(variable, []).append(entry)
+
+    def variables_of(self, entries: set[Entry]) -> set[Variable]:
+        return {variable for entry in entries for variable in self._variables.get(entry, ())}
+
+    def entries_of(self, variables: set[Variable]) -> set[Entry]:
+        return {entry for variable in variables for entry in self._entries.get(variable, ())}
 
 
 def _own_scope(names: list[str], others: Iterable[list[str]]) -> str:

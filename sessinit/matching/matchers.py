@@ -31,7 +31,7 @@ def choose(request: Request) -> Pairing:
 def _is_settled(answer: Pairing, request: Request) -> bool:
     if answer.final or answer.doubts or answer.faults or answer.handovers or answer.waiting:
         return True
-    return len(answer.weights()) >= len(request.model.weights())
+    return len(answer.weights()) >= sum(not variable.optional for variable in request.model.weights())
 
 
 def _extends(later: Pairing, earlier: Pairing) -> bool:

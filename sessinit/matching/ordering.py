@@ -27,7 +27,7 @@ class Row:
     order: Order = Order.USE
     by_kind: bool = False
     known: dict[Branch, Branch] = field(default_factory=dict)  # paired already; they mark places in the row
-    indices_stand: bool = False  # the list is still being built, or only an item was replaced
+    indices_stand: bool = False  # the list is still being built, an item was replaced, or a rule has moved some
     may_be_partial: bool = False  # the source need not hold a whole list, as a dict need not
     is_ignored: Callable[[Branch], bool] = lambda branch: False
     # The result:
@@ -83,7 +83,7 @@ class Row:
         if any(s.key != m.key for s, m in self.known.items()):
             return False
         couples = [(old[key], new[key]) for key in old.keys() & new.keys()]
-        if any(saved.chosen and saved.name != live.name for saved, live in couples):
+        if any(saved.chosen and saved.name not in (live.name, live.key) for saved, live in couples):
             return False
         return all(s.form == m.form or m.unbuilt or (self.may_be_partial and _is_part_of(s, m)) for s, m in couples)
 
@@ -102,6 +102,10 @@ class Row:
             if not from_zero or any(saved.form != live.form for saved, live in couples):
                 return False  # values that somebody picked, and no save of a whole list
         saved, live = self._without_ignored(*self._free(self.saved, self.live))
+        if _ends_elsewhere(*sorted((saved, live), key=len)) and all(
+            s.key == m.key for s, m in zip(saved, live, strict=False)
+        ):
+            return False
         agreed = {(saved[i], live[j]) for i, j in self._stories(saved, live).agreed} if saved and live else set()
         return agreed != {couple for couple in couples if not any(map(self.is_ignored, couple))}
 
@@ -201,6 +205,12 @@ class Row:
         if saved.chosen:
             return not any_agrees and len(self.saved) == len(self.live) and not live.chosen
         return not (any_agrees and live.chosen and saved.counter is not None)
+
+
+def _ends_elsewhere(short: list[Branch], long: list[Branch]) -> bool:
+    """Whether the short row is how the long one begins, and its last item has no like further on. This is linear."""
+    begins_alike = all(a.outline == b.outline for a, b in zip(short, long, strict=False))
+    return bool(short) and begins_alike and all(item.outline != short[-1].outline for item in long[len(short) :])
 
 
 def _is_part_of(saved: Branch, live: Branch) -> bool:

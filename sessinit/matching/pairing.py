@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
-from sessinit.core.stored import LIKE_TORCH, TORCH, Entry, Listing
+from sessinit.core.stored import LIKE_TORCH, TORCH, Averages, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
@@ -105,6 +105,7 @@ class Handover:
     variables: tuple[Variable, ...]
     reason: str
     spare: tuple[Variable, ...] = ()  # its variables that must stay as they are
+    skippable: bool = True  # by ignore_mismatch. A vocabulary is not: without it the other values are wrong.
 
 
 class Expected(NamedTuple):
@@ -128,10 +129,10 @@ class Pairing:
     causes: dict[Variable, str] = field(default_factory=dict)  # why a variable found nothing
     waiting: dict[Optimizer, list[Entry]] = field(default_factory=dict)  # for slots that do not exist yet
     names: dict[Entry, Renaming] = field(default_factory=dict)  # where they are not the labels
-    averages: dict[Entry, list[Entry]] = field(default_factory=dict)  # those that only the model's order shows
+    averages: Averages = field(default_factory=dict)  # those that only the model's order shows
     owners: dict[Entry, Entry] | None = None  # where names show it: each stored slot's weight
     may_hold_averages: bool = False
-    averages_unproven: bool = False  # they have the right shapes, and so may other slots
+    possible_averages: list[Averages] = field(default_factory=list)  # by their shapes; the values must decide
     expected: dict[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""  # what stands before every label that matched
     prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better
@@ -140,7 +141,7 @@ class Pairing:
 
     def weights(self) -> set[Variable]:
         found = [pair.variable for pair in self.pairs] + [v for handover in self.handovers for v in handover.variables]
-        return {variable for variable in found if variable.role == roles.WEIGHT}
+        return {variable for variable in found if variable.role == roles.WEIGHT and not variable.optional}
 
     def in_doubt(self) -> float:
         """How many weights the doubts cover, counting each doubt as a little less than the pairs it might be."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Model, Optimizer, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Averages, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.fit import Fit
@@ -42,7 +42,7 @@ class Plan:
     names: Mapping[Entry, Renaming] = field(default_factory=dict)
     expected: Mapping[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""
-    unproven_averages: Mapping[Entry, list[Entry]] = field(default_factory=dict)  # which their values must bear out
+    possible_averages: tuple[Averages, ...] = ()
     is_stated: bool = False  # by a mapping or a run, so that no option about names would change it
     prefixes: tuple[str, ...] = ()
     idle_patterns: frozenset[tuple[str, str]] = frozenset()  # each with the name of its option

@@ -40,11 +40,12 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
 def plan_for(request: Request, pairing: Pairing) -> Plan:
     planner = _Planner(request, pairing)
     plan = planner.plan()
-    if not request.partial:
+    if not request.partial:  # until then an embedding may be yet to come
+        plan = vocabularies.in_view_of_the_rows(plan, request.model)
         plan = _judged(plan, request, pairing, planner.exemptions)
-    may_come = request.partial and bool(request.listing.averages or pairing.may_hold_averages)
+    may_come = request.partial and bool(request.listing.averages)
     if request.options.ema and not plan.faults and not may_come and _takes_plain_weights(plan):
-        return plan.with_faults([without_averages(request.listing, pairing.may_hold_averages)])
+        return plan.with_faults([_without_averages(request.listing, pairing.may_hold_averages)])
     return plan
 
 
@@ -103,7 +104,7 @@ class _Planner:
             names=pairing.names,
             expected=pairing.expected,
             wrapper=pairing.wrapper,
-            unproven_averages=pairing.averages if pairing.averages_unproven else {},
+            possible_averages=tuple(pairing.possible_averages),
             is_stated=pairing.interpreted,
             prefixes=tuple(pairing.prefixes),
             idle_patterns=frozenset(idle),
@@ -185,11 +186,7 @@ class _Planner:
                 self.faults.append(Fault(Kind.TRANSFORM, cause, variable=variable))
         if handover.variables and not wanted:
             return None
-        handover = replace(handover, variables=wanted, spare=tuple(v for v in handover.variables if v not in wanted))
-        kept = vocabularies.in_view_of_the_rows(handover, self.request.model, self.assignments.values())
-        if kept is None:
-            self.left_alone.update(dict.fromkeys(wanted, "no embedding gets the stored rows as they are"))
-        return kept
+        return replace(handover, variables=wanted, spare=tuple(v for v in handover.variables if v not in wanted))
 
     def _unsettled(self, doubt: Fault) -> Fault | None:
         """The doubt, unless `ignore` or another way to the same variables has made it needless."""
@@ -240,7 +237,7 @@ def _takes_plain_weights(plan: Plan) -> bool:
     return any(variable.role == roles.WEIGHT for variable in plan.filled())
 
 
-def without_averages(listing: Listing, may_hold_some: bool) -> Fault:
+def _without_averages(listing: Listing, may_hold_some: bool) -> Fault:
     if listing.averages:
         cause = "ema=True, but its moving averages are of none of the weights that are loaded"
     elif may_hold_some or any(map(roles.mentions_an_average, listing.entries)):

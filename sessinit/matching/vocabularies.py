@@ -3,18 +3,21 @@
 These layers have no weights, so the matchers may pass them by, and a config holds words that no tensor does.
 """
 
-from collections.abc import Collection
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from sessinit.core.errors import some
-from sessinit.core.faults import Fault, Kind
+import numpy as np
+
+from sessinit.core.errors import SessInitError
 from sessinit.core.layer_names import automatic_kind, split_counter
-from sessinit.core.live import Model, Variable, Vocabulary
+from sessinit.core.live import Loader, Model, Variable, Vocabulary
 from sessinit.core.stored import SavedVocabulary
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import NAME, ORDER, Handover, Pairing, Request
-from sessinit.matching.plan import Assignment
-from sessinit.transforms.surgery import Overlap, RemapRows
+from sessinit.matching.plan import Plan
 
 
 def pair_the_rest(request: Request, pairing: Pairing) -> None:
@@ -34,40 +37,74 @@ def pair_the_rest(request: Request, pairing: Pairing) -> None:
             stored.remove(saved)
             live.remove(named[0])
     for kind in dict.fromkeys(saved.kind for saved in stored):
-        old = sorted((saved for saved in stored if saved.kind == kind), key=lambda saved: split_counter(saved.layer)[1])
-        new = sorted((v for v in live if v.user.kind == kind), key=lambda v: split_counter(v.user.name)[1])
-        if len(old) == len(new):
-            for saved, vocabulary in zip(old, new, strict=True):
-                _hand_over(saved, vocabulary, ORDER, pairing)
-        elif new:
-            cause = (
-                f"cannot tell which of the saved vocabularies ({some(saved.layer for saved in old)}) belong to the "
-                f"model's layers ({some(v.user.name for v in new)})"
-            )
-            remedy = "Give the layers the same names on both sides, or ignore= those that keep their own words."
-            pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, affects=tuple(new)))
+        _pair_in_order(
+            [s for s in stored if s.kind == kind], [v for v in live if v.user.kind == kind], request, pairing
+        )
 
 
-def _hand_over(saved: SavedVocabulary, live: Vocabulary, reason: str, pairing: Pairing) -> None:
-    """Order does not overrule a chosen name, so such a layer only shows that it has the same words."""
-    is_renamed = reason == ORDER and not automatic_kind(live.user.name, (saved.kind,)) and bool(saved.layer)
-    loader = live.checker if is_renamed and not live.is_empty else live.loader
+def _pair_in_order(stored: list[SavedVocabulary], live: list[Vocabulary], request: Request, pairing: Pairing) -> None:
+    """Where order is in doubt, no layer gets other words. It must show that it has the stored ones already."""
+    if len(stored) == len(live):
+        old = sorted(stored, key=lambda saved: split_counter(saved.layer)[1])
+        new = sorted(live, key=lambda vocabulary: split_counter(vocabulary.user.name)[1])
+        is_clear = [new[old.index(saved)] for saved in stored] == live  # by creation as by place
+        for saved, vocabulary in zip(stored, live, strict=True):
+            is_renamed = bool(saved.layer) and not automatic_kind(vocabulary.user.name, (saved.kind,))
+            may_change = is_clear and (vocabulary.is_empty or not is_renamed)
+            _hand_over(saved, vocabulary, ORDER, pairing, may_change)
+    elif wanted := [vocabulary for vocabulary in live if not request.ignores(vocabulary)]:
+        groups = [([s], wanted) for s in stored] if len(stored) < len(wanted) else [(stored, [v]) for v in wanted]
+        for some_stored, some_live in groups:
+            entries = {f"{n}:{key}": entry for n, s in enumerate(some_stored) for key, entry in s.entries.items()}
+            checker = _AnyAgrees(len(some_stored), [v.checker for v in some_live if v.checker])
+            pairing.handovers.append(Handover(checker, entries, tuple(some_live), ORDER))
+
+
+class _AnyAgrees(NamedTuple):
+    """Accepts several stored vocabularies for several layers, if one of the layers has one of them."""
+
+    stored: int
+    checkers: list[Loader]
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        for number, checker in itertools.product(range(self.stored), self.checkers):
+            own = {key.partition(":")[2]: value for key, value in values.items() if key.startswith(f"{number}:")}
+            with contextlib.suppress(SessInitError):
+                return checker.load(own, spare, trial)
+        raise SessInitError(
+            "the source has another number of vocabularies, and no name or equal words show whose they are. "
+            "Give the layers the same names on both sides"
+        )
+
+
+def _hand_over(
+    saved: SavedVocabulary, live: Vocabulary, reason: str, pairing: Pairing, may_change: bool = True
+) -> None:
+    loader = live.loader if may_change else live.checker
     assert loader
     pairing.handovers.append(Handover(loader, saved.entries, (live,), reason))
 
 
-def in_view_of_the_rows(handover: Handover, model: Model, assignments: Collection[Assignment]) -> Handover | None:
-    """A model whose embeddings get new rows means to keep its own words. None if the handover is then not wanted."""
-    vocabulary = next(iter(handover.variables), None)
-    if not isinstance(vocabulary, Vocabulary) or vocabulary.is_empty:
-        return handover
-    moved = {
-        a.variable for a in assignments if any(isinstance(s, (RemapRows, Overlap)) for s in conversions_in(a.value))
-    }
-    tables: set[Variable] = {variable for variable in model.variables if variable.leaf == "embeddings"}
-    kept = {assignment.variable for assignment in assignments} - moved
-    if tables and tables.isdisjoint(kept):
-        return None
-    assert vocabulary.checker
-    # Nothing says which lookup feeds the rows that were moved, so none may get other words.
-    return replace(handover, loader=vocabulary.checker) if moved & tables or (moved and not tables) else handover
+def in_view_of_the_rows(plan: Plan, model: Model) -> Plan:
+    """A lookup whose embedding gets new rows means to keep its own words."""
+    handed = [v for handover in plan.handovers for v in handover.variables]
+    if not any(isinstance(variable, Vocabulary) for variable in handed):
+        return plan
+    moved = {a.variable for a in plan.assignments if any(step.keeps_values for step in conversions_in(a.value))}
+    tables = {variable for variable in model.variables if variable.leaf == "embeddings"}
+    changed = (tables - plan.filled()) | (tables & moved)
+    # Nothing says which lookup feeds which embedding, unless the user has left some lookups alone.
+    is_stated = any(isinstance(variable, Vocabulary) for variable in plan.left_alone)
+    handovers, left_alone = [], dict(plan.left_alone)
+    for handover in plan.handovers:
+        lookup = next(iter(handover.variables), None)
+        if not isinstance(lookup, Vocabulary):
+            handovers.append(handover)
+        elif lookup.gives_indices and tables and changed == tables and not lookup.is_empty:
+            left_alone.update(dict.fromkeys(handover.variables, "no embedding gets the stored rows as they are"))
+        else:
+            in_doubt = (changed if lookup.gives_indices and tables else moved - tables) and not is_stated
+            checks = in_doubt and not lookup.is_empty and handover.loader is lookup.loader
+            loader = lookup.checker if checks and lookup.checker else handover.loader
+            handovers.append(replace(handover, loader=loader, skippable=False))
+    return replace(plan, handovers=tuple(handovers), left_alone=left_alone)

@@ -17,6 +17,14 @@ from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Request
 
 # A pair's reason is that of the step on its way which comes first here.
 _REASONS = (ORDER, STATED, NAME, PLACE)
+_REMEDY = (
+    "Give the layers the same names on both sides, rename= the saved ones to the model's, or ignore= those "
+    "that have no counterpart."
+)
+_FOR_A_LIST = (
+    "If the list changed at its end, ignore= the items that have no counterpart. Otherwise rename= the saved items to "
+    'their new indices, and those that are gone to "gone/".'
+)
 
 
 class Meeting(NamedTuple):
@@ -102,14 +110,14 @@ class Walk:
         new = [item for item in new if item not in stated]
         if not old or not new:
             return
-        present = set(new)
+        present, has_moved = set(new), any(child.naming is Naming.STATED for child in saved.inner())
         row = Row(
             [item for item in old if item.counts],
             [item for item in new if item.counts],
             Order.CREATION if labelled and live.order is Order.USE else live.order,
             by_kind=saved.by_kind or bool(labelled),
             known={item: self._partner[item] for item in old if self._partner.get(item) in present},
-            indices_stand=self._request.partial or (len(old) == len(new) and not self._flat),
+            indices_stand=self._request.partial or has_moved or (len(old) == len(new) and not self._flat),
             may_be_partial=self._flat,
             is_ignored=self._is_ignored,
         ).align()
@@ -117,7 +125,9 @@ class Walk:
         for old_item, new_item in couples:
             by_key = live.order in (Order.INDEX, Order.KEY) and old_item.key == new_item.key
             self._meet(old_item, new_item, meeting, PLACE if by_key else ORDER)
-        self.doubts += map(_doubt, row.disputes)
+        self.doubts += (
+            _doubt(dispute, _FOR_A_LIST if row.order is Order.INDEX else _REMEDY) for dispute in row.disputes
+        )
 
     def _pair_names(self, meeting: Meeting) -> None:
         """A name that only one layer has on each side pairs them, wherever they stand."""
@@ -155,14 +165,13 @@ def _holds_state(branch: Branch) -> bool:
     return any(inner.leaves or isinstance(inner.origin, SavedState) for inner in branch.below())
 
 
-def _doubt(dispute: Dispute) -> Fault:
+def _doubt(dispute: Dispute, remedy: str = _REMEDY) -> Fault:
     values: list[Value] = [v for item in dispute.saved for v in item.weights_below() if not isinstance(v, Variable)]
     return Fault(
         Kind.AMBIGUOUS,
         f"cannot tell which of the saved layers ({some(item.label for item in dispute.saved)}) belong to the "
         f"model's ({some(item.label for item in dispute.live)}): {dispute.cause}",
-        "Give the layers the same names on both sides, rename= the saved ones to the model's, or ignore= those "
-        "that have no counterpart.",
+        remedy,
         entries=tuple(entry for value in values for entry in value.entries),
         affects=tuple(v for item in dispute.live for v in item.weights_below() if isinstance(v, Variable)),
         skippable=True,

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, WeightMapping
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Exported
-from sessinit.sources import writers
+from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.targets import calls
@@ -36,21 +36,24 @@ def export_as_named(target: Target, model: object, path: str) -> Exported:
     return Exported(path, list(source.tensors), [], [Warn.NOT_WRITTEN(names=some(others))] if others else [])
 
 
-def _require_no_loss(path: str, names: Collection[str]) -> None:
+def _require_no_loss(path: str, tensors: Mapping[str, Tensor]) -> None:
     """The file may be the one that the model was loaded from, and the only copy of what the model never held."""
-    if not writers.existing_outputs(path):
+    existing, way_out = writers.existing_outputs(path), "Export to another path, or remove the file first."
+    if not existing or all(map(files.is_empty, existing)):
         return
     try:
         old = locate(path).open()
-    except SessInitError:
-        return  # it holds no weights that could be lost
+    except SessInitError as error:
+        raise file_error(path, "exists, and cannot be read as weights", way_out) from error
     with old:
-        written = Counter(map(_without_counters, names))
-        stored = [*old.entries, *old.aliases]
-        fewer = Counter(map(_without_counters, stored)) - written
-    if lost := [name for name in stored if name not in names and _without_counters(name) in fewer]:
-        cause = f"holds {folded(lost)}, which this export would not write again"
-        raise file_error(path, cause, "Export to another path, or remove the file first.")
+        stored = {name: entry.shape for name, entry in {**old.entries, **old.aliases}.items()}
+    new = {name: tensor.shape for name, tensor in tensors.items()}
+    before, after = (
+        Counter((_without_counters(name), shape) for name, shape in side.items()) for side in (stored, new)
+    )
+    fewer = before - after
+    if lost := [n for n, shape in stored.items() if new.get(n) != shape and (_without_counters(n), shape) in fewer]:
+        raise file_error(path, f"holds {folded(lost)}, which this export would not write again in that shape", way_out)
 
 
 def _without_counters(name: str) -> tuple[str, ...]:

@@ -42,9 +42,13 @@ def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mo
             scored.append((float(text) if mode == "max" else -float(text), natural_key(name.text), path))
     if scored:
         return max(scored)[2]
-    if near := _nearly_fitting(folder, Pattern(files.split(pattern.rstrip("/"))[1])):
-        cause = f"no whole save in it fits the pattern {pattern!r} with a number for {by}, though it holds {some(near)}"
-        raise file_error(folder, cause, "Give the pattern that named them, with its suffix.")
+    home, own_name = files.split(pattern.rstrip("/"))
+    places = [folder, home] if home else [folder]  # a whole filepath may show that the folder is mistyped
+    if near := [name for place in places for name in _nearly_fitting(place, Pattern(own_name))]:
+        cause = (
+            f"no whole save in it fits the pattern {pattern!r} with a number for {by}, though there are {some(near)}"
+        )
+        raise file_error(folder, cause, "Give their folder and the pattern that named them, with its suffix.")
     return None
 
 

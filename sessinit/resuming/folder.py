@@ -99,7 +99,7 @@ def _sort_out(folder: str, found: list[Name], warnings: list[WarningText]) -> tu
 
 def _within(folder: str, pattern: str) -> str:
     """The pattern without the run folder, with which ModelCheckpoint's filepath begins."""
-    if files.is_remote(folder):
+    if files.is_remote(folder) or not os.path.dirname(pattern):
         return pattern.removeprefix(folder.rstrip("/") + "/")
     home, full = os.path.abspath(folder) + os.sep, os.path.abspath(pattern)
     if full.startswith(home):
@@ -116,7 +116,9 @@ def fitting(folder: str, pattern: str) -> list[Name]:
     for _ in test.text.rstrip("/").split("/"):
         paths = [f"{path}/{name}".lstrip("/") for path in paths for name in files.names_in(files.join(folder, path))]
     spellings = dict.fromkeys(spelling for path in paths for spelling in (path, path + "/", runs.prefix_of(path)))
-    return [name for name in map(test.read, spellings) if name]
+    found = {name.text: name for name in map(test.read, spellings) if name}
+    # A checkpoint's own files are no saves, though a last field may take their suffixes for a word.
+    return [name for text, name in found.items() if runs.prefix_of(text) == text or runs.prefix_of(text) not in found]
 
 
 def _by_pattern(folder: str, pattern: str) -> list[Name]:

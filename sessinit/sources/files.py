@@ -105,6 +105,11 @@ def is_file(path: str) -> bool:
     return status is not None and status.is_file
 
 
+def is_empty(path: str) -> bool:
+    with File(path) as file:
+        return not file.size
+
+
 def is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)

@@ -11,8 +11,12 @@ from sessinit.sources.tensorflow import messages, v1
 
 STATE_FILE = "checkpoint"
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
-_STEP = re.compile(r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)")
-_METRIC = re.compile(r"[0-9]+\.[0-9]+")
+_STEP = re.compile(
+    r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)|(epoch|step|iter|batch|(?<![a-z])ep?)s?[-_=.]?[0-9]+|(model|ckpt)[0-9]+", re.I
+)
+_LONE_NUMBER = re.compile(r"(?<![a-zA-Z0-9])(?<![0-9]\.)[0-9]+(?![0-9a-zA-Z]|\.[0-9])")
+_DECIMAL = re.compile(r"[0-9]+\.[0-9]+")
+_NAMED_METRIC = re.compile(r"((?:loss|acc|accuracy|score)[-_=]?)[0-9]+\.[0-9]+")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
@@ -134,11 +138,16 @@ def series_of(name: str) -> str:
 
 def is_other_step(name: str, saved: str) -> bool:
     """Whether the two differ only in their step and their metrics. "resnet101-200" is no step of "resnet50-100"."""
-    if _STEP.search(saved):
-        return _STEP.sub("", _METRIC.sub("#", name)) == _STEP.sub("", _METRIC.sub("#", saved)) and bool(
-            _STEP.search(name)
-        )
-    return series_of(name) == series_of(saved)
+    return _without_progress(name) == _without_progress(saved)
+
+
+def _without_progress(name: str) -> str:
+    """The name without the numbers that change from save to save. Any other number may tell two runs apart."""
+    masked = _STEP.sub("#", name)
+    if masked == name:
+        masked = _LONE_NUMBER.sub("#", name, count=1)
+    before, mark, after = _NAMED_METRIC.sub(r"\1#", masked).partition("#")
+    return before + mark + _DECIMAL.sub("#", after)
 
 
 def of_another_series(state: str, named: str, present: list[str]) -> SessInitError:

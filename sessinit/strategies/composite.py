@@ -88,7 +88,7 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     if isinstance(obj, Mapping):
         return DictRestore(obj, **options)
     if live_models.is_live(obj):
-        return DictRestore._of(live_models.LiveModel(obj), checked)
+        return DictRestore._of(live_models.LiveModel(obj, checked.ema), checked)
     if not isinstance(obj, (str, PathLike)):
         raise SessInitError(
             f"SmartInit cannot load from a {type(obj).__name__}. Pass a path, a mapping of names to arrays, "

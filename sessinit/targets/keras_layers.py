@@ -110,6 +110,13 @@ def _is_default(layer: KerasLayer, method: str) -> bool:
     return next(cls for cls in type(layer).__mro__ if method in vars(cls)).__name__ == "Layer"
 
 
+def has_stale_trace(model: KerasLayer, job: str) -> bool:
+    """Whether the job has been traced with constants that a load can change."""
+    count = getattr(vars(model).get(f"{job}_function"), "experimental_get_tracing_count", int)()
+    layers = (layer for layer in model._flatten_layers() if hasattr(layer, "finalize_state"))
+    return bool(count) and not all(_is_default(layer, "finalize_state") for layer in layers)
+
+
 def retrace(models: list[KerasLayer]) -> None:
     for model in models:
         for job in ("train", "test", "predict"):

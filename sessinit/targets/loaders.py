@@ -93,17 +93,21 @@ class AssetLoader:
         # A layer may read its files later, so they stay for as long as it lives.
         folder = tempfile.mkdtemp(prefix="sessinit-")
         remove = weakref.finalize(self._layer, shutil.rmtree, folder, ignore_errors=True)
-        own = {key.removeprefix("vars/"): value for key, value in values.items() if key.startswith("vars/")}
         for key in (key for key in values if key.startswith(ASSETS + "/")):
             path = Path(folder, key)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(values[key].tobytes())
         with snapshot.everything_kept(self._layer) if trial else contextlib.nullcontext():
-            if trial and own and loads_itself(self._layer):  # a vocabulary needs the weights of its words first
-                self._layer.load_own_variables(own)
+            if trial:
+                self._load_own_variables(values)
             self._layer.load_assets(str(Path(folder, ASSETS)))
         if trial:
             remove()
+
+    def _load_own_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        own = {key.removeprefix("vars/"): value for key, value in values.items() if key.startswith("vars/")}
+        if own and loads_itself(self._layer):
+            self._layer.load_own_variables(own)
 
     def dump(self) -> dict[str, np.ndarray]:
         with tempfile.TemporaryDirectory() as folder:
@@ -121,33 +125,41 @@ class VocabularyLoader(AssetLoader):
         self._lookup, self._may_change = layer, may_change
 
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
-        if WORDS not in values and self._may_change:
-            super().load(values, spare, trial)
-            return
         if WORDS in values:
             stored = json.loads(values[WORDS].tobytes())
         else:
             stored = {"words": decode_text(values[f"{ASSETS}/vocabulary.txt"].tobytes()).rstrip("\n").split("\n")}
-        if self._may_change:
-            with snapshot.everything_kept(self._layer) if trial else contextlib.nullcontext():
-                self._lookup.set_vocabulary(stored["words"], stored.get("idf_weights"))
-        else:
-            self._require_same([str(word) for word in stored["words"]])
+        with snapshot.everything_kept(self._layer) if trial and self._may_change else contextlib.nullcontext():
+            if self._may_change and WORDS in values:
+                self._lookup.set_vocabulary(stored["words"], stored["idf_weights"])
+            elif self._may_change:
+                if trial:  # a vocabulary needs the weights of its words first
+                    self._load_own_variables(values)
+                super().load(values, spare, trial=False)
+            if trial and not self._holds(**stored):
+                raise SessInitError(
+                    "the source has another vocabulary, or other special tokens, so each word would get another "
+                    "word's weights. Build the layer as it was saved, or move the rows with remap_vocabulary"
+                )
 
-    def _require_same(self, words: list[str]) -> None:
-        everything, own = ([str(w) for w in self._lookup.get_vocabulary(special)] for special in (True, False))
-        if words not in (everything, own):
-            raise SessInitError(
-                "the source has another vocabulary, so each word would get another word's weights. Build the layer "
-                "with the source's words, or move the rows with transforms.remap_vocabulary"
-            )
+    def _holds(self, words: list[object], start: int | None = None, idf_weights: list[float] | None = None) -> bool:
+        """Without a `start`, the words include the special tokens."""
+        everything, own = ([str(word) for word in self._lookup.get_vocabulary(special)] for special in (True, False))
+        texts = [str(word) for word in words]
+        if texts != everything and (start != len(everything) - len(own) or texts != own):
+            return False
+        ours = self._idf_weights(len(everything))
+        return not (idf_weights and ours and own) or np.allclose(idf_weights[-len(own) :], ours[-len(own) :])
+
+    def _idf_weights(self, count: int) -> list[float] | None:
+        weights = vars(self._lookup).get("idf_weights_const")
+        return None if weights is None else weights.numpy()[:count].tolist()
 
     def dump(self) -> dict[str, np.ndarray]:
         if not self._lookup.get_vocabulary(False):
             return {}
         words = list(self._lookup.get_vocabulary())
-        weights = vars(self._lookup).get("idf_weights_const")
-        stored = {"words": words, "idf_weights": None if weights is None else weights.numpy()[: len(words)].tolist()}
+        stored = {"words": words, "idf_weights": self._idf_weights(len(words))}
         return {WORDS: np.frombuffer(json.dumps(stored, default=int).encode(), np.uint8)}
 
 
@@ -159,5 +171,6 @@ def assets_of(layer: KerasLayer, role: str) -> State:
     found = Vocabulary("", None, "state", (), identity, role, original=layer)
     found.is_given = vars(layer).get("input_vocabulary") is not None
     found.is_empty = type(vars(lookup.lookup_table).get("_initializer")).__name__ == "NullInitializer"
+    found.gives_indices = vars(layer)["output_mode"] == "int"
     found.loader, found.checker = VocabularyLoader(lookup, not found.is_given), VocabularyLoader(lookup, False)
     return found

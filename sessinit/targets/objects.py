@@ -77,7 +77,10 @@ class Scan:
             return Container(type(obj), by_position=by_position) if len(obj) else None
         if libraries.is_optimizer(obj):
             self.optimizers.append(obj)
-            return Optimizer(type(obj), unbuilt=optimizers.may_create_slots(obj)) if self._training_state else None
+            unbuilt, keeps_averages = optimizers.may_create_slots(obj), bool(getattr(obj, "use_ema", False))
+            return (
+                Optimizer(type(obj), unbuilt=unbuilt, keeps_averages=keeps_averages) if self._training_state else None
+            )
         if libraries.is_metric(obj):
             return Holder(type(obj)) if self._metrics else None
         if libraries.is_layer(obj):
@@ -156,8 +159,8 @@ class Scan:
                 averages = [slot.variable for slot in node.slots if slot.label in AVERAGE_SLOTS]
                 self.model.averages.update({average: average.follows[0] for average in averages if average.follows})
                 counters = [v for label, v in node.children.items() if isinstance(v, Variable) and is_step(label)]
-                moments = [slot.variable for slot in node.slots if slot.label not in AVERAGE_SLOTS]
-                self.model.steps.append(Steps(counters, moments, node))
+                # Averages count among the moments: Keras 3 makes them as zeros, and seeds them only at step 0.
+                self.model.steps.append(Steps(counters, [slot.variable for slot in node.slots], node))
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

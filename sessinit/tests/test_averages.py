@@ -54,6 +54,38 @@ def test_without_a_config_the_values_show_whether_slots_are_averages(keras3, tmp
     assert_same(values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average])
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5", "live"])
+@pytest.mark.parametrize("frozen", ["", "c"])
+def test_averages_find_their_weights_whatever_is_frozen(keras3, suffix, frozen, tmp_path):
+    source = saved = stack(keras3, "a", "b", "c")
+    saved.get_layer("a").trainable = False
+    saved.compile(keras3.optimizers.SGD(0.1, 0.9, use_ema=True), "mse")
+    for _ in range(3):
+        saved.train_on_batch(X, Y)
+    if suffix != "live":
+        (saved.save if suffix == ".keras" else saved.save_weights)(source := tmp_path / f"m{suffix}")
+    model = stack(keras3, "a", "b", "c")
+    for name in frozen:
+        model.get_layer(name).trainable = False
+    SmartInit(source, ema=True, strict=True).init(model)
+    averages = [average.numpy() for average in saved.optimizer._model_variables_moving_average]
+    assert_same(values_of(model), [*values_of(saved)[:2], *averages])
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_step_does_not_come_back_to_averages_that_are_still_zero(keras3, momentum, is_built, tmp_path):
+    saved, model = trained(keras3, keras3.optimizers.SGD(0.0, momentum)), stack(keras3, "a", "b")
+    path = tf.train.Checkpoint(model=saved, optimizer=saved.optimizer).write(str(tmp_path / "m"))
+    model.compile(keras3.optimizers.SGD(0.0, momentum, use_ema=True), "mse")
+    if is_built:
+        model.optimizer.build(model.trainable_variables)
+    SmartInit(path).init(tf.train.Checkpoint(model=model, optimizer=model.optimizer))
+    model.fit(X, Y, verbose=0)
+    for actual, expected in zip(values_of(model), values_of(saved), strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-5)
+
+
 @pytest.mark.parametrize("how", ["model", "checkpoint", "loss scale", "mirrored"])
 def test_the_next_fit_does_not_end_on_the_old_averages(keras, how):
     with (two_replicas() if how == "mirrored" else tf.distribute.get_strategy()).scope():

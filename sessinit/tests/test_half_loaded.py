@@ -129,6 +129,14 @@ def test_rename_moves_the_items_of_a_flat_list(tmp_path):
     assert_same(values_of(model), values_of(saved)[1:])
 
 
+@pytest.mark.parametrize("name", ["m", "m.npz"])
+def test_rename_makes_room_for_an_inserted_item(name, tmp_path):
+    saved, model, path = listed(3), listed(4), str(tmp_path / name)
+    export(saved, path) if name.endswith(".npz") else tf.train.Checkpoint(model=saved).write(path)
+    assert SmartInit(path, rename={"blocks/2/": "blocks/3/"}).init(model).missing == ["blocks/2/w"]
+    assert_same([values_of(model)[index] for index in (0, 1, 3)], values_of(saved))
+
+
 def test_a_checkpoint_does_not_pair_layers_whose_names_all_differ(keras, tmp_path):
     saved, model = randomise(stack(keras, "query", "key")), stack(keras, "k", "q")
     path = tf.train.Checkpoint(model=saved).write(str(tmp_path / "m"))

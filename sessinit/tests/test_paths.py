@@ -181,20 +181,54 @@ def test_best_checkpoint(tmp_path):
 def test_best_checkpoint_refuses_a_pattern_that_nearly_fits(pattern, tmp_path):
     for name in ("net_1_0.91.weights.h5", "net_2_0.85.weights.h5", "log.txt"):
         (tmp_path / name).touch()
-    with pytest.raises(SessInitError, match=r"though it holds net_._0"):
+    with pytest.raises(SessInitError, match=r"though there are net_._0"):
         best_checkpoint(tmp_path, pattern, by="acc")
     whole = tmp_path / "net_{epoch}_{acc}.weights.h5"
     assert best_checkpoint(tmp_path, whole, by="acc") == str(tmp_path / "net_1_0.91.weights.h5")
 
 
-@pytest.mark.parametrize("present", ["pretrained-1", "resnet101-200"])
+@pytest.mark.parametrize(
+    ("named", "present"),
+    [
+        ("model-9000", "pretrained-1"),
+        ("resnet50-9000", "resnet101-200"),
+        ("m-lr0.1-9", "m-lr0.01-20"),
+        ("net_1.0_224.ckpt-200", "net_0.25_224.ckpt-100"),
+        ("resnet50-05.ckpt", "resnet101-04.ckpt"),
+        ("fold1", "fold2"),
+    ],
+)
 @pytest.mark.parametrize("make", [SmartInit, AutoResume])
-def test_a_state_file_never_leads_to_another_series(make, present, tmp_path):
+def test_a_state_file_never_leads_to_another_series(make, named, present, tmp_path):
     sessinit.save_checkpoint_vars({"w": 1.0}, tmp_path / present)
-    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "resnet50-9000"\n')
+    (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{named}"\n')
     model = fresh(w=())
     with refused(model, "another series"):
         make(tmp_path).init(model)
+
+
+@pytest.mark.parametrize(("named", "present"), [("ep3-300", "ep2-200"), ("w.03-0.31", "w.02-0.52")])
+def test_a_state_file_leads_to_an_earlier_save_of_its_series(named, present, tmp_path):
+    sessinit.save_checkpoint_vars({"w": 1.0}, tmp_path / present)
+    (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{named}"\n')
+    assert get_checkpoint_path(tmp_path) == str(tmp_path / present)
+
+
+def test_a_pattern_of_checkpoints_may_end_in_a_metric(tmp_path):
+    for value, name in enumerate(("w.01-0.52", "w.02-0.31")):
+        sessinit.save_checkpoint_vars({"w": float(value)}, tmp_path / name)
+    AutoResume(tmp_path, pattern="w.{epoch:02d}-{val_loss:.2f}").init(model := fresh(w=()))
+    assert model["w"] == 1
+
+
+def test_export_keeps_a_tensor_of_another_shape_and_a_file_of_another_kind(tmp_path):
+    sessinit.save_checkpoint_vars({"head": np.ones(9)}, tmp_path / "m.npz")
+    (tmp_path / "notes.npz").write_text("notes")
+    for name in ("m.npz", "notes.npz"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(SessInitError, match="another path"):
+            sessinit.export(fresh(head=(2,)), tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
 
 
 def test_auto_resume_reads_patterns_as_best_checkpoint_does(tmp_path):

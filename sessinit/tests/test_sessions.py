@@ -62,16 +62,16 @@ def test_a_variable_never_shares_the_callers_array():
         assert_same([session.run(variables["w"]), eager.numpy()], [expected, expected])
 
 
-def test_a_shadow_that_keeps_its_old_value_is_reported(caplog):
+def test_a_copy_that_keeps_its_old_value_is_reported(caplog):
     def build():
         weight = v1.Variable(noise(3), name="w")
-        tf.train.ExponentialMovingAverage(0.9).apply([weight])
+        v1.Variable(weight.initialized_value(), name="target")
         v1.train.AdamOptimizer().minimize(tf.reduce_sum(weight))
 
     with session_of(build) as (session, _):
         report = SmartInit({"w": noise(3)}).init(session)
-    assert list(report.causes) == ["w/ExponentialMovingAverage"]
-    assert "old value" in caplog.text and "Adam" not in caplog.text and "Training state: 5 missing" in caplog.text
+    assert list(report.causes) == ["target"]
+    assert "old value" in caplog.text and "Training state, 4 missing: beta1_power" in caplog.text
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -126,6 +126,7 @@ def test_weights_only_and_ema(tmp_path, caplog):
     with session_of(training_graph) as (session, (_, _, variables)):
         expected = session.run(variables) | {
             "w": saved["w/ExponentialMovingAverage"],
+            "w/ExponentialMovingAverage": saved["w/ExponentialMovingAverage"],
             "bn/mean/EMA": saved["bn/mean/EMA"],
         }
         assert "ema=True" in SmartInit(path, weights_only=True).plan(session).hints[0]

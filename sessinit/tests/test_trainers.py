@@ -6,7 +6,17 @@ import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, free_ports, noise, randomise, two_replicas, v1, values_of
+from sessinit.tests.helpers import (
+    assert_close,
+    assert_same,
+    free_ports,
+    noise,
+    randomise,
+    refused,
+    two_replicas,
+    v1,
+    values_of,
+)
 
 X, Y = noise(8, 3), noise(8, 2)
 
@@ -64,19 +74,23 @@ def test_a_fault_stops_fit(keras, pretrained):
         fit(model, pretrained[1].as_callback())
 
 
-def test_predict_and_evaluate_load_into_a_trained_model(keras, pretrained, tmp_path):
+def test_each_callback_gives_its_own_predictions(keras, pretrained):
     reference, init = pretrained
     other, model = randomise(models.subclassed(keras)), compiled(keras, models.subclassed(keras))
     inits = {reference: init, other: SmartInit(other)}
-    for source, trains_first in ((reference, True), (reference, True), (other, False), (reference, False)):
-        if trains_first:
-            fit(model)
+    for source in (reference, other, reference, other):
         assert_close(model.predict(X, verbose=0, callbacks=[inits[source].as_callback()]), source(X))
+    assert_close(fit(model, init.as_callback())["loss"], fit(compiled(keras, reference))["loss"])
+
+
+@pytest.mark.parametrize("has_loaded", [True, False])
+def test_a_callback_neither_replaces_training_nor_passes_it_off_as_its_own(keras, pretrained, has_loaded):
+    model, callback = compiled(keras, models.subclassed(keras)), pretrained[1].as_callback()
+    if has_loaded:
+        model.evaluate(X, Y, verbose=0, callbacks=[callback])
     fit(model)
-    assert_close(
-        model.evaluate(X, Y, verbose=0, callbacks=[init.as_callback()]),
-        compiled(keras, reference).evaluate(X, Y, verbose=0),
-    )
+    with refused(model, "has trained"):
+        model.predict(X, verbose=0, callbacks=[callback])
 
 
 @pytest.mark.parametrize("run", ["fresh", "resumed", "trained before"])
@@ -86,7 +100,7 @@ def test_the_callbacks_of_a_fit_never_undo_its_training(keras, pretrained, run):
         fit(model)
     model.fit(X, Y, initial_epoch=int(run == "resumed"), epochs=2, verbose=0, callbacks=callbacks)
     trained = values_of(model)
-    with pytest.raises(SessInitError, match="did not load") if run == "trained before" else contextlib.nullcontext():
+    with pytest.raises(SessInitError, match="has trained") if run == "trained before" else contextlib.nullcontext():
         model.evaluate(X, Y, verbose=0, callbacks=callbacks)
     assert_same(values_of(model), trained)
 

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from sessinit import SmartInit, transforms
+from sessinit import SessInitError, SmartInit, average, transforms
 from sessinit.tests.helpers import assert_same, randomise, refused, values_of
 
 WORDS, OTHERS = ["good", "bad", "film"], ["bad", "film", "good"]
@@ -96,3 +96,62 @@ def test_gamma_does_not_go_into_beta(keras, form, kind, tmp_path):
         init.init(model)
     init.init(twin)
     assert_same(values_of(twin), values_of(saved))
+
+
+def lookup_model(keras, *lookups):
+    words = keras.Input((1,), dtype="string")
+    rows = [keras.layers.Embedding(6, 2, name=f"e{index}")(lookup(words)) for index, lookup in enumerate(lookups)]
+    return keras.Model(words, keras.layers.Add()(rows) if len(rows) > 1 else rows[0])
+
+
+def adapted(keras, words, **options):
+    lookup = keras.layers.StringLookup(**options)
+    lookup.set_vocabulary(words)
+    return lookup
+
+
+@pytest.mark.parametrize("form", ["live", "keras"])
+@pytest.mark.parametrize("special", [{"mask_token": ""}, {"num_oov_indices": 0}])
+@pytest.mark.parametrize("words", [WORDS, None])
+def test_other_special_tokens_are_refused(keras3, form, special, words, tmp_path):
+    saved = lookup_model(keras3, keras3.layers.StringLookup(vocabulary=WORDS, **special))
+    model = lookup_model(keras3, keras3.layers.StringLookup(vocabulary=words))
+    with refused(model, "refused them"):
+        SmartInit(as_source(saved, form, tmp_path), ignore_mismatch=True).init(model)
+
+
+def test_lookups_that_were_made_in_another_order_are_not_swapped(keras3):
+    saved = lookup_model(keras3, adapted(keras3, WORDS), adapted(keras3, OTHERS))
+    model = lookup_model(keras3, *[adapted(keras3, ["x"]), adapted(keras3, ["y"])][::-1])
+    with refused(model, "another vocabulary"):
+        SmartInit(saved).init(model)
+
+
+def test_an_ignored_embedding_does_not_get_the_sources_words(keras3):
+    saved = lookup_model(keras3, adapted(keras3, WORDS, name="a"), adapted(keras3, WORDS, name="b"))
+    model = lookup_model(keras3, adapted(keras3, OTHERS, name="a"), adapted(keras3, ["x"], name="b"))
+    with refused(model, "another vocabulary"):
+        SmartInit(saved, ignore="e1").init(model)
+    SmartInit(saved, ignore=["e1", "b"]).init(model)
+    assert [model.get_layer(name).get_vocabulary(False) for name in "ab"] == [WORDS, ["x"]]
+
+
+def test_a_file_that_holds_only_some_vocabularies_loads_into_its_own_model(keras3, tmp_path):
+    saved, model = (
+        lookup_model(keras3, keras3.layers.StringLookup(vocabulary=WORDS), adapted(keras3, OTHERS)) for _ in "ab"
+    )
+    SmartInit(as_source(saved, "h5", tmp_path), strict=True).init(model)
+    assert_same([model(tf.constant([["bad"]]))], [saved(tf.constant([["bad"]]))])
+
+
+def test_a_vocabulary_alone_is_no_match(keras3):
+    saved = lookup_model(keras3, adapted(keras3, WORDS, name="words"))
+    layers = [adapted(keras3, WORDS, name="words"), keras3.layers.Embedding(6, 2, name="other")]
+    model = keras3.Sequential([keras3.Input((1,), dtype="string"), *layers])
+    with refused(model, "none of its weights"):
+        SmartInit(saved).init(model)
+
+
+def test_rows_of_other_words_are_not_averaged(keras3):
+    with pytest.raises(SessInitError, match="vocabularies"):
+        average([lookup_model(keras3, adapted(keras3, words)) for words in (WORDS, OTHERS)])

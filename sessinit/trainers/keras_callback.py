@@ -18,12 +18,12 @@ from sessinit.targets import backends, keras_layers, keras_training
 
 @dataclass
 class _History:
-    """What callbacks have done to one model. A new callback of the same SessionInit must know it too."""
+    """Where a model's present weights come from. A new callback of the same SessionInit must know it too."""
 
-    loaded: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # the inits that have loaded it
-    trained_from: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those whose run has trained it
-    declined: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those that found it trained in a fit
-    last: tuple[weakref.ref[object], int] | None = None  # the last to load, and the optimizer's step then
+    inits: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # whose callbacks loaded last, in one call
+    call: object = None  # the parameters of that call, which all its callbacks share
+    steps: int = 0  # the optimizer's step then
+    in_fit: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those that took part in training since
 
 
 _histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
@@ -45,7 +45,8 @@ class LoadWeights(tf.keras.callbacks.Callback):
         super().__init__()
         self._init, self._make_chain = init, make_chain
         self._waiting: Chain | None = None  # for the first batch to build the model
-        self._is_fitting = self._is_first_epoch = False
+        self._fitted: object = None  # the model whose fit is going on
+        self._is_first_epoch = False
         self._undo = contextlib.ExitStack()
         self.report: Report | None = None
 
@@ -53,42 +54,48 @@ class LoadWeights(tf.keras.callbacks.Callback):
     def _history(self) -> _History:
         return _histories.setdefault(self.model, _History())
 
-    def _should_load(self) -> bool:
-        if self._init in self._history.trained_from:
-            return False
-        return self._should_load_for_fit() if self._is_fitting else self._should_load_for_inference()
+    @property
+    def _is_fitting(self) -> bool:
+        """Keras does not end a fit that raises, so this is asked of the model."""
+        return self._fitted is self.model
 
-    def _should_load_for_fit(self) -> bool:
-        if self._init in self._history.loaded or self._init in self._history.declined:
+    def _should_load(self) -> bool:
+        history, steps = self._history, keras_training.steps_taken(self.model)
+        if self._init in history.inits and (self._is_fitting or self._init in history.in_fit or steps == history.steps):
             return False
-        steps = keras_training.steps_taken(self.model)
-        if steps or keras_training.has_initial_epoch(self.model):
+        if self._is_fitting and (steps or keras_training.has_initial_epoch(self.model)):
             warn(Warn.ALREADY_TRAINED(steps=steps))
-            self._history.declined.add(self._init)
             return False
+        if not self._is_fitting and steps != history.steps:
+            raise SessInitError(
+                "This model has trained, and the callback would replace what it has learnt. To use the callback's "
+                "weights, call init(model) in its place. To use the trained ones, leave it out."
+            )
         return True
 
-    def _should_load_for_inference(self) -> bool:
-        if self._init in self._history.declined:
-            raise SessInitError(
-                "This callback did not load in fit, because the model had already trained. Leave it out to keep the "
-                "trained weights, or call init(model) to replace them."
-            )
-        return self._history.last != (weakref.ref(self._init), keras_training.steps_taken(self.model))
-
     def _remember(self) -> None:
-        self._history.loaded.add(self._init)
+        history = self._history
+        if history.call is not self.params:
+            history = _histories[self.model] = _History(call=self.params)
+        history.inits.add(self._init)
+        history.steps = keras_training.steps_taken(self.model)
         if self._is_fitting:
-            self._history.trained_from.add(self._init)
-        self._history.last = weakref.ref(self._init), keras_training.steps_taken(self.model)
+            history.in_fit.add(self._init)
 
-    def _begin(self, may_wait: bool = True) -> None:
-        """Load now, or leave the chain waiting."""
+    def _begin(self, has_its_function: bool = False) -> None:
+        """Load now, or leave the chain waiting. `has_its_function`: the call will use the trace that it has."""
         self._waiting = None
         if not self._should_load():
             return
+        if has_its_function and keras_layers.has_stale_trace(self.model, "test"):
+            raise SessInitError(
+                "tf_keras has already traced this evaluate, with constants that the load would change. "
+                "Call init(model) before evaluate."
+            )
         listed, chain = backends.open_target(self.model).model, self._make_chain()
-        may_wait &= not type(self.model.distribute_strategy).__name__.startswith("ParameterServer")
+        may_wait = not has_its_function and not type(self.model.distribute_strategy).__name__.startswith(
+            "ParameterServer"
+        )
         # Steps that run elsewhere cannot be waited for. Then the load says how to build first.
         if (listed.variables and not listed.unbuilt) or chain.builds_the_model or not may_wait:
             self.report, chain = immediate.load_newest(chain, self._make_chain, self.model)
@@ -123,11 +130,11 @@ class LoadWeights(tf.keras.callbacks.Callback):
 
     def on_train_begin(self, logs: object = None) -> None:
         # A BackupAndRestore before us has shown itself by now; one after us overwrites what we load.
-        self._is_fitting = self._is_first_epoch = True
+        self._fitted, self._is_first_epoch = self.model, True
         try:
             self._begin()
         except BaseException:
-            self._is_fitting = False
+            self._fitted = None
             raise
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
@@ -137,12 +144,14 @@ class LoadWeights(tf.keras.callbacks.Callback):
             self._is_first_epoch = False
             # A run that goes on at a later epoch, or from a backup, began with this load in an earlier process.
             is_resumed = epoch or keras_training.has_backup(self.model)
-            if self._init in self._history.loaded or (is_resumed and self._init in self._history.declined):
-                self._history.trained_from.add(self._init)
+            if self._init in self._history.inits:
+                self._history.in_fit.add(self._init)
+            elif is_resumed:
+                self._remember()
 
     def on_train_end(self, logs: object = None) -> None:
         self._undo.close()
-        self._is_fitting = False
+        self._fitted = None
         if self._waiting:
             self._waiting = None
             raise SessInitError(
@@ -151,7 +160,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
 
     def on_test_begin(self, logs: object = None) -> None:
         if not self._is_fitting:
-            self._begin(may_wait=keras_layers.is_keras_3(self.model))  # tf_keras has already taken its function
+            self._begin(has_its_function=not keras_layers.is_keras_3(self.model))
             self._load_in_first_batch("test")
 
     def on_predict_begin(self, logs: object = None) -> None:

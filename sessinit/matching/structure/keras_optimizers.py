@@ -91,14 +91,21 @@ def _find_averages(saved_model: Saved, model: Layer, listing: Listing, pairing: 
         return
     stored, entry_of = _rate_and_slots(saved)[1], _entries_of(pairing)
     everything = list(dict.fromkeys(_weights_in_order(model, listing.written_by == KERAS_3)))
-    # The model that takes the averages may be frozen, unlike the one that was trained.
-    for trained in ([v for v in everything if v.trainable], [v for v in everything if "moving_" not in v.leaf]):
-        weights = [entry_of[variable] for variable in trained if variable in entry_of]
-        if weights and _begins_with_averages(stored, weights) and _is_ascending(weights, listing):
-            pairing.averages = {weight: [average] for weight, average in zip(weights, stored, strict=False)}
-            pairing.averages_unproven = saved.has_averages is None
-            return
     pairing.may_hold_averages = bool(stored)
+    weights = {v: entry_of[v] for v in everything if v in entry_of and "moving_" not in v.leaf}
+    whole = list(weights.values())
+    # The saved model may have had frozen layers: those of this one, or its first few.
+    trained = [
+        whole,
+        [entry for v, entry in weights.items() if v.trainable],
+        *(whole[n:] for n in range(1, len(whole))),
+    ]
+    for some in trained:
+        if some and _begins_with_averages(stored, some, some is whole) and _is_ascending(some, listing):
+            pairing.possible_averages.append({w: [average] for w, average in zip(some, stored, strict=False)})
+            if some is whole and saved.has_averages and saved.trains_all:
+                pairing.averages = pairing.possible_averages.pop()
+                return
 
 
 def _weights_in_order(layer: Layer, by_keras_3: bool) -> Iterator[Variable]:
@@ -106,7 +113,11 @@ def _weights_in_order(layer: Layer, by_keras_3: bool) -> Iterator[Variable]:
     yield from (*layer.own, *inner) if by_keras_3 or layer.style is Style.LAYER else (*inner, *layer.own)
 
 
-def _begins_with_averages(stored: list[Entry], weights: list[Entry]) -> bool:
-    have, once = [entry.shape for entry in stored], [entry.shape for entry in weights]
+def _begins_with_averages(stored: list[Entry], weights: list[Entry], are_all: bool) -> bool:
+    """Averages come first. Unless every weight has one, only a known layout of the slots shows where they end."""
+    if len(stored) < len(weights) or any(a.shape != b.shape for a, b in zip(stored, weights, strict=False)):
+        return False
+    once, rest = [entry.shape for entry in weights], [entry.shape for entry in stored[len(weights) :] if entry.shape]
+    once = [shape for shape in once if shape]
     twice = [shape for shape in once for _ in range(2)]
-    return any(have == once + slots for slots in ([], once, twice, once * 2, twice + once, once + twice, once * 3))
+    return are_all or rest in ([], once, twice, once * 2, twice + once, once + twice, once * 3)

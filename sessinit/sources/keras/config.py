@@ -63,14 +63,28 @@ def switches_in(config: Config) -> dict[str, bool]:
 
 def add_vocabularies(source: Source, config: object) -> None:
     """Keras keeps the words that a lookup layer was given in its config, and writes no asset for them."""
+    found: dict[tuple[str, str, str], None] = {}
     for layer in all_layers(config):
         kind, settings = kind_of(str(layer["class_name"])), section(layer, "config")
         words = _plain(settings.get("vocabulary"))
         if kind in LOOKUPS and isinstance(words, list):
-            stored = {"words": words, "idf_weights": _plain(settings.get("idf_weights"))}
-            data = np.frombuffer(json.dumps(stored).encode(), np.uint8)
-            entry = source.add_asset(f"{name_in(layer)}/vocabulary", Computed(data.shape, "uint8", data.copy))
-            source.vocabularies.append(SavedVocabulary(name_in(layer), kind, {WORDS: entry}))
+            stored = {
+                "words": words,
+                "start": _start(kind, settings),
+                "idf_weights": _plain(settings.get("idf_weights")),
+            }
+            found[name_in(layer), kind, json.dumps(stored)] = None  # a shared layer may stand there twice
+    for name, kind, text in found:
+        data = np.frombuffer(text.encode(), np.uint8)
+        entry = source.add_asset(f"{name}/vocabulary", Computed(data.shape, "uint8", data.copy))
+        source.vocabularies.append(SavedVocabulary(name, kind, {WORDS: entry}))
+
+
+def _start(kind: str, settings: Config) -> int:
+    """The index of the first word. The mask's token and those for unknown words come before it."""
+    has_mask = kind == "textvectorization" or settings.get("mask_token") is not None
+    unknown = settings.get("num_oov_indices", 1)
+    return (has_mask and settings.get("output_mode", "int") == "int") + (unknown if isinstance(unknown, int) else 1)
 
 
 def _plain(value: object) -> object:
@@ -80,14 +94,17 @@ def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def describe_optimizer(saved: SavedOptimizer, config: Config) -> None:
+def describe_optimizer(saved: SavedOptimizer, config: Config, model: object) -> None:
+    """`model`: the config of the whole model."""
     if wrapped := section(config, "config", INNER_OPTIMIZER):
         inner = saved.children.get(INNER_OPTIMIZER, saved)  # Keras 2 saves the inner one in the wrapper's place
         if isinstance(inner, SavedOptimizer):
-            describe_optimizer(inner, wrapped)
+            describe_optimizer(inner, wrapped, model)
     elif settings := section(config, "config"):
         rate = settings.get("learning_rate", settings.get("lr"))
         saved.name = saved.name or str(config.get("class_name", "")).rpartition(">")[2]
         saved.rate = rate if isinstance(rate, float) else None
         saved.holds_rate &= not isinstance(rate, dict)
         saved.has_averages = bool(settings.get("use_ema"))
+        is_frozen = any(section(layer, "config").get("trainable") is False for layer in all_layers(model))
+        saved.trains_all = "layers" in section(model, "config") and not is_frozen

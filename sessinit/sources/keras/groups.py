@@ -52,7 +52,8 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
         _add_asset(source, root, parts_of(path), span)
     _gather(root, config)
     _add_meanings(source, root, config)
-    _describe_optimizer(root.children.get("optimizer"), configs.section(config, "compile_config", "optimizer"))
+    if isinstance(optimizer := root.children.get("optimizer"), SavedOptimizer):
+        configs.describe_optimizer(optimizer, configs.section(config, "compile_config", "optimizer"), config)
     for node in containers:
         if not node.members and not node.values():
             node.kind = "container"
@@ -84,11 +85,6 @@ def _add_meanings(source: Source, root: Saved, config: Config | None) -> None:
         if node.kind in configs.LOOKUPS and f"{ASSETS}/vocabulary.txt" in entries:
             copies = tuple(entry for _, entry in node.leaves())
             source.vocabularies.append(SavedVocabulary(node.name, node.kind, entries, copies))
-
-
-def _describe_optimizer(saved: object, config: Config) -> None:
-    if isinstance(saved, SavedOptimizer):
-        configs.describe_optimizer(saved, config)
 
 
 def _gather(node: Saved, config: Config | None) -> None:

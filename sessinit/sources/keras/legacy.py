@@ -53,7 +53,8 @@ def describe(source: Source, groups: Groups, home: str) -> None:
     source.entries = {**in_order, **source.entries}
     for label, entry in root.leaves():
         entry.label = label
-    config.add_vocabularies(source, json.loads(as_text(groups[""].attrs.get("model_config", "{}"))))
+    model = json.loads(as_text(groups[""].attrs.get("model_config", "{}")))
+    config.add_vocabularies(source, model)
     if _OPTIMIZER in groups:
         for name, entry in source.entries.items():
             if name.startswith(_OPTIMIZER + "/"):
@@ -61,7 +62,7 @@ def describe(source: Source, groups: Groups, home: str) -> None:
         optimizer = _optimizer(_listed(source, groups[_OPTIMIZER], _OPTIMIZER))
         with contextlib.suppress(ValueError):  # the weights are sound without it
             training = json.loads(as_text(groups[""].attrs.get("training_config", "{}")))
-            config.describe_optimizer(optimizer, config.section(training, "optimizer_config"))
+            config.describe_optimizer(optimizer, config.section(training, "optimizer_config"), model)
         root.add("optimizer", optimizer)
 
 

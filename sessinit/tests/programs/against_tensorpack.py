@@ -1,6 +1,7 @@
 """Loads seeded random cases with tensorpack and with sessinit, and requires the same result."""
 
 import functools
+import logging.handlers
 import sys
 
 import numpy as np
@@ -97,8 +98,56 @@ def one_case(number):
     np.testing.assert_equal(*answers)
 
 
+def trained(make_init, names, scope=""):
+    """The values of a graph with Adam and moving averages, after a load or else after two steps."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        weights = [tf.Variable(np.full(2, len(name), "f4"), name=scope + name) for name in names]
+        step = tf.train.AdamOptimizer(0.1).minimize(tf.add_n([tf.reduce_sum(w**3) for w in weights]))
+        average = tf.train.ExponentialMovingAverage(0.5).apply(weights)
+        session.run(tf.global_variables_initializer())
+        for op in [] if make_init else [step, average] * 2:
+            session.run(op)
+        if make_init:
+            make_init().init(session)
+        return session.run({variable.op.name: variable for variable in tf.global_variables()})
+
+
+def logged(make_init, start):
+    """The records of the logger that a run's log.log gets."""
+    handler = logging.handlers.BufferingHandler(1000)
+    logging.getLogger("tensorpack").addHandler(handler)
+    outcome(make_init, start, True)
+    logging.getLogger("tensorpack").removeHandler(handler)
+    return [(record.levelno, record.getMessage()) for record in handler.buffer]
+
+
+def around_the_load(number):
+    names, path = list(rng.choice(["conv0/W", "conv0/b", "fc/W", "x"], 3, replace=False)), f"{folder}/adam{number}/m"
+    sessinit.save_checkpoint_vars(stored := trained(None, names), path)
+    for scope, kind in (("", "SaverRestore"), ("", "SaverRestoreRelaxed"), ("net/", "SaverRestore")):
+        makers = [functools.partial(getattr(m, kind), path, scope[:-1] or None) for m in (theirs, sessinit)]
+        np.testing.assert_equal(*(trained(make, names, scope) for make in makers))
+    start = {name: np.zeros(2, "f4") for name in (*names[:2], "new_head")}
+    for module, error in ((theirs, AssertionError), (sessinit, sessinit.SessInitError)):
+        make = functools.partial(module.SaverRestore, path, "teacher")
+        with np.testing.assert_raises_regex(error, "(?i)restore conflict"):
+            outcome(make, {**start, "teacher/" + names[0]: np.zeros(2, "f4")}, True)
+        records = logged(functools.partial(module.SaverRestore, path), start)
+        warnings = [text for level, text in records if level == logging.WARNING]
+        assert [sum(name in text for text in warnings) for name in ("new_head", names[2])] == [1, 1], warnings
+        assert any(path in text for _, text in records)
+    for name in (*stored, *NAMES, "EMA/cost", "tower/EMA/cost", "AccumGrad/counter:0", "w/Adadelta_1", "w/Adam_2"):
+        assert sessinit.is_training_name(name) == varmanip.is_training_name(name), name
+        for scopes in ((None, None), ("fc", None), ("conv", "net")):
+            assert sessinit.get_savename_from_varname(name, *scopes) == varmanip.get_savename_from_varname(
+                name, *scopes
+            )
+
+
 for case in range(8):
     one_case(case)
+for case in range(3):
+    around_the_load(case)
 assert sessinit.get_all_checkpoints(folder) == varmanip.get_all_checkpoints(folder)
 assert isinstance(made_before_tensorpack, theirs.SessionInit)
 print("agreed")
