@@ -7,7 +7,12 @@ from sessinit.report.report import Report
 from sessinit.resuming.best import best_checkpoint
 from sessinit.sources.weights import open_weights
 from sessinit.strategies.base import SessionInit
-from sessinit.strategies.companions import (
+from sessinit.strategies.composite import ChainInit, SmartInit, get_model_loader
+from sessinit.strategies.derived import average, merge_lora
+from sessinit.strategies.porting import PortFrom, compare, export
+from sessinit.strategies.restorers import DictRestore, JustCurrentSession, SaverRestore, SaverRestoreRelaxed
+from sessinit.strategies.resuming import AutoResume
+from sessinit.strategies.tensorpack import (
     CheckpointReaderAdapter,
     MismatchLogger,
     SessionUpdate,
@@ -21,11 +26,6 @@ from sessinit.strategies.companions import (
     save_checkpoint_vars,
     save_chkpt_vars,
 )
-from sessinit.strategies.composite import ChainInit, SmartInit, get_model_loader
-from sessinit.strategies.derived import average, merge_lora
-from sessinit.strategies.porting import PortFrom, compare, export
-from sessinit.strategies.restorers import DictRestore, JustCurrentSession, SaverRestore, SaverRestoreRelaxed
-from sessinit.strategies.resuming import AutoResume
 
 __version__ = "0.2.0"
 

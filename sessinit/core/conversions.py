@@ -22,18 +22,19 @@ KINDS: dict[str, type[Conversion]] = {}
 class Conversion:
     """A subclass's fields are its serial form, under the name in `kind`."""
 
-    kind: ClassVar[str] = ""
+    tag: ClassVar[str] = ""  # stored in mapping files with the names of its fields, so neither may ever change
+    label: ClassVar[str] = ""  # shown in reports
     # Set where undoing gives other numbers that compute the same, and says which.
     inexact: ClassVar[str] = ""
     # Whether a part of its result is what the variable held before.
     keeps_values: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        if cls.kind:
-            KINDS[cls.kind] = cls
+        if cls.tag:
+            KINDS[cls.tag] = cls
 
     def describe(self) -> str:
-        return self.kind
+        return self.label
 
     def only_moves(self) -> bool:
         """Whether each number that it gives is one that it took. An optimizer's slots can then move alike."""
@@ -72,7 +73,8 @@ def computable(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Transpose(Conversion):
-    kind = "transpose"
+    tag = "transpose"
+    label = "transpose"
     axes: Shape
     layer: str = ""  # the kind of layer that calls for it
 
@@ -93,7 +95,8 @@ class Transpose(Conversion):
 
 @dataclass(frozen=True)
 class Reshape(Conversion):
-    kind = "reshape"
+    tag = "reshape"
+    label = "reshape"
     shape: Shape
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -111,7 +114,8 @@ class Reshape(Conversion):
 
 @dataclass(frozen=True)
 class Slice(Conversion):
-    kind = "slice"
+    tag = "slice"
+    label = "slice"
     axis: int
     start: int
     stop: int
@@ -141,7 +145,8 @@ class Slice(Conversion):
 class SkipRows(Slice):
     """A table without the leading rows that its original never looks up."""
 
-    kind = "skip rows"
+    tag = "skip rows"
+    label = "skip rows"
     inexact = "has zeros in the leading rows that the model never held and the original never reads"
 
     def describe(self) -> str:
@@ -150,7 +155,8 @@ class SkipRows(Slice):
 
 @dataclass(frozen=True)
 class Concat(Conversion):
-    kind = "join"
+    tag = "join"
+    label = "join"
     axis: int
 
     def describe(self) -> str:
@@ -174,7 +180,8 @@ class Concat(Conversion):
 
 @dataclass(frozen=True)
 class Stack(Conversion):
-    kind = "stack"
+    tag = "stack"
+    label = "stack"
 
     def output_shape(self, *shapes: Shape) -> Shape:
         require(len(set(shapes)) == 1, f"{list(shapes)} differ, so they cannot be stacked")
@@ -191,7 +198,8 @@ class Stack(Conversion):
 class Reorder(Conversion):
     """Equal blocks along an axis in another order, such as the gates of a recurrent layer."""
 
-    kind = "reorder"
+    tag = "reorder"
+    label = "reorder"
     axis: int
     order: Shape
     meaning: str = ""
@@ -218,7 +226,8 @@ class Reorder(Conversion):
 class ChannelsLast(Conversion):
     """The rows of a kernel that followed a channels-first Flatten, in channels-last order."""
 
-    kind = "reorder rows from channels-first"
+    tag = "reorder rows from channels-first"
+    label = "reorder rows from channels-first"
     channels: int
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -237,7 +246,8 @@ class ChannelsLast(Conversion):
 
 @dataclass(frozen=True)
 class Flip(Conversion):
-    kind = "flip"
+    tag = "flip"
+    label = "flip"
     axes: Shape
 
     def describe(self) -> str:
@@ -257,7 +267,8 @@ class Flip(Conversion):
 
 @dataclass(frozen=True)
 class Repeat(Conversion):
-    kind = "repeat over positions"
+    tag = "repeat over positions"
+    label = "repeat over positions"
     shape: Shape
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -277,7 +288,8 @@ class Repeat(Conversion):
 
 @dataclass(frozen=True)
 class Sum(Conversion):
-    kind = "sum"
+    tag = "sum"
+    label = "sum"
     inexact = "is one of several that were summed: the first now holds the whole sum, and the others are zero"
     what: str = "the two biases"
 
@@ -299,7 +311,8 @@ class Sum(Conversion):
 class Shift(Conversion):
     """A number added to a stretch of the last axis."""
 
-    kind = "shift"
+    tag = "shift"
+    label = "shift"
     inexact = "had a number added and taken away again, which can change its last bit"
     amount: float
     start: int
@@ -325,7 +338,8 @@ class Shift(Conversion):
 class Fill(Conversion):
     """One number throughout, such as the zeros of a bias that the original lacks."""
 
-    kind = "fill"
+    tag = "fill"
+    label = "fill"
     number: float
     shape: Shape
     dtype: str
@@ -354,7 +368,8 @@ class Fill(Conversion):
 class Average(Conversion):
     """Marks an entry as standing in for the weight that it is the moving average of."""
 
-    kind = "moving average"
+    tag = "moving average"
+    label = "moving average"
 
     def apply(self, *arrays: np.ndarray) -> np.ndarray:
         return arrays[0]

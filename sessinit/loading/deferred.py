@@ -9,15 +9,15 @@ import tensorflow as tf
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Model, Variable
-from sessinit.loading import check, immediate, slots
+from sessinit.loading import check, immediate, late_slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
-from sessinit.matching.forecast import Forecast
+from sessinit.matching.one_layer import Forecast
 from sessinit.matching.pairing import Request
 from sessinit.report.report import Report
 from sessinit.targets import backends, handles, session
 from sessinit.targets.first_use import Watch
-from sessinit.targets.growing import Growing
+from sessinit.targets.new_variables import Growing
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
 
@@ -128,7 +128,7 @@ class _OnCreation:
             remedy = "Store a variable in its attribute before you use it, or build the model first and call init()."
             load.report.add_faults([Fault(Kind.MODEL, cause, remedy)])
             raise load.refusal()
-        slots.fill_on_creation(load)
+        late_slots.fill_on_creation(load)
         load.log()
 
 

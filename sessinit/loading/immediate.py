@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from sessinit.core.errors import SessInitError
-from sessinit.loading import rounds, slots
+from sessinit.loading import late_slots, rounds
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.report.report import Report
 from sessinit.targets import backends
@@ -22,8 +22,8 @@ def load(chain: Chain, subject: object, assign: bool, before_writing: rounds.Not
         state = rounds.Load(opened, subject, before_writing)
         state.round(assign=assign, together=assign)
         if assign:
-            slots.fill_on_creation(state)
-            slots.create_now(state)
+            late_slots.fill_on_creation(state)
+            late_slots.create_now(state)
             state.log()
         return state.report
 

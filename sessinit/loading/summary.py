@@ -18,7 +18,7 @@ from sessinit.core.text import counted
 from sessinit.core.urls import redacted
 from sessinit.core.value import label_of
 from sessinit.core.warnings import Warn
-from sessinit.loading import gaps, half_loaded
+from sessinit.loading import half_loaded, missing_state
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.match import Plans
 from sessinit.mappings.mapping import Item, Section, WeightMapping
@@ -67,7 +67,7 @@ def summarise(
     counts = Counter(result.position for result in loaded.values())
     for position, plan in plans.items():
         _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
-    report.warnings += gaps.warnings(plans.values(), target.model, loaded.keys())
+    report.warnings += missing_state.warnings(plans.values(), target.model, loaded.keys())
     if chain.foreign:
         report.notes.append(f"What {some(chain.foreign)} sets is not known to this report.")
     if final and plans:
@@ -76,7 +76,7 @@ def summarise(
         if chain.strict and not faults:
             report.add_faults(_unfilled(plans, loaded, missing))
         for plan in plans.values():
-            report.add_faults(gaps.half_filled(plan, missing))
+            report.add_faults(missing_state.half_filled(plan, missing))
         for position, plan in plans.items():
             origin = f"{plan.listing.path}: " if len(chain.links) > 1 else ""
             report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)

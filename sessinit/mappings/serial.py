@@ -18,7 +18,7 @@ def to_json(value: Value) -> dict[str, Any]:
     if isinstance(value, Entry):
         return {"from": value.name}
     fields = dataclasses.asdict(value.conversion)
-    step = {"do": value.conversion.kind, **{name: field for name, field in fields.items() if field != ""}}
+    step = {"do": value.conversion.tag, **{name: field for name, field in fields.items() if field != ""}}
     if len(value.inputs) != 1:
         return {"from": [to_json(inner) for inner in value.inputs], "steps": [step]}
     inner = to_json(value.inputs[0])

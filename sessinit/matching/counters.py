@@ -8,9 +8,9 @@ from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Container, Variable
 from sessinit.core.value import Value
 from sessinit.matching.branches import Leaf, Survey
+from sessinit.matching.name_tree import Part, Path, trie
 from sessinit.matching.pairing import NAME, ORDER, Request
 from sessinit.matching.spellings import Spelling
-from sessinit.matching.tries import Part, Path, trie
 from sessinit.matching.walk import Walk
 
 _BY_ATTRIBUTE = (live.ATTRIBUTES, live.KEYS, live.INNER_ATTRIBUTES)

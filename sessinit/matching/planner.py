@@ -12,9 +12,9 @@ from sessinit.core.stored import Entry, Listing, Shape
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.matching import matchers, vocabularies
 from sessinit.matching.converter import Converter
+from sessinit.matching.decoding.interpreter import interpret
 from sessinit.matching.exemptions import Exemptions
 from sessinit.matching.fit import Fit, fit
-from sessinit.matching.meaning.interpreter import interpret
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.patterns import ScopePatterns

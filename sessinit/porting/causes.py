@@ -12,7 +12,7 @@ from sessinit.core.conversions import Transpose
 from sessinit.core.value import conversions_in
 from sessinit.porting import activations
 from sessinit.porting.activations import Activation, value_error
-from sessinit.porting.following import Station
+from sessinit.porting.layer_trace import Station
 from sessinit.porting.recording import Recording
 
 _NONE, _GELU, _TANH_GELU = "no activation", "the exact GELU", "the tanh GELU"

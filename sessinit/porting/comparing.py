@@ -2,9 +2,9 @@
 
 import math
 
-from sessinit.porting import causes, following, proof
+from sessinit.porting import causes, layer_trace, proof
 from sessinit.porting.activations import Activation
-from sessinit.porting.following import Station
+from sessinit.porting.layer_trace import Station
 from sessinit.porting.recording import Recording
 from sessinit.porting.running import Runner
 from sessinit.report.comparison import Comparison, LayerError
@@ -15,7 +15,7 @@ _JUMP = 10
 
 def compared(runner: Runner, recording: Recording, tolerance: float, error: float | None = None) -> Comparison:
     """`error`: the verdict, where the proof does not end at the outputs."""
-    stations, outputs = following.follow(runner, recording)
+    stations, outputs = layer_trace.follow(runner, recording)
     couples = proof.couples(outputs, recording)
     if error is None:
         error = max((couple.error for couple in couples), default=math.inf)

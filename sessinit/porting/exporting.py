@@ -23,7 +23,7 @@ from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.tensors import Computed, Tensor
-from sessinit.targets import calls
+from sessinit.targets import layer_calls
 from sessinit.targets.protocols import KerasLayer
 from sessinit.targets.target import Target
 
@@ -123,7 +123,7 @@ class _Exporter:
         if bias.layer is None or bias.leaf != "bias":
             return None
         layer = cast(KerasLayer, self._target.objects[bias.layer])
-        consumers = calls.consumers_of(layer)
+        consumers = layer_calls.consumers_of(layer)
         is_linear = getattr(getattr(layer, "activation", None), "__name__", "") == "linear"
         mean = getattr(consumers[0], "moving_mean", None) if len(consumers) == 1 and is_linear else None
         return next((v for v in self._values if v.original is mean and v.sizes == bias.sizes), None)

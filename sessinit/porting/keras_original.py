@@ -9,7 +9,7 @@ from sessinit.derived.live_models import of_target
 from sessinit.porting.inputs import Inputs
 from sessinit.porting.recording import Recording, Use, role_of
 from sessinit.porting.running import Runner, activations_in, settings_of
-from sessinit.targets.calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall
 
 _KNOWN_ROLES = {"weight", "bias", "mean", "variance", "recurrent_kernel", "pointwise_kernel"}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
-from sessinit.porting import bare, candidates
+from sessinit.porting import candidates, free_parameters
 from sessinit.porting.activations import LOOSE, Activation, is_reordered
 from sessinit.porting.candidates import Candidate, Kernel
 from sessinit.porting.pool import RIVALS, Pool, masked
@@ -95,7 +95,7 @@ class Offers:
 
         def unlikeliness(candidate: Candidate) -> tuple[int, ...]:
             use, piece = candidate.claims[0]
-            return not piece.is_whole, piece.groups > 1, use not in firsts, -bare.affinity(name, use.name)
+            return not piece.is_whole, piece.groups > 1, use not in firsts, -free_parameters.affinity(name, use.name)
 
         return sorted(itertools.chain.from_iterable(each), key=unlikeliness)
 
@@ -115,12 +115,14 @@ class Offers:
         if "recurrent_kernel" in visit.leaves:
             return self.of([use for use in upcoming if use.output is None])
         tiers = [near, [use for use in upcoming if use.is_bare]]
-        found = list(bare.candidates(visit.variables, tiers, pool))
+        found = list(free_parameters.candidates(visit.variables, tiers, pool))
         is_complete = any(len(candidate.values) == len(visit.variables) for candidate in found)
         if is_complete or (visit.is_leaf and all(len(variable.sizes) < 2 for variable in visit.variables)):
             return found
         # Its matrices may be layers in the original, as stacked experts are.
-        return list(bare.candidates(visit.variables, [*tiers, [use for use in upcoming if not use.is_bare]], pool))
+        return list(
+            free_parameters.candidates(visit.variables, [*tiers, [use for use in upcoming if not use.is_bare]], pool)
+        )
 
 
 def expected_output(candidate: Candidate) -> Activation | None:

@@ -12,16 +12,16 @@ from sessinit.mappings.digests import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
 from sessinit.porting import comparing, originals, proof
 from sessinit.porting.activations import output_error
-from sessinit.porting.effects import Effects
 from sessinit.porting.offers import expected_output
 from sessinit.porting.pool import Pool
 from sessinit.porting.running import Runner, activations_in
 from sessinit.porting.search import Search
+from sessinit.porting.sensitivity import Effects
 from sessinit.porting.steps import Choices, Evidence, Step, Verdict
 from sessinit.porting.trial import Trial
 from sessinit.report.comparison import Comparison
 from sessinit.sources.source import Source
-from sessinit.targets.calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall
 
 _HOW = "running both models"
 _UNREACHED = "unproven: the example never reaches it"

@@ -17,8 +17,8 @@ from sessinit.porting.activations import Activation
 from sessinit.porting.inputs import Inputs
 from sessinit.porting.recording import Settings
 from sessinit.sources.python.mapping import as_array
-from sessinit.targets import backends, calls, libraries, snapshot
-from sessinit.targets.calls import LayerCall
+from sessinit.targets import backends, layer_calls, libraries, snapshot
+from sessinit.targets.layer_calls import LayerCall
 from sessinit.targets.protocols import KerasLayer
 
 _SETTINGS = {
@@ -31,7 +31,7 @@ _SETTINGS = {
 
 
 def activations_in(value: object) -> list[Activation]:
-    return [Activation(array) for array in calls.arrays_in(value) if array.size]
+    return [Activation(array) for array in layer_calls.arrays_in(value) if array.size]
 
 
 def settings_of(layer: KerasLayer) -> Settings:
@@ -104,7 +104,7 @@ class Runner:
         return {node: variables for node in called if (variables := list(dict.fromkeys(owned_by(node))))}
 
     def watched(self, handle: Callable[[LayerCall], object]) -> contextlib.AbstractContextManager[None]:
-        return calls.intercepted(self.layers, handle)
+        return layer_calls.intercepted(self.layers, handle)
 
     def run(self) -> list[Activation]:
         with self._state_kept():

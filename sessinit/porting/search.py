@@ -20,7 +20,7 @@ from sessinit.porting.running import Runner, activations_in
 from sessinit.porting.steps import Choices, Evidence, Habit, Step, Steps, Verdict
 from sessinit.porting.trial import Trial
 from sessinit.porting.weighing import weigh
-from sessinit.targets.calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall
 
 _PATIENCE = 8  # so many layers in a row without a counterpart end the search
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError
+from sessinit import SessInitError, SmartInit
 
 v1 = tf.compat.v1
 ROOT = Path(__file__).parents[2]
@@ -135,3 +136,30 @@ def processes(*commands):
         for process in started:
             process.kill()
             process.communicate()
+
+
+def save_as(model, keras, how, folder):
+    is_keras3 = hasattr(keras, "ops")
+    if how == "checkpoint":
+        return tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
+    path = str(folder / f"model.{how}")
+    if how == "h5" and is_keras3:
+        from keras.src.legacy.saving.legacy_h5_format import save_weights_to_hdf5_group
+
+        with h5py.File(path, "w") as file:
+            save_weights_to_hdf5_group(file, model)
+    elif how in ("h5", "weights.h5"):
+        model.save_weights(path)
+    elif how == "export" and is_keras3:
+        model.export(path, verbose=False)
+    else:
+        model.save(path)
+    return path
+
+
+def with_all_hints(source, model):
+    options = {}
+    for _ in range(6):
+        for hint in SmartInit(source, **options).plan(model).hints[:1]:
+            options |= hint.options
+    return SmartInit(source, **options).init(model)

@@ -125,3 +125,17 @@ BUILDERS = {
     "subclassed unnamed": (lambda keras: subclassed(keras, named=False), noise(2, 3)),
     "mixed": (mixed, noise(2, 4, 4, 4)),
 }
+
+
+STEP_INPUT = noise(4, 3)
+
+
+def train_step(model, optimizer, order=1):
+    variables = (getattr(model, "trainable_variables", None) or model.weights)[::order]
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(STEP_INPUT) ** 2)
+    gradients = tape.gradient(loss, variables)
+    if hasattr(optimizer, "apply_gradients"):
+        optimizer.apply_gradients(zip(gradients, variables, strict=True))
+    else:
+        optimizer.apply(gradients, list(variables))

@@ -12,7 +12,7 @@ from sessinit.core.stored import Shape
 @dataclass(frozen=True)
 class _Arithmetic(Conversion):
     def output_shape(self, *shapes: Shape) -> Shape:
-        require(bool(shapes), f"{self.kind} needs a value")
+        require(bool(shapes), f"{self.label} needs a value")
         return shapes[0]
 
     def output_dtype(self, *given: str) -> str:
@@ -23,7 +23,8 @@ class _Arithmetic(Conversion):
 class Dequantise(_Arithmetic):
     """Takes codes, scales and perhaps zero points. Each scale serves a block of the codes."""
 
-    kind = "dequantise"
+    tag = "dequantise"
+    label = "dequantise"
     block: Shape
     divides: bool = False
     factor: float = 1.0
@@ -55,7 +56,8 @@ class Dequantise(_Arithmetic):
 class Unpack4(Conversion):
     """Two signed 4-bit codes in each byte, the low half first."""
 
-    kind = "unpack int4"
+    tag = "unpack int4"
+    label = "unpack int4"
     axis: int
     size: int
 
@@ -75,7 +77,8 @@ class Unpack4(Conversion):
 class ByGroup(Conversion):
     """Takes a value for each group, and each position's group."""
 
-    kind = "spread over the groups"
+    tag = "spread over the groups"
+    label = "spread over the groups"
     axis: int
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -91,7 +94,8 @@ class ByGroup(Conversion):
 class WeightNorm(_Arithmetic):
     """Takes the direction, then the magnitude, whose axes of length 1 are those of the norm."""
 
-    kind = "multiply out the weight norm"
+    tag = "multiply out the weight norm"
+    label = "multiply out the weight norm"
 
     def output_shape(self, *shapes: Shape) -> Shape:
         direction, magnitude = shapes
@@ -108,7 +112,8 @@ class WeightNorm(_Arithmetic):
 class SpectralNorm(_Arithmetic):
     """Takes the raw weight and its two singular vectors."""
 
-    kind = "divide by the spectral norm"
+    tag = "divide by the spectral norm"
+    label = "divide by the spectral norm"
     axis: int
 
     def output_shape(self, *shapes: Shape) -> Shape:
@@ -124,7 +129,8 @@ class SpectralNorm(_Arithmetic):
 
 @dataclass(frozen=True)
 class Mask(_Arithmetic):
-    kind = "apply the pruning mask"
+    tag = "apply the pruning mask"
+    label = "apply the pruning mask"
 
     def output_shape(self, *shapes: Shape) -> Shape:
         weight, mask = shapes

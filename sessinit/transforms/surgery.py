@@ -24,7 +24,8 @@ def _holding_both(current: Current | None, value: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Overlap(Conversion):
-    kind = "copy the overlap"
+    tag = "copy the overlap"
+    label = "copy the overlap"
     keeps_values = True
     shape: Shape
 
@@ -43,7 +44,8 @@ class Overlap(Conversion):
 
 @dataclass(frozen=True)
 class RemapRows(Conversion):
-    kind = "remap rows"
+    tag = "remap rows"
+    label = "remap rows"
     keeps_values = True
     axis: int
     rows: Shape  # for each new row, the old one, or -1 to keep the variable's own
@@ -72,7 +74,8 @@ class RemapRows(Conversion):
 
 @dataclass(frozen=True)
 class AdaptChannels(Conversion):
-    kind = "adapt input channels"
+    tag = "adapt input channels"
+    label = "adapt input channels"
     axis: int
     channels: int
 
@@ -94,7 +97,8 @@ class AdaptChannels(Conversion):
 
 @dataclass(frozen=True)
 class ResizeGrid(Conversion):
-    kind = "resize the position grid"
+    tag = "resize the position grid"
+    label = "resize the position grid"
     class_tokens: int
     old: Shape
     new: Shape

@@ -13,10 +13,10 @@ from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, Stat
 from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, is_weight, live_branch
-from sessinit.matching.meaning import quantised
+from sessinit.matching.decoding import quantised
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.structure import keras_optimizers
-from sessinit.matching.structure.walker import Walker, layers_as_listed, values_in
+from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
 from sessinit.matching.walk import Meeting
 
 _LAYERS = "layers"

@@ -11,8 +11,8 @@ from sessinit.core.stored import KERAS_3, Naming, Saved, SavedScopes
 from sessinit.matching.branches import Branch, live_branch
 from sessinit.matching.pairing import Pairing, Request
 from sessinit.matching.structure import keras_optimizers
+from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
 from sessinit.matching.structure.keras_scopes import Inside, by_leaf, owners_in, pair_variables
-from sessinit.matching.structure.walker import Walker, layers_as_listed, values_in
 from sessinit.matching.walk import Meeting
 
 

@@ -11,10 +11,10 @@ from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value
 from sessinit.core.warnings import Warn
 from sessinit.matching.branches import Branch, Leaf, Survey, plain_label, shape_of
-from sessinit.matching.meaning import cells
+from sessinit.matching.decoding import cells
+from sessinit.matching.name_tree import Part, Path, trie
 from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
-from sessinit.matching.structure.walker import layers_as_listed, values_in, variables_in
-from sessinit.matching.tries import Part, Path, trie
+from sessinit.matching.structure.base import layers_as_listed, values_in, variables_in
 from sessinit.matching.walk import Meeting, Walk
 
 _UNNAMED = re.compile(r"([Vv]ariable|param)(_\d+)?(#\d+)?")

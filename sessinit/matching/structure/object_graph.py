@@ -9,7 +9,7 @@ from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Order, live_branch, plain_label
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.structure import optimizers, orphans
-from sessinit.matching.structure.walker import Walker, values_in, variables_in
+from sessinit.matching.structure.base import Walker, values_in, variables_in
 from sessinit.matching.walk import Meeting, Walk
 
 _DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")

@@ -11,11 +11,11 @@ from sessinit.core.live import Holder, Layer, Model, Module, Optimizer
 from sessinit.core.stored import SavedOptimizer, Structure
 from sessinit.matching.branches import Branch, Order
 from sessinit.matching.pairing import ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.structure.base import Walker
 from sessinit.matching.structure.keras_groups import KerasGroups
 from sessinit.matching.structure.keras_names import KerasNames
 from sessinit.matching.structure.object_graph import ObjectGraph
 from sessinit.matching.structure.tree_rename import RenamedTree, renamed_trees
-from sessinit.matching.structure.walker import Walker
 
 WALKERS: dict[Structure, type[Walker]] = {
     Structure.OBJECT_GRAPH: ObjectGraph,

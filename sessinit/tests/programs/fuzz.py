@@ -23,9 +23,10 @@ def write_seeds(folder):
     import tensorflow as tf
     import torch
 
-    from sessinit.tests import samples, test_other_formats
+    from sessinit.tests import samples
     from sessinit.tests.helpers import KERASES, ROOT, saved_by, session_of, v1
-    from sessinit.tests.test_object_checkpoints import train_step
+    from sessinit.tests.models import train_step
+    from sessinit.tests.sources import test_other_formats
 
     def seed(target, data):
         (folder / target).mkdir(parents=True, exist_ok=True)

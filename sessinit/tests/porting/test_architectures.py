@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from sessinit import PortFrom, SessInitError, SmartInit, export, load_checkpoint_vars
-from sessinit.tests.helpers import assert_close, assert_same, noise, values_of
-from sessinit.tests.test_edits import with_all_hints
+from sessinit.tests.helpers import assert_close, assert_same, noise, values_of, with_all_hints
 
 hub = pytest.importorskip("keras_hub.models", exc_type=ImportError)
 torch, hf, keras = map(pytest.importorskip, ("torch", "transformers", "keras"))

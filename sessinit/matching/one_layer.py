@@ -9,7 +9,7 @@ from sessinit.core.faults import Kind
 from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Model, Module
 from sessinit.core.stored import Entry, Listing
-from sessinit.matching.meaning.interpreter import interpret
+from sessinit.matching.decoding.interpreter import interpret
 from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
 from sessinit.matching.planner import make_plan, plan_for

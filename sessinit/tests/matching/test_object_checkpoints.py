@@ -16,7 +16,7 @@ from sessinit.tests.helpers import (
     v1,
     values_of,
 )
-from sessinit.tests.models import stack
+from sessinit.tests.models import stack, train_step
 
 X = noise(4, 3)
 
@@ -89,17 +89,6 @@ def test_a_loaded_saved_model_as_target(tmp_path):
     model = tf.saved_model.load(str(tmp_path / "b"))
     SmartInit(tmp_path / "a", strict=True).init(model)
     assert_same(values_of(model), values_of(saved))
-
-
-def train_step(model, optimizer, order=1):
-    variables = (getattr(model, "trainable_variables", None) or model.weights)[::order]
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(model(X) ** 2)
-    gradients = tape.gradient(loss, variables)
-    if hasattr(optimizer, "apply_gradients"):
-        optimizer.apply_gradients(zip(gradients, variables, strict=True))
-    else:
-        optimizer.apply(gradients, list(variables))
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -6,33 +6,13 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, open_weights
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, save_as, values_of
 from sessinit.tests.models import stack
 
 X = noise(2, 3)
-
-
-def save(model, keras, how, folder):
-    is_keras3 = hasattr(keras, "ops")
-    if how == "checkpoint":
-        return tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
-    path = str(folder / f"model.{how}")
-    if how == "h5" and is_keras3:
-        from keras.src.legacy.saving.legacy_h5_format import save_weights_to_hdf5_group
-
-        with h5py.File(path, "w") as file:
-            save_weights_to_hdf5_group(file, model)
-    elif how in ("h5", "weights.h5"):
-        model.save_weights(path)
-    elif how == "export" and is_keras3:
-        model.export(path, verbose=False)
-    else:
-        model.save(path)
-    return path
 
 
 @pytest.mark.parametrize("how", ["h5", "weights.h5", "keras", "checkpoint", "export"])
@@ -47,7 +27,7 @@ def test_between_generations(kind, how, writer, keras, tmp_path):
     for layer in saved.layers:
         getattr(layer, "finalize_state", list)()
     model = build(keras)
-    report = SmartInit(save(saved, writer, how, tmp_path), strict=True).init(model)
+    report = SmartInit(save_as(saved, writer, how, tmp_path), strict=True).init(model)
     assert_close(model(given), saved(given))
     assert not report.warnings and set(report.unused) <= report.training_state
 
@@ -61,7 +41,7 @@ class TestChangedModels:
     def test_chosen_names_win_over_position(self, how, writer, keras, tmp_path):
         self.skip_without_names(how, writer)
         saved, model = randomise(stack(writer, "a", "b", "c")), stack(keras, "c", "new", "a")
-        report = SmartInit(save(saved, writer, how, tmp_path)).init(model)
+        report = SmartInit(save_as(saved, writer, how, tmp_path)).init(model)
         for name in "ac":
             assert_same(values_of(model.get_layer(name)), values_of(saved.get_layer(name)))
         assert report.missing == ["new/kernel", "new/bias"] and len(report.unused) == 2
@@ -69,23 +49,23 @@ class TestChangedModels:
     def test_a_layer_without_weights_changes_nothing(self, how, writer, keras, tmp_path):
         saved = randomise(stack(writer, None, None, None))
         model = stack(keras, None, keras.layers.Dropout(0.5), None, None)
-        SmartInit(save(saved, writer, how, tmp_path), strict=True).init(model)
+        SmartInit(save_as(saved, writer, how, tmp_path), strict=True).init(model)
         assert_close(model(X), saved(X))
 
     def test_a_removed_unnamed_layer_is_a_doubt(self, how, writer, keras, tmp_path):
         model = stack(keras, None, None)
         with refused(model, "cannot tell which"):
-            SmartInit(save(stack(writer, None, None, None), writer, how, tmp_path)).init(model)
+            SmartInit(save_as(stack(writer, None, None, None), writer, how, tmp_path)).init(model)
 
     def test_shapes_may_settle_the_doubt(self, how, writer, keras, tmp_path):
         saved, model = randomise(stack(writer, None, None, writer.layers.Dense(7))), stack(keras, None, None)
-        SmartInit(save(saved, writer, how, tmp_path), strict=True).init(model)
+        SmartInit(save_as(saved, writer, how, tmp_path), strict=True).init(model)
         assert_same(values_of(model), values_of(saved)[:4])
 
     def test_a_head_of_another_width(self, how, writer, keras, tmp_path):
         saved = randomise(stack(writer, "body", writer.layers.Dense(7, name="head")))
         model = stack(keras, "body", keras.layers.Dense(2, name="head"))
-        path = save(saved, writer, how, tmp_path)
+        path = save_as(saved, writer, how, tmp_path)
         with refused(model, r'(?s)\(3, 7\) does not fit \(3, 2\).*ignore="head/\*"'):
             SmartInit(path).init(model)
         report = SmartInit(path, ignore="head/*", strict=True).init(model)
@@ -95,7 +75,7 @@ class TestChangedModels:
     def test_a_renamed_layer(self, how, writer, keras, tmp_path):
         self.skip_without_names(how, writer)
         saved, model = randomise(stack(writer, "a", "old")), stack(keras, "a", "new")
-        path = save(saved, writer, how, tmp_path)
+        path = save_as(saved, writer, how, tmp_path)
         assert SmartInit(path).plan(model).hints[0].options == {"rename": {"^old/": "new/"}}
         SmartInit(path, rename={"^old/": "new/"}, strict=True).init(model)
         assert_close(model(X), saved(X))
@@ -103,11 +83,11 @@ class TestChangedModels:
     def test_a_backbone_into_a_classifier_and_back(self, how, writer, keras, tmp_path):
         saved = randomise(stack(writer, None, None))
         model = stack(keras, stack(keras, None, None, name="backbone"), keras.layers.Dense(5, name="head"))
-        report = SmartInit(save(saved, writer, how, tmp_path), prefix="backbone").init(model)
+        report = SmartInit(save_as(saved, writer, how, tmp_path), prefix="backbone").init(model)
         assert_close(model.layers[0](X), saved(X))
         assert report.missing == ["head/kernel", "head/bias"]
         backbone = stack(writer, None, None)
-        SmartInit(save(model, keras, how, tmp_path), strict=True).init(backbone)
+        SmartInit(save_as(model, keras, how, tmp_path), strict=True).init(backbone)
         assert_close(backbone(X), saved(X))
 
 
@@ -115,11 +95,11 @@ class TestChangedModels:
 def test_no_name_in_common_is_refused(how, writer, keras, tmp_path):
     model = stack(keras, "c", "d")
     with refused(model, "nothing matches"):
-        SmartInit(save(stack(writer, "a", "b"), writer, how, tmp_path)).init(model)
+        SmartInit(save_as(stack(writer, "a", "b"), writer, how, tmp_path)).init(model)
 
 
 def test_positional_variables_must_agree_in_number(writer, keras, tmp_path):
-    path = save(stack(writer, writer.layers.BatchNormalization(scale=False)), writer, "weights.h5", tmp_path)
+    path = save_as(stack(writer, writer.layers.BatchNormalization(scale=False)), writer, "weights.h5", tmp_path)
     model = stack(keras, keras.layers.BatchNormalization())
     with refused(model, "by position only"):
         SmartInit(path).init(model)
@@ -148,7 +128,7 @@ def packing_layer(keras):
 def test_load_own_variables(writer, keras, tmp_path):
     saved = randomise(stack(writer, packing_layer(writer), "fc"))
     saved.layers[0].offset = 0.25
-    path = save(saved, writer, "weights.h5", tmp_path)
+    path = save_as(saved, writer, "weights.h5", tmp_path)
     narrow = stack(keras, packing_layer(keras), keras.layers.Dense(1, name="fc"))
     with refused(narrow, "does not fit"):
         SmartInit(path).init(narrow)
@@ -161,7 +141,7 @@ def test_load_own_variables(writer, keras, tmp_path):
 def test_lora_starts_from_the_loaded_kernel(keras3, tmp_path):
     saved, model = randomise(stack(keras3, "fc")), stack(keras3, "fc")
     model.layers[0].enable_lora(2)
-    SmartInit(save(saved, keras3, "weights.h5", tmp_path)).init(randomise(model))
+    SmartInit(save_as(saved, keras3, "weights.h5", tmp_path)).init(randomise(model))
     assert_close(model(X), saved(X))
 
 
@@ -196,7 +176,7 @@ def test_split_attributes_and_keras_1_names(keras, tmp_path):
 def test_a_recompressed_archive(keras, tmp_path):
     saved, model = randomise(stack(keras, "a")), stack(keras, "a")
     with (
-        zipfile.ZipFile(save(saved, keras, "keras", tmp_path)) as old,
+        zipfile.ZipFile(save_as(saved, keras, "keras", tmp_path)) as old,
         zipfile.ZipFile(tmp_path / "new", "w", zipfile.ZIP_DEFLATED) as new,
     ):
         assert json.loads(old.read("config.json"))
@@ -236,7 +216,7 @@ def test_applications_there_and_back(application, keras2, keras3, tmp_path):
     for how in ("h5", "weights.h5", "checkpoint"):
         for keras, saved, model in ((keras2, old, new), (keras3, new, old)):
             scramble(saved)
-            SmartInit(save(saved, keras, how, tmp_path), strict=True).init(model)
+            SmartInit(save_as(saved, keras, how, tmp_path), strict=True).init(model)
             for layer in saved.layers[1:]:
                 if layer.weights:
                     assert_same(values_of(model.get_layer(layer.name)), values_of(layer))

@@ -6,7 +6,7 @@ from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert, known_shape
-from sessinit.matching.meaning.siblings import split
+from sessinit.matching.decoding.siblings import split
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import ByGroup, Dequantise, Unpack4
 from sessinit.transforms.torch_values import reshaped

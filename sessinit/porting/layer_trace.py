@@ -13,7 +13,7 @@ from sessinit.porting.offers import Offers, Visit, expected_output
 from sessinit.porting.pool import Pool
 from sessinit.porting.recording import Recording, Settings, Use
 from sessinit.porting.running import Runner, activations_in, settings_of
-from sessinit.targets.calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall
 
 _SAMPLE = 4096
 

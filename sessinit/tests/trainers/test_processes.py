@@ -12,7 +12,7 @@ import sessinit
 from sessinit import SmartInit
 from sessinit.tests.helpers import assert_same, free_ports, noise, processes, python, saved_by, session_of, v1
 
-PROGRAMS = Path(__file__).parent / "programs"
+PROGRAMS = Path(__file__).parents[1] / "programs"
 
 
 def test_two_mirrored_workers_load_together_or_not_at_all(tmp_path):

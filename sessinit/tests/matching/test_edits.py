@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, load_checkpoint_vars
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of, with_all_hints
 
 SUFFIXES = [".keras", ".weights.h5", ".h5", ".ckpt", ".npz"]
 
@@ -44,14 +44,6 @@ def edited(chance, spec):
     elif edit == "move" and all(name for _, _, name in spec):
         spec.insert(chance.randrange(len(spec)), spec.pop(at))
     return spec
-
-
-def with_all_hints(source, model):
-    options = {}
-    for _ in range(6):
-        for hint in SmartInit(source, **options).plan(model).hints[:1]:
-            options |= hint.options
-    return SmartInit(source, **options).init(model)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -11,7 +11,7 @@ from sessinit.porting.recording import Recording
 from sessinit.porting.running import Runner, activations_in
 from sessinit.porting.steps import Evidence, Habit, Step
 from sessinit.porting.trial import Trial
-from sessinit.targets.calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall
 
 
 class _Changed(BaseException):

@@ -8,9 +8,18 @@ import tensorflow as tf
 
 from sessinit import AutoResume, SmartInit
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, session_of, two_replicas, v1, values_of
+from sessinit.tests.helpers import (
+    assert_close,
+    assert_same,
+    noise,
+    randomise,
+    save_as,
+    session_of,
+    two_replicas,
+    v1,
+    values_of,
+)
 from sessinit.tests.models import stack
-from sessinit.tests.test_keras_files import save
 
 X = noise(4, 3)
 
@@ -55,7 +64,7 @@ def test_containers_shared_and_unused_layers(how, writer, keras, tmp_path):
     if how == "h5" and not hasattr(writer, "ops"):
         for number, variable in enumerate(saved.loose):  # or Keras 2 cannot write them
             variable._handle_name = f"Variable_{number}:0"
-    SmartInit(save(saved, writer, how, tmp_path), strict=True).init(model)
+    SmartInit(save_as(saved, writer, how, tmp_path), strict=True).init(model)
     assert_close(model(X), saved(X))
 
 
@@ -79,7 +88,7 @@ def test_a_trained_model_with_metrics_and_preprocessing(how, writer, keras, tmp_
 
     saved, model, tokens = build(writer), build(keras), np.array([[5, 7], [7, 1]])
     saved.fit(tokens, noise(2, 1), verbose=0)
-    report = SmartInit(save(saved, writer, how, tmp_path), strict=True).init(model)
+    report = SmartInit(save_as(saved, writer, how, tmp_path), strict=True).init(model)
     assert_close(model(tokens), saved(tokens))
     assert not report.missing and set(report.unused) <= report.training_state
 
@@ -119,13 +128,13 @@ def test_a_built_sonnet_model_by_name_and_by_structure(snt, tmp_path):
 def test_a_keras_file_into_a_session(how, keras2, tmp_path):
     saved = randomise(stack(keras2, "a", "b"))
     with session_of(lambda: [v1.get_variable(w.name[:-2], w.shape) for w in saved.weights]) as (session, variables):
-        SmartInit(save(saved, keras2, how, tmp_path), strict=True).init(session)
+        SmartInit(save_as(saved, keras2, how, tmp_path), strict=True).init(session)
         assert_same(session.run(variables), values_of(saved))
 
 
 def test_a_keras_model_in_a_graph(keras2, tmp_path):
     saved = randomise(stack(keras2, None, None))
-    path, expected = save(saved, keras2, "h5", tmp_path), values_of(saved)
+    path, expected = save_as(saved, keras2, "h5", tmp_path), values_of(saved)
     with tf.Graph().as_default(), v1.Session() as session:
         model = stack(keras2, None, None)
         SmartInit(path, strict=True).init(model)
@@ -146,5 +155,5 @@ def test_a_subclass_into_a_sequential_with_its_layer_names(keras3, keras, tmp_pa
         randomise(models.subclassed(keras3)),
         stack(keras, *(keras.layers.Dense(n, name=name) for n, name in ((4, "stem"), (2, "head")))),
     )
-    SmartInit(save(saved, keras3, "weights.h5", tmp_path), strict=True).init(model)
+    SmartInit(save_as(saved, keras3, "weights.h5", tmp_path), strict=True).init(model)
     assert_same(values_of(model), values_of(saved.stem) + values_of(saved.head))

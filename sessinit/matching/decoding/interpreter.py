@@ -12,8 +12,8 @@ from sessinit.core.stored import THEANO, Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
 from sessinit.matching.converter import Converter
-from sessinit.matching.meaning import cells, quantised
-from sessinit.matching.meaning.siblings import Siblings
+from sessinit.matching.decoding import cells, quantised
+from sessinit.matching.decoding.siblings import Siblings
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.transforms import factors
 from sessinit.transforms.encodings import SpectralNorm

@@ -7,9 +7,17 @@ import tensorflow as tf
 from sessinit import SessInitError, SmartInit, export
 from sessinit.loading.rounds import Load
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, two_replicas, values_of
-from sessinit.tests.test_keras_files import save
-from sessinit.tests.test_object_checkpoints import train_step
+from sessinit.tests.helpers import (
+    assert_close,
+    assert_same,
+    noise,
+    randomise,
+    refused,
+    save_as,
+    two_replicas,
+    values_of,
+)
+from sessinit.tests.models import train_step
 
 X = tf.constant(noise(2, 3))
 
@@ -51,7 +59,7 @@ def test_the_first_call_has_the_weights(kind, mode, keras, tmp_path):
     randomise(saved)
     if kind == "sequential":
         getattr(saved.layers[3], "finalize_state", list)()
-    path = save(saved, keras, "weights.h5" if kind == "subclassed" else "checkpoint", tmp_path)
+    path = save_as(saved, keras, "weights.h5" if kind == "subclassed" else "checkpoint", tmp_path)
     strategy = two_replicas() if "mirrored" in mode else None
     scope = strategy.scope if strategy else contextlib.nullcontext
     with scope():
@@ -75,7 +83,7 @@ def test_every_keras_file(how, named, writer, keras, tmp_path):
         randomise(models.subclassed(writer, named=named)),
         models.subclassed(keras, False, named=named),
     )
-    with SmartInit(save(saved, writer, how, tmp_path), strict=True).deferred(model):
+    with SmartInit(save_as(saved, writer, how, tmp_path), strict=True).deferred(model):
         assert_close(model(X), saved(X))
 
 
@@ -105,7 +113,7 @@ def test_leaving_removes_every_hook():
 
 @pytest.mark.parametrize("mode", ["eager", "traced"])
 def test_a_fault_on_creation_is_raised(keras, mode, tmp_path):
-    path = save(models.subclassed(keras), keras, "weights.h5", tmp_path)
+    path = save_as(models.subclassed(keras), keras, "weights.h5", tmp_path)
     for model, source in (
         (models.subclassed(keras, False, classes=5), path),
         (Lazy(), {"weights/0": noise(3, 3), "weights/1": noise(8)}),
@@ -147,14 +155,14 @@ def test_a_use_before_the_load_is_raised():
 
 
 def test_a_guess_that_the_finished_model_refutes_is_an_error(keras, tmp_path):
-    path = save(models.stack(keras, None, None, None), keras, "weights.h5", tmp_path)
+    path = save_as(models.stack(keras, None, None, None), keras, "weights.h5", tmp_path)
     model = keras.Sequential([keras.layers.Dense(3), keras.layers.Dense(3)])
     with pytest.raises(SessInitError, match="cannot tell"), SmartInit(path).deferred(model):
         model(X)
 
 
 def test_plain_init_on_an_unbuilt_model_names_both_ways_out(keras, snt, tmp_path):
-    path = save(models.subclassed(keras), keras, "weights.h5", tmp_path)
+    path = save_as(models.subclassed(keras), keras, "weights.h5", tmp_path)
     partly = models.subclassed(keras, build=False)
     partly.stem(X)
     with refused(partly.stem, r"not fully built.*Build it first.*deferred"):
