@@ -256,7 +256,7 @@ def test_a_mapping_refuses_what_it_was_not_made_for(keras, tmp_path):
         SmartInit(stored, mapping=VERSION_1).init(other)
     with refused(model, r"the file has float32 \(9, 3\)"):
         SmartInit({**stored, "qk.weight": noise(9, 3)}, mapping=VERSION_1).init(model)
-    (tmp_path / "newer.json").write_text(VERSION_1.read_text().replace('"version": 1', '"version": 2'))
+    (tmp_path / "newer.json").write_text(VERSION_1.read_text().replace('"version": 1', '"version": 99'))
     with pytest.raises(SessInitError, match="Upgrade sessinit"):
         SmartInit(stored, mapping=tmp_path / "newer.json")
     (tmp_path / "cut.json").write_bytes(VERSION_1.read_text().encode("utf-16")[:101])
