@@ -20,9 +20,13 @@ KINDS: dict[str, type[Conversion]] = {}
 
 @dataclass(frozen=True)
 class Conversion:
-    """A subclass's fields are its serial form, under the name in `kind`."""
+    """A subclass's `tag` and fields are its form in a mapping file. Fields are numbers, strings, bools or tuples.
 
-    tag: ClassVar[str] = ""  # stored in mapping files with the names of its fields, so neither may ever change
+    What a tag and its fields compute never changes, defaults included. Other arithmetic needs a new tag, or a new
+    field whose default is the old behaviour. Mappings that use either are then written as version 2.
+    """
+
+    tag: ClassVar[str] = ""
     label: ClassVar[str] = ""  # shown in reports
     # Set where undoing gives other numbers that compute the same, and says which.
     inexact: ClassVar[str] = ""
@@ -46,6 +50,10 @@ class Conversion:
 
     def output_dtype(self, *given: str) -> str:
         return given[0]
+
+    def scratch_size(self) -> int:
+        """The size of its largest temporary array, if that can be far above those of its inputs and its result."""
+        return 0
 
     def apply(self, *arrays: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -256,6 +264,7 @@ class Flip(Conversion):
     def output_shape(self, *shapes: Shape) -> Shape:
         (shape,) = shapes
         require(set(self.axes) <= set(range(len(shape))), f"{shape} lacks one of the axes {self.axes}")
+        require(len(set(self.axes)) == len(self.axes), f"{self.axes} names an axis twice")
         return shape
 
     def apply(self, *arrays: np.ndarray) -> np.ndarray:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessinit.core import dtypes
+from sessinit.core import dtypes, limits
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.text import decode_text
-from sessinit.core.value import Value
-from sessinit.mappings import serial
+from sessinit.core.value import Value, conversions_in
+from sessinit.mappings import serial, versions
 from sessinit.sources import files, writers
 from sessinit.sources.source import parsing
 from sessinit.sources.tensors import valid_shape
 
-FORMAT, VERSION = "sessinit mapping", 1
+FORMAT = "sessinit mapping"
+_Names = tuple[str, ...]
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +32,21 @@ class Item:
     shape: Shape
     value: Value | None  # None: code made it, such as its layer's own, which no mapping can repeat
 
+    @property
+    def is_data(self) -> bool:
+        return self.value is not None and not self.value.runs_user_code
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether what the variable held before, perhaps from an earlier source, can show through."""
+        if self.value is None:
+            return False
+        return self.value.runs_user_code or any(step.keeps_values for step in conversions_in(self.value))
+
 
 @dataclass(frozen=True)
 class Section:
-    """What one source of a load gave."""
+    """What one source of a load gave, even if a later source then overrode it."""
 
     items: Sequence[Item]
     entries: Sequence[Entry]  # all that it held, used or not
@@ -49,7 +63,17 @@ class WeightMapping:
     others: Sequence[str] = ()  # the model's weights that were not loaded; they count among its automatic names
 
     def __repr__(self) -> str:
-        return f"<mapping of {sum(len(section.items) for section in self.sections):,} variables>"
+        return f"<mapping of {len({item.variable for item in self.items}):,} variables>"
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for section in self.sections for item in section.items]
+
+    @property
+    def version(self) -> int:
+        """The oldest version of the format that can hold it."""
+        steps = (step for item in self.items if item.value for step in conversions_in(item.value))
+        return max(map(versions.version_of, steps), default=1)
 
     def itself(self) -> WeightMapping:
         return self
@@ -63,7 +87,7 @@ class WeightMapping:
         return replace(self, sections=[replace(s, items=list(map(plain, s.items))) for s in self.sections])
 
     def variable_names(self) -> list[str]:
-        return [*(item.variable for section in self.sections for item in section.items), *self.others]
+        return [*(item.variable for item in self.items), *self.others]
 
     def only(self, index: int) -> WeightMapping:
         """The mapping of one source of a chain."""
@@ -85,8 +109,7 @@ def _may_be_replaced(path: str) -> bool:
 
 
 def _text(mapping: WeightMapping) -> str:
-    items = [item for section in mapping.sections for item in section.items]
-    if opaque := [item.variable for item in items if item.value is None or item.value.runs_user_code]:
+    if opaque := [item.variable for item in mapping.items if not item.is_data]:
         raise SessInitError(
             f"The mapping cannot be saved: {some(opaque)} went through a function of your own, and a mapping holds "
             "data only. Use the steps in sessinit.transforms, or leave those out and pass transform= again."
@@ -101,7 +124,7 @@ def _text(mapping: WeightMapping) -> str:
         f'    "ties": {json.dumps({name: entry.name for name, entry in section.ties.items()})}\n  }}'
         for section in mapping.sections
     ]
-    head = f'  "format": "{FORMAT}",\n  "version": {VERSION},\n'
+    head = f'  "format": "{FORMAT}",\n  "version": {mapping.version},\n'
     return f'{{\n{head}  "sources": [{", ".join(sections)}],\n  "not_loaded": {json.dumps(list(mapping.others))}\n}}\n'
 
 
@@ -122,31 +145,58 @@ def as_mapping(given: WeightMapping | files.PathLike) -> WeightMapping:
     if isinstance(given, WeightMapping):
         return given
     path = files.as_path(given)
-    again = "Save it again with report.mapping.save()."
+    again = "Mend it, or save it again with report.mapping.save()."
     with files.File(path) as file, parsing(path, "the mapping's text"):
         text = file.read_text()
     try:
-        data = json.loads(text)
+        data = json.loads(text, object_pairs_hook=serial.without_duplicates)
         require(isinstance(data, dict) and data.get("format") == FORMAT, f'it lacks "format": "{FORMAT}"')
-        require(type(data["version"]) is int and data["version"] > 0, "its version is no number")
-        if data["version"] <= VERSION:
-            return WeightMapping([_section(path, part) for part in data["sources"]], list(map(str, data["not_loaded"])))
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise file_error(path, f"is no sound sessinit mapping: {error!s:.300}", again) from error
-    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {VERSION}"
+        require(type(data.get("version")) is int and data["version"] > 0, "its version is no number")
+        if data["version"] <= versions.NEWEST:
+            return _mapping(path, data)
+    except _MALFORMED as error:
+        raise file_error(path, f"is no sound sessinit mapping: {error!s:.400}", again) from error
+    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {versions.NEWEST}"
     raise file_error(path, cause, "Upgrade sessinit.")
 
 
+def _mapping(path: str, data: dict[str, Any]) -> WeightMapping:
+    serial.require_keys(data, "it", ["format", "version", "sources", "not_loaded"])
+    require(isinstance(data["sources"], list), "'sources' is no list")
+    sections = [_section(path, part) for part in data["sources"]]
+    mapping = WeightMapping(sections, list(serial.typed(data["not_loaded"], _Names, "'not_loaded'")))
+    require(mapping.version <= data["version"], f"it has steps that version {data['version']} does not")
+    return mapping
+
+
 def _section(path: str, data: dict[str, Any]) -> Section:
-    entries = {}
+    serial.require_keys(data, "a source", ["written_by", "variables", "tensors", "ties"])
+    for key in ("variables", "tensors", "ties"):
+        require(isinstance(data[key], dict), f"'{key}' is no JSON object")
+        require(len(data[key]) <= limits.ENTRIES, f"it has more {key} than the limit of {limits.ENTRIES:,}")
+    entries, digests, items = {}, {}, []
     for name, row in data["tensors"].items():
-        dtypes.to_numpy(row["dtype"])
-        shape = valid_shape(path, name, row["shape"])
-        entries[name] = Entry(name, shape, row["dtype"], str(row["role"]), str(row.get("label", name)))
-    items = []
+        with _about(f"the tensor '{name}'"):
+            serial.require_keys(row, "it", ["shape", "dtype", "role"], ["label", "crc32c"])
+            dtype, role, label = (serial.typed(row.get(key, name), str, key) for key in ("dtype", "role", "label"))
+            dtypes.to_numpy(dtype)
+            entries[name] = Entry(name, valid_shape(path, name, row["shape"]), dtype, role, label)
+            if "crc32c" in row:
+                digests[entries[name]] = serial.typed(row["crc32c"], int, "crc32c")
     for name, row in data["variables"].items():
-        shape = valid_shape(path, name, row["shape"])
-        items.append(Item(name, shape, serial.from_json(row, entries, shape)))
+        with _about(f"the variable '{name}'"):
+            serial.require_keys(row, "it", ["shape", "from"], ["steps"])
+            shape = valid_shape(path, name, row.pop("shape"))
+            items.append(Item(name, shape, serial.from_json(row, entries, shape)))
+    for name, held in data["ties"].items():
+        require(held in entries and name not in entries, f"the tie '{name}' is no further name of a tensor")
     ties = {name: entries[held] for name, held in data["ties"].items()}
-    digests = {entries[name]: int(row["crc32c"]) for name, row in data["tensors"].items() if "crc32c" in row}
-    return Section(items, list(entries.values()), ties, str(data["written_by"]), digests)
+    return Section(items, list(entries.values()), ties, serial.typed(data["written_by"], str, "written_by"), digests)
+
+
+@contextlib.contextmanager
+def _about(what: str) -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        raise ValueError(f"{what}: {error}") from error

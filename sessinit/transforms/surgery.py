@@ -81,7 +81,9 @@ class AdaptChannels(Conversion):
 
     def output_shape(self, *shapes: Shape) -> Shape:
         (shape,) = shapes
-        return with_axis(shape, self.axis, self.channels)
+        result = with_axis(shape, self.axis, self.channels)
+        require(min(shape[self.axis], self.channels) > 0, "there are no channels to adapt")
+        return result
 
     def apply(self, *arrays: np.ndarray) -> np.ndarray:
         (value,) = arrays
@@ -108,8 +110,13 @@ class ResizeGrid(Conversion):
         (shape,) = shapes
         result = with_axis(shape, -2, self.class_tokens + math.prod(self.new))
         require(len(self.old) == len(self.new) == 2, "a grid has two axes")
+        require(min(*self.old, *self.new) > 0 and self.class_tokens >= 0, "a grid has positive sizes")
+        require(self.method in ("bicubic", "bilinear"), f"the method {self.method!r} is unknown")
         require(shape[-2] == self.class_tokens + math.prod(self.old), f"{shape} has no grid of {self.old}")
         return result
+
+    def scratch_size(self) -> int:
+        return max(self.old) * max(self.new)
 
     def apply(self, *arrays: np.ndarray) -> np.ndarray:
         (value,) = arrays
