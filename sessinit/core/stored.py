@@ -36,6 +36,13 @@ class Naming(Enum):
     LABEL = "label"  # all that is left of the structure, so it may be an attribute or a layer's name
 
 
+class Operand(NamedTuple):
+    """How the graph in a file takes a stored matrix or kernel."""
+
+    operator: str  # empty if none takes it
+    axes: Shape | None  # the transposition that gives PyTorch's layout; None if the graph does not show it
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     """One stored tensor. It is also the simplest Value: itself, unconverted."""
@@ -47,6 +54,7 @@ class Entry:
     label: str = ""  # the name that people read and write rules against
     variable_name: str = ""  # what the writer's variable was called, if that is stored apart
     untyped: bool = False  # a Python number or list: nobody chose its dtype
+    operand: Operand | None = None
 
     steps: ClassVar[tuple[str, ...]] = ()
     runs_user_code: ClassVar[bool] = False
@@ -167,7 +175,7 @@ class Listing:
     vocabularies: list[SavedVocabulary] = field(default_factory=list)
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
-    written_by: str = ""  # TORCH, KERAS_2, KERAS_3 or THEANO, where the file shows it
+    written_by: str = ""  # TORCH, KERAS_2, KERAS_3, THEANO or FLAX, where the file shows it
     names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
@@ -176,5 +184,5 @@ class Listing:
         return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]
 
 
-TORCH, KERAS_2, KERAS_3, THEANO = "PyTorch", "Keras 2", "Keras 3", "Theano"
+TORCH, KERAS_2, KERAS_3, THEANO, FLAX = "PyTorch", "Keras 2", "Keras 3", "Theano", "Flax"
 LIKE_TORCH = "a converter from PyTorch"  # whose layout counts only where the model has layers to go by

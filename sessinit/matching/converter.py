@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from sessinit.core.conversions import Average
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
-from sessinit.core.stored import Entry
+from sessinit.core.stored import FLAX, Entry
 from sessinit.core.value import Value, convert, substitute
 from sessinit.matching.exemptions import names_of
+from sessinit.matching.layouts import choose_turn
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.matching.patterns import Patterns
 from sessinit.transforms import torch_values
 from sessinit.transforms.steps import apply_step
-from sessinit.transforms.torch_layout import is_matrix
 from sessinit.transforms.torch_values import Turn
 
 
@@ -21,6 +21,9 @@ class Converter:
         self._request, self._pairing, options = request, pairing, request.options
         self._kinds: Mapping[str, str] = options.layout if isinstance(options.layout, Mapping) else {}
         self.layouts, self.transforms = Patterns(self._kinds), Patterns(options.steps)
+        listing = request.listing
+        has_graph = any(entry.operand for entry in listing.entries.values())
+        self._has_layouts = has_graph or listing.written_by == FLAX or options.layout is not None
 
     def names(self, pair: Pair) -> list[str]:
         """What the patterns of `layout` and `transform` see."""
@@ -31,7 +34,7 @@ class Converter:
         return [*pair.variable.aliases(), *pair.names, *stored, *(renamed[e].after for e in entries if e in renamed)]
 
     def __call__(self, pair: Pair) -> Value | Fault:
-        if not pair.recipe and not self.transforms and not self._request.options.ema:
+        if not self._may_turn(pair) and not self.transforms and not self._request.options.ema:
             return pair.value
         variable, names = pair.variable, self.names(pair)
         try:
@@ -39,15 +42,12 @@ class Converter:
         except SessInitError as error:
             return Fault(Kind.AMBIGUOUS, str(error), "ignore= all but the one that ema=True should take.", variable)
         transforms, turn = self.transforms.matching(names), self._turn(pair, names)
-        if turn is None and is_matrix(value.shape) and not transforms:
-            cause = "it is a PyTorch matrix, and no layer of a known kind says how to turn it"
-            remedy = (
-                f'State it: layout={{"{variable.name}": "linear"}} (or "conv", "conv_transpose", "depthwise"), '
-                'or "tensorflow" to take it as stored.'
-            )
-            return Fault(Kind.LAYOUT, cause, remedy, variable, value.entries)
+        if isinstance(turn, Fault):
+            if not transforms:
+                return turn
+            turn = torch_values.as_stored  # the user's own conversion answers for the layout
         try:
-            value = turn(variable.sizes, value, *partners) if turn else value
+            value = turn(variable.sizes, value, *partners)
         except (ValueError, IndexError) as error:
             return misfit(variable, f"{value.shape} cannot be converted: {error}", value.entries)
         for pattern in transforms:
@@ -70,11 +70,16 @@ class Converter:
 
         return substitute(value, exchange) if self._request.options.ema else value
 
-    def _turn(self, pair: Pair, names: list[str]) -> Turn | None:
-        if not pair.recipe:
+    def _may_turn(self, pair: Pair) -> bool:
+        if pair.recipe:
+            return True
+        # The values of a mapping or a port are converted already.
+        return self._has_layouts and not self._pairing.interpreted
+
+    def _turn(self, pair: Pair, names: list[str]) -> Turn | Fault:
+        if not self._may_turn(pair):
             return torch_values.as_stored
+        layout = self._request.options.layout
         stated = [self._kinds[pattern] for pattern in self.layouts.matching(names)]
-        # A vector has no layout, so its layer's own recipe, such as taking a third of it, still applies.
-        if not stated or stated[-1] == torch_values.BY_LAYER or len(pair.value.shape or ()) < 2:
-            return pair.recipe.convert
-        return torch_values.KINDS[stated[-1]]
+        kind = layout if isinstance(layout, str) else next(reversed(stated), None)
+        return choose_turn(pair, kind, self._request.listing.written_by)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from sessinit.core.errors import SessInitError, require
 from sessinit.mappings.mapping import WeightMapping, as_mapping
-from sessinit.transforms import torch_values
+from sessinit.transforms import flax_layout, torch_values
 from sessinit.transforms.regroup import Regroup
 from sessinit.transforms.steps import How, Step
 
@@ -130,11 +130,11 @@ def _rename(rename: Rename) -> Rename | None:
 
 
 def _layout(layout: str | Mapping[str, str]) -> str | dict[str, str]:
-    whole = (torch_values.BY_LAYER, torch_values.AS_STORED)
+    whole = (torch_values.BY_LAYER, torch_values.AS_STORED, flax_layout.KIND)
     if not isinstance(layout, Mapping):
-        require(layout in whole, f'layout must be "torch", "tensorflow" or {{pattern: kind}}, not {layout!r}.')
+        require(layout in whole, f'layout must be "torch", "tensorflow", "flax" or {{pattern: kind}}, not {layout!r}.')
         return layout
-    kinds = [torch_values.BY_LAYER, *torch_values.KINDS]
+    kinds = [torch_values.BY_LAYER, flax_layout.KIND, *torch_values.KINDS]
     by_pattern = {pattern: kind or torch_values.AS_STORED for pattern, kind in layout.items()}
     for pattern, kind in by_pattern.items():
         require(

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
-from sessinit.core.stored import LIKE_TORCH, TORCH, Averages, Entry, Listing
+from sessinit.core.stored import FLAX, LIKE_TORCH, TORCH, Averages, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.patterns import ScopePatterns
-from sessinit.transforms import torch_values
+from sessinit.transforms import flax_layout, torch_values
 from sessinit.transforms.torch_layout import Recipe
 
 # The reasons for a pair.
@@ -46,7 +46,11 @@ class Request:
         self.only = Only(options, model) if options.only or options.only_variables else None
         self.selects = bool(self.ignore or self.only or options.named.ignore)  # whether anything is left out
         self.wrapper = ""  # what a pattern may leave out at the start of a stored name
-        stated = options.layout != torch_values.AS_STORED
+        # Patterns mean PyTorch's layout for the variables that they leave out, unless the source is Flax's.
+        if isinstance(options.layout, Mapping):
+            stated = listing.written_by != FLAX and flax_layout.KIND not in options.layout.values()
+        else:
+            stated = options.layout == torch_values.BY_LAYER
         shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
         self.torch = shown if options.layout is None else stated
 

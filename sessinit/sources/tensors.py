@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sessinit.core import dtypes, limits
-from sessinit.core.errors import damaged
+from sessinit.core.errors import damaged, file_error
 from sessinit.core.stored import Region, Shape
 from sessinit.sources.spans import Span
 
@@ -78,6 +78,20 @@ class Computed(Tensor):
 
     def check(self) -> None:
         self._get()
+
+
+class Refused(Tensor):
+    """A tensor that is listed, but whose value cannot be had. The file's other tensors can still be read."""
+
+    def __init__(self, shape: Shape, dtype: str, path: str, cause: str, way_out: str) -> None:
+        self.shape, self.dtype, self.checksummed = shape, dtype, False
+        self._reason = path, cause, way_out
+
+    def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        self.check()
+
+    def check(self) -> None:
+        raise file_error(*self._reason)
 
 
 class Raw(Tensor):

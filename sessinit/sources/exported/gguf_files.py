@@ -4,7 +4,9 @@ Its own reader maps the whole file and makes several arrays of each word of the 
 """
 
 import io
+import itertools
 import math
+import re
 import struct
 from collections.abc import Callable
 from types import ModuleType
@@ -12,12 +14,12 @@ from types import ModuleType
 import numpy as np
 
 from sessinit.core import limits
-from sessinit.core.errors import damaged, file_error
+from sessinit.core.errors import damaged, file_error, some
 from sessinit.core.stored import LIKE_TORCH, Region, Shape
-from sessinit.core.warnings import Warn
-from sessinit.sources import extras
+from sessinit.sources import extras, files
+from sessinit.sources.exported import gguf_changes
 from sessinit.sources.files import File, Window
-from sessinit.sources.source import Source
+from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, Tensor, valid_shape
 
@@ -28,67 +30,144 @@ _PLAIN = {"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat1
     f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)
 }
 _STRIP_VALUES = 1 << 19
+_TEXT_BYTES = 1 << 16  # the most that the format allows a key
+_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 
 
 class _Header:
+    """The metadata of one file, without its arrays and long texts, and the list of its tensors."""
+
     def __init__(self, file: File) -> None:
-        self._file, self.stream = file, io.BufferedReader(Window(file, len(MAGIC)))
+        self.file, self._stream = file, io.BufferedReader(Window(file, len(MAGIC)))
+        if (version := self._number("I")) not in (2, 3):
+            cause = f"is a big-endian GGUF model, or of version {version}"
+            raise file_error(file.path, cause, "Convert it with llama.cpp.")
+        tensor_count, field_count = self._count(), self._count()
+        self.fields = {self._name(): self._value(self._number("I")) for _ in range(field_count)}
+        self.listed = [self._described() for _ in range(tensor_count)]
+        self.size = len(MAGIC) + self._stream.tell()
 
-    def number(self, code: str) -> int:
-        return struct.unpack("<" + code, self.stream.read(struct.calcsize(code)))[0]
+    def _number(self, code: str) -> int:
+        return struct.unpack("<" + code, self._stream.read(struct.calcsize(code)))[0]
 
-    def count(self) -> int:
-        count = self.number("Q")
-        self._file.require(self.stream.tell(), count, "its header")
+    def _count(self) -> int:
+        count = self._number("Q")
+        limits.require(self.file.path, "number of entries", count, limits.ENTRIES)
         return count
 
-    def text(self) -> str:
-        return self.stream.read(self.count()).decode(errors="replace")
+    def _skip(self, size: int) -> None:
+        end = len(MAGIC) + self._stream.tell() + size
+        if end > min(self.file.size, limits.HEADER_BYTES):
+            self.file.require(0, end, "its header")
+            limits.require(self.file.path, "header size", end, limits.HEADER_BYTES)
+        self._stream.seek(size, io.SEEK_CUR)
 
-    def value(self, kind: int, depth: int = 0) -> object:
-        """Arrays are skipped."""
+    def _name(self) -> str:
+        size = self._number("Q")
+        if not 0 < size < _TEXT_BYTES:
+            raise self.file.damaged(f"its header has a name of {size:,} bytes")
+        return self._stream.read(size).decode(errors="replace")
+
+    def _described(self) -> tuple[str, Shape, int, int]:
+        name, rank = self._name(), self._number("I")
+        limits.require(self.file.path, "number of axes", rank, limits.RANK)
+        shape = valid_shape(self.file.path, name, [self._number("Q") for _ in range(rank)][::-1])
+        return name, shape, self._number("I"), self._number("Q")
+
+    def _value(self, kind: int, depth: int = 0) -> object:
+        if kind in _NUMBERS:
+            return self._number(_NUMBERS[kind])
+        if kind == _STRING:
+            size = self._number("Q")
+            if size < _TEXT_BYTES and not depth:
+                return self._stream.read(size).decode(errors="replace")
+            self._skip(size)
+            return None
         if kind != _ARRAY:
-            return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
-        limits.require(self._file.path, "nesting depth", depth, limits.DEPTH)
-        item, count = self.number("I"), self.count()
+            raise self.file.damaged(f"its header has a value of the unknown type {kind}")
+        limits.require(self.file.path, "nesting depth", depth, limits.DEPTH)
+        item = self._number("I")
         if item in _NUMBERS:
-            self.stream.seek(count * struct.calcsize(_NUMBERS[item]), io.SEEK_CUR)
+            self._skip(self._number("Q") * struct.calcsize(_NUMBERS[item]))
         else:
-            for _ in range(count):
-                self.value(item, depth + 1)
+            for _ in range(self._count()):
+                self._value(item, depth + 1)
         return None
+
+
+def first_part(name: str) -> str:
+    """The file that stands for a split model. Any other name stands for itself."""
+    part = _PART.fullmatch(name)
+    return f"{part[1]}-00001-of-{part[3]}.gguf" if part else name
+
+
+def later_parts(path: str) -> list[str]:
+    part = _PART.fullmatch(files.split(path)[1])
+    if not part:
+        return []
+    return [f"{part[1]}-{number:05}-of-{part[3]}.gguf" for number in range(int(part[2]) + 1, int(part[3]) + 1)]
+
+
+def _headers(source: Source, path: str) -> list[_Header]:
+    """Those of all parts of the model, in order."""
+    given = _Header(source.open(path))
+    count = given.fields.get("split.count") or 1
+    if count == 1:
+        return [given]
+    first = first_part(files.split(path)[1])
+    names = [first, *later_parts(first)]
+    if len(names) != count:
+        cause = f"is one of {count} parts, and its name does not lead to the others"
+        raise file_error(path, cause, f"Name the parts as they were written: NAME-00001-of-{count:05}.gguf and so on.")
+    headers = []
+    for number, name in enumerate(names):
+        part = files.join(files.split(path)[0], name)
+        if not files.is_file(part):
+            raise file_error(path, f"is one of {count} parts, and {name} is missing", "Put all parts in one folder.")
+        with parsing(part, "the GGUF data"):
+            headers.append(given if part == path else _Header(source.open(part)))
+        if (headers[-1].fields.get("split.no"), headers[-1].fields.get("split.count")) != (number, count):
+            raise damaged(part, f"it is not part {number + 1} of {count}")
+    found = sum(len(header.listed) for header in headers)
+    if any(header.fields.get("split.tensors.count", found) != found for header in headers):
+        raise damaged(path, "its parts do not hold as many tensors as they declare, so they are not of one model")
+    return headers
 
 
 def read(source: Source, path: str) -> None:
     gguf = extras.library("gguf", path, "a GGUF model")
-    file = source.open(path)
-    header = _Header(file)
-    if (version := header.number("I")) not in (2, 3):
-        raise file_error(path, f"is a big-endian GGUF model, or of version {version}", "Convert it with llama.cpp.")
-    tensor_count, field_count = header.count(), header.count()
-    fields = {header.text(): header.value(header.number("I")) for _ in range(field_count)}
-    listed = []
-    for _ in range(tensor_count):
-        name = header.text()
-        shape = valid_shape(path, name, [header.number("Q") for _ in range(header.number("I"))][::-1])
-        listed.append((name, shape, header.number("I"), header.number("Q")))
-    if not listed:
+    headers = _headers(source, path)
+    alignment = headers[0].fields.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise damaged(path, f"its alignment is {alignment!r}")
+    stored = [item for header in headers for item in _tensors(gguf, header, alignment).items()]
+    if not stored:
         raise file_error(path, "is a GGUF file without tensors", "Pass the model, not its vocabulary.")
-    end, alignment = len(MAGIC) + header.stream.tell(), fields.get("general.alignment", 32)
-    start = end + -end % alignment  # type: ignore[operator]
-    for name, shape, code, offset in listed:
-        source.add(name, _tensor(gguf, file, name, shape, code, start + offset))
+    tensors = dict(stored)
+    if len(tensors) != sum(len(header.listed) for header in headers):
+        raise damaged(path, "two of its tensors have one name")
+    for name, tensor in gguf_changes.undone(source, gguf, headers[0].fields, tensors).items():
+        source.add(name, tensor)
+    if len(headers) > 1:
+        source.notes.append(f"Read all parts: {some(files.split(header.file.path)[1] for header in headers)}.")
     source.written_by = LIKE_TORCH
-    if fields.get("split.count", 1) not in (0, 1):
-        source.warnings.append(Warn.GGUF_PART(path=path, count=fields["split.count"]))
-    if fields.get("general.architecture") == "llama" and any("attn_q" in name for name in source.entries):
-        source.warnings.append(Warn.GGUF_ROWS(path=path))
+
+
+def _tensors(gguf: ModuleType, header: _Header, alignment: int) -> dict[str, Tensor]:
+    """The header has no checksum, but the tensors lie end to end, so a wrong size, type or count shows."""
+    file, start = header.file, header.size + -header.size % alignment
+    tensors = {name: _tensor(gguf, file, name, shape, code, start + at) for name, shape, code, at in header.listed}
+    extents = sorted(span.extent for tensor in tensors.values() for span in tensor.spans())
+    for (_, stop), (following, _) in itertools.pairwise([(0, header.size), *extents, (file.size, file.size)]):
+        if not 0 <= following - stop < alignment:
+            raise file.damaged(f"its header does not account for what lies at byte {min(stop, following):,}")
+    return tensors
 
 
 def _tensor(gguf: ModuleType, file: File, name: str, shape: Shape, code: int, offset: int) -> Tensor:
-    kind = next((kind for kind in gguf.GGMLQuantizationType if kind == code), None)
-    if kind is None:
+    if code not in gguf.GGML_QUANT_SIZES:
         raise file_error(file.path, f"'{name}' has the unknown GGUF type {code}", "Try: pip install -U gguf")
+    kind = gguf.GGMLQuantizationType(code)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if math.prod(shape[-1:]) % block:
         raise damaged(file.path, f"the rows of '{name}' are no whole blocks")

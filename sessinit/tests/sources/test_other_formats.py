@@ -11,7 +11,7 @@ import pytest
 
 from sessinit import SessInitError, SmartInit, load_checkpoint_vars, save_checkpoint_vars
 from sessinit.cli.main import main
-from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, python
+from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, python, refused
 
 ARRAYS = {"fc/kernel": noise(40, 32), "fc/bias": noise(32), "count": np.arange(3, dtype="int32")}
 
@@ -39,12 +39,13 @@ def write_gguf(folder, kind="F32"):
     return folder / "m.gguf"
 
 
-def write_flax(folder):
+def flax_array(array):
     msgpack = pytest.importorskip("msgpack")
+    return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
 
-    def packed(array):
-        return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
 
+def write_flax(folder):
+    msgpack, packed = pytest.importorskip("msgpack"), flax_array
     halves = dict(zip("01", map(packed, np.split(ARRAYS["fc/kernel"].ravel(), 2)), strict=True))
     kernel = {"__msgpack_chunked_array__": True, "shape": {"0": 40, "1": 32}, "chunks": halves}
     tree = {"fc": {"kernel": kernel, "bias": packed(ARRAYS["fc/bias"])}, "note": "x", "count": packed(ARRAYS["count"])}
@@ -140,13 +141,27 @@ def test_an_export_does_not_make_a_folder_ambiguous(tmp_path):
     assert list(load_checkpoint_vars(tmp_path)) == ["w"]
 
 
-def test_onnx_from_pytorch_goes_into_keras_layers(tmp_path, keras):
-    onnx = pytest.importorskip("onnx")
-    weight, model = noise(3, 3), keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, use_bias=False, name="fc")])
-    graph = onnx.helper.make_graph([], "graph", [], [], [onnx.numpy_helper.from_array(weight, "fc.weight")])
-    onnx.save(onnx.helper.make_model(graph, producer_name="pytorch"), tmp_path / "m.onnx")
-    SmartInit(tmp_path / "m.onnx", strict=True).init(model)
-    assert_same(model.get_weights(), [weight.T])
+def test_flax_lists_are_listed(tmp_path):
+    msgpack = pytest.importorskip("msgpack")
+    (tmp_path / "m").write_bytes(msgpack.packb({"layers": [{"w": flax_array(v)} for v in ARRAYS.values()], "rate": 1}))
+    values = load_checkpoint_vars(tmp_path / "m")
+    assert list(values) == ["layers/0/w", "layers/1/w", "layers/2/w"]
+    assert_same(list(values.values()), list(ARRAYS.values()))
+
+
+@pytest.mark.parametrize("layout", ["flax", {"up/kernel": "flax"}, "tensorflow", {"up/kernel": "tensorflow"}])
+def test_a_flax_transposed_convolution_needs_its_layout(tmp_path, keras, layout):
+    msgpack = pytest.importorskip("msgpack")
+    x, kernel, matrix = noise(2, 3, 3, 4), noise(2, 2, 4, 4), noise(4, 4)
+    tree = {"up": {"kernel": flax_array(kernel)}, "fc": {"kernel": flax_array(matrix)}}
+    (tmp_path / "m").write_bytes(msgpack.packb(tree))
+    up = keras.layers.Conv2DTranspose(4, 2, 2, use_bias=False, name="up")
+    model = keras.Sequential([keras.Input((3, 3, 4)), up, keras.layers.Dense(4, use_bias=False, name="fc")])
+    with refused(model, "transpose_kernel"):
+        SmartInit(tmp_path / "m").init(model)
+    SmartInit(tmp_path / "m", layout=layout, strict=True).init(model)
+    applied = kernel[::-1, ::-1] if "flax" in str(layout) else kernel.swapaxes(2, 3)
+    assert_close(model(x), np.einsum("nijc,abco->niajbo", x, applied).reshape(2, 6, 6, 4) @ matrix, 1e-4)
 
 
 def test_sharded_tf_model(tmp_path):

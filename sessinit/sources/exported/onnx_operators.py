@@ -1,0 +1,109 @@
+"""What the operators of an ONNX graph say about the tensors that they take."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.stored import Operand, Shape
+from sessinit.sources.exported.onnx_messages import Node
+from sessinit.sources.tensors import Computed, Tensor
+
+Takers = Mapping[str, Sequence[Node]]  # for each value, the nodes that take it
+
+# Their outputs have the axes of their first input.
+_KEEP_AXES = ("Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Slice", "Split")
+_READ_NO_VALUES = ("Shape", "Size")
+# They hold their scales and zero points in ways of their own.
+ON_CODES = {
+    *("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "QGemm", "QAttention"),
+    *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"),
+}
+
+
+def uses(takers: Takers, key: str, rank: int) -> Iterator[tuple[Node, str, Shape]]:
+    """Each node that computes with a tensor, the value as which it arrives there, and the order of its axes then."""
+    queue, seen = [(key, tuple(range(rank)))], {key}
+    for value, axes in queue:
+        for node in takers.get(value, ()):
+            if node.operator == "Transpose":
+                order = node.attributes.get("perm") or range(rank)[::-1]
+                onward = tuple(axes[axis] for axis in order) if len(order) == rank else ()
+            else:
+                onward = axes if node.operator in _KEEP_AXES and node.inputs[0] == value else ()
+            if onward:
+                queue += [(output, onward) for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
+            elif node.operator not in _READ_NO_VALUES:
+                yield node, value, axes
+
+
+def operand_of(takers: Takers, key: str, rank: int) -> Operand:
+    found = [Operand(node.operator, _as_in_torch(node, value, axes)) for node, value, axes in uses(takers, key, rank)]
+    known = [operand for operand in found if operand.axes]
+    if len({operand.axes for operand in known}) == 1:
+        return known[0]
+    return Operand(" and ".join(sorted({operand.operator for operand in found})), None)
+
+
+def _as_in_torch(node: Node, value: str, axes: Shape) -> Shape | None:
+    """PyTorch has a matrix as (out, in), a table as (rows, size), and convolution kernels as ONNX has them."""
+    position, given = node.inputs.index(value), node.attributes
+    if node.operator in ("Conv", "ConvTranspose", "FusedConv") and position == 1:
+        return axes
+    if len(axes) != 2:
+        return None
+    if node.operator == "Gather" and position == 0:
+        is_turned = given.get("axis", 0) in (1, -1)
+    elif node.operator == "MatMul":
+        is_turned = position == 1
+    elif node.operator == "Gemm" and position < 2:
+        is_turned = not given.get("transB") if position else bool(given.get("transA"))
+    else:
+        return None
+    return axes[::-1] if is_turned else axes
+
+
+def dequantised(codes: Tensor, node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+    """The output of a DequantizeLinear. Raises ValueError if its other inputs are not stored, or do not fit."""
+    given = [name for name in node.inputs[1:] if name]
+    if not given or not all(name in tensors for name in given):
+        raise ValueError("its scale or zero point is not stored")
+    scale, *zero = (tensors[name] for name in given)
+    axis, block, count = node.attributes.get("axis", 1), node.attributes.get("block_size", 0), math.prod(scale.shape)
+    shape = [1] * len(codes.shape)
+    if count != 1:
+        if not -len(shape) <= axis < len(shape) or block < 0:
+            raise ValueError(f"{codes.shape} has no axis {axis}, or no blocks of {block}")
+        axis %= len(shape)
+        shape = list(codes.shape) if block else shape
+        shape[axis] = -(-codes.shape[axis] // (block or 1))
+        if scale.shape != (tuple(shape) if block else (shape[axis],)):
+            raise ValueError(f"its scales {scale.shape} do not fit the axis {axis} of {codes.shape}")
+    if any(math.prod(tensor.shape) != count for tensor in zero) or dtypes.kind(scale.dtype) != "float":
+        raise ValueError("its zero points do not fit its scales, or those are no floats")
+    if any(dtypes.kind(tensor.dtype) not in ("int", "float") for tensor in (codes, *zero)):
+        raise ValueError("its codes are no numbers")
+    dtype = scale.dtype if scale.dtype in ("float16", "bfloat16") else "float32"
+    blocks = (axis, block) if block and count != 1 else None
+    decode = functools.partial(_decoded, codes, scale, zero, tuple(shape), blocks)
+    return Computed(codes.shape, dtype, decode, spans=[span for part in (codes, scale, *zero) for span in part.spans()])
+
+
+def _decoded(
+    codes: Tensor, scale: Tensor, zero: list[Tensor], shape: Shape, blocks: tuple[int, int] | None
+) -> np.ndarray:
+    value = codes.read().astype(np.float32)
+    for step, tensor in [*((np.subtract, tensor) for tensor in zero), (np.multiply, scale)]:
+        numbers = tensor.read().astype(np.float32).reshape(shape)
+        with np.errstate(all="ignore"):
+            if blocks is None:
+                step(value, numbers, out=value)
+                continue
+            axis, size = blocks
+            for start, row in enumerate(np.moveaxis(numbers, axis, 0)):
+                part = np.moveaxis(value, axis, 0)[start * size : (start + 1) * size]
+                step(part, row, out=part)
+    return value
