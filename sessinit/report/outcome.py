@@ -8,6 +8,7 @@ from typing import Any
 from sessinit.core.faults import Fault
 from sessinit.core.hint import Hint
 from sessinit.core.warnings import WarningText
+from sessinit.mappings.mapping import WeightMapping
 from sessinit.report.comparison import Comparison
 
 
@@ -44,6 +45,7 @@ class Exported:
     written: list[str]
     missing: list[str]  # what the source held and the model never did
     warnings: list[WarningText]
+    mapping: WeightMapping | None = None  # loads the written file again, if it was written by a mapping
 
 
 class Sentence(str):
