@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from sessinit.core import dtypes, roles
 from sessinit.core.warnings import WarningText
@@ -54,6 +54,7 @@ class Entry:
     label: str = ""  # the name that people read and write rules against
     variable_name: str = ""  # what the writer's variable was called, if that is stored apart
     untyped: bool = False  # a Python number or list: nobody chose its dtype
+    settings: dict[str, Any] | None = None  # what the file or its config says of the layer that it belongs to
     operand: Operand | None = None
 
     steps: ClassVar[tuple[str, ...]] = ()

@@ -9,6 +9,7 @@ from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing, Shape
+from sessinit.core.text import natural_key
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.matching import matchers, vocabularies
 from sessinit.matching.converter import Converter
@@ -23,6 +24,10 @@ from sessinit.matching.plan import Assignment, Plan
 BY_POSITION = (
     "If they are the get_weights() of this very architecture, load them in order: "
     "model.set_weights(list(load_checkpoint_vars(path).values()))."
+)
+_NAME_THEM = (
+    "They are not this model's weights as Keras lists them. Name them with rename= and state their layout=, "
+    "or use PortFrom."
 )
 _WITH_ITS_WEIGHT = "its weight was not loaded as stored"
 
@@ -251,6 +256,15 @@ def is_positional(entries: list[Entry]) -> bool:
     return bool(entries) and all(re.fullmatch(r"(arr_\d+/|arr_)?\d+", entry.label) for entry in entries)
 
 
+def _may_be_get_weights(listing: Listing, model: Model) -> bool:
+    """Whether Keras can have written these arrays for this model: in order, with its shapes, by no other framework."""
+    entries = listing.weights()
+    labels = [entry.label for entry in entries]
+    is_foreign = bool(listing.written_by) or listing.format in ("ONNX", "GGUF", "Flax msgpack")
+    fits = sorted(entry.shape for entry in entries) == sorted(v.sizes for v in model.weights() if v.is_tensor)
+    return bool(model.layer_kinds) and fits and not is_foreign and labels == sorted(labels, key=natural_key)
+
+
 def _not_built(model: Model, unbuilt: list[str]) -> Fault:
     what = f"is not fully built: {some(unbuilt)} made no variables yet" if unbuilt else "has no weights"
     remedy = (
@@ -271,7 +285,8 @@ def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -
         return []
     if is_positional(unused):
         cause = "its arrays have positions (arr_0, arr_1, ...) in place of names, so nothing shows whose they are"
-        return [Fault(Kind.NO_MATCH, cause, BY_POSITION)]
+        remedy = BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM
+        return [Fault(Kind.NO_MATCH, cause, remedy)]
     what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
     stored = some((entry.label for entry in unused or plan.listing.entries.values()), 3) or "nothing"
     cause = f"{what}. It has {stored}; the model has {some((v.shown for v in wanted or model.variables), 3)}"
