@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import SessInitError, file_error, require, some
-from sessinit.core.stored import Entry, Shape
+from sessinit.core.stored import TORCH, Entry, Shape
 from sessinit.core.text import decode_text
 from sessinit.core.value import Value, conversions_in
 from sessinit.mappings import serial, versions
@@ -61,6 +62,7 @@ class WeightMapping:
 
     sections: Sequence[Section] = ()
     others: Sequence[str] = ()  # the model's weights that were not loaded; they count among its automatic names
+    is_part: bool = False  # of a chain's mapping, whose other parts may give all the values
 
     def __repr__(self) -> str:
         return f"<mapping of {len({item.variable for item in self.items}):,} variables>"
@@ -92,7 +94,24 @@ class WeightMapping:
     def only(self, index: int) -> WeightMapping:
         """The mapping of one source of a chain."""
         rest = [item.variable for i, section in enumerate(self.sections) if i != index for item in section.items]
-        return WeightMapping([self.sections[index]], [*self.others, *rest])
+        return WeightMapping([self.sections[index]], [*self.others, *rest], is_part=bool(self.items))
+
+    def merged(self) -> Section:
+        """A chain's sources as one, with the last word on each variable."""
+        if len(self.sections) == 1:
+            return self.sections[0]
+        from_torch = any(section.written_by == TORCH for section in self.sections)
+        return Section(
+            list({item.variable: item for item in self.items}.values()),
+            [entry for section in self.sections for entry in section.entries],
+            {name: entry for section in self.sections for name, entry in section.ties.items()},
+            TORCH if from_torch else "",
+        )
+
+    def layered(self) -> set[str]:
+        """The variables whose last value is laid over an earlier source's."""
+        counts = Counter(item.variable for item in self.items)
+        return {item.variable for item in self.merged().items if counts[item.variable] > 1 and item.keeps_values}
 
     def save(self, path: files.PathLike) -> None:
         """Write it as JSON, with a line for each variable and each stored tensor. It replaces only a mapping."""
@@ -100,6 +119,12 @@ class WeightMapping:
         if files.is_file(path) and not _may_be_replaced(path):
             raise file_error(path, "exists, and is no mapping", "Save to another path, or remove the file first.")
         writers.write_bytes(path, _text(self).encode())
+
+
+def repeated_names(entries: Iterable[Entry]) -> list[str]:
+    """The names that one file could not hold apart."""
+    counts = Counter(name for entry in entries for name in {entry.name, entry.label})
+    return sorted(name for name, count in counts.items() if count > 1)
 
 
 def _may_be_replaced(path: str) -> bool:
@@ -124,8 +149,29 @@ def _text(mapping: WeightMapping) -> str:
         f'    "ties": {json.dumps({name: entry.name for name, entry in section.ties.items()})}\n  }}'
         for section in mapping.sections
     ]
+    others = list(dict.fromkeys([*mapping.others, *_laid_over_nothing(mapping)]))
     head = f'  "format": "{FORMAT}",\n  "version": {mapping.version},\n'
-    return f'{{\n{head}  "sources": [{", ".join(sections)}],\n  "not_loaded": {json.dumps(list(mapping.others))}\n}}\n'
+    return f'{{\n{head}  "sources": [{", ".join(sections)}],\n  "not_loaded": {json.dumps(others)}\n}}\n'
+
+
+def _laid_over_nothing(mapping: WeightMapping) -> list[str]:
+    """The variables that a later source fills in part and no earlier one at all, though one has a likely tensor.
+
+    A file lists them as not loaded. One that does not is of release 0.2, which recorded only the last source.
+    """
+    found: list[str] = []
+    filled: set[str] = set()
+    unused: list[Entry] = []
+    for section in mapping.sections:
+        for item in section.items:
+            if unused and item.value and item.variable not in filled and item.keeps_values:
+                labels = {item.variable, *(entry.label for entry in item.value.entries)}
+                if any(entry.label in labels or sorted(entry.shape) == sorted(item.shape) for entry in unused):
+                    found.append(item.variable)
+        filled.update(item.variable for item in section.items)
+        used = {entry for item in section.items if item.value for entry in item.value.entries}
+        unused += [entry for entry in section.entries if entry not in used]
+    return found
 
 
 def _variables(section: Section) -> dict[str, object]:
@@ -166,6 +212,8 @@ def _mapping(path: str, data: dict[str, Any]) -> WeightMapping:
     sections = [_section(path, part) for part in data["sources"]]
     mapping = WeightMapping(sections, list(serial.typed(data["not_loaded"], _Names, "'not_loaded'")))
     require(mapping.version <= data["version"], f"it has steps that version {data['version']} does not")
+    unclear = [name for name in _laid_over_nothing(mapping) if name not in mapping.others]
+    require(not unclear, f"it does not say whether an earlier source of its chain gave the rest of {some(unclear)}")
     return mapping
 
 

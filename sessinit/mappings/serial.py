@@ -38,7 +38,7 @@ def from_json(data: dict[str, Any], entries: Mapping[str, Entry], target: Shape)
     shape = known_shape(value)
     is_unknown = not target or 0 in target  # as a variable whose shape is not fixed is recorded
     require(is_unknown or math.prod(shape) == math.prod(target), f"its steps give {shape}, and its shape is {target}")
-    most = max(FREE_NUMBERS, GROWTH * math.prod(target), GROWTH * sum(map(_numbers_in, value.entries)))
+    most = max(FREE_NUMBERS, GROWTH * math.prod(target), sum(map(_allowance, value.entries)))
     peak = _peak(value)
     require(peak <= most, f"its steps hold {peak:,} numbers at once, past the memory limit of {most:,}")
     return value
@@ -109,9 +109,9 @@ def _field_types(tag: str) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(KINDS[tag])}
 
 
-def _numbers_in(entry: Entry) -> int:
-    """Integers may be packed codes, of as few as two bits."""
-    return entry.nbytes * 4 if dtypes.kind(entry.dtype) == "int" else math.prod(entry.shape)
+def _allowance(entry: Entry) -> int:
+    """Integers may be packed codes, four to a byte, which are held together with their scales."""
+    return GROWTH * (entry.nbytes if dtypes.kind(entry.dtype) == "int" else math.prod(entry.shape))
 
 
 def _peak(value: Value) -> int:

@@ -228,7 +228,8 @@ def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
         return replace(plan, faults=(_not_built(model, unbuilt),))
     if unbuilt:
         plan = replace(plan, notes=(*plan.notes, f"Not built, so nothing is loaded into: {some(unbuilt)}."))
-    return plan if plan.faults else plan.with_faults(_no_match(plan, model, pairing, unused))
+    may_give_nothing = request.options.mapping is not None and request.options.mapping.is_part
+    return plan if plan.faults or may_give_nothing else plan.with_faults(_no_match(plan, model, pairing, unused))
 
 
 def _takes_plain_weights(plan: Plan) -> bool:

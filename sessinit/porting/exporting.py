@@ -1,8 +1,10 @@
 """Running a mapping backwards: a model's values under its source's names and layouts."""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,13 +13,15 @@ from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.layer_names import automatic_kind
-from sessinit.core.live import Variable
+from sessinit.core.live import Model, Variable
 from sessinit.core.stored import TORCH, Entry
 from sessinit.core.value import Derived, Value, conversions_in
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.derived import live_models
-from sessinit.mappings import addresses
-from sessinit.mappings.mapping import Item, WeightMapping
+from sessinit.mappings import addresses, serial
+from sessinit.mappings.mapping import Item, Section, WeightMapping, repeated_names
+from sessinit.mappings.new_tensors import with_new_tensors
+from sessinit.matching.patterns import with_scopes
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
@@ -32,8 +36,12 @@ def export_as_named(target: Target, model: object, path: str) -> Exported:
     source, _ = live_models.of_target(target, model)
     _require_no_loss(path, source.tensors)
     writers.write(path, source.tensors)
-    others = [variable.name for variable in target.model.variables if not variable.is_tensor and not variable.optional]
-    return Exported(path, list(source.tensors), [], [Warn.NOT_WRITTEN(names=some(others))] if others else [])
+    return Exported(path, list(source.tensors), [], _unwritten_state(target.model))
+
+
+def _unwritten_state(model: Model) -> list[WarningText]:
+    names = [variable.name for variable in model.variables if not variable.is_tensor and not variable.optional]
+    return [Warn.NOT_WRITTEN(names=some(names))] if names else []
 
 
 def _require_no_loss(path: str, tensors: Mapping[str, Tensor]) -> None:
@@ -61,49 +69,87 @@ def _without_counters(name: str) -> tuple[str, ...]:
     return tuple(automatic_kind(part) or part for part in roles.bare(name).split("/"))
 
 
-def export(target: Target, mapping: WeightMapping, path: str) -> Exported:
-    exporter = _Exporter(target, mapping)
-    tensors: dict[str, Tensor] = {}
-    missing = []
-    for section in mapping.sections:
-        made = {entry: exporter.tensor(entry) for entry in section.entries if entry in exporter.holders}
-        for name, entry in (*((entry.name, entry) for entry in section.entries), *section.ties.items()):
-            require(
-                name not in tensors or entry not in made,
-                f"Two sources of the mapping have '{name}'. Export from a mapping of one source.",
-            )
-            if entry in made:
-                tensors[name] = made[entry]
-            elif entry.role == roles.WEIGHT:
-                missing.append(name)
-    warnings = exporter.warnings()
+def export(
+    target: Target, mapping: WeightMapping, path: str, names: Mapping[str, str] | None = None, layout: str | None = None
+) -> Exported:
+    """`names` and `layout` are for variables that the source has no place for."""
+    mapping = _for_this_model(mapping, target.model)
+    if names is not None:
+        mapping = with_new_tensors(mapping, target.model, names, layout)
+    (section,) = mapping.sections
+    exporter = _Exporter(target, section.items)
+    if shared := repeated_names(exporter.holders):
+        raise SessInitError(
+            f"Two tensors would have the name {some(shared)}. Export from the mapping of one source, or give one of "
+            "the layers another name with names=."
+        )
+    made = exporter.tensors()
+    tensors = {entry.name: made[entry] for entry in section.entries if entry in made}
+    ties = {name: entry for name, entry in section.ties.items() if entry in made and name not in tensors}
+    tensors.update({name: made[entry] for name, entry in ties.items()})
+    listed = {**{entry.name: entry for entry in section.entries}, **section.ties}
+    missing = [name for name, entry in listed.items() if name not in tensors and entry.role == roles.WEIGHT]
+    warnings = exporter.warnings() + _unwritten_state(target.model)
     if missing:
         warnings.append(Warn.NOT_HELD(names=folded(missing), path=path))
     if mapping.others:
         warnings.append(Warn.NO_PLACE(names=folded(mapping.others), path=path))
     _require_no_loss(path, tensors)
-    writers.write(path, tensors, any(section.written_by == TORCH for section in mapping.sections))
-    return Exported(path, list(tensors), missing, warnings)
+    writers.write(path, tensors, section.written_by == TORCH)
+    entries = [entry for entry in section.entries if entry in made]
+    of_the_file = WeightMapping([Section(section.items, entries, ties, section.written_by)], mapping.others)
+    return Exported(path, list(tensors), missing, warnings, of_the_file)
+
+
+def _for_this_model(mapping: WeightMapping, model: Model) -> WeightMapping:
+    """The mapping as one section, under the names that the model's variables have now."""
+    section = mapping.merged()
+    found = _find_variables(mapping, section.items, model)
+    items = [replace(item, variable=found[item.variable].name) for item in section.items]
+    mapped = {item.variable for item in items}
+    others = [variable.name for variable in model.weights() if variable.is_tensor and variable.name not in mapped]
+    return WeightMapping([replace(section, items=items)], others)
+
+
+def _find_variables(mapping: WeightMapping, items: Sequence[Item], model: Model) -> dict[str, Variable]:
+    """In the model itself, or else in the one part of it that has them all, such as a classifier's backbone."""
+
+    def lacking(found: dict[str, Variable]) -> list[str]:
+        return [item.variable for item in items if item.variable not in found]
+
+    found = addresses.find_variables(mapping, model)
+    if not lacking(found):
+        return found
+    sizes = Counter(scope for variable in model.variables for scope in with_scopes(variable.name)[1:])
+    parts = {s: addresses.find_variables(mapping, model, s) for s, size in sizes.items() if size >= len(items)}
+    whole = [scope for scope, inside in parts.items() if not lacking(inside)]
+    require(bool(whole), f"The mapping is for another model: this one lacks {some(lacking(found))}.")
+    require(len(whole) == 1, f"The mapping fits several parts of the model: {some(whole)}. Export the one you mean.")
+    return parts[whole[0]]
 
 
 class _Exporter:
-    def __init__(self, target: Target, mapping: WeightMapping) -> None:
+    def __init__(self, target: Target, items: Sequence[Item]) -> None:
         self._target = target
-        found = addresses.find_variables(mapping, target.model)
-        items = [item for section in mapping.sections for item in section.items]
-        wrong = [
-            item.variable for item in items if item.variable not in found or found[item.variable].sizes != item.shape
-        ]
-        require(
-            not wrong, f"The mapping is for another model: this one lacks {some(wrong)}, or has other shapes there."
-        )
-        self._values = {found[item.variable]: _value_of(item) for item in items}
+        variables = {variable.name: variable for variable in target.model.variables}
+        if wrong := [item.variable for item in items if variables[item.variable].sizes != item.shape]:
+            raise SessInitError(
+                f"The mapping is for another model: this one has other shapes in {some(wrong)}. "
+                "For a new head, say with names= what to call it."
+            )
+        self._values = {variables[item.variable]: _value_of(item) for item in items}
         self.holders: dict[Entry, list[Variable]] = {}
         self._absorbed: dict[Variable, Variable] = {}  # a batch norm's mean, and the bias that goes into it
         self._widened: list[str] = []
         for variable, value in self._values.items():
-            for entry in value.entries if not _is_made_up(value) else ():
-                self.holders.setdefault(entry, []).append(variable)
+            if not _is_made_up(value):
+                for entry in value.entries:
+                    self.holders.setdefault(entry, []).append(variable)
+        for entry, holders in self.holders.items():  # before any tensor is made, since its shape may be anything
+            held = sum(math.prod(self._values[variable].shape or variable.sizes) for variable in holders)
+            if math.prod(entry.shape) > max(serial.FREE_NUMBERS, serial.GROWTH * held):
+                raise self._cut(entry, held / math.prod(entry.shape))
+        for variable, value in self._values.items():
             if not value.entries:
                 self._place_constant(variable, value)
 
@@ -132,14 +178,33 @@ class _Exporter:
         value = self._target.writer.read(variable)
         return value - self._target.writer.read(self._absorbed[variable]) if variable in self._absorbed else value
 
-    def tensor(self, entry: Entry) -> Tensor:
-        """In the source's dtype, unless that would round what training has changed."""
+    def tensors(self) -> dict[Entry, Tensor]:
+        """In the source's dtypes, unless that would round what training has changed."""
+        wide = [entry for entry in self.holders if not self._fits(entry)]
+        seen = set(wide)
+        for entry in wide:  # the tensors of one variable are joined again, so they need one dtype
+            for variable in self.holders[entry]:
+                others = [other for other in self._values[variable].entries if other not in seen]
+                wide += [other for other in others if not dtypes.widens(variable.dtype, other.dtype)]
+                seen.update(others)
+        self._widened = [entry.name for entry in wide]
+        chosen = {entry: self.holders[entry][0].dtype for entry in wide}
+        return {
+            entry: Computed(entry.shape, chosen.get(entry, entry.dtype), functools.partial(self._assemble, entry))
+            for entry in self.holders
+        }
+
+    def _fits(self, entry: Entry) -> bool:
         dtype = self.holders[entry][0].dtype
-        if dtypes.widens(dtype, entry.dtype) or _survives(self._assemble(entry), entry.dtype):
-            dtype = entry.dtype
-        else:
-            self._widened.append(entry.name)
-        return Computed(entry.shape, dtype, functools.partial(self._assemble, entry))
+        if dtypes.kind(dtype) != dtypes.kind(entry.dtype):  # as after a list of integers, which no file may hold
+            return False
+        return dtypes.widens(dtype, entry.dtype) or _survives(self._assemble(entry), entry.dtype)
+
+    def _cut(self, entry: Entry, share: float) -> SessInitError:
+        return SessInitError(
+            f"'{entry.name}' cannot be exported: the model holds only {share:.0%} of it, in "
+            f"{some(v.shown for v in self.holders[entry])}. The rest was cut off in the load."
+        )
 
     def _assemble(self, entry: Entry) -> np.ndarray:
         whole, known = None, np.zeros((), bool)
@@ -154,10 +219,7 @@ class _Exporter:
                     )
                 whole, known = array if whole is None else np.where(mask, array, whole), known | mask
         if whole is None or not known.all():
-            raise SessInitError(
-                f"'{entry.name}' cannot be exported: the model holds only {known.mean():.0%} of it, in "
-                f"{some(v.shown for v in self.holders[entry])}. The rest was cut off in the load."
-            )
+            raise self._cut(entry, float(known.mean()))
         return whole
 
     def _shares(self, variable: Variable, entry: Entry) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -166,8 +228,9 @@ class _Exporter:
         shape = variable.sizes if value.shape is None else value.shape
         try:
             arrays = [array for of, array in _undone(value, self._read(variable).reshape(shape), _undo) if of is entry]
-        except SessInitError as error:
-            raise SessInitError(f"{variable.shown} cannot be exported: {error}. Export without the mapping.") from error
+        except ValueError as error:
+            way_out = "Write it as a new tensor with names=, or export without the mapping."
+            raise SessInitError(f"{variable.shown} cannot be exported: {error}. {way_out}") from error
         if not any(type(step) is Slice for step in conversions_in(value)):
             return ((array, np.ones((), bool)) for array in arrays)
         masks = [mask for of, mask in _undone(value, np.ones(shape, bool), _undo_mask) if of is entry]
@@ -189,7 +252,8 @@ class _Exporter:
 def _value_of(item: Item) -> Value:
     if item.value is None:
         raise SessInitError(
-            f"{item.variable} cannot be exported: its layer loaded it itself. Export without the mapping."
+            f"{item.variable} cannot be exported: its layer or a function of your own loaded it. "
+            "Export without the mapping."
         )
     return item.value
 
@@ -225,5 +289,5 @@ def _undo_mask(conversion: Conversion, mask: np.ndarray, shapes: list[tuple[int,
     if isinstance(conversion, (Sum, Shift, Fill)):
         return [mask] * len(shapes)
     if isinstance(conversion, SkipRows):
-        return [np.concatenate([np.ones((conversion.start, *mask.shape[1:]), bool), mask])]
+        return [~part for part in conversion.undo(~mask, shapes)]
     return conversion.undo(mask, shapes)

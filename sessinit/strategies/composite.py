@@ -81,7 +81,7 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
             if issubclass(type(obj), SessionInit) and not checked.strict
             else ChainInit([obj], strict=checked.strict)
         )
-    if obj is None or (isinstance(obj, (str, dict, list, tuple)) and not obj):
+    if _is_nothing(obj):
         return JustCurrentSession()
     if isinstance(obj, (list, tuple)):
         return ChainInit(_members(obj, options, checked), strict=checked.strict)
@@ -113,11 +113,28 @@ def _members(items: Sequence[object], options: dict[str, Any], checked: Options)
     for item in items:
         if is_session_init(item) and type(item) is not JustCurrentSession:
             _require_no_options(item, options)
-    mapping = checked.mapping
+    mapping, sources = checked.mapping, list(_sources_in(items))
+    if mapping is None or len(mapping.sections) < 2 or len(sources) < 2:
+        return [item if is_session_init(item) else SmartInit(item, **options) for item in items]
     # The mapping of a chain has a part for each of its sources.
-    in_parts = mapping is not None and len(mapping.sections) == len(items) > 1
-    each = [{**options, "mapping": mapping.only(i)} if mapping and in_parts else options for i in range(len(items))]
-    return [item if is_session_init(item) else SmartInit(item, **own) for item, own in zip(items, each, strict=True)]
+    if len(sources) != len(mapping.sections):
+        raise SessInitError(
+            f"The mapping is of a chain of {len(mapping.sections)} sources, and the list has {len(sources)}. "
+            "Pass as many, in their order."
+        )
+    return [SmartInit(source, **{**options, "mapping": mapping.only(i)}) for i, source in enumerate(sources)]
+
+
+def _is_nothing(obj: object) -> bool:
+    return obj is None or (isinstance(obj, (str, dict, list, tuple)) and not obj)
+
+
+def _sources_in(items: Sequence[object]) -> Iterator[object]:
+    for item in items:
+        if isinstance(item, (list, tuple)):
+            yield from _sources_in(item)
+        elif not _is_nothing(item) and type(item) is not JustCurrentSession:
+            yield item
 
 
 get_model_loader = SmartInit
