@@ -315,6 +315,7 @@ class Model:
     is_bundle: bool = False  # a tf.train.Checkpoint or a dict: a holder of models rather than one
     is_checkpoint: bool = False
     is_session: bool = False
+    is_trained: bool = False  # its graph applies gradients, even if its optimizer keeps no slots
     unbuilt: dict[Module, list[Name]] = field(default_factory=dict)  # each layer yet to be built, with its names
     layer_kinds: frozenset[str] = frozenset()  # the classes of its Keras layers, whose names may be counters
     averages: dict[Variable, Variable] = field(default_factory=dict)  # each moving average, with its weight

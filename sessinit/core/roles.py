@@ -86,9 +86,14 @@ def roles_by_name(items: Iterable[Named]) -> dict[str, str]:
     names = {item.name for item in listed}
     scopes = [(item, _OPTIMIZER_SCOPE.match(item.name)) for item in listed]
     proven = {scope[0] for item, scope in scopes if scope and _is_optimizers(item.name[scope.end() :], names)}
+    # An optimizer of Keras 2 may have any name, in any scope. It always keeps these two.
+    homes = tuple(n.removesuffix("iter") for n in names if n.endswith("/iter") and n[:-4] + "decay" in names)
     found = {}
     for item, scope in scopes:
         role = role_by_leaf(*item)
+        for home in homes:
+            if role == WEIGHT and item.name.startswith(home) and _is_kept_in(home, item, names):
+                role = OPTIMIZER
         if averaged_name(item.name, names):
             role = AVERAGE
         elif role == WEIGHT and ((scope and scope[0] in proven) or _is_slot(item.name, names)):
@@ -107,6 +112,11 @@ def _is_optimizers(rest: str, names: Container[str]) -> bool:
         return True
     # The slot's own name stands before or after the weight's: m/fc/kernel, fc/kernel/m, fc_kernel_momentum.
     return "/".join(parts[1:]) in names or "/".join(parts[:-1]) in names or rest.endswith(("_momentum", "_velocity"))
+
+
+def _is_kept_in(home: str, item: Named, names: Container[str]) -> bool:
+    rest = item.name.removeprefix(home)
+    return (item.shape == () and "/" not in rest) or rest.rpartition("/")[0] in names
 
 
 def _is_slot(name: str, names: Container[str]) -> bool:

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 INNER_OPTIMIZER = "inner_optimizer"  # the attribute of a loss-scale wrapper
 AVERAGE_SLOTS = ("_model_variables_moving_average", "average")
-_STEP = re.compile(r"_?(iter|iterations?|step|counter|beta[12]_power(_\d+)?|u_product|m_cache)")
+_STEP = re.compile(r"_?(iter|iterations?|step|counter|beta[12]_power(_\d+)?|u_product|m(omentum)?_cache|local_step)")
 
 
 class OwnersByName(Generic[T]):

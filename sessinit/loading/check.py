@@ -158,6 +158,9 @@ def _needs_rehearsal(job: Job) -> bool:
 
 
 def _obstacle(job: Job) -> Fault | None:
+    if not job.is_stored_whole():
+        cause = "the stored slices do not cover it; a shard may be missing"
+        return Fault(Kind.FILE, cause, "", job.variable, job.assignment.value.entries)
     obstacle = job.writer.obstacle(job.variable)
     return Fault(Kind.MODEL, obstacle, "ignore= leaves it alone.", job.variable) if obstacle else None
 

@@ -72,6 +72,11 @@ class Job:
             job.serve(self.assignment, self.tensor)
         return jobs
 
+    def is_stored_whole(self) -> bool:
+        if self.tensor and self.tensor.shape == self.shape:
+            return all(self.tensor.holds(part.region) for part in self.parts)
+        return all(self.source.tensors[entry.name].holds(None) for entry in self.assignment.value.entries)
+
     def compute(self, value: Value) -> np.ndarray:
         return compute(value, self.source.value_of, self._current)
 

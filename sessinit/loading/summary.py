@@ -212,7 +212,7 @@ def _add_causes(report: Report, plans: Plans, target: Target) -> None:
     """What more is known of the variables that stay as they are."""
     causes = {variable: cause for plan in plans.values() for variable, cause in plan.causes.items()}
     unloaded = [v for v in _unloaded(report, target) if report.ok or v in causes]
-    stale = {variable: why for variable in unloaded if (why := target.writer.why_stale(variable))}
+    stale = target.writer.stale(unloaded, (v for v in target.model.variables if v.name in report.loaded))
     report.causes = {v.name: cause for v in unloaded if (cause := causes.get(v) or stale.get(v))}
     empty = target.writer.uninitialised(unloaded) if report.ok else []
     if behind := [variable.shown for variable in stale if variable not in empty]:

@@ -8,7 +8,7 @@ from sessinit.loading.match import Plans
 from sessinit.matching.plan import Plan
 
 _OVERRIDDEN = "a later source sets its weight"
-_WITHOUT_MOMENTS = "some of its optimizer's moments start afresh"
+_WITHOUT_MOMENTS = "some of its optimizer's moments start afresh, or are of another source"
 
 
 def kept_whole(plans: Plans, model: Model, partial: bool) -> Plans:
@@ -34,7 +34,8 @@ def _last_positions(plans: Plans) -> dict[Variable, int]:
 
 def _lacks_moments(steps: Steps, last: dict[Variable, int], plans: Plans, partial: bool) -> bool:
     if steps.moments or partial or not steps.optimizer or not steps.optimizer.unbuilt:
-        return any(moment not in last for moment in steps.moments)
+        positions = {last[counter] for counter in steps.counters if counter in last}
+        return any({last.get(moment)} != positions for moment in steps.moments)
     # It has made no slots yet. If any wait for it, this is asked again when it does.
     if any(steps.optimizer in plan.waiting for plan in plans.values()) or steps.optimizer.wraps_another:
         return False

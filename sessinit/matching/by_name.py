@@ -86,7 +86,7 @@ def pair_by_name(request: Request) -> Pairing:
             break
     if request.reaches_beyond_prefix:
         _judge_the_outside(request, pairing)
-    slots.follow_their_weights(request, pairing)
+    slots.pair_training_state(request, pairing)
     slots.pair_saveables(request, pairing)
     return pairing
 

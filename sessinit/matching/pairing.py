@@ -29,6 +29,10 @@ class Only:
         patterns = ScopePatterns(options.only)
         hits = {variable: patterns.matching(variable.aliases()) for variable in model.variables}
         self._variables = {v for v, found in hits.items() if found or v.identity in options.named.only}
+        self.named = frozenset(self._variables)
+        for steps in model.steps:  # a step belongs to its moments, as they do to their weights
+            if steps.moments and all(map(self.takes, steps.moments)):
+                self._variables.update(steps.counters)
         self.hit = {pattern for found in hits.values() for pattern in found}
         self.stored = ScopePatterns(pattern for pattern in options.only if pattern not in self.hit)
 

@@ -145,7 +145,9 @@ class _Planner:
         done, owners = self.assignments.get(weight), self.pairing.owners
         if done is None:
             holds_only_slots = owners is not None and pair.value not in owners and weight not in self.first
-            return "" if holds_only_slots and weight not in self.left_alone else _WITH_ITS_WEIGHT
+            only = self.request.only
+            is_asked_for = only is not None and slot in only.named and weight not in only.named
+            return "" if is_asked_for or (holds_only_slots and weight not in self.left_alone) else _WITH_ITS_WEIGHT
         steps = [step for step in conversions_in(done.value) if step != Average()]
         if not steps or self.pairing.interpreted:
             return ""
@@ -249,7 +251,7 @@ def _without_averages(listing: Listing, may_hold_some: bool) -> Fault:
     elif may_hold_some or any(map(roles.mentions_an_average, listing.entries)):
         cause = "ema=True, but nothing shows which of its tensors average which weight"
     else:
-        cause = "ema=True, but it holds no moving averages"
+        cause = "ema=True, but it holds no moving averages under the usual names"
     return Fault(Kind.OPTION, cause, "Leave out ema= for the plain weights, or take the averages with rename=.")
 
 

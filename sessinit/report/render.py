@@ -49,12 +49,15 @@ def as_error(outcome: Outcome) -> str:
     return "\n".join(map(printable, lines))
 
 
-def log(outcome: Outcome, in_session: bool = False) -> None:
+def _loggers(in_session: bool) -> list[logging.Logger]:
     # A tensorpack run keeps only its own logger's records. Without a handler, ours would print them a second time.
-    loggers = [logger]
     if in_session and "tensorpack.utils.logger" in sys.modules:
-        loggers = [logging.getLogger("tensorpack"), *[logger] * logger.hasHandlers()]
-    for each in loggers:
+        return [logging.getLogger("tensorpack"), *[logger] * logger.hasHandlers()]
+    return [logger]
+
+
+def log(outcome: Outcome, in_session: bool = False) -> None:
+    for each in _loggers(in_session):
         _emit(each, logging.INFO, headline(outcome))
         for section in sections(outcome):
             if each.isEnabledFor(section.level):
@@ -62,9 +65,10 @@ def log(outcome: Outcome, in_session: bool = False) -> None:
                 _emit(each, section.level, section.title + rows)
 
 
-def warn(warning: WarningText) -> None:
+def warn(warning: WarningText, in_session: bool = False) -> None:
     """Log a warning that is no part of a report's log."""
-    _emit(logger, logging.WARNING, warning)
+    for each in _loggers(in_session):
+        _emit(each, logging.WARNING, warning)
 
 
 def _emit(to: logging.Logger, level: int, text: str) -> None:

@@ -1,7 +1,7 @@
 """The ways a tensor can lie in a file. Readers build these; nothing is read until somebody asks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Tensor:
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         """Fill `out`, a C-contiguous array of this dtype, with the value or a region of it."""
         raise NotImplementedError
+
+    def holds(self, region: Region | None) -> bool:
+        """Whether the file has all of this region, or of the whole."""
+        return True
 
     def check(self) -> None:
         """Raise whatever reading would, with as little memory as the format allows."""
@@ -189,15 +193,26 @@ class Joined(Tensor):
 
 
 class Sliced(Tensor):
-    """A tensor stored in pieces."""
+    """A tensor stored in pieces. They may leave gaps: in a scope, TensorFlow names each slice of a slot apart."""
 
     def __init__(self, path: str, name: str, shape: Shape, dtype: str, pieces: list[tuple[Region, Tensor]]) -> None:
         self.shape, self.dtype, self._pieces = shape, dtype, pieces
         self.checksummed = all(piece.checksummed for _, piece in pieces)
-        regions = [region for region, _ in pieces]
+        self.gap = damaged(path, f"the stored slices of '{name}' do not cover it; a shard may be missing")
         sound = all(piece.shape == region_shape(region) and piece.dtype == dtype for region, piece in pieces)
-        if not sound or not _tile(regions, shape):
-            raise damaged(path, f"the stored slices of '{name}' do not cover it; a shard may be missing")
+        if not sound or not _are_disjoint([region for region, _ in pieces], shape):
+            raise self.gap
+
+    def _overlaps(self, wanted: Region) -> Iterator[tuple[Region, Region, Tensor]]:
+        for held, piece in self._pieces:
+            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True))
+            if all(axis.start < axis.stop for axis in common):
+                yield common, held, piece
+
+    def holds(self, region: Region | None) -> bool:
+        wanted = region or tuple(slice(0, size) for size in self.shape)
+        held = sum(math.prod(region_shape(common)) for common, _, _ in self._overlaps(wanted))
+        return held == math.prod(region_shape(wanted))
 
     def check(self) -> None:
         for _, piece in self._pieces:
@@ -207,11 +222,10 @@ class Sliced(Tensor):
         return [span for _, piece in self._pieces for span in piece.spans()]
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
+        if not self.holds(region):
+            raise self.gap
         wanted = region or tuple(slice(0, size) for size in self.shape)
-        for held, piece in self._pieces:
-            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True))
-            if any(axis.start >= axis.stop for axis in common):
-                continue
+        for common, held, piece in self._overlaps(wanted):
             destination = out[_relative(common, wanted) or ...]
             buffer = destination if destination.flags.c_contiguous else np.empty(destination.shape, out.dtype)
             piece.read_into(buffer, _relative(common, held))
@@ -223,11 +237,9 @@ def _relative(region: Region, origin: Region) -> Region:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, origin, strict=True))
 
 
-def _tile(regions: list[Region], shape: Shape) -> bool:
-    """Whether the regions cover the shape exactly once."""
+def _are_disjoint(regions: list[Region], shape: Shape) -> bool:
+    """Whether the regions lie within the shape, and no two overlap."""
     if any(not 0 <= a.start <= a.stop <= size for r in regions for a, size in zip(r, shape, strict=True)):
-        return False
-    if sum(math.prod(region_shape(region)) for region in regions) != math.prod(shape):
         return False
     starts = np.array([[axis.start for axis in region] for region in regions], np.int64)
     stops = np.array([[axis.stop for axis in region] for region in regions], np.int64)

@@ -36,6 +36,14 @@ def locate_or_postpone(path: PathLike) -> Location | SessInitError:
         raise
 
 
+class _NoHook(SessInitError, AttributeError):
+    def __str__(self) -> str:
+        return (
+            f"This class relies on tensorpack's {self.args[0]}, which sessinit's SaverRestore does not use. Say "
+            "what to load with only=, ignore= and rename=, or keep tensorpack's class as its base."
+        )
+
+
 class SaverRestore(SessionInit):
     """Loads a TensorFlow checkpoint. Shapes must be equal, and dtypes equal or wider.
 
@@ -78,27 +86,22 @@ class SaverRestore(SessionInit):
 
     # tensorpack's class works through these, and its subclasses override or call them.
     def _match_vars(self, func: object) -> NoReturn:
-        raise self._no_hook("_match_vars")
+        raise _NoHook("_match_vars")
 
     def _get_restore_dict(self) -> NoReturn:
-        raise self._no_hook("_get_restore_dict")
+        raise _NoHook("_get_restore_dict")
 
-    def _read_checkpoint_vars(self, model_path: object) -> NoReturn:
-        raise self._no_hook("_read_checkpoint_vars")
+    @staticmethod
+    def _read_checkpoint_vars(model_path: object) -> NoReturn:
+        raise _NoHook("_read_checkpoint_vars")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise self._no_hook(name) if name == "saver" else AttributeError(f"{type(self).__name__} has no {name!r}")
-
-    def _no_hook(self, name: str) -> SessInitError:
-        return SessInitError(
-            f"{type(self).__name__} relies on tensorpack's {name}, which sessinit's SaverRestore does not use. Say "
-            "what to load with only=, ignore= and rename=, or keep tensorpack's class as its base."
-        )
+        raise _NoHook(name) if name == "saver" else AttributeError(f"{type(self).__name__} has no {name!r}")
 
     def _refuse_overrides(self) -> None:
         for name in ("_match_vars", "_get_restore_dict", "_read_checkpoint_vars", "saver"):
             if name in vars(self) or getattr(type(self), name, None) is not getattr(SaverRestore, name, None):
-                raise self._no_hook(name)
+                raise _NoHook(name)
 
     def _chain(self) -> Chain:
         self._refuse_overrides()
@@ -160,4 +163,6 @@ class DictRestore(SessionInit):
         return made
 
     def _chain(self) -> Chain:
-        return Chain([Link(self._origin.open, self._options)], self._options.strict)
+        # tensorpack keeps the dict in _prms, which its subclasses replace.
+        origin = origin_of(vars(self)["_prms"]) if "_prms" in vars(self) else self._origin
+        return Chain([Link(origin.open, self._options)], self._options.strict)

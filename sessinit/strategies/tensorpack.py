@@ -78,7 +78,10 @@ class MismatchLogger:
 
     def log(self) -> None:
         if self._names:
-            warn(Warn.MISMATCH(exists=self._exists, nonexists=self._nonexists, names=", ".join(self._names)))
+            warn(
+                Warn.MISMATCH(exists=self._exists, nonexists=self._nonexists, names=", ".join(self._names)),
+                in_session=True,
+            )
 
 
 class SessionUpdate:
@@ -112,7 +115,7 @@ class SessionUpdate:
             return array.reshape(shape).astype(dtypes.to_numpy(dtype))
         if not ignore_mismatch:
             raise SessInitError(f"{var.name}: {problem}. Convert it, or pass ignore_mismatch=True.")
-        warn(Warn.SKIPPED(what=f"{var.name}: {problem}"))
+        warn(Warn.SKIPPED(what=f"{var.name}: {problem}"), in_session=True)
         return None
 
     def update(self, prms: Mapping[str, object]) -> None:

@@ -67,8 +67,8 @@ class EagerWriter:
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         return []
 
-    def why_stale(self, variable: Variable) -> str:
-        return ""
+    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
+        return {}
 
 
 def _assign(buffer: Buffer, device: str, to_tensor: ToTensor) -> None:

@@ -37,14 +37,21 @@ def _weight_of(slot: Variable, weights: Mapping[str, Variable]) -> tuple[Variabl
 
 
 def steps_by_name(variables: list[Variable]) -> list[Steps]:
-    """Each optimizer's counter, with the slots of that kind of optimizer."""
+    """Each optimizer's counter, with the slots in its scope, or else with those of its kind of optimizer."""
     slots = [variable for variable in variables if variable.role == roles.OPTIMIZER and variable.follows]
     found = []
     for variable in variables:
-        leaf = variable.name.rpartition("/")[2]
+        scope, _, leaf = variable.name.rpartition("/")
+        if variable.role not in (roles.OPTIMIZER, roles.COUNTER) or not is_step(leaf) or variable.follows:
+            continue
         kind = "adam" if "_power" in leaf else roles.optimizer_named_in(variable.name)
-        if kind and is_step(leaf) and variable.role in (roles.OPTIMIZER, roles.COUNTER):
+        if kind:
             named = ((slot, roles.optimizer_named_in(slot.name)) for slot in slots)
             # Adam's relatives have powers too, and a slot of a named optimizer could be of any kind.
-            found.append(Steps([variable], [slot for slot, its in named if kind in its or not its]))
+            moments = [slot for slot, its in named if kind in its or not its]
+        else:
+            moments = slots
+        within = [slot for slot in moments if slot.name.startswith(f"{scope}/{slot.follows[0].name}/")]
+        if kind or within:
+            found.append(Steps([variable], within if within and "_power" not in leaf else moments))
     return found

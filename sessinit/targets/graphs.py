@@ -40,7 +40,9 @@ def list_variables(found: list[tf.Variable]) -> Model:
         _find_slots(model)
     flat_state.describe(model, model.variables, in_graph)
     steps = flat_state.steps_by_name(model.variables)
-    model.steps = [_with_own_moments(each) for each in steps] if in_graph and len(steps) > 2 else steps
+    model.steps = _with_own_moments(steps) if in_graph and len(steps) > 2 else steps
+    if in_graph and any(variable.role == roles.OPTIMIZER for variable in model.variables):
+        model.is_trained = any(_is_updated(variable) for variable in model.variables if variable.trainable)
     return model
 
 
@@ -74,13 +76,30 @@ def _find_slots(model: Model) -> None:
                     model.averages[variable] = by_op[name]
 
 
-def _with_own_moments(steps: Steps) -> Steps:
+def _with_own_moments(found: list[Steps]) -> list[Steps]:
     """Where a graph has several optimizers, the ops that apply gradients show which powers go with which slots."""
-    reads = variable_op(steps.counters[0].parts[0].copies[0]).outputs[0].consumers()
+    updated = [_updated_with(steps.counters[0]) for steps in found]
+    claimed = set().union(*updated)
+
+    def may_be_its(slot: Variable, its: set[tf.Operation]) -> bool:
+        op = variable_op(slot.parts[0].copies[0])
+        return op in its or op not in claimed  # a sparse update has no such op
+
+    return [
+        steps._replace(moments=[slot for slot in steps.moments if may_be_its(slot, its)])
+        for steps, its in zip(found, updated, strict=True)
+    ]
+
+
+def _updated_with(counter: Variable) -> set[tf.Operation]:
+    reads = variable_op(counter.parts[0].copies[0]).outputs[0].consumers()
     updates = {op for read in reads for value in read.outputs for op in value.consumers() if "Apply" in op.type}
-    updated = {tensor.op for op in updates for tensor in op.inputs}
-    own = [slot for slot in steps.moments if variable_op(slot.parts[0].copies[0]) in updated]
-    return steps._replace(moments=own) if own else steps
+    return {tensor.op for op in updates for tensor in op.inputs}
+
+
+def _is_updated(weight: Variable) -> bool:
+    users = variable_op(weight.parts[0].copies[0]).outputs[0].consumers()
+    return any("Apply" in op.type or "Scatter" in op.type for op in users)
 
 
 def read_by_initialiser(variable: Variable) -> list[str]:

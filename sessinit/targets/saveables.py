@@ -1,6 +1,7 @@
 """What a Saver restores beside a graph's variables: lookup tables, and the positions of iterators."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,24 +11,42 @@ from sessinit.core.errors import require
 from sessinit.core.live import State, Variable
 
 
+class _Saved(NamedTuple):
+    name: str
+    tensor: tf.Tensor
+
+
 def list_saveables(session: tf.compat.v1.Session) -> list[State]:
+    listed = session.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
+    groups = [[_Saved(spec.name, spec.tensor) for spec in getattr(saveable, "specs", ())] for saveable in listed]
     found = []
-    for saveable in session.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS):
-        names = tuple(spec.name for spec in getattr(saveable, "specs", ()))
+    for specs in [group for group in groups if group] or _by_save_ops(session.graph):
+        names = tuple(spec.name for spec in specs)
         is_table = [name.rpartition("-")[2] for name in names] == ["keys", "values"]
-        if names:
-            role, loader = roles.WEIGHT if is_table else roles.STATE, _Loader(session, saveable, is_table)
-            state = State(roles.bare(saveable.name), None, "state", (), id(saveable), role, optional=True)
-            state.own_name, state.original, state.loader, state.stored_as = state.name, saveable, loader, names
-            found.append(state)
+        role, loader = roles.WEIGHT if is_table else roles.STATE, _Loader(session, specs, is_table)
+        name, op = names[0].rpartition("-")[0] or names[0], specs[0].tensor.op
+        state = State(name, None, "state", (), id(op), role, own_name=name, optional=True, original=op)
+        state.loader, state.stored_as = loader, names
+        found.append(state)
     return found
+
+
+def _by_save_ops(graph: tf.Graph) -> list[list[_Saved]]:
+    """An imported graph lists no saveables, but its Saver's ops show them."""
+    found: dict[tf.Operation, dict[str, _Saved]] = {}
+    for save in (op for op in graph.get_operations() if op.type == "SaveV2"):
+        names = tf.get_static_value(save.inputs[1])
+        for name, tensor in zip(() if names is None else names, list(save.inputs)[3:], strict=False):
+            if tensor.op.type in ("LookupTableExportV2", "SerializeIterator"):
+                found.setdefault(tensor.op, {})[name] = _Saved(name.decode(), tensor)
+    return [list(specs.values()) for specs in found.values()]
 
 
 class _Loader:
     """A load adds no op, so it feeds the one with which the graph's Saver imports a table."""
 
-    def __init__(self, session: tf.compat.v1.Session, saveable: object, is_table: bool) -> None:
-        self._session, self._specs, self._is_table = session, vars(saveable)["specs"], is_table
+    def __init__(self, session: tf.compat.v1.Session, specs: list[_Saved], is_table: bool) -> None:
+        self._session, self._specs, self._is_table = session, specs, is_table
 
     def _import_op(self) -> tf.Operation | None:
         users = self._specs[0].tensor.op.inputs[0].consumers() if self._is_table else ()
@@ -36,12 +55,16 @@ class _Loader:
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
         require(self._is_table, "only a tf.train.Saver can restore it. Resume with Saver.restore, or use SmartInit")
         op = self._import_op()
-        require(op is not None, "the graph has no op that imports a table. Make a tf.train.Saver before the load")
+        require(
+            op is not None,
+            "the graph has no op that imports a table. Make a tf.train.Saver before the load, or ignore= it",
+        )
         assert op is not None
         keys, rows = (values[spec.name] for spec in self._specs)
         for spec, value in zip(self._specs, (keys, rows), strict=True):
             dtype = tf.string if value.dtype.hasobject else tf.as_dtype(value.dtype)
-            require(dtype == spec.dtype, f"{spec.name} is stored as {dtype.name}, and it needs {spec.dtype.name}")
+            wanted = spec.tensor.dtype
+            require(dtype == wanted, f"{spec.name} is stored as {dtype.name}, and it needs {wanted.name}")
         table = op.inputs[0].op
         row = (
             tf.TensorShape(table.get_attr("value_shape")).num_elements() if "value_shape" in table.node_def.attr else 1

@@ -126,13 +126,17 @@ class SessionWriter:
             for variable, pieces in zip(wanted, values, strict=True)
         ]
 
-    def why_stale(self, variable: Variable) -> str:
-        if not (read := graphs.read_by_initialiser(variable)):
-            return ""
-        return (
-            f"its initialiser reads {some(read)}, and it keeps its old value from before the load; "
+    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
+        reads = {variable: read for variable in unloaded if (read := graphs.read_by_initialiser(variable))}
+        if not reads:
+            return {}
+        changed = {variable_op(part.copies[0]).name for variable in loaded for part in variable.parts}
+        return {
+            variable: f"its initialiser reads {some(read)}, and it keeps its old value from before the load; "
             "run its initializer again to follow"
-        )
+            for variable, read in reads.items()
+            if not changed.isdisjoint(read)
+        }
 
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         copies = {v: v.parts[0].copies[0] for v in wanted if v.is_tensor}

@@ -52,8 +52,8 @@ class Writer(Protocol):
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         """Those of them that have no value."""
 
-    def why_stale(self, variable: Variable) -> str:
-        """What to know about a variable that was not loaded, if anything."""
+    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
+        """Those whose initial value was made from a variable that is now loaded, with a sentence on that."""
 
 
 @dataclass

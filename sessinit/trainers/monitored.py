@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
+from sessinit.targets import graphs, variables
 
 _NOT_MONITORED = object()
 _POLL_SECONDS = 0.2
@@ -42,6 +43,8 @@ class LoadHook(tf.compat.v1.train.SessionRunHook):
             return
 
         def init_fn(session: Any) -> None:
+            if self._signal:
+                self._signal.begin_loading(session)
             if earlier:
                 earlier(session)
             self.report = self._init._run_init(session)
@@ -63,7 +66,7 @@ class LoadHook(tf.compat.v1.train.SessionRunHook):
 class _LoadSignal:
     """TensorFlow lets workers start once every variable is initialised, which is before the chief's load.
 
-    So each task has one more variable, in no collection and so in no checkpoint. The chief initialises it last.
+    So each task has one more variable, in no collection and so in no checkpoint, which says how far the chief is.
     """
 
     def __init__(self, creator: Any) -> None:
@@ -71,23 +74,35 @@ class _LoadSignal:
         self._seconds = getattr(creator, "_max_wait_secs", 0)
         self._step = tf.compat.v1.train.get_global_step()
         with tf.device(None), tf.device(tf.compat.v1.global_variables()[0].device):
-            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=(), shared_name="sessinit_loaded")
-            self._give = tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(1, tf.int64))
-            self._is_given = tf.raw_ops.VarIsInitializedOp(resource=handle)
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=(), shared_name="sessinit_loaded")
+            self._begin, self._end = (tf.raw_ops.AssignVariableOp(resource=handle, value=v) for v in (False, True))
+            self._has_begun = tf.raw_ops.VarIsInitializedOp(resource=handle)
+            self._has_ended = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool)
+        local = (variables.describe(variable) for variable in tf.compat.v1.local_variables())
+        self._copy_again = [v.parts[0].copies[0].initializer for v in local if graphs.read_by_initialiser(v)]
+
+    def begin_loading(self, session: Any) -> None:
+        session.run(self._begin)
+
+    def _is_loaded(self, session: Any) -> bool:
+        # A step shows that a chief without this hook is past its load. Ours may have loaded the step itself.
+        has_stepped = self._step is not None and session.run(self._step)
+        return bool(session.run(self._has_ended) if session.run(self._has_begun) else has_stepped)
 
     def give_or_await(self, session: Any) -> None:
         if self._is_chief:
-            session.run(self._give)
+            session.run(self._end)
             return
         deadline = time.monotonic() + self._seconds
-        # A step shows that the chief is past its load, even if it has no such hook.
-        while not session.run(self._is_given) and not (self._step is not None and session.run(self._step)):
+        while not self._is_loaded(session):
             if time.monotonic() > deadline:
                 raise SessInitError(
                     f"The chief has not loaded its weights within {self._seconds} seconds. "
                     "See its log, and give every task the same hook."
                 )
             time.sleep(_POLL_SECONDS)
+        if self._copy_again:  # a worker makes its local copies of weights before any hook's turn
+            session.run(self._copy_again)
 
 
 def _session_creator() -> Any:

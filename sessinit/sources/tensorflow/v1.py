@@ -29,7 +29,10 @@ def read(source: Source, path: str) -> None:
             piece = protos.tensor_of(shard, name, message.data.data, region_shape(region), dtype, False)
             pieces.setdefault(name, []).append((region, piece))
     for name, (shape, dtype) in described.items():
-        source.add(name, Sliced(path, name, shape, dtype, pieces.get(name, [])))
+        tensor = Sliced(path, name, shape, dtype, pieces.get(name, []))
+        if not tensor.holds(None):
+            raise tensor.gap
+        source.add(name, tensor)
 
 
 def _shards(path: str) -> list[str]:

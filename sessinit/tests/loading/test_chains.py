@@ -83,7 +83,7 @@ def test_a_long_chain_of_overlaps_keeps_each_layer_within_the_memory_bound():
 def test_a_subclass_that_relies_on_tensorpacks_insides_is_refused(hook, tmp_path):
     save_checkpoint_vars({"w": noise(2)}, tmp_path / "m")
     init, model = type("Mine", (SaverRestore,), {hook: lambda self: None})(tmp_path / "m"), fresh(w=(2,))
-    with refused(model, f"Mine relies on tensorpack's {hook}"):
+    with refused(model, f"relies on tensorpack's {hook}"):
         init.init(model)
 
 

@@ -1,10 +1,13 @@
 """A weight's slots and averages follow it, and an optimizer's step comes back only with its moments."""
 
 import contextlib
+import functools
+import itertools
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.training import moving_averages
 
 from sessinit import AutoResume, SaverRestore, SessInitError, SmartInit, transforms
 from sessinit.tests.helpers import assert_same, noise, saved_by, session_of, v1, values_of
@@ -185,3 +188,122 @@ def test_a_resume_that_would_lose_an_iterators_position_is_refused(tmp_path):
         with pytest.raises(SessInitError, match=r"only a tf\.train\.Saver"):
             AutoResume(tmp_path).init(session)
         assert "w" in SmartInit(tmp_path).init(session).loaded
+
+
+def saved_and_loaded(tmp_path, old, new, make_init=SmartInit, steps=2):
+    """Each of `old` and `new` builds a graph and returns its step. Gives the stored values, and those around a load."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        step, variables = old(), {variable.op.name: variable for variable in v1.global_variables()}
+        session.run(v1.global_variables_initializer())
+        for _ in range(steps):
+            session.run(step)
+        path = saved_by(v1.train.Saver(), session, tmp_path / f"model{steps}", write_meta_graph=False)
+        stored = session.run(variables)
+    with tf.Graph().as_default(), v1.Session() as session:
+        _, variables = new(), {variable.op.name: variable for variable in v1.global_variables()}
+        session.run(v1.global_variables_initializer())
+        before = session.run(variables)
+        report = make_init(path).init(session)
+        return stored, before, session.run(variables), report
+
+
+def trained_by(make_optimizer, *names, **options):
+    def build():
+        weights = [v1.get_variable(name, (4, 2), **options) for name in names]
+        loss = tf.add_n([tf.reduce_sum(tf.convert_to_tensor(weight) ** 2) for weight in weights])
+        trained = [v for v in v1.trainable_variables() if any(name in v.op.name.split("/") for name in names)]
+        return make_optimizer().apply_gradients(zip(tf.gradients(loss, trained), trained, strict=True))
+
+    return build
+
+
+def in_scope(scope, build):
+    def scoped():
+        with v1.variable_scope(scope):
+            return build()
+
+    return scoped
+
+
+def rate(value):
+    return v1.get_variable("learning_rate", initializer=value, trainable=False)
+
+
+OPTIMIZERS = {
+    "sgd": lambda value, **name: v1.train.GradientDescentOptimizer(rate(value), **name),
+    "momentum": lambda value, **name: v1.train.MomentumOptimizer(rate(value), 0.9, **name),
+    "adam": lambda value, **name: v1.train.AdamOptimizer(rate(value), **name),
+    "rmsprop": lambda value, **name: v1.train.RMSPropOptimizer(rate(value), **name),
+}
+
+
+@pytest.mark.parametrize("name", [{}, {"name": "opt"}])
+@pytest.mark.parametrize(("then", "now"), itertools.product(OPTIMIZERS, repeat=2))
+def test_only_the_same_kind_of_optimizer_takes_the_state(tmp_path, then, now, name):
+    old, new = (trained_by(functools.partial(OPTIMIZERS[k], r, **name), "w") for k, r in ((then, 0.01), (now, 0.5)))
+    stored, before, loaded, _ = saved_and_loaded(tmp_path, old, new)
+    assert_same(loaded, stored if then == now else before | {"w": stored["w"]})
+
+
+@pytest.mark.parametrize(("scope", "options"), [("", {"only": ["a", "b"]}), ("tower", {"prefix": "tower"})])
+def test_powers_follow_when_all_moments_do(tmp_path, scope, options):
+    old = trained_by(v1.train.AdamOptimizer, "a", "b")
+    stored, _, loaded, _ = saved_and_loaded(tmp_path, old, in_scope(scope, old), lambda p: SmartInit(p, **options))
+    assert loaded[f"{scope}/beta1_power".lstrip("/")] == stored["beta1_power"]
+
+
+def test_powers_of_another_run_or_optimizer_stay_out(tmp_path):
+    a, b, both = (trained_by(v1.train.AdamOptimizer, *names) for names in ("a", "b", "ab"))
+    saved_and_loaded(tmp_path, a, a, steps=1)
+    for old, new, make_init in [
+        (b, both, lambda path: SmartInit([tmp_path / "model1", path])),
+        (lambda: [a(), b()], b, SmartInit),
+    ]:
+        stored, before, loaded, _ = saved_and_loaded(tmp_path, old, new, make_init)
+        assert_same([loaded["b/Adam"], loaded["beta1_power"]], [stored["b/Adam"], before["beta1_power"]])
+
+
+def test_a_named_keras_optimizer_in_a_scope(tmp_path, keras2):
+    old, new = (
+        in_scope("net", trained_by(functools.partial(keras2.optimizers.legacy.Adam, 0.1, beta, name="gen"), "a", "b"))
+        for beta in (0.5, 0.9)
+    )
+    stored, before, loaded, _ = saved_and_loaded(tmp_path, old, new, lambda path: SmartInit(path, weights_only=True))
+    assert_same(loaded, before | {name: stored[name] for name in ("net/a", "net/b")})
+    stored, _, loaded, _ = saved_and_loaded(tmp_path, old, new, lambda path: SmartInit(path, ignore="net/a"))
+    assert loaded["net/gen/iter"] == 0 and (loaded["net/gen/net/b/m"] == stored["net/gen/net/b/m"]).all()
+
+
+def test_slots_of_a_partitioned_variable_in_a_scope(tmp_path):
+    build = in_scope("net", trained_by(v1.train.AdamOptimizer, "w", partitioner=v1.fixed_size_partitioner(2)))
+    stored, _, loaded, _ = saved_and_loaded(tmp_path, build, build)
+    assert_same(loaded, stored)
+
+
+def test_a_debiased_average_follows_with_its_step(tmp_path):
+    def build():
+        mean = v1.get_variable("mean", (2,), trainable=False)
+        return moving_averages.assign_moving_average(mean, [5.0, 6.0], 0.9, zero_debias=True)
+
+    old, new = in_scope("a", build), in_scope("b", build)
+    stored, _, loaded, _ = saved_and_loaded(tmp_path, old, new, lambda p: SmartInit(p, rename={"^a/mean$": "b/mean"}))
+    assert_same(list(loaded.values()), list(stored.values()))
+
+
+def test_only_can_name_the_averages(tmp_path):
+    path, stored = trained(tmp_path, ["w"])
+    before, now, report = after(SmartInit(path, only="*" + SHADOW), ["w"])
+    assert_same(now, before | {"w" + SHADOW: stored["w" + SHADOW]})
+    assert not after(SmartInit(path, ignore="head"), ["w", "head"])[2].warnings + report.warnings
+
+
+def test_an_imported_graph_resumes_its_table(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        table, key = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0), tf.constant([3], tf.int64)
+        tf.identity(table.lookup(key) * v1.Variable(2.0), name="out")
+        session.run([v1.global_variables_initializer(), table.insert(key, [7.0])])
+        path = v1.train.Saver().save(session, str(tmp_path / "model"), global_step=1)
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.import_meta_graph(path + ".meta")
+        AutoResume(tmp_path).init(session)
+        assert session.run("out:0") == 14
