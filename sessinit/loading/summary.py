@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from sessinit.advice import hints, sides
@@ -39,6 +39,7 @@ class Result:
     variable: Variable
     position: int
     how: Assignment | Handover
+    earlier: "Result | None" = None  # what it overrides
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -49,8 +50,9 @@ def results(plans: Plans) -> dict[int, Result]:
     """By the variable's identity."""
     found: dict[int, Result] = {}
     for position, plan in plans.items():
-        found.update((a.variable.identity, Result(a.variable, position, a)) for a in plan.assignments)
-        found.update((v.identity, Result(v, position, h)) for h in plan.handovers for v in h.variables)
+        given: list[tuple[Variable, Assignment | Handover]] = [(a.variable, a) for a in plan.assignments]
+        given += [(variable, handover) for handover in plan.handovers for variable in handover.variables]
+        found.update({v.identity: Result(v, position, how, found.get(v.identity)) for v, how in given})
     return found
 
 
@@ -127,11 +129,23 @@ def _mapping_maker(plans: Plans, loaded: dict[int, Result], model: Model) -> Cal
     others = []
     for variable in model.variables:
         if variable.is_tensor and (result := loaded.get(variable.identity)):
-            value = result.how.value if isinstance(result.how, Assignment) else None
-            items[result.position].append(Item(variable.name, variable.sizes, value))
+            for position, item in _items(variable, result):
+                items[position].append(item)
         elif variable.is_tensor and variable.role == roles.WEIGHT:
             others.append(variable.name)
     return functools.partial(_mapping, [(plans[position].listing, items[position]) for position in plans], others)
+
+
+def _items(variable: Variable, last: Result) -> Iterator[tuple[int, Item]]:
+    """What each source gave the variable. Code is left out where it has no effect, since it cannot be saved."""
+    result: Result | None = last
+    has_effect = True
+    while result:
+        item = Item(variable.name, variable.sizes, result.how.value if isinstance(result.how, Assignment) else None)
+        if has_effect or item.is_data:
+            yield result.position, item
+        result = result.earlier
+        has_effect = has_effect and result is not None and item.keeps_values
 
 
 def _mapping(sources: list[tuple[Listing, list[Item]]], others: list[str]) -> WeightMapping:

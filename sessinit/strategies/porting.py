@@ -93,7 +93,14 @@ def compare(
         return comparing.compared(originals.runner_for(model, recording, inputs, model_inputs), recording, tolerance)
 
 
-def export(model: object, path: files.PathLike, *, mapping: WeightMapping | files.PathLike | None = None) -> Exported:
+def export(
+    model: object,
+    path: files.PathLike,
+    *,
+    mapping: WeightMapping | files.PathLike | None = None,
+    names: dict[str, str] | None = None,
+    layout: str | None = None,
+) -> Exported:
     """Write a model's weights, one tensor at a time, and put the file in place only once it is complete.
 
     Args:
@@ -102,9 +109,12 @@ def export(model: object, path: files.PathLike, *, mapping: WeightMapping | file
             tensors is written again.
         mapping: A `report.mapping` or the path of a saved one. The file then has the names and layouts of that
             load's source. Without one, it has the model's own.
+        names: What to call the layers or variables that the source has no place for, such as {"head": "classifier"}.
+        layout: "torch" or "tensorflow", for the tensors in `names`. By default it is the source's.
 
     Returns:
-        A record with `written`, `missing` (what the source held and the model never did) and `warnings`.
+        A record with `written`, `missing` (what the source held and the model never did), `warnings`, and the
+        `mapping` that loads the written file.
 
     >>> report = SmartInit({"fc.weight": np.ones((2, 4), "float32")}, layout="torch").init(model)
     >>> export(model, "back.safetensors", mapping=report.mapping).written
@@ -113,13 +123,15 @@ def export(model: object, path: files.PathLike, *, mapping: WeightMapping | file
     from sessinit.porting import exporting
     from sessinit.targets import backends
 
+    require(names is None or mapping is not None, "names= adds to a mapping's names, so it needs mapping=.")
+    require(layout is None or names is not None, "layout= is for the tensors in names=, and there are none.")
     destination = files.as_path(path)
     with backends.outside_traces(model):
         target = backends.open_target(model)
         if mapping is None:
             result = exporting.export_as_named(target, model, destination)
         else:
-            result = exporting.export(target, as_mapping(mapping), destination)
+            result = exporting.export(target, as_mapping(mapping), destination, names, layout)
     for warning in result.warnings:
         warn(warning)
     return result
