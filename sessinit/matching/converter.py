@@ -1,6 +1,7 @@
 """From a pair to the value that its variable gets: `ema`, then `layout`, then `transform`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from sessinit.core.conversions import Average
 from sessinit.core.errors import SessInitError, require, some
@@ -29,11 +30,15 @@ class Converter:
         """What the patterns of `layout` and `transform` see."""
         if not self.layouts and not self.transforms:
             return []
+        pair = pair.in_floats or pair
         entries, renamed = pair.value.entries, self._pairing.names
         stored = [name for entry in entries for name in names_of(entry, self._pairing)]
         return [*pair.variable.aliases(), *pair.names, *stored, *(renamed[e].after for e in entries if e in renamed)]
 
     def __call__(self, pair: Pair) -> Value | Fault:
+        if pair.in_floats and pair.encode:
+            weight = self(pair.in_floats)
+            return replace(weight, variable=pair.variable) if isinstance(weight, Fault) else pair.encode(weight)
         if not self._may_turn(pair) and not self.transforms and not self._request.options.ema:
             return pair.value
         variable, names = pair.variable, self.names(pair)

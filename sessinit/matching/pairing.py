@@ -102,6 +102,9 @@ class Pair:
     recipe: Recipe | None = None  # how PyTorch's layout becomes the variable's
     partners: tuple[Value, ...] = ()  # what else the recipe takes
     names: tuple[str, ...] = ()  # what the values were called, if split or join named them
+    # For a quantised layer's variable: the pair as a float layer would have it, and the way on from that weight.
+    in_floats: Pair | None = None
+    encode: Callable[[Value], Value | Fault] | None = None
 
 
 @dataclass(frozen=True)
