@@ -40,7 +40,13 @@ def existing_outputs(path: str) -> list[str]:
     return [files.join(folder, name) for name in parts if not name.endswith(".meta")]
 
 
-def write(path: str, tensors: Tensors, from_torch: bool = False, when_read: Callable[[], None] = lambda: None) -> None:
+def write(
+    path: str,
+    tensors: Tensors,
+    from_torch: bool = False,
+    when_read: Callable[[], None] = lambda: None,
+    from_flax: bool = False,
+) -> None:
     """`when_read` is called before anything is replaced. Windows cannot replace a file that is open."""
     format = format_for(path)
     if not files.split(path)[1] or files.is_folder(path):
@@ -55,7 +61,7 @@ def write(path: str, tensors: Tensors, from_torch: bool = False, when_read: Call
                 if format == "npz":
                     _write_npz(stream, tensors, files.is_remote(path))
                 else:
-                    _write_safetensors(stream, tensors, from_torch)
+                    _write_safetensors(stream, tensors, "pt" if from_torch else "flax" if from_flax else "")
                 when_read()
 
 
@@ -174,10 +180,10 @@ def _write_npz(stream: BinaryIO, tensors: Tensors, remote: bool) -> None:
                 np.lib.format.write_array(member, value, allow_pickle=False)
 
 
-def _write_safetensors(stream: BinaryIO, tensors: Tensors, from_torch: bool) -> None:
+def _write_safetensors(stream: BinaryIO, tensors: Tensors, framework: str) -> None:
     codes = {name: code for code, name in safetensors.DTYPES.items()}
     names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name].dtype))  # keeps each aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}} if from_torch else {}
+    header: dict[str, object] = {"__metadata__": {"format": framework}} if framework else {}
     offset = 0
     for name in names:
         tensor = tensors[name]
