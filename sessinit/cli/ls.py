@@ -21,8 +21,9 @@ def run(arguments: argparse.Namespace) -> Result:
         rows: list[dict[str, Any]] = [
             {"name": e.label, "key": e.name, "shape": list(e.shape), "dtype": e.dtype, "role": e.role} for e in entries
         ]
-        for row in rows if arguments.stats else ():
-            row.update(statistics(source.read(row["key"])))
+        if arguments.stats:
+            for row in rows:
+                row.update(statistics(source.read(row["key"])))
     by_role: Counter[str] = Counter()
     for entry in entries:
         by_role[entry.role] += math.prod(entry.shape)

@@ -1,6 +1,7 @@
 """Arguments, exit codes and printing."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -11,7 +12,6 @@ import sessinit
 from sessinit.cli import convert, diff, doctor, ls, verify
 from sessinit.cli.output import MISUSE
 from sessinit.core.errors import SessInitError
-from sessinit.core.text import printable
 from sessinit.report.render import paint, wants_colour
 
 _EXIT_CODES = "exit status: 0 fine, 1 a difference or a finding, 2 misuse or an unreadable file"
@@ -109,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         result = arguments.run(arguments)
     except (SessInitError, MemoryError) as error:
         message = str(error) or "out of memory"
-        print("sessinit:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        print("sessinit:", message, file=sys.stderr)
         return _print([json.dumps({"error": message})] * arguments.json, MISUSE)
     except KeyboardInterrupt:
         return 130
@@ -120,10 +120,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _print(lines: list[str], status: int) -> int:
-    encoding = sys.stdout.encoding or "utf-8"
     try:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         for line in lines:
-            print(line.encode(encoding, "backslashreplace").decode(encoding))
+            print(line)
         sys.stdout.flush()
     except OSError as error:
         # Python flushes once more on exit, and would complain again.

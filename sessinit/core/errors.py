@@ -27,7 +27,9 @@ class SessInitError(ValueError):
     written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
 
     def __init__(self, message: object = "", *rest: object) -> None:
-        super().__init__(redacted(message) if isinstance(message, str) else message, *rest)
+        if isinstance(message, str):
+            message = "\n".join(map(printable, redacted(message).split("\n")))
+        super().__init__(message, *rest)
 
 
 def require(condition: bool, message: str) -> None:
@@ -47,4 +49,4 @@ def some(names: Iterable[str], most: int = 5) -> str:
     """The first few names, for a message."""
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    return printable(", ".join(listed[:most])) + rest

@@ -44,6 +44,8 @@ def as_error(outcome: Outcome) -> str:
     lines = [f"Nothing was loaded{origin and ' from ' + origin}; the model is unchanged."]
     lines += [f"  - {fault}" for fault in fold_faults(outcome.faults)]
     lines += [f"  Hint: {hint}" for hint in outcome.hints]
+    if outcome.sides:  # a reader's notes may say why the names do not meet
+        lines += [f"  Note: {note}" for note in outcome.notes]
     lines += [f"  {line}" for line in outcome.sides]
     lines += [f"  {line}" for line in (outcome.comparison.table() if outcome.comparison else ())]
     return "\n".join(map(printable, lines))

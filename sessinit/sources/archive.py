@@ -20,11 +20,16 @@ class _Directory(Window):
 
 
 def listing(file: File) -> list[zipfile.ZipInfo]:
+    return _opened(file).infolist()
+
+
+def _opened(file: File) -> zipfile.ZipFile:
+    """It holds nothing that needs closing."""
     try:
-        with zipfile.ZipFile(_Directory(file)) as archive:
-            infos = archive.infolist()
+        archive = zipfile.ZipFile(_Directory(file))
     except zipfile.BadZipFile as error:
         raise damaged(file.path, f"its zip directory is cut short or broken ({error})") from error
+    infos = archive.infolist()
     limits.require(file.path, "number of entries", len(infos), limits.ENTRIES)
     # zipfile ignores the declared count, so a flipped length in the directory could hide members.
     size = min(file.size, 22 if file.read(file.size - 22, 4) == MAGICS[1] else (1 << 16) + 22)
@@ -32,19 +37,20 @@ def listing(file: File) -> list[zipfile.ZipInfo]:
     declared = struct.unpack_from("<H", tail, tail.rfind(MAGICS[1], 0, size - 18) + 10)[0]
     if declared not in (len(infos) & 0xFFFF, 0xFFFF):
         raise damaged(file.path, f"its zip directory declares {declared:,} members and lists {len(infos):,}")
-    return infos
+    return archive
 
 
 def members(file: File) -> dict[str, Span]:
-    infos = listing(file)
+    archive = _opened(file)
+    infos = archive.infolist()
     file.fetch((info.header_offset, info.header_offset + _HEAD_BYTES + len(info.filename)) for info in infos)
-    spans = {info.filename: _span(file, info) for info in infos}
+    spans = {info.filename: _span(file, archive, info) for info in infos}
     if len(spans) != len(infos):
         raise damaged(file.path, "two zip members have one name")
     return {name: span for name, span in spans.items() if not name.endswith("/")}
 
 
-def _span(file: File, info: zipfile.ZipInfo) -> Span:
+def _span(file: File, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Span:
     name = info.filename
     header = file.read(info.header_offset, 30, f"'{name}'")
     name_size, extra_size = struct.unpack_from("<HH", header, 26)
@@ -61,4 +67,4 @@ def _span(file: File, info: zipfile.ZipInfo) -> Span:
     limits.require_plausible_expansion(file.path, name, info.compress_size, info.file_size)
     if info.file_size > info.compress_size * _DEFLATE_CEILING:
         raise damaged(file.path, f"'{name}' declares more bytes than it can hold")
-    return DeflatedSpan(file, offset, info.compress_size, info.file_size, name, info.CRC)
+    return DeflatedSpan(file, offset, archive, info)

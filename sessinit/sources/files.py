@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -17,7 +18,8 @@ from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.text import decode_text
 from sessinit.sources import foreign
 from sessinit.sources.remote.mirror import Mirror
-from sessinit.sources.remote.stores import Stat, store_for
+from sessinit.sources.remote.store import Changed, Stat
+from sessinit.sources.remote.stores import store_for
 
 PathLike = str | os.PathLike
 
@@ -26,6 +28,10 @@ _CHUNK = 8 * limits.MIB
 # What was fetched to recognise a remote file waits here for the load that follows.
 _sniffed: dict[str, Mirror] = {}
 _MOST_SNIFFED = 4
+
+
+class Forbidden(SessInitError):
+    """A store denies access. S3 and others say that of an absent file too, unless one may list its folder."""
 
 
 def as_path(path: object) -> str:
@@ -60,25 +66,35 @@ def reporting(path: str, action: str = "read") -> Iterator[None]:
         yield
     except SessInitError:
         raise
+    except Changed:
+        raise _changed(path) from None
     except Exception as error:
         if not isinstance(error, OSError) and not is_remote(path):
             raise
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        where = "the network" if is_remote(path) else "the disk"
-        ours = file_error(path, f"cannot be {action}: {cause}", f"Check the path, its permissions and {where}.")
-        raise ours from (error if urls.redacted(path) == path else None)
+        if not is_remote(path):
+            raise file_error(
+                path, f"cannot be {action}: {cause}", "Check the path, its permissions and the disk."
+            ) from error
+        cause = f"cannot be {action}: {urls.without_secrets_of(path, cause)}"
+        ours = file_error(path, cause, "Check the path, its permissions and the network.")
+        raise Forbidden(str(ours)) if isinstance(error, PermissionError) else ours from None
+
+
+def _changed(path: str) -> SessInitError:
+    return file_error(path, "changed while it was being read", "Let its writer finish, then load again.")
 
 
 def join(folder: str, *names: str) -> str:
     if is_remote(folder):
-        return "/".join([folder.removesuffix("/"), *names])
+        return functools.reduce(urls.with_name, names, folder.removesuffix("/"))
     return os.path.join(folder, *names)
 
 
 def split(path: str) -> tuple[str, str]:
     if is_remote(path):
-        folder, _, name = path.rpartition("/")
-        return (folder + "/" if folder.endswith(":/") else folder), name
+        folder = path.rpartition("/")[0]
+        return (folder + "/" if folder.endswith(":/") else folder), urls.last_name(path)
     return os.path.split(path)
 
 
@@ -103,6 +119,14 @@ def is_file(path: str) -> bool:
         return os.path.isfile(path)
     status = _stat(path)
     return status is not None and status.is_file
+
+
+def is_available(path: str) -> bool:
+    """`is_file` for a neighbour that a load can do without. A signed address, for one, opens no other file."""
+    try:
+        return is_file(path)
+    except Forbidden:
+        return False
 
 
 def is_empty(path: str) -> bool:
@@ -205,10 +229,7 @@ class File:
     def require_unchanged(self) -> None:
         with reporting(self.path):
             if not (self.mirror.is_unchanged() if self.mirror else self._current_stamp() == self._stamp):
-                raise self._changed()
-
-    def _changed(self) -> SessInitError:
-        return file_error(self.path, "changed while it was being read", "Let its writer finish, then load again.")
+                raise _changed(self.path)
 
     def placeholder(self) -> SessInitError | None:
         """The error for a Git LFS pointer or an HTML page, if that is what this file is."""
@@ -239,7 +260,7 @@ class File:
                 with reporting(self.path):
                     raise
             if not count:
-                raise self._changed()
+                raise _changed(self.path)
             if on_read := self.on_read:
                 on_read(count)
             buffer, offset = buffer[count:], offset + count

@@ -1,11 +1,15 @@
 """hf:// addresses: fetching the weight files that one needs into the Hub's own cache."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.sources import extras, runs, sniff
+from sessinit.sources.exported import gguf_files
+from sessinit.sources.keras.readers import WEIGHTS_MEMBER
 from sessinit.sources.tensorflow import bundle
 
 SCHEME = "hf://"
@@ -32,9 +36,10 @@ def download(address: str, *names: str) -> str:
         raise
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())
+        # The client's error may quote the signed address that the Hub redirected to, so it is not kept as the cause.
         raise file_error(
             address, f"cannot be fetched: {cause}", "Check the name, the network and your login."
-        ) from error
+        ) from None
 
 
 class _Repository:
@@ -83,12 +88,12 @@ class _Repository:
             likely = [*([wanted] if prefix == wanted else []), prefix + ".index", *likely]
         # Asking by name also works where the repository cannot be listed.
         name = next((name for name in likely if self.fetch(name)), None) or self._only_one(folder)
-        return self._with_its_parts(name)
+        return self._with_its_parts(gguf_files.first_part(name))
 
     def _only_one(self, folder: str) -> str:
         listed = [name for name in self._listing() if name.startswith(folder)]
         for suffixes in ((".index.json", ".weights.json"), (".index", *runs.WEIGHT_SUFFIXES), runs.EXPORT_SUFFIXES):
-            found = [name for name in listed if name.endswith(suffixes)]
+            found = sorted({gguf_files.first_part(name) for name in listed if name.endswith(suffixes)})
             if len(found) == 1:
                 return found[0]
             if found:
@@ -107,6 +112,28 @@ class _Repository:
             parts = [] if runs.is_state_file(path) else sniff.parts_of(path)
         for part in parts:
             self.fetch(folder + part)
+        with _if_allowed():
+            self._fetch_what_describes(name, folder)
         if name.endswith(_VARIABLES) and self.fetch(name.removesuffix(_VARIABLES) + "saved_model.pb"):
             return os.path.dirname(os.path.dirname(path))
         return path
+
+    def _fetch_what_describes(self, name: str, folder: str) -> None:
+        """The files beside the weights that a load from a folder would read too."""
+        if name.endswith(".index"):
+            self.fetch(name.removesuffix(".index") + ".meta")
+        elif self.fetch(folder + "config.json") and name == folder + WEIGHTS_MEMBER:
+            for asset in self._listing():
+                if asset.startswith(folder + "assets/"):
+                    self.fetch(asset)
+
+
+@contextlib.contextmanager
+def _if_allowed() -> Iterator[None]:
+    """A mirror of the Hub may serve only weights, and list nothing."""
+    try:
+        yield
+    except Exception as error:
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        if not any(getattr(response, "status_code", None) in (403, 404) for response in responses):
+            raise

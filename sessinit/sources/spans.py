@@ -1,6 +1,7 @@
 """Stretches of a file, with their checksums."""
 
 import threading
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -104,38 +105,27 @@ class DeflatedSpan(Span):
 
     seekable = False
 
-    def __init__(self, file: File, offset: int, stored: int, size: int, name: str, expected: int) -> None:
-        self.stored = stored
-        super().__init__(file, offset, size, name, zip_crc, expected)
+    def __init__(self, file: File, offset: int, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self._archive, self._info = archive, info
+        super().__init__(file, offset, info.file_size, info.filename, zip_crc, info.CRC)
 
     @property
     def extent(self) -> tuple[int, int]:
-        return self.offset, self.offset + self.stored
+        return self.offset, self.offset + self._info.compress_size
 
     def chunks(self, step: int = _CHUNK) -> Iterator[memoryview]:
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        left, position = self.size, 0
-        while left:
-            data = inflater.unconsumed_tail
-            if not data:
-                data = self.file.read(self.offset + position, min(step, self.stored - position))
-                position += len(data)
-            try:
-                chunk = inflater.decompress(data, min(step, left))
-            except zlib.error as error:
-                raise damaged(self.file.path, f"'{self.name}' does not decompress ({error})") from error
-            if not chunk and (not data or inflater.eof):
-                raise damaged(self.file.path, f"'{self.name}' is shorter than it declares")
-            left -= len(chunk)
-            yield memoryview(chunk)
+        try:
+            with self._archive.open(self._info) as member:
+                for start in range(0, self.size, step):
+                    chunk = member.read(step)
+                    if len(chunk) < min(step, self.size - start):
+                        raise EOFError("it is shorter than it declares")
+                    yield memoryview(chunk)
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+            raise damaged(self.file.path, f"'{self.name}' does not decompress to its checksum ({error})") from error
 
     def peek(self, size: int) -> bytes:
-        head = bytearray()
-        for chunk in self.chunks(4096):
-            head += chunk
-            if len(head) >= size:
-                break
-        return bytes(head[:size])
+        return bytes(next(self.chunks(size or 1), b""))[:size]
 
     def _fill(self, buffer: memoryview, start: int) -> None:
         position = -start

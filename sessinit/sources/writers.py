@@ -4,6 +4,8 @@ import contextlib
 import json
 import math
 import os
+import re
+import shutil
 import struct
 import uuid
 import zipfile
@@ -22,11 +24,17 @@ from sessinit.sources.tensors import Tensor
 
 Tensors = Mapping[str, Tensor]
 _ONLY_SHARD = ".data-00000-of-00001"
-_NOT_WRITTEN = (".h5", ".hdf5", ".keras", ".npy", ".pt", ".pth", ".bin", ".pb", ".onnx", ".json")
+# Whoever writes one of these suffixes expects that format, and not a checkpoint with it in its prefix.
+_NOT_WRITTEN = re.compile(
+    r"\.(h5|hdf5?|keras|pb|pbtxt|meta|tflite|lite|litert|tfjs|json|npy|pkl|pickle|joblib|mat|pt|pth|pt2|pte|ptl|torch|bin"
+    r"|safetensor|sft|onnx|ort|gguf|ggml|msgpack|flax|orbax|mlmodel|mlpackage|engine|trt|caffemodel|pdparams"
+    r"|zip|tar|gz|tgz|bz2|xz|zst|7z|txt|csv|ya?ml|xml|parquet)$",
+    re.IGNORECASE,
+)
 
 
 def format_for(path: str) -> str:
-    if path.lower().endswith(_NOT_WRITTEN):
+    if _NOT_WRITTEN.search(path):
         raise file_error(path, "sessinit does not write this format", "Use .safetensors, .npz or a checkpoint prefix.")
     return next((name for name in ("npz", "safetensors") if path.lower().endswith("." + name)), "checkpoint")
 
@@ -100,6 +108,10 @@ def _replacing(paths: list[str]) -> Iterator[list[BinaryIO]]:
     try:
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(files.open_for_writing(path)) for path in new]
+            for path, fresh in zip(paths, new, strict=True):
+                if not files.is_remote(path):
+                    with contextlib.suppress(OSError):  # there is no earlier file, or the disk keeps no modes
+                        shutil.copymode(path, fresh)  # before any value is in it
             yield streams
             for path, stream in zip(new, streams, strict=True):
                 stream.write(b"")  # gfile creates a file at its first write

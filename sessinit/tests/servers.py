@@ -19,7 +19,8 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.sent = []  # the size of each body
-        self.meddle = lambda handler, size: None  # may return a status to answer with, or "drop"
+        self.meddle = lambda handler, size: None  # may return a status, a status and headers, or "drop"
+        self.etag = lambda file, size: f'"{file.stat().st_mtime_ns}"'
 
     def handle_error(self, *_):
         pass  # a client may hang up
@@ -45,12 +46,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         wanted = self.server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(wanted[1]), min(int(wanted[2]) + 1, size)) if wanted else (0, size)
         trouble = self.server.meddle(self, (stop - start) * with_body)
+        if isinstance(trouble, tuple):
+            self.send_response(trouble[0])
+            for header in {**trouble[1], "Content-Length": 0}.items():
+                self.send_header(*header)
+            self.end_headers()
+            return
         if isinstance(trouble, int) or not file.is_file():
             self.send_error(trouble if isinstance(trouble, int) else 404)
             return
         self.send_response(206 if wanted else 200)
         self.send_header("Content-Length", stop - start)
-        self.send_header("ETag", f'"{file.stat().st_mtime_ns}"')
+        self.send_header("ETag", self.server.etag(file, stop - start))
+        if wanted:
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         self.end_headers()
         self.close_connection = trouble == "drop"
         if with_body:

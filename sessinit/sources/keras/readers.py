@@ -1,5 +1,6 @@
 """The containers that Keras writes: .h5, .weights.h5, .keras and .weights.json."""
 
+import contextlib
 import json
 import tempfile
 
@@ -28,13 +29,17 @@ def read_hdf5(source: Source, path: str) -> None:
 def _assets_beside(source: Source, path: str) -> dict[str, Span]:
     """Those of a model that was saved unzipped."""
     folder, name = files.split(path)
-    spans, queue = {}, ["assets"] if name == WEIGHTS_MEMBER and files.is_file(files.join(folder, "config.json")) else []
+    spans: dict[str, Span] = {}
+    if name != WEIGHTS_MEMBER or not files.is_available(files.join(folder, "config.json")):
+        return spans
+    queue = ["assets"]
     for inner in queue:
-        if files.is_file(full := files.join(folder, inner)):
+        if files.is_available(full := files.join(folder, inner)):
             file = source.open(full)
             spans[inner] = Span(file, 0, file.size, inner)
         elif inner.count("/") < _DEEPEST:
-            queue += [f"{inner}/{child}" for child in files.names_in(full)]
+            with contextlib.suppress(files.Forbidden):
+                queue += [f"{inner}/{child}" for child in files.names_in(full)]
     return spans
 
 

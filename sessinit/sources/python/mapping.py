@@ -8,7 +8,7 @@ import six
 
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import TORCH
+from sessinit.core.stored import FLAX, TORCH
 from sessinit.sources.python.nested import flatten, key_text
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
@@ -80,6 +80,8 @@ def read(source: Source, mapping: Mapping) -> None:
             entry.untyped = plain or type(value) in (int, float)
             if _is_torch(value):
                 source.written_by = TORCH
+            elif type(value).__module__.partition(".")[0] in ("jax", "jaxlib"):
+                source.written_by = source.written_by or FLAX
     if others:
         source.notes.append(f"Passed over what is no array: {some(others)}.")
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sessinit.core import dtypes, limits
-from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import Shape
+from sessinit.core.errors import damaged, file_error, some
+from sessinit.core.stored import FLAX, Shape
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
 from sessinit.sources.python.mapping import as_array, in_memory
@@ -26,7 +26,12 @@ _HEADER_BYTES = 10_000
 _DESCRIPTOR = re.compile(r"[<>|=]?([biufcSUV][0-9]{1,9}|O[48]?)")
 _ARRAY, _SCALAR = "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar"
 _FROM_BUFFER = "numpy.core.numeric._frombuffer"
-PICKLED_NAMES = ("numpy.ndarray", "numpy.dtype", _ARRAY, _SCALAR, _FROM_BUFFER)
+_JAX_ARRAY = "jax._src.array._reconstruct_array"  # its arguments are those of NumPy's pickle of the same array
+# Nothing is ever run. These are refused all the same, so that the user learns what the file is.
+_REACHES_THE_SYSTEM = re.compile(
+    r"(os|posix|nt|sys|subprocess|shutil|socket|runpy|pty)\..*|(builtins|__builtin__)\.(eval|exec|open|__import__)"
+)
+_FROZEN_DICTS = ("flax.core.frozen_dict.FrozenDict", "haiku._src.data_structures.FlatMap")
 
 
 def read_npz(source: Source, path: str) -> None:
@@ -101,19 +106,21 @@ def _add_member(source: Source, name: str, span: Span) -> None:
 
 
 def add_pickled(source: Source, name: str, span: Span, start: int) -> None:
-    def refuse(found: str) -> None:
-        if found not in PICKLED_NAMES:
-            raise file_error(
-                source.path,
-                f"it is a plain pickle that refers to {found}, and only arrays, numbers and containers are allowed",
-                "If you trust the file, load it yourself and pass SmartInit the dict.",
-            )
+    named: list[str] = []
+
+    def look_at(found: str) -> None:
+        if _REACHES_THE_SYSTEM.fullmatch(found):
+            cause = f"it is a plain pickle that would run {found}, as no file of weights needs to"
+            raise file_error(source.path, cause, "Do not unpickle it. Get the weights from a source that you trust.")
+        named.append(found)
 
     in_place = span.seekable and not span.crc
     with unpickle.Stream(span.file, span.offset + start) if in_place else io.BytesIO(span.read()[start:]) as stream:
-        root = unpickle.load(stream, {}, on_global=refuse, lazy=in_place)
+        root = unpickle.load(stream, {}, on_global=look_at, lazy=in_place)
 
     def convert(value: object) -> object:
+        if isinstance(value, unpickle.Call) and value.name in _FROZEN_DICTS and value.args:
+            return value.args[0]
         array = _described(value)
         if array and isinstance(array.data, unpickle.Stored):
             stored = array.data
@@ -124,12 +131,26 @@ def add_pickled(source: Source, name: str, span: Span, start: int) -> None:
         is_numbers = isinstance(value, (list, tuple)) and value and all(type(item) in (int, float) for item in value)
         return np.array(value) if is_numbers else value
 
+    objects, has_arrays = [], False
     for leaf, value in flatten(source.path, root, convert, name, visits_for(span.size)):
-        if isinstance(value, Tensor):
-            source.add(leaf, value)
-        elif value is not None and not isinstance(value, unpickle.Stored):
-            entry = source.add(leaf, in_memory(source.path, leaf, value))
+        if isinstance(value, (unpickle.Call, unpickle.Global)):
+            objects.append(f"{leaf or 'its content'} ({value.name})")
+        elif isinstance(value, unpickle.Stored):
+            objects.append(f"{leaf} ({value.size:,} bytes)")
+        elif value is not None:
+            entry = source.add(leaf, value if isinstance(value, Tensor) else in_memory(source.path, leaf, value))
             entry.untyped = type(value) in (int, float)
+            has_arrays |= bool(entry.shape)
+    if objects and not has_arrays and not name:
+        raise file_error(
+            source.path,
+            f"is a plain pickle with no arrays outside objects, which cannot be read safely: {some(objects)}",
+            "Where it was written, save the weights as a dict of arrays.",
+        )
+    if objects:
+        source.notes.append(f"Passed over without running them, with any arrays in them: {some(objects, 20)}.")
+    if any(found.startswith(("jax.", "flax.")) for found in named):
+        source.written_by = FLAX
 
 
 class _Pickled(NamedTuple):
@@ -163,6 +184,8 @@ def _described(value: object) -> _Pickled | None:
     shape: Shape
     if not isinstance(value, unpickle.Call):
         return None
+    if value.name == _JAX_ARRAY and value.args[0].name != _JAX_ARRAY:
+        return _described(unpickle.Call(value.args[0].name, *value.args[1:3]))
     if value.name == _SCALAR:
         shape, described, fortran, data = (), value.args[0], False, value.args[1]
     elif value.name == _ARRAY:
@@ -173,8 +196,14 @@ def _described(value: object) -> _Pickled | None:
             raise ValueError("an array has its axes in an order of its own; pickle it with protocol 4")
     else:
         return None
-    dtype = _dtype(unpickle.as_text(described.state[1]) + unpickle.as_text(described.args[0]))
-    return _Pickled(valid_shape("a pickled array", "it", shape), dtype, fortran, data)
+    return _Pickled(valid_shape("a pickled array", "it", shape), _pickled_dtype(described), fortran, data)
+
+
+def _pickled_dtype(described: unpickle.Call) -> np.dtype:
+    kind = described.args[0]
+    if isinstance(kind, unpickle.Global) and re.fullmatch(r"ml_dtypes\.(bfloat16|float8_\w+)", kind.name):
+        return dtypes.to_numpy(kind.name.removeprefix("ml_dtypes."))
+    return _dtype(unpickle.as_text(described.state[1]) + unpickle.as_text(kind))
 
 
 def pickled_array(value: Any) -> Any:

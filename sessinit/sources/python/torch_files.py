@@ -94,6 +94,8 @@ def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str
             source.add(name, tensor_of(name, value, span_of, swapped))
         elif isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
             source.add(name, in_memory(path, name, value))
+        elif isinstance(value, np.ndarray) and value.ndim:
+            foreign.append(f"{name} (an array of {value.dtype})")
         elif isinstance(value, (unpickle.Call, unpickle.Global)):
             foreign.append(f"{name} ({value.name})")
             state = getattr(value, "state", None)

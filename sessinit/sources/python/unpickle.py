@@ -76,7 +76,7 @@ def load(
     on_global: Callable[[str], None] = lambda name: None,
     lazy: bool = False,
 ) -> Any:
-    """Read one pickle. `on_global` hears of each name that has no builder, and may refuse it.
+    """Read one pickle. `on_global` hears of each name that has no builder.
 
     `lazy`: long strings of bytes stay in the stream.
     """

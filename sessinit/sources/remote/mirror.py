@@ -1,13 +1,15 @@
 """A local copy of the parts of a remote file that are needed. Each byte is fetched once."""
 
 import bisect
+import contextlib
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from sessinit.core.errors import file_error
 from sessinit.core.limits import MIB
 from sessinit.core.threads import Pool
-from sessinit.sources.remote.stores import Stat, Store, retrying
+from sessinit.sources.remote.store import Stat, Store, retrying
 
 Range = tuple[int, int]
 _SMALLEST, _LARGEST = 4 << 10, 4 * MIB
@@ -17,20 +19,38 @@ _GAP = 1 << 10  # not worth a request of its own
 class Mirror:
     def __init__(self, store: Store, path: str, status: Stat) -> None:
         self._store, self._path, self.status = store, path, status
-        self.copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        with self._on_disk():
+            self.copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._edges: list[int] = []  # the starts and stops of what is there, in turn
         self._fetching, self._writing = threading.Lock(), threading.Lock()
         self._ahead, self._last_stop = _SMALLEST, -1
         self._is_confirmed = True
-        if status.size is None or (status.size > 1 and not retrying(lambda: store.has_ranges(path, status.size or 0))):
+        if status.size is None or (status.size > 1 and not store.has_ranges(path)):
             self.size = retrying(self._download)
             self._edges, self._is_confirmed = [0, self.size], False
         else:
             self.size = status.size
 
+    @contextlib.contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"its temporary copy in {tempfile.gettempdir()} cannot be written: {error.strerror or error}"
+            raise file_error(self._path, cause, "Make room there, or set TMPDIR to a folder that has it.") from error
+
+    def _write(self, start: int, data: bytes) -> None:
+        with self._on_disk():
+            self.copy.seek(start)
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self.copy.write(rest) :]
+
     def _download(self) -> int:
-        self.copy.seek(0)
-        size = sum(map(self.copy.write, self._store.stream(self._path)))
+        size = 0
+        for chunk in self._store.stream(self._path, self.status):
+            self._write(size, chunk)
+            size += len(chunk)
         if self.status.size not in (None, size):
             raise OSError("the download ended early")
         return size
@@ -44,16 +64,14 @@ class Mirror:
         start, stop = piece
 
         def read() -> bytes:
-            data = self._store.read(self._path, start, stop)
+            data = self._store.read(self._path, self.status, start, stop)
             if len(data) != stop - start:
                 raise OSError(f"{len(data):,} bytes came where {stop - start:,} were due; it may have changed")
             return data
 
         data = retrying(read)
         with self._writing:
-            self.copy.seek(start)
-            if self.copy.write(data) != len(data):
-                raise OSError(f"there is no room for its copy in {tempfile.gettempdir()}")
+            self._write(start, data)
             low, high = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, stop)
             self._edges[low:high] = [*([] if low % 2 else [start]), *([] if high % 2 else [stop])]
             self._is_confirmed = False
@@ -76,9 +94,17 @@ class Mirror:
             share = sum(stop - start for start, stop in absent) // (2 * self._store.connections)
             step = min(max(share, 256 << 10), _LARGEST)
             pieces = [(at, min(at + step, stop)) for start, stop in absent for at in range(start, stop, step)]
-            pool = Pool(self._store.connections)
+            pool, is_over = Pool(self._store.connections), threading.Event()
+
+            def fetch(piece: Range) -> int:
+                try:
+                    return 0 if is_over.is_set() else self._fetch(piece)
+                except BaseException:
+                    is_over.set()  # or each further piece would wait for a dead server again
+                    raise
+
             try:
-                for count in (pool.map if len(pieces) > 1 else map)(self._fetch, pieces):
+                for count in (pool.map if len(pieces) > 1 else map)(fetch, pieces):
                     advance(count)
             finally:
                 pool.shutdown(cancel_futures=True)

@@ -1,56 +1,19 @@
-"""What is needed of a remote file system, from fsspec or from tf.io.gfile."""
+"""Object stores and other file systems through fsspec or tf.io.gfile, and the choice of a store for a path."""
 
 import contextlib
+import errno
 import functools
-import importlib.util
-import time
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 from sessinit.core import urls
 from sessinit.core.errors import file_error
 from sessinit.core.limits import MIB
+from sessinit.sources.remote import store
+from sessinit.sources.remote.store import Stat, Store
 
-T = TypeVar("T")
-_TRIES = 5
-_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
-_VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "last_modified", "mtime", "generation", "created")
-
-
-class Stat(NamedTuple):
-    is_file: bool
-    size: int | None = None
-    version: object = None  # changes with the content, where the store says so
-
-
-class Store(Protocol):
-    connections: int  # how many ranges are worth fetching at once
-
-    def stat(self, path: str) -> Stat | None:
-        """None if there is no such file or folder."""
-
-    def names(self, folder: str) -> list[str]: ...
-    def has_ranges(self, path: str, size: int) -> bool: ...
-    def read(self, path: str, start: int, stop: int) -> bytes: ...
-    def stream(self, path: str) -> Iterator[bytes]: ...
-    def create(self, path: str) -> BinaryIO: ...
-    def make_folder(self, path: str) -> None: ...
-    def replace(self, source: str, destination: str) -> None: ...
-    def remove(self, path: str) -> None: ...
-
-
-def retrying(action: Callable[[], T]) -> T:
-    """Connections drop. A refusal is final."""
-    for attempt in range(_TRIES - 1):
-        try:
-            return action()
-        except (FileNotFoundError, PermissionError):
-            raise
-        except Exception as error:
-            if getattr(error, "status", None) in (400, 401, 403, 404) or hasattr(error, "error_code"):
-                raise
-            time.sleep(0.05 * 3**attempt)
-    return action()
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_VERSION_KEYS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "generation", "created")
 
 
 class Gfile:
@@ -89,15 +52,15 @@ class Gfile:
             return [name for name, path in paths.items() if self._gfile.exists(path) or self._gfile.isdir(path)]
         return list(names)
 
-    def has_ranges(self, path: str, size: int) -> bool:
+    def has_ranges(self, path: str) -> bool:
         return True
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
+    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
         reader = self._reader(path)
         reader.seek(start)
         return bytes(reader.read(stop - start))
 
-    def stream(self, path: str) -> Iterator[bytes]:
+    def stream(self, path: str, status: Stat) -> Iterator[bytes]:
         return iter(functools.partial(self._gfile.GFile(path, "rb").read, MIB), b"")
 
     def create(self, path: str) -> BinaryIO:
@@ -116,94 +79,116 @@ class Gfile:
 class Fsspec:
     connections = 16
 
-    def __init__(self, path: str, **options: object) -> None:
+    def __init__(self, path: str) -> None:
         import fsspec
 
-        self._system = fsspec.core.url_to_fs(urls.for_request(path), **options)[0]
+        self._system = fsspec.core.url_to_fs(urls.for_request(path))[0]
+        self._moves_by_pattern = type(self._system).mv is fsspec.AbstractFileSystem.mv
+
+    def _ask(self, method: str, path: str, **options: object) -> Any:
+        self._system.invalidate_cache()
+        return getattr(self._system, method)(urls.for_request(path), **options)
 
     def stat(self, path: str) -> Stat | None:
         try:
-            info = retrying(lambda: self._info(urls.for_request(path)))
+            info = self._ask("info", path)
         except FileNotFoundError:
             return None
-        version = [info[key] for key in _VERSION_KEYS if info.get(key) is not None]
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), None)
         return Stat(info["type"] != "directory", info.get("size"), version)
-
-    def _info(self, url: str) -> dict:
-        self._system.invalidate_cache()
-        return self._system.info(url)
 
     def names(self, folder: str) -> list[str]:
         status = self.stat(folder)
         if status is None or status.is_file:
             return []
-        listed = retrying(lambda: self._system.ls(urls.for_request(folder.rstrip("/") + "/"), detail=False))
+        listed = self._ask("ls", folder.rstrip("/") + "/", detail=False)
         return list({path.rstrip("/").rpartition("/")[2] for path in listed if not path.endswith(folder[-200:] + "/")})
 
-    def has_ranges(self, path: str, size: int) -> bool:
+    def has_ranges(self, path: str) -> bool:
         return True
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
+    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
         return self._system.cat_file(urls.for_request(path), start=start, end=stop)
 
-    def stream(self, path: str) -> Iterator[bytes]:
+    def stream(self, path: str, status: Stat) -> Iterator[bytes]:
         with self._system.open(urls.for_request(path), "rb") as stream:
             yield from iter(functools.partial(stream.read, MIB), b"")
 
     def create(self, path: str) -> BinaryIO:
-        return self._system.open(path, "wb")
+        return self._system.open(urls.for_request(path), "wb")
 
     def make_folder(self, path: str) -> None:
-        self._system.makedirs(path, exist_ok=True)
+        # makedirs would also create a bucket that is not there, as after a typing mistake.
+        if self._ask("exists", "/".join(path.split("/")[:3]) + "/"):
+            self._system.makedirs(urls.for_request(path), exist_ok=True)
 
     def replace(self, source: str, destination: str) -> None:
-        self._system.mv(source, destination)
+        source, destination = urls.for_request(source), urls.for_request(destination)
+        if self._moves_by_pattern:  # fsspec's own mv is a copy too, but reads brackets as a glob
+            self._system.cp_file(source, destination)
+            self._system.rm_file(source)
+        else:
+            self._system.mv(source, destination)
 
     def remove(self, path: str) -> None:
-        self._system.rm_file(path)
+        self._system.rm_file(urls.for_request(path))
 
 
-class Web(Fsspec):
-    def __init__(self, path: str) -> None:
-        import aiohttp
+class S3(Fsspec):
+    """s3fs's cat_file can neither name the version that it wants nor tell how fast the bytes come."""
 
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=20, sock_read=30)
-        super().__init__(path, client_kwargs={"timeout": timeout, "headers": {"Accept-Encoding": "identity"}})
+    def _ask(self, method: str, path: str, **options: object) -> Any:
+        with self._in_time():
+            return super()._ask(method, path, timeout=2 * store.SILENT_SECONDS, **options)
 
-    def _info(self, url: str) -> dict:
+    @contextlib.contextmanager
+    def _in_time(self) -> Iterator[None]:
+        from fsspec.exceptions import FSTimeoutError
+
         try:
-            info = self._system.info(url)
-        except FileNotFoundError as error:  # which fsspec makes of any failure
-            if error.__cause__ is None or getattr(error.__cause__, "status", None) in (404, 410):
+            yield
+        except FSTimeoutError:
+            raise store.silence() from None
+
+    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
+        from fsspec.asyn import sync
+
+        system, seconds = self._system, store.SILENT_SECONDS
+        bucket, key, version = system.split_path(urls.for_request(path))
+        wanted = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **system.req_kw}
+        if version:
+            wanted["VersionId"] = version
+        elif isinstance(status.version, str):
+            wanted["IfMatch"] = status.version
+        with self._in_time():
+            try:
+                body = system.call_s3("get_object", timeout=seconds, **wanted)["Body"]
+            except OSError as error:
+                if error.errno == errno.EINVAL and "PreconditionFailed" in str(error.__cause__):
+                    raise store.Changed from None
                 raise
-            raise error.__cause__ from None
-        is_index = info.get("mimetype") == "text/html" and info.get("url", "").endswith("/")
-        return {**info, "type": "directory" if is_index else "file"}
-
-    def _open(self, path: str, **options: object) -> BinaryIO:
-        return self._system.open(urls.for_request(path), "rb", block_size=0, size=1, **options)
-
-    def has_ranges(self, path: str, size: int) -> bool:
-        with self._open(path, headers={"Range": "bytes=0-0"}) as stream:
-            return len(stream.read(2) + stream.read(2)) == 1
-
-    def stream(self, path: str) -> Iterator[bytes]:
-        with self._open(path) as stream:
-            yield from iter(functools.partial(stream.read, MIB), b"")
+            try:
+                chunks = iter(lambda: sync(system.loop, body.read, MIB, timeout=seconds), b"")
+                return b"".join(store.at_least_trickling(chunks))
+            finally:
+                system.loop.call_soon_threadsafe(body.close)
 
 
 def store_for(path: str) -> Store:
-    scheme, cause = path.partition("://")[0].lower(), ""
+    if urls.is_web(path):
+        from sessinit.sources.remote.web import Web  # importing requests takes longer than a small local load
+
+        return Web()
+    scheme = path.partition("://")[0].lower()
+    if scheme == "ram":
+        return Gfile()
     try:
-        if scheme != "ram":
-            return Web(path) if scheme in ("http", "https") else Fsspec(path)
+        return S3(path) if _PACKAGES.get(scheme) == "s3fs" else Fsspec(path)
     except (ImportError, ValueError) as error:
-        cause = str(error)
+        cause = urls.without_secrets_of(path, str(error))
     import tensorflow as tf
 
-    if scheme == "ram" or (scheme in tf.io.gfile.get_registered_schemes() and not scheme.startswith("http")):
+    if scheme in tf.io.gfile.get_registered_schemes():  # what TensorFlow's own loaders read needs no plug-in
         return Gfile()
-    if scheme in _PACKAGES or not importlib.util.find_spec("fsspec"):
-        command = f"pip install fsspec {_PACKAGES.get(scheme, '')}".strip()
-        raise file_error(path, f"cannot be read: {scheme}:// needs a plug-in", f"Install it with: {command}")
-    raise file_error(path, f"cannot be read: {cause}", f"pip install the fsspec plug-in for {scheme}://.")
+    plug_in = _PACKAGES.get(scheme, f"and its plug-in for {scheme}://")
+    raise file_error(path, f"cannot be read: {cause}", f"It needs: pip install fsspec {plug_in}")

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, load_checkpoint_vars, open_weights
-from sessinit.tests.helpers import assert_close, assert_same, noise, refused
+from sessinit.sources.exported.gguf_changes import ARCHITECTURES
+from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, refused
 
 gguf = pytest.importorskip("gguf")
 Q, K, QKV, UP, NORM = (f"blk.0.{name}.weight" for name in ("attn_q", "attn_k", "attn_qkv", "ffn_up", "attn_norm"))
@@ -108,3 +109,9 @@ def test_no_flipped_bit_in_the_list_of_tensors_changes_a_value(tmp_path):
             except SessInitError:
                 continue
             assert_same(list(values.values()), list(stored.values()))
+
+
+def test_the_manual_lists_the_checked_architectures():
+    section = (ROOT / "docs/formats.md").read_text().partition("\n## GGUF")[2].partition("\n## ")[0]
+    cells = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
+    assert {name.strip(" `") for cell in cells for name in cell.split(",")} == set(ARCHITECTURES)

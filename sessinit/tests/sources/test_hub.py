@@ -87,6 +87,15 @@ def test_what_loaded_once_loads_offline(hub, tmp_path):
     assert hub.open(*addresses) == hub.open(*addresses, HF_HUB_OFFLINE="1") == [["w"]] * len(tails)
 
 
+def test_a_keras_model_comes_with_its_config_and_assets(hub, tmp_path):
+    (tmp_path / "name/assets/layers/lookup").mkdir(parents=True)
+    samples.keras_model().save_weights(str(tmp_path / "name/model.weights.h5"))
+    for name, text in (("config.json", "{}"), ("assets/layers/lookup/vocabulary.txt", "a"), ("README.md", "")):
+        (tmp_path / "name" / name).write_text(text)
+    assert isinstance(hub.open("hf://owner/name")[0], list)
+    assert hub.fetched == ["model.weights.h5", "config.json", "vocabulary.txt"]
+
+
 def test_a_failed_request_does_not_load_another_file(hub, tmp_path):
     save_checkpoint_vars({"w": 1.0}, tmp_path / "two/model.safetensors")
     (tmp_path / "two/pytorch_model.bin").write_bytes((tmp_path / "two/model.safetensors").read_bytes())

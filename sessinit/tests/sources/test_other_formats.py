@@ -1,15 +1,19 @@
 """Formats of other runtimes, written by their own libraries where those are small enough to test with."""
 
+import argparse
 import json
 import pickle
 import random
 import shutil
+import sys
 
 import h5py
+import ml_dtypes
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, load_checkpoint_vars, save_checkpoint_vars
+from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, save_checkpoint_vars
 from sessinit.cli.main import main
 from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, python, refused
 
@@ -126,6 +130,63 @@ def test_quantised_tfjs(tmp_path):
     }
     (tmp_path / "model.json").write_text(json.dumps({"weightsManifest": [{"paths": ["shard"], "weights": [weight]}]}))
     assert load_checkpoint_vars(tmp_path)["w"].tolist() == [-1, 0]
+
+
+def test_tfjs_with_strings_as_a_browser_saves_it(tmp_path):
+    (tmp_path / "m.weights.bin").write_bytes(b"\2\0\0\0hi\0\0\0\0" + ARRAYS["fc/bias"].tobytes())
+    weights = [{"name": "text", "shape": [2], "dtype": "string"}, {"name": "w", "shape": [32], "dtype": "float32"}]
+    manifest = [{"paths": ["./m.weights.bin"], "weights": weights}]
+    (tmp_path / "model.json").write_text(json.dumps({"weightsManifest": manifest}))
+    values = load_checkpoint_vars(tmp_path)
+    assert values["text"].tolist() == [b"hi", b""]
+    assert_same([values["w"]], [ARRAYS["fc/bias"]])
+
+
+def test_a_pickle_of_jax_parameters_beside_settings(tmp_path):
+    def call(module, name, *arguments):
+        return f"c{module}\n{name}\n(".encode() + b"".join(arguments) + b"tR"
+
+    def pickled(value):
+        return pickle.dumps(value, 3)[2:-1]
+
+    kernel = ARRAYS["fc/kernel"].astype(ml_dtypes.bfloat16)
+    array = call("jax._src.array", "_reconstruct_array", *map(pickled, (*kernel.__reduce__(), {"weak_type": False})))
+    frozen = call("flax.core.frozen_dict", "FrozenDict", b"}" + pickled("w") + array + b"s")
+    settings = pickled(argparse.Namespace(rate=0.1))
+    (tmp_path / "m").write_bytes(b"\x80\x03}(" + pickled("params") + frozen + pickled("args") + settings + b"u.")
+    report = SmartInit(tmp_path / "m").init(model := {"params/w": tf.Variable(noise(40, 32))})
+    assert_same([model["params/w"].numpy()], [kernel.astype("float32")])
+    assert "args (argparse.Namespace)" in report.notes[0]
+
+
+def test_a_broken_package_is_blamed_and_not_the_file(tmp_path, monkeypatch):
+    path = write_flax(tmp_path)
+    (tmp_path / "msgpack.py").write_text("raise AttributeError('too old')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "msgpack")
+    with pytest.raises(SessInitError, match="msgpack, which is installed but fails to import"):
+        load_checkpoint_vars(path)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.msgpack", "m.PKL", "m.tflite", "m.tar.gz"])
+def test_a_suffix_that_is_not_written_is_refused(tmp_path, name):
+    with pytest.raises(SessInitError, match="does not write"):
+        save_checkpoint_vars(ARRAYS, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["m.npz", "m.ckpt"])
+def test_overwriting_keeps_the_mode(tmp_path, name):
+    save_checkpoint_vars(ARRAYS, tmp_path / name)
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    save_checkpoint_vars({"w": 1.0}, tmp_path / name)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_no_error_holds_a_raw_control_character():
+    with pytest.raises(SessInitError, match=r"\\x1b\[2J"):
+        average([{"w": noise(2)}, {"w": noise(2), "\x1b[2J": noise(2)}])
 
 
 def test_external_data_stays_in_the_folder(tmp_path):

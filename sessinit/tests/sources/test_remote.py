@@ -1,5 +1,12 @@
+import contextlib
+import functools
+import http.server
 import itertools
-import sys
+import os
+import socket
+import tempfile
+import threading
+import time
 import traceback
 import uuid
 
@@ -7,12 +14,10 @@ import pytest
 import tensorflow as tf
 
 from sessinit import AutoResume, SessInitError, SmartInit, load_checkpoint_vars, save_checkpoint_vars
+from sessinit.sources.remote import store
 from sessinit.tests import samples
 from sessinit.tests.helpers import assert_same, free_ports, noise, python, refused, values_of
 from sessinit.tests.servers import serving
-
-pytest.importorskip("fsspec")
-pytest.importorskip("aiohttp")
 
 VALUES = {name: noise(600, 500) for name in "abcd"}
 NAMES = ["m.safetensors", "m.npz", "m"]
@@ -100,7 +105,8 @@ def test_credentials_reach_the_server_and_nothing_else(server, name, caplog):
 
 
 def test_a_run_in_a_store():
-    folder, model = f"memory://{uuid.uuid4().hex}", model_of("a")
+    pytest.importorskip("fsspec")
+    folder, model = f"memory://{uuid.uuid4().hex}/run[1]", model_of("a")
     AutoResume(folder).init(model)
     for step, name in ((9, "b"), (10, "a")):
         save_checkpoint_vars({"a": VALUES[name]}, f"{folder}/model-{step}")
@@ -108,10 +114,127 @@ def test_a_run_in_a_store():
     assert_same(values_of(model), [VALUES["a"]])
 
 
-def test_a_missing_plug_in_has_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "aiohttp", None)
-    with pytest.raises(SessInitError, match="pip install fsspec aiohttp"):
-        SmartInit("http://127.0.0.1:1/m.npz")
+def test_a_missing_plug_in_has_its_install_command():
+    with pytest.raises(SessInitError, match="pip install fsspec"):
+        SmartInit("nosuchstore://bucket/m.npz")
+
+
+SIGNED = "/m.npz?name=UTF-8%27%27a%2Fb%7E%3B+c&Signature=hush"
+
+
+@pytest.mark.parametrize("given", [SIGNED, "/latest"])
+def test_a_signed_address_arrives_as_written_and_only_for_get(server, given):
+    def guard(handler, size):
+        if handler.path == "/latest":
+            return 302, {"Location": SIGNED}
+        return None if (handler.command, handler.path) == ("GET", SIGNED) else 403
+
+    server.meddle = guard
+    assert_same([load_checkpoint_vars(server.url + given)["a"]], [VALUES["a"]])
+
+
+@pytest.mark.parametrize("trouble", [403, 503, "drop"])
+@pytest.mark.parametrize(
+    "given", ["{}/latest", "{}" + SIGNED, "http://me:a /'hush@x@{host}/m.npz", "http://me:a 'hush@{host}/m.npz"]
+)
+def test_no_failure_shows_a_secret(server, given, trouble, caplog, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    caplog.set_level("DEBUG")
+    server.meddle = lambda handler, size: (302, {"Location": SIGNED}) if handler.path == "/latest" else trouble
+    with pytest.raises(SessInitError) as caught:
+        load_checkpoint_vars(given.format(server.url, host=server.url.removeprefix("http://")))
+    error, texts = caught.value, [caplog.text]
+    while error:
+        texts.append(repr(error))
+        error = error.__cause__ or error.__context__
+    assert "hush" not in " ".join(texts)
+
+
+def test_a_proxy_is_used(server, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        values = load_checkpoint_vars(f"http://127.0.0.1:{closed.getsockname()[1]}/m.npz")
+    assert_same([values["a"]], [VALUES["a"]])
+
+
+def test_retry_after_is_obeyed_within_reason(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    server.meddle = lambda handler, size: None if 7 in waits else (429, {"Retry-After": 7})
+    assert list(load_checkpoint_vars(f"{server.url}/m.npz")) == list(VALUES)
+    server.meddle = lambda handler, size: (503, {"Retry-After": 3600})
+    with pytest.raises(SessInitError, match="asks to wait for 3,600 s"):
+        SmartInit(f"{server.url}/m.npz")
+
+
+@pytest.mark.parametrize("by", ["ETag", "If-Match"])
+def test_ranges_from_two_replicas_are_not_mixed(server, by):
+    if by == "ETag":
+        server.etag = lambda file, size: 'W/"new"' if 100_000 < size < 1_000_000 else 'W/"old"'
+    else:
+        server.meddle = lambda handler, size: 412 if size > 100_000 and "If-Match" in handler.headers else None
+    with refused(model := model_of("abcd"), "changed while"):
+        SmartInit(f"{server.url}/m.safetensors").init(model)
+
+
+@pytest.mark.parametrize(
+    ("start", "drip", "match"),
+    [
+        (b"", b"", "silent"),
+        (b"HTTP/1.1 200 OK\r\nServer: ", b"x", "silent"),
+        (b"HTTP/1.1 206 OK\r\nContent-Length: 4096\r\n\r\n", b"", "silent"),
+        (b"HTTP/1.1 206 OK\r\nContent-Length: 4096\r\n\r\n", b"x", "less than 1 KiB"),
+    ],
+    ids=["no answer", "slow headers", "no body", "slow body"],
+)
+def test_a_silent_or_slow_server_is_given_up(server, monkeypatch, start, drip, match):
+    monkeypatch.setattr(store, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(store, "SLOW_SECONDS", 0.2)
+    done, stalled = threading.Event(), []
+
+    def stall(handler, size):
+        if size > 1:
+            stalled.append(size)
+            handler.wfile.write(start)
+            while not done.wait(0.01):
+                handler.wfile.write(drip)
+
+    server.meddle = stall
+    with contextlib.ExitStack() as stack, pytest.raises(SessInitError, match=match):
+        stack.callback(done.set)
+        load_checkpoint_vars(f"{server.url}/m.safetensors")
+    assert len(stalled) <= 2
+
+
+def test_a_refused_neighbour_does_not_end_the_load(server):
+    samples.keras_model().save_weights(str(server.folder / "model.weights.h5"))
+    server.meddle = lambda handler, size: None if handler.path == "/model.weights.h5" else 403
+    expected = load_checkpoint_vars(server.folder / "model.weights.h5")
+    assert_same(list(load_checkpoint_vars(f"{server.url}/model.weights.h5").values()), list(expected.values()))
+
+
+def test_the_names_in_a_listing_are_literal(tmp_path):
+    for step in (1, 2):
+        save_checkpoint_vars({"w": float(step)}, tmp_path / f"a b/100% #é[x]=y-{step}.npz")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            assert load_checkpoint_vars(f"http://127.0.0.1:{server.server_port}/a%20b")["w"] == 2
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_full_temporary_disk_is_named(server, monkeypatch, ranges):
+    server.ranges = ranges
+    monkeypatch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+    with pytest.raises(SessInitError, match=r"temporary copy in .* No space"):
+        load_checkpoint_vars(f"{server.url}/m.npz")
 
 
 S3_PROGRAM = """
@@ -121,9 +244,19 @@ from moto.server import ThreadedMotoServer
 ThreadedMotoServer("127.0.0.1", int(sys.argv[1]), verbose=False).start()
 s3fs.S3FileSystem().mkdir("bucket")
 value = np.arange(1 << 20, dtype="float32")
-for path, given in (("one/m.safetensors",) * 2, ("two/m.npz", "two"), ("run/model-3", "run/")):
+for path, given in (("one/m.safetensors",) * 2, ("two[1]/m.npz", "two[1]"), ("run/model-3", "run/")):
     sessinit.save_checkpoint_vars({"w": value}, "s3://bucket/" + path)
     print(np.array_equal(sessinit.load_checkpoint_vars("s3://bucket/" + given)["w"], value))
+try:
+    sessinit.save_checkpoint_vars({"w": value}, "s3://bukcet/run/m.npz")
+except sessinit.SessInitError:
+    print(s3fs.S3FileSystem().ls("", refresh=True) == ["bucket"])
+weights = sessinit.open_weights("s3://bucket/one/m.safetensors")
+sessinit.save_checkpoint_vars({"w": -value}, "s3://bucket/one/m.safetensors")
+try:
+    weights["w"]
+except sessinit.SessInitError as error:
+    print("changed while" in str(error))
 """
 
 
@@ -139,4 +272,4 @@ def test_s3_against_a_server_on_loopback():
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    assert python("-c", S3_PROGRAM, port, env=env).stdout.split() == ["True"] * 3
+    assert python("-c", S3_PROGRAM, port, env=env).stdout.split() == ["True"] * 5
