@@ -61,6 +61,7 @@ class Warn(Enum):
     PASSED_OVER = "Passed over {name}: {cause}"
     NO_SAVE = "{names} in {folder} is not taken for a save. pattern= can name it."
     LATER_STEP = "{taken} holds a later step than {other}, so it counts as newer."
+    RESTART_REFUSED = "This job can train, but a restart of it will be refused: {cause}. {way_out}"
     EPOCH_REPEATED = "{name} was saved {steps:,} steps into epoch {epoch}, which starts again."
 
     # What a written file holds.
