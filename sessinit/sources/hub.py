@@ -16,7 +16,7 @@ SCHEME = "hf://"
 _ADDRESS = re.compile(
     r"hf://(?:(model|dataset|space)s/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:pr/[0-9]+|convert/\w+)|[^/]+))?(?:/(.*))?"
 )
-_VARIABLES = "variables/variables.index"
+_VARIABLES, _GRAPH = "variables/variables.index", "saved_model.pb"
 
 
 def download(address: str, *names: str) -> str:
@@ -80,9 +80,9 @@ class _Repository:
 
     def weights(self, wanted: str) -> str:
         folder = wanted and wanted + "/"
-        likely = [folder + name for name in (*runs.PREFERENCE, _VARIABLES)]
-        if wanted.endswith("saved_model.pb"):
-            likely = [wanted.removesuffix("saved_model.pb") + _VARIABLES]
+        likely = [folder + name for name in (*runs.PREFERENCE, _VARIABLES, _GRAPH)]
+        if wanted.endswith(_GRAPH):
+            likely = [wanted.removesuffix(_GRAPH) + _VARIABLES, wanted]
         elif wanted:
             prefix = runs.prefix_of(wanted)
             likely = [*([wanted] if prefix == wanted else []), prefix + ".index", *likely]
@@ -109,12 +109,12 @@ class _Repository:
         if name.endswith(".index"):
             parts = [os.path.basename(shard) for shard in bundle.shard_paths(path.removesuffix(".index"))]
         else:
-            parts = [] if runs.is_state_file(path) else sniff.parts_of(path)
+            parts = [] if name.endswith(_GRAPH) or runs.is_state_file(path) else sniff.parts_of(path)
         for part in parts:
             self.fetch(folder + part)
         with _if_allowed():
             self._fetch_what_describes(name, folder)
-        if name.endswith(_VARIABLES) and self.fetch(name.removesuffix(_VARIABLES) + "saved_model.pb"):
+        if name.endswith(_VARIABLES) and self.fetch(name.removesuffix(_VARIABLES) + _GRAPH):
             return os.path.dirname(os.path.dirname(path))
         return path
 
