@@ -88,6 +88,4 @@ class Warn(Enum):
         "TensorFlow 1 added a forget_bias at each step. Its default of 1 was added to the bias. "
         "If the cell had another, use transform= to correct the bias."
     )
-    GGUF_PART = "{path} is one of {count} parts. Pass them all, as a list."
-    GGUF_ROWS = "In {path}, attn_q and attn_k have their rows in the order of llama.cpp's rotary code."
     TORCH_LAYOUT = 'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".'

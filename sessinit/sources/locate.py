@@ -1,6 +1,5 @@
 """From a path as people give it to the file or checkpoint that it means."""
 
-import contextlib
 import difflib
 import os
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.sources import files, foreign, hub, registry, runs, sniff
+from sessinit.sources.exported import saved_models
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
 
@@ -41,7 +41,17 @@ def locate(given: files.PathLike) -> Location:
     if path.startswith(hub.SCHEME):
         cached = locate(hub.download(path))
         return replace(cached, shown=path).noting(f"Read {cached.path}.")
-    if found := not _is_remote_file(path) and _checkpoint_at(path):
+    try:
+        # Asked first, since a signed URL allows no request for a neighbour.
+        is_remote_file = files.is_remote(path) and files.is_file(path)
+    except files.Forbidden:
+        # A store that may not be listed denies every name that is no file.
+        variables = files.join(path, "variables", "variables")
+        for prefix, format in ((path, registry.CHECKPOINT), (variables, registry.SAVED_MODEL)):
+            if files.is_available(prefix + ".index"):
+                return Location(prefix, format)
+        raise
+    if found := not is_remote_file and _checkpoint_at(path):
         return found
     folder, name = files.split(path)
     if runs.prefix_of(name) != name and (found := _checkpoint_at(files.join(folder, runs.prefix_of(name)))):
@@ -58,17 +68,6 @@ def locate(given: files.PathLike) -> Location:
     if files.is_folder(path) or files.is_file(files.join(path, "variables", "variables.index")):
         return _in_folder(path)
     raise _not_found(path)
-
-
-def _is_remote_file(path: str) -> bool:
-    """Asked first, since a signed URL allows no request for a neighbour."""
-    try:
-        return files.is_remote(path) and files.is_file(path)
-    except SessInitError:
-        with contextlib.suppress(SessInitError):
-            if files.is_file(path + ".index"):
-                return False
-        raise
 
 
 def _whole_file(prefix: str, or_else: str) -> Location:
@@ -108,6 +107,8 @@ def _in_folder(folder: str) -> Location:
         return Location(variables, registry.SAVED_MODEL)
     names = files.names_in(folder)
     if "saved_model.pb" in names:
+        if saved_models.is_frozen(variables):
+            return Location(variables, registry.SAVED_MODEL)
         raise _without_index(variables)
     state = files.join(folder, runs.STATE_FILE)
     if runs.is_state_file(state):

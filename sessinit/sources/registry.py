@@ -6,7 +6,7 @@ from functools import partial
 
 from sessinit.core.errors import SessInitError
 from sessinit.sources import archive, plugins, safetensors, shard_index
-from sessinit.sources.exported import flax_files, gguf_files, onnx_files, tfjs_files
+from sessinit.sources.exported import flax_files, gguf_files, onnx_files, saved_models, tfjs_files
 from sessinit.sources.files import File
 from sessinit.sources.keras import hdf5
 from sessinit.sources.keras import readers as keras
@@ -56,7 +56,7 @@ _export = partial(Format, is_export=True)
 
 BUILT_IN = (
     Format(CHECKPOINT, bundle.read),
-    Format(SAVED_MODEL, bundle.read),
+    Format(SAVED_MODEL, saved_models.read),
     Format("HDF5", keras.read_hdf5, lambda probe: probe.head.startswith(hdf5.MAGIC)),
     Format("Keras archive", keras.read_zip, lambda probe: probe.has_member(keras.WEIGHTS_MEMBER)),
     Format("sharded Keras weights", keras.read_sharded, lambda probe: probe.shards == "HDF5", _shard_names),
@@ -71,7 +71,7 @@ BUILT_IN = (
     _sharded("safetensors", safetensors.read),
     Format("frozen GraphDef", frozen.read, lambda probe: frozen.looks_like(probe.head)),
     _export("ONNX", onnx_files.read, lambda probe: onnx_files.looks_like(probe.head), onnx_files.external_files),
-    _export("GGUF", gguf_files.read, lambda probe: probe.head.startswith(gguf_files.MAGIC)),
+    _export("GGUF", gguf_files.read, lambda probe: probe.head.startswith(gguf_files.MAGIC), gguf_files.later_parts),
     _export("Flax msgpack", flax_files.read, lambda probe: flax_files.looks_like(probe.head)),
     _export("TensorFlow.js", tfjs_files.read, lambda probe: tfjs_files.MANIFEST in probe.keys, tfjs_files.shard_names),
     _export("plain pickle", pickles.read, lambda probe: pickles.looks_like(probe.head)),

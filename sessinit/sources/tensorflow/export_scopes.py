@@ -16,7 +16,7 @@ _READS = {b"ReadVariableOp": 2, b"ResourceGather": 1}  # how many parts at the e
 def scopes_by_node(source: Source) -> dict[int, list[str]]:
     """For each node of the object graph that a function reads, the scope of the first read."""
     path = files.join(files.split(files.split(source.path)[0])[0], "saved_model.pb")
-    if not source.files or not files.is_file(path):
+    if not source.files or not files.is_available(path):
         return {}
     scopes: dict[int, list[str]] = {}
     with files.File(path) as file, parsing(path, "the graph"):
