@@ -57,7 +57,7 @@ JOBS = {
 
 
 def original_of(name):
-    return transformers.AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
 
 
 def seconds(function):

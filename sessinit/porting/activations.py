@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ _EXTREMES = 16
 PRINT_SIZE = 2 * _EXTREMES + 3
 TIGHT = 1e-5  # fingerprints of equal values are about this near
 LOOSE = 3e-2  # and nothing further apart than this counts as the same value
+_SAMPLE = 1 << 16
 
 
 class Activation:
@@ -29,8 +30,42 @@ class Activation:
         flat.partition(-_EXTREMES)
         return np.nan_to_num(np.concatenate([smallest, np.sort(flat[-_EXTREMES:]), sums]), nan=1e30)
 
+    @functools.cached_property
+    def typical_size(self) -> float:
+        sizes = np.abs(self.array)
+        if sizes.max(initial=0) < 1e3:
+            return float(sizes.mean()) or 1.0
+        return float(sizes[sizes <= _ordinary_size(sizes)].mean()) if np.isfinite(sizes).any() else 1.0
+
     def distance(self, other: "Activation") -> float:
         return float(distances(self.fingerprint, other.fingerprint[None])[0])
+
+
+class Padding:
+    """The positions that an example's attention masks leave out. Activations are recorded with zeros there."""
+
+    def __init__(self, masks: Sequence[np.ndarray] = ()) -> None:
+        self.masks = [mask != 0 for mask in masks if mask.ndim == 2 and mask.any() and not mask.all()]
+
+    def activation(self, array: np.ndarray) -> Activation:
+        for mask in self.masks:
+            kept = _spread(mask, array.shape)
+            if kept is not None:
+                array = np.where(kept, array, np.zeros((), array.dtype))
+        return Activation(array)
+
+
+def _spread(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A mask of (batch, time) as it broadcasts over this shape. None if the shape lacks those axes."""
+    if shape[:2] == mask.shape:
+        return mask.reshape(mask.shape + (1,) * (len(shape) - 2))
+    if len(shape) == 2 and shape[0] == mask.size:
+        return mask.reshape(-1, 1)
+    if len(shape) == 3 and shape[:2] == mask.shape[::-1]:
+        return mask.T[:, :, None]
+    if len(shape) == 3 and shape[::2] == mask.shape:
+        return mask[:, None, :]
+    return None
 
 
 def distances(fingerprint: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -52,13 +87,36 @@ def aligned(ours: np.ndarray, theirs: np.ndarray) -> Iterator[np.ndarray]:
             yield layout.reshape(ours.shape)
 
 
+def fits(ours: Activation, theirs: Activation) -> bool:
+    return next(aligned(ours.array, theirs.array), None) is not None
+
+
 def output_error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
-    """The largest difference over the largest output. None if the two cannot be laid over each other."""
-    if not ours.size:
-        return None
-    with np.errstate(all="ignore"):
-        errors = [np.abs(ours - layout).max() / (np.abs(layout).max() or 1) for layout in aligned(ours, theirs)]
-    return min(float(np.nan_to_num(error, nan=math.inf, posinf=math.inf)) for error in errors) if errors else None
+    """The largest difference over the largest ordinary output. None if the shapes do not fit.
+
+    A huge value, such as a mask's -1e9, is measured by its own size. An infinity must be met by the same one.
+    """
+    scale, errors = _ordinary_size(theirs), []
+    for layout in aligned(ours, theirs):
+        with np.errstate(all="ignore"):
+            relative = np.abs(ours - layout) / np.maximum(np.abs(layout), scale)
+        errors.append(float(np.where(ours == layout, 0, relative).max()))
+    return min((math.inf if math.isnan(error) else error for error in errors), default=None)
+
+
+def _ordinary_size(array: np.ndarray) -> float:
+    """The largest magnitude, leaving out those that lie far above the rest."""
+    sizes = np.abs(array[np.isfinite(array) & (array != 0)])
+    if not sizes.size:
+        return 1.0
+    sample = np.random.default_rng(0).choice(sizes, _SAMPLE) if sizes.size > _SAMPLE else sizes
+    sample = np.unique(np.append(sample, sizes.max())).astype(np.float64)
+    # By chance, the k smallest values lie a factor r below the others once in r**k times.
+    gaps = np.diff(np.log10(sample))
+    is_break = (gaps > 1.5) & (gaps * np.arange(1, len(sample)) > 4) & (sample[1:] > 10)
+    if is_break.any():
+        sample = sample[: is_break.argmax() + 1]
+    return float(min(sample[-1], max(1, 100 * np.median(sample))))
 
 
 def value_error(ours: Activation, theirs: Activation) -> float | None:
@@ -68,10 +126,12 @@ def value_error(ours: Activation, theirs: Activation) -> float | None:
         layouts = [theirs.array.reshape(ours.array.shape)]
     if not layouts or not ours.array.size:
         return None
-    typical = float(np.abs(theirs.array).mean()) or 1.0
-    with np.errstate(all="ignore"):
-        errors = [(np.abs(ours.array - layout) / (np.abs(layout) + typical)).max() for layout in layouts]
-    return min(float(np.nan_to_num(error, nan=1e30)) for error in errors)
+    errors = []
+    for layout in layouts:
+        with np.errstate(all="ignore"):
+            relative = np.abs(ours.array - layout) / (np.abs(layout) + theirs.typical_size)
+        errors.append(float(np.nan_to_num(np.where(ours.array == layout, 0, relative).max(), nan=1e30)))
+    return min(errors)
 
 
 def layer_error(ours: Activation, theirs: Activation) -> float:
@@ -83,5 +143,6 @@ def layer_error(ours: Activation, theirs: Activation) -> float:
 def is_reordered(ours: Activation, theirs: list[Activation]) -> bool:
     """Whether those of `theirs` that have our values and our shape all have them at other places."""
     alike = [other for other in theirs if ours.distance(other) <= LOOSE]
-    laid_over = [other for other in alike if next(aligned(ours.array, other.array), None) is not None]
-    return bool(alike) and len(laid_over) == len(alike) and all((value_error(ours, o) or 0) > 0.3 for o in laid_over)
+    laid_over = [other for other in alike if fits(ours, other)]
+    moved = [(value_error(ours, other) or 0) > np.clip(300 * ours.distance(other), 0.02, 0.3) for other in laid_over]
+    return bool(alike) and len(laid_over) == len(alike) and all(moved)

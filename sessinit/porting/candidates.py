@@ -1,271 +1,161 @@
-"""The ways in which a group of the original's parameters could fill a layer. Running decides among them."""
+"""The candidates for filling one layer, given what it is called with and which uses are still free."""
 
-import contextlib
+import functools
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import NamedTuple
 
-from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Shift, Slice, Transpose
+import numpy as np
+
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
-from sessinit.core.value import Value, chain, convert, known_shape
-from sessinit.porting.recording import Use, role_of
-from sessinit.transforms import einsum, torch_values
-from sessinit.transforms.torch_values import reshaped
+from sessinit.porting import free_parameters, layouts
+from sessinit.porting.activations import LOOSE, Activation, is_reordered
+from sessinit.porting.claims import RIVALS, Claims, without_numbers
+from sessinit.porting.layouts import Candidate, Kernel
+from sessinit.porting.recording import Use
+from sessinit.targets import layer_calls
 
-_MOST_GROUPS = 256
-
-
-class Piece(NamedTuple):
-    """Of each of `groups` equal runs of a fused projection's `total` outputs, those from `start` to `stop`."""
-
-    total: int = 1
-    groups: int = 1
-    start: int = 0
-    stop: int = 1
-
-    @property
-    def share(self) -> Fraction:
-        return Fraction(self.groups * (self.stop - self.start), self.total)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.groups * (self.stop - self.start) == self.total
-
-    def take(self, value: Value, axis: int = -1) -> Value:
-        if self.is_whole:
-            return value
-        if self.groups == 1:
-            return convert(Slice(axis, self.start, self.stop), value)
-        shape = known_shape(value)
-        before, after = shape[: axis % len(shape)], shape[axis % len(shape) + 1 :]
-        grouped = Reshape((*before, self.groups, self.total // self.groups, *after))
-        flat = Reshape((*before, self.groups * (self.stop - self.start), *after))
-        return chain(value, grouped, Slice(len(before) + 1, self.start, self.stop), flat)
-
-    def collides(self, other: "Piece") -> bool:
-        if (self.total, self.groups) != (other.total, other.groups):
-            return True
-        return self.start < other.stop and other.start < self.stop
+_MOST_JOINED = 6
 
 
-class Claim(NamedTuple):
-    use: Use
-    piece: Piece = Piece()
+@dataclass
+class Visit:
+    """One call of a layer that has variables to fill."""
 
+    variables: list[Variable]
+    inputs: list[Activation]
+    is_leaf: bool  # no layer within it has variables
+    channels: Shape = ()  # those that its input may have had, if it is a flattened image
 
-@dataclass(frozen=True)
-class Candidate:
-    values: dict[Variable, Value]
-    claims: tuple[Claim, ...]
+    @functools.cached_property
+    def kernel(self) -> Kernel | None:
+        return layouts.as_kernel(self.variables, self.channels) if self.is_leaf else None
 
     @property
-    def is_whole(self) -> bool:
-        return all(claim.piece.is_whole for claim in self.claims)
+    def leaves(self) -> set[str]:
+        return {variable.leaf for variable in self.variables}
 
     @property
-    def origin(self) -> tuple[Claim, ...]:
-        """Equal for two candidates that differ only in their layout."""
-        return tuple(Claim(claim.use) if claim.piece.is_whole else claim for claim in self.claims)
+    def is_standard(self) -> bool:
+        """Whether it is Keras's own product or norm, so that any counterpart must compute the same output."""
+        layer = self.variables[0].layer
+        if layer is None or not self.is_leaf or not layer_calls.has_keras_call(layer.cls):
+            return False
+        return self.kernel is not None or (
+            "normalization" in layer.kind and bool(self.leaves & {"gamma", "moving_mean"})
+        )
 
 
-class Kernel(NamedTuple):
-    """A layer that multiplies by one matrix, perhaps at each position, and adds a bias."""
+class Near(NamedTuple):
+    """The uses whose input is nearest to a layer's."""
 
-    kernel: Variable
-    bias: Variable | None
-    layouts: list[einsum.Axes]
-    channels: Shape  # those that its input may have had, if it is a flattened image
-
-
-def as_kernel(variables: Sequence[Variable], channels: Shape) -> Kernel | None:
-    by_leaf = {variable.leaf: variable for variable in variables}
-    kernel = by_leaf.pop("kernel", None)
-    if kernel is None or by_leaf.keys() - {"bias"} or len(kernel.sizes) < 2 or not kernel.layer:
-        return None
-    last = len(kernel.sizes) - 1
-    if "equation" not in kernel.layer.settings:
-        return Kernel(kernel, by_leaf.get("bias"), [einsum.Axes(tuple(range(last)), (last,))], channels)
-    axes = einsum.axes_of(str(kernel.layer.settings["equation"]))
-    if axes is None:
-        return None
-    # The tensors' own order of axes is the likeliest, but a model may move heads before or after the product.
-    orders = itertools.product(itertools.permutations(axes.inputs), itertools.permutations(axes.outputs))
-    return Kernel(kernel, by_leaf.get("bias"), [einsum.Axes(*order) for order in itertools.islice(orders, 4)], channels)
+    distance: float = math.inf
+    uses: Sequence[Use] = ()
+    is_reordered: bool = False  # they were given the same values in the same shape, but at other places
 
 
-def pieces(total: int, width: int, taken: Sequence[Piece]) -> Iterator[Piece]:
-    """The parts of `total` outputs that `width` of them could be: one run, or a share of each head."""
-    if width == total and not taken:
-        yield Piece(total, 1, 0, total)
-    if not 0 < width < total:
-        return
-    common = math.gcd(total, width)
-    for groups in [taken[0].groups] if taken else [*range(1, min(common, _MOST_GROUPS + 1)), common]:
-        if common % groups:
-            continue
-        size, room = width // groups, total // groups
-        starts = {*range(0, room, size), room - size, *(piece.stop for piece in taken)} if room <= 24 * size else {0}
-        for start in sorted(starts):
-            piece = Piece(total, groups, start, start + size)
-            if piece.stop <= room and not any(piece.collides(other) for other in taken):
-                yield piece
+class CandidateFinder:
+    def __init__(self, visit: Visit, claims: Claims) -> None:
+        self._visit, self._claims = visit, claims
+
+    def near(self, tight: float) -> Near:
+        """The uses that were given what this layer is given, from the nearest one that could fill it."""
+        given = self._visit.inputs[:1]
+        close = self._claims.by_distance(given, LOOSE)
+        distance = next((distance for distance, use in close if self._could_serve(use)), None)
+        if distance is None:
+            return Near()
+        uses = self._claims.in_order(use for other, use in close if other <= max(tight, 2 * distance))[: 4 * RIVALS]
+        in_place = [use for use in uses if not is_reordered(given[0], use.inputs)]
+        if len(in_place) < len(uses) and not any(map(self._could_serve, in_place)):
+            return Near(distance, uses, is_reordered=True)
+        return Near(distance, in_place)
+
+    def _could_serve(self, use: Use) -> bool:
+        return any(self._of_use(use)) or any(self._joined(self._claims.beside(use)))
+
+    def _of_use(self, use: Use) -> Iterator[Candidate]:
+        visit, taken = self._visit, self._claims.taken(use)
+        if len(cells := layouts.cells_of(visit.variables)) > 1:
+            return layouts.for_stacked_cells(cells, self._claims.following(use, len(cells)))
+        plain: list[Candidate] = []
+        if visit.is_leaf and not taken:
+            plain = [*layouts.for_recurrent(visit.variables, use), *layouts.by_role(visit.variables, use)]
+        both_convolve = "stride" in use.settings and len(visit.variables[0].sizes) > 2
+        if not visit.kernel or (plain and both_convolve):
+            return iter(plain)
+        return layouts.for_kernel(visit.kernel, use, taken)
+
+    def _joined(self, uses: Sequence[Use]) -> Iterator[Candidate]:
+        whole = [use for use in uses if not self._claims.taken(use)][:_MOST_JOINED]
+        if self._visit.kernel and len(whole) > 1:
+            yield from layouts.joined(self._visit.kernel, whole)
+
+    def of(self, uses: Sequence[Use]) -> list[Candidate]:
+        """The candidates from each of the uses, the likeliest first."""
+        each = itertools.islice(filter(None, (list(self._of_use(use)) for use in uses)), RIVALS)
+        # The keys of all cross-attention layers share one input, and the first block's come first.
+        firsts = {without_numbers(use.name): use for use in reversed(uses)}.values()
+        name = self._visit.variables[0].name.rpartition("/")[0]
+
+        def unlikeliness(candidate: Candidate) -> tuple[int, ...]:
+            use, piece = candidate.claims[0]
+            return not piece.is_whole, piece.groups > 1, use not in firsts, -free_parameters.affinity(name, use.name)
+
+        return sorted(itertools.chain.from_iterable(each), key=unlikeliness)
+
+    def of_near(self, near: Near) -> list[Candidate]:
+        return [*self.of(near.uses), *self._joined(near.uses)]
+
+    def of_upcoming(self) -> list[Candidate]:
+        """The candidates that fit by their shapes, whatever they were given."""
+        return self.of(self._claims.upcoming())
+
+    def blind(self, near: Sequence[Use]) -> list[Candidate]:
+        """The candidates that only a later layer can prove."""
+        visit, claims = self._visit, self._claims
+        upcoming = [use for use in claims.upcoming() if use not in near]
+        unseen = self.of([use for use in upcoming if not use.inputs]) if visit.is_standard or visit.kernel else []
+        if visit.is_standard:
+            return unseen or self._on_other_positions(upcoming)
+        if "recurrent_kernel" in visit.leaves:
+            return self.of([use for use in upcoming if use.output is None])
+        tiers = [near, [use for use in upcoming if use.is_bare]]
+        found = [*unseen, *free_parameters.candidates(visit.variables, tiers, claims)]
+        is_complete = any(len(candidate.values) == len(visit.variables) for candidate in found)
+        if is_complete or (visit.is_leaf and all(len(variable.sizes) < 2 for variable in visit.variables)):
+            return found
+        # Its matrices may be layers in the original, as stacked experts are.
+        return list(
+            free_parameters.candidates(visit.variables, [*tiers, [use for use in upcoming if not use.is_bare]], claims)
+        )
+
+    def _on_other_positions(self, upcoming: Sequence[Use]) -> list[Candidate]:
+        """A layer that acts on each position alone may come before a pooling on one side, and after it on the other."""
+        fitting = ([c for c in self._of_use(use) if c.is_whole] for use in upcoming)
+        found = next(filter(None, fitting), [])
+        if not found or not self._visit.inputs or len(self._visit.variables[0].sizes) > 2:
+            return []
+        use = found[0].claims[0].use
+        return found[:1] if use.inputs and use.inputs[0].array.size != self._visit.inputs[0].array.size else []
 
 
-def _matrices(use: Use, layer: Kernel) -> Iterator[Value]:
-    """The use's weight as (inputs, outputs), the likelier way first."""
-    weight = use.values["weight"]
-    shape = known_shape(weight)
-    if axes := einsum.axes_of(str(use.settings["equation"])) if "equation" in use.settings else None:
-        yield einsum.to_matrix(weight, axes, shape)
-    elif len(shape) == 2:
-        turned = convert(Transpose((1, 0), "Linear"), weight)
-        yield from (turned, weight) if use.is_torch else (weight, turned)
-    elif len(shape) > 2 and "stride" in use.settings:
-        moved = convert(Transpose((*range(2, len(shape)), 1, 0), "convolution"), weight) if use.is_torch else weight
-        yield reshaped(moved, (math.prod(known_shape(moved)[:-1]), known_shape(moved)[-1]))
-        if use.is_torch and len(layer.kernel.sizes) == 2:  # patches that were flattened with their channels first
-            yield chain(weight, Reshape((shape[0], math.prod(shape[1:]))), Transpose((1, 0), "Linear"))
-
-
-def _flat_bias(use: Use) -> Value | None:
-    bias = use.values.get("bias")
-    return reshaped(bias, (math.prod(known_shape(bias)),)) if bias else None
-
-
-def _zeros(variable: Variable, number: float = 0) -> Value:
-    return convert(Fill(number, variable.sizes, variable.dtype, f"all {number:g}, since the original has none"))
-
-
-def _filled(layer: Kernel, axes: einsum.Axes, matrix: Value, bias: Value | None) -> dict[Variable, Value]:
-    values = {layer.kernel: einsum.from_matrix(matrix, axes, layer.kernel.sizes)}
-    if layer.bias and bias is None:
-        values[layer.bias] = _zeros(layer.bias)
-    elif layer.bias and bias:
-        made = tuple(layer.kernel.sizes[axis] for axis in axes.outputs)
-        own = layer.layouts[0].outputs
-        turned = reshaped(bias, made)
-        if axes.outputs != own:
-            turned = convert(Transpose(tuple(map(axes.outputs.index, own))), turned)
-        values[layer.bias] = reshaped(turned, layer.bias.sizes)
-    return values
-
-
-def for_kernel(layer: Kernel, use: Use, taken: Sequence[Piece]) -> Iterator[Candidate]:
-    if "weight" not in use.values or not use.values.keys() <= {"weight", "bias"}:
-        return
-    bias = _flat_bias(use)
-    for axes, matrix in itertools.product(layer.layouts, list(_matrices(use, layer))):
-        (rows, width), (held, total) = axes.matrix(layer.kernel.sizes), known_shape(matrix)
-        if rows != held or (bias and bias.shape != (total,)):
-            continue
-        for piece in pieces(total, width, taken):
-            with contextlib.suppress(ValueError):  # a bias of another shape
-                values = _filled(layer, axes, piece.take(matrix), bias and piece.take(bias))
-                yield Candidate(values, (Claim(use, piece),))
-                yield from _after_a_flatten(layer, values, Claim(use, piece))
-
-
-def _after_a_flatten(layer: Kernel, values: dict[Variable, Value], claim: Claim) -> Iterator[Candidate]:
-    rows = layer.kernel.sizes[0]
-    for channels in layer.channels if len(layer.kernel.sizes) == 2 else ():
-        if 1 < channels < rows and rows % channels == 0:
-            yield Candidate({**values, layer.kernel: convert(ChannelsLast(channels), values[layer.kernel])}, (claim,))
-
-
-def joined(layer: Kernel, uses: Sequence[Use]) -> Iterator[Candidate]:
-    """A fused layer, from projections that the original keeps apart."""
-    axes = layer.layouts[0]
-    rows, width = axes.matrix(layer.kernel.sizes)
-    plain = [use for use in uses if "weight" in use.values and use.values.keys() <= {"weight", "bias"}]
-    matrices = {use: m for use in plain for m in reversed(list(_matrices(use, layer))) if known_shape(m)[0] == rows}
-    orders = [*itertools.permutations(matrices, 2), *itertools.permutations(matrices, 3)]
-    orders = [order for order in orders if sum(known_shape(matrices[use])[1] for use in order) == width]
-    for groups in range(1, min(width, _MOST_GROUPS) + 1):
-        for order in orders:
-            widths = [known_shape(matrices[use])[1] for use in order]
-            if any(size % groups for size in widths):
-                continue
-            biases = [
-                _flat_bias(use) or convert(Fill(0, (size,), matrices[use].dtype))
-                for use, size in zip(order, widths, strict=True)
-            ]
-            bias = _interleaved(biases, groups) if any("bias" in use.values for use in order) else None
-            with contextlib.suppress(ValueError):
-                values = _filled(layer, axes, _interleaved([matrices[use] for use in order], groups), bias)
-                yield Candidate(values, tuple(map(Claim, order)))
-
-
-def _interleaved(values: list[Value], groups: int) -> Value:
-    if groups == 1:
-        return convert(Concat(-1), *values)
-    outer = known_shape(values[0])[:-1]
-    whole = convert(Concat(-1), *(reshaped(v, (*outer, groups, known_shape(v)[-1] // groups)) for v in values))
-    return reshaped(whole, (*outer, groups * known_shape(whole)[-1]))
-
-
-def by_role(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:
-    """Each variable from the parameter of its role: norms, tables, and convolutions of the unusual kinds."""
-    roles = [role_of(variable.leaf) for variable in variables]
-    if len(variables) == 1 and roles[0] not in ("bias", "mean", "variance"):
-        roles = ["weight"]
-    if len(set(roles)) < len(roles) or use.values.keys().isdisjoint(roles):
-        return
-    options = [list(_for_role(variable, role, use)) for variable, role in zip(variables, roles, strict=True)]
-    for values in itertools.product(*options):
-        yield Candidate(dict(zip(variables, values, strict=True)), (Claim(use),))
-
-
-def _for_role(variable: Variable, role: str, use: Use) -> Iterator[Value]:
-    value, shape = use.values.get(role), variable.sizes
-    if value is None:
-        if role == "bias" or (role == "weight" and len(shape) == 1):
-            yield _zeros(variable, float(role == "weight"))
-        return
-    turns: list[Callable[[Shape, Value], Value]]
-    if use.is_torch and len(shape) > 2 and "stride" in use.settings:
-        turns = [torch_values.convolution, torch_values.depthwise]
-    else:
-        turns = [torch_values.as_stored, torch_values.per_channel, _without_ones]
-    found = []
-    for turn in turns:
-        with contextlib.suppress(ValueError):
-            found.append(turn(shape, value))
-    fitting = [option for option in found if option.shape == shape][:1]
-    yield from fitting
-    if role == "weight" and len(shape) == 1 and len(use.values) == 1:  # some norms scale by one plus their weight
-        yield from (convert(Shift(amount, 0, shape[0]), option) for option in fitting for amount in (1.0, -1.0))
-
-
-def _without_ones(shape: Shape, value: Value) -> Value:
-    alike = [size for size in shape if size != 1] == [size for size in known_shape(value) if size != 1]
-    return reshaped(value, shape) if alike else value
-
-
-def for_recurrent(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:
-    by_leaf = {variable.leaf: variable for variable in variables}
-    if (
-        "weight_hh" not in use.values
-        or len(by_leaf) < len(variables)
-        or not {"kernel", "recurrent_kernel"} <= by_leaf.keys()
-    ):
-        return
-    layer = by_leaf["kernel"].layer
-    is_gru = layer is not None and bool(re.search("gru", layer.kind))
-    turn, add = (
-        (torch_values.gru_kernel, torch_values.gru_bias) if is_gru else (torch_values.linear, torch_values.summed)
-    )
-    with contextlib.suppress(ValueError):
-        values = {
-            by_leaf[ours]: turn(by_leaf[ours].sizes, use.values[theirs])
-            for ours, theirs in (("kernel", "weight_ih"), ("recurrent_kernel", "weight_hh"))
-        }
-        if bias := by_leaf.get("bias"):
-            has_bias = "bias_ih" in use.values
-            values[bias] = add(bias.sizes, use.values["bias_ih"], use.values["bias_hh"]) if has_bias else _zeros(bias)
-        if all(value.shape == variable.sizes for variable, value in values.items()):
-            yield Candidate(values, (Claim(use),))
+def expected_output(candidate: Candidate) -> Activation | None:
+    """What the layer must put out if the candidate is right, in some layout. None if the original does not show it."""
+    arrays = []
+    for use, piece in candidate.claims:
+        if use.output is None:
+            return None
+        if piece.is_whole and len(candidate.claims) == 1:
+            return use.output
+        array = use.output.array
+        if not piece.is_whole:
+            array = np.moveaxis(array, 1, -1) if use.is_torch and "stride" in use.settings else array
+            if array.size % piece.total:
+                return None
+            array = array.reshape(-1, piece.groups, piece.total // piece.groups)[..., piece.start : piece.stop]
+        arrays.append(array.ravel())
+    return Activation(np.concatenate(arrays)) if arrays else None

@@ -1,168 +1,493 @@
-"""Why two models differ at the first layer that does."""
+"""Why two models differ where they first do.
+
+A cause is stated only if it has been checked: a setting or a shape that both sides state and that differs, or a change
+that makes the activations agree. Each function here is one way to check, and yields nothing if it finds nothing.
+"""
 
 import functools
+import inspect
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from sessinit.core.conversions import Transpose
-from sessinit.core.value import conversions_in
-from sessinit.porting import activations
-from sessinit.porting.activations import Activation, value_error
-from sessinit.porting.layer_trace import Station
-from sessinit.porting.recording import Recording
+from sessinit.core.errors import some
+from sessinit.core.value import known_shape
+from sessinit.porting import relations, settings
+from sessinit.porting.activations import Activation, aligned, layer_error
+from sessinit.porting.counterparts import PairedLayer, family_of, family_of_layer
+from sessinit.porting.experiments import Gap, Site
+from sessinit.porting.layer_trace import Change, LayerTrace
+from sessinit.porting.recording import Operation, Use, role_of
+from sessinit.porting.relations import NO_ACTIVATION
+from sessinit.porting.settings import Settings
+from sessinit.targets.layer_calls import arrays_in
 
-_NONE, _GELU, _TANH_GELU = "no activation", "the exact GELU", "the tanh GELU"
-_ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
-    _NONE: lambda x: x,
-    "ReLU": tf.nn.relu,
-    "ReLU6": tf.nn.relu6,
-    _GELU: tf.nn.gelu,
-    _TANH_GELU: lambda x: tf.nn.gelu(x, approximate=True),
-    "the sigmoid GELU": lambda x: x * tf.sigmoid(1.702 * x),
-    "SiLU": tf.nn.silu,
-    "tanh": tf.tanh,
-    "sigmoid": tf.sigmoid,
-    "softmax": tf.nn.softmax,
-    "log-softmax": tf.nn.log_softmax,
-    "ELU": tf.nn.elu,
-    "SELU": tf.nn.selu,
-    "softplus": tf.nn.softplus,
-    "Mish": lambda x: x * tf.tanh(tf.nn.softplus(x)),
-    "hard swish": lambda x: x * tf.nn.relu6(x + 3) / 6,
-    **{f"leaky ReLU ({slope})": functools.partial(tf.nn.leaky_relu, alpha=slope) for slope in (0.01, 0.1, 0.2, 0.3)},
-}
-_SAME = 1e-3
+MEND = "Make the model do as the original does there."
+_MERGES = {"adds": operator.add, "multiplies": operator.mul, "averages": lambda a, b: (a + b) / 2}
+_LARGEST_ATTENTION = 1 << 18  # scores for each head
 
 
 class Finding(NamedTuple):
-    first: str
+    first: str  # the layer to look at
     cause: str
+    remedy: str = MEND
+    is_checked: bool = True  # otherwise it only says where the runs part
 
 
-def within(station: Station, example: Activation | None) -> Finding:
-    """Its input is right, and its output is not. `example`: the model's input, if no weights come before it."""
-    return Finding(station.name, next(_reasons_within(station, example)))
+def within(gap: Gap) -> Finding:
+    """Explain a layer that is given the original's values, and gives others."""
+    paired = gap.at
+    assert paired
+    name = paired.layer.name
+    if paired.use is None:
+        cause = f"Only the model runs {name}: the original has no layer of its kind left."
+        return Finding(name, cause, "Remove it, or ignore= it if it is new.")
+    ways = (_shapes(paired), _weights(paired), _stated(paired, gap), _order(gap), _mode(paired, gap))
+    cause = f"{name} computes something else than {paired.use.name}, from the same input and weights."
+    return next(itertools.chain(*ways), Finding(name, cause, is_checked=False))
 
 
-def _reasons_within(station: Station, example: Activation | None) -> Iterator[str]:
-    name, use = station.name, station.use
-    if use is None or not (station.holds_its_values or station.is_shuffled):
-        theirs = f"those of {use.name}" if use else "any of the original's"
-        yield f"{name} was never loaded, or got other values: its weights are not {theirs}."
-    assert use and station.counterpart and station.given
-    ours, theirs_settings = station.settings, use.settings
-    for setting in ("epsilon", "stride", "dilation"):
-        mine, its = _plain(ours.get(setting)), _plain(theirs_settings.get(setting))
-        if mine is not None and its is not None and mine != its:
-            yield f"{name} has the {setting} {mine}, and its counterpart {use.name} has {its}."
-    is_reordered = all((value_error(station.given, given) or 0) > 0.3 for given in use.inputs)
-    if is_reordered and station.given.array.ndim == 2:
-        yield (
-            f"The flatten order differs: {name} is given the same values in another order, channels last against "
-            "channels first. Reorder its kernel with transforms.flatten_to_channels_last()."
-        )
-    if example and activations.is_reordered(example, use.inputs):
-        yield f"The input layout differs: {name} is given the original's values in another order of axes."
-    steps = [step for value in station.counterpart.values.values() for step in conversions_in(value)]
-    is_turned = any(isinstance(step, Transpose) for step in steps)
-    is_square = len(station.variables[0].sizes) == 2 and len(set(station.variables[0].sizes)) == 1
-    may_be_turned = is_square and (is_turned or use.is_torch) and "stride" not in ours
-    if station.is_shuffled or (may_be_turned and not is_reordered):
-        yield f"The kernel of {name} is transposed: it has the values of {use.name} in another order of axes."
-    if "padding" in ours:
-        mode = theirs_settings.get("padding_mode", "zeros")
-        its_padding = f"{theirs_settings.get('padding')}" + ("" if mode == "zeros" else f" ({mode})")
-        yield (
-            f"The padding differs: {name} has padding={ours['padding']!r}, and {use.name} has {its_padding}. "
-            'With a stride, "same" pads more at the end; use ZeroPadding before a "valid" layer.'
-        )
-    yield f"{name} computes something else than {use.name}, from the same input and weights."
+def before(gap: Gap) -> Finding:
+    """Explain a difference that arises after the last layer that agrees."""
+    ways: list[Callable[[Gap], Iterator[Finding]]] = [
+        _recent_layers,
+        _activation_at_another_place,
+        _activation,
+        _operations,
+        _pooling,
+        _changed_calls,
+        _order,
+        _other_value,
+        _one_sided_weights,
+        _attention,
+        _linear,
+        _unloaded_parameters,
+    ]
+    return next((finding for way in ways for finding in way(gap)), None) or _place(gap)
 
 
-def _plain(setting: object) -> object:
-    """A number for (2, 2), and six digits of a float."""
-    if isinstance(setting, (tuple, list)):
-        return setting[0] if len(set(setting)) == 1 else tuple(setting)
-    return float(f"{setting:.6g}") if isinstance(setting, float) else setting
+def _place(gap: Gap) -> Finding:
+    measured = (each.layer.name for each in reversed(gap.earlier) if (each.error, each.input_error) != (None, None))
+    cause = f"The difference arises between {next(measured, 'the input')} and {gap.name}."
+    if gap.theirs and all(gap.ours.array.size != theirs.array.size for theirs in gap.theirs):
+        cause += f" There the model has the shape {gap.ours.array.shape}, and the original {gap.theirs[0].array.shape}."
+    return Finding(gap.name, cause, "Compare the code of the two models there.", is_checked=False)
 
 
-def before(
-    stations: list[Station], name: str, ours: Activation | None, theirs: list[Activation], recording: Recording
-) -> Finding:
-    """The stations are right, and what comes after them is not: the input of the layer `name`, or the output."""
-    weighted = [index for index, station in enumerate(stations) if station.variables]
-    if not weighted:
-        return Finding(name, f"The inputs differ before {name}: in their layout, their scaling or their values.")
-    last = stations[weighted[-1]]
-    recent = [stations[index] for index in weighted[-3:]][::-1]
-    between = stations[weighted[-1] + 1 :]
-    if ours and (found := _activation(recent, ours, theirs) or _hidden_activation(last, between, recording)):
-        source, mine, its = found
-        applies = [station for station in (source, *between) if _activates(station)]
-        first = applies[0].name if applies and mine != _NONE else name
-        if mine == _NONE:
-            return Finding(first, f"An activation is missing after {source.name}: the original applies {its}.")
-        return Finding(
-            first, f"The activation after {source.name} differs: the model applies {mine}, and the original {its}."
-        )
-    for station in between:
-        is_pooling = "padding" in station.settings and "pooling" in station.layer.kind
-        if is_pooling and station.output and recording.nearest(station.output)[0] > _SAME:
-            padding = station.settings["padding"]
-            cause = f"The pooling in {station.name} differs: check its padding ({padding!r}), size and stride."
-            return Finding(station.name, cause)
-    agreed = next((station.name for station in reversed(stations) if station.error is not None), "the input")
+# A layer and its counterpart
+
+
+def _shapes(paired: PairedLayer) -> Iterator[Finding]:
+    layer, use = paired.layer, paired.use
+    assert use
+    if paired.candidate is None:
+        ours = some(f"{variable.leaf} {variable.sizes}" for variable in layer.variables)
+        theirs = some(f"{role} {value.shape}" for role, value in use.values.items())
+        cause = f"The shapes differ: {layer.name} has {ours}, and its counterpart {use.name} has {theirs}."
+        if found := list(settings.differences(_without(layer.settings, "axes", "epsilon"), use.settings)):
+            cause = f"{settings.sentence(layer.name, use.name, found)} {cause}"
+        yield Finding(layer.name, cause, "Build it as the original has it, or ignore= it if it is a new head.")
+
+
+def _without(stated: Settings, *names: str) -> Settings:
+    return {name: value for name, value in stated.items() if name not in names}
+
+
+def _weights(paired: PairedLayer) -> Iterator[Finding]:
+    name, use = paired.layer.name, paired.use
+    assert use
+    if paired.is_shuffled or _agrees_transposed(paired):
+        cause = f"The kernel of {name} is transposed or reordered: it has the values of {use.name} at other places."
+        yield Finding(name, cause, "Load it with PortFrom, which finds the layout.")
+    elif not paired.holds_its_values:
+        cause = f"{name} was never loaded, or got other values: its weights are not those of {use.name}."
+        yield Finding(name, cause, "Load it, for instance with PortFrom.")
+
+
+def _agrees_transposed(paired: PairedLayer) -> bool:
+    """A square matrix of a module that does not state its layout can be held either way."""
+    layer, kernel, expected = paired.layer, paired.visit.kernel, paired.use and paired.use.output
+    if (
+        not (kernel and expected and layer.given and layer.plain)
+        or kernel.kernel.sizes != layer.given.array.shape[-1:] * 2
+    ):
+        return False
+    matrix = layer.runner.target.writer.read(kernel.kernel)
+    turned = layer.plain.array + layer.given.array @ (matrix.T - matrix)
+    return layer_error(Activation(turned), expected) < 1e-3
+
+
+def _stated(paired: PairedLayer, gap: Gap) -> Iterator[Finding]:
+    """The parameters and the settings that only one of the two has."""
+    layer, use = paired.layer, paired.use
+    assert use
+    roles = {role_of(variable.leaf) for variable in layer.variables}
+    for role, setting in (
+        ("bias", "center=True" if family_of(use) == "norm" else "use_bias=True"),
+        ("weight", "scale=True"),
+    ):
+        names = [name for name in use.values if name == role or (role == "bias" and name.startswith("bias_"))]
+        neutral = float(role == "weight")
+        matters = any((gap.recording.compute(use.values[name]) != neutral).any() for name in names)
+        if paired.is_known and role not in roles and matters:
+            cause = f"{layer.name} has no {role}, and its counterpart {use.name} has one."
+            yield Finding(layer.name, cause, f"Build it with {setting}.")
+    yield from _settings(layer, use.name, _in_our_layout(use, layer), use.inputs[0] if use.inputs else None, gap)
+
+
+def _in_our_layout(use: Use, layer: LayerTrace) -> Settings:
+    """The counterpart's settings, with its axes as they are numbered in the model's input."""
+    stated, ours = _without(use.settings, "axes"), layer.given
+    if "axes" not in use.settings or not ours or not use.inputs or use.inputs[0].array.ndim != ours.array.ndim:
+        return stated
+    theirs, rank = use.inputs[0].array, ours.array.ndim
+    for order in ([*range(rank)], [0, *range(2, rank), 1]):
+        turned = theirs.transpose(order)
+        if turned.shape == ours.array.shape and np.allclose(turned, ours.array, 0.01, 0.01 * ours.typical_size):
+            return {**stated, "axes": tuple(sorted(order.index(axis) for axis in _axes(use.settings, rank)))}
+    return stated
+
+
+def _axes(stated: Settings, rank: int) -> tuple[int, ...]:
+    return tuple(sorted(int(axis) % rank for axis in np.atleast_1d(stated["axes"])))
+
+
+def _settings(layer: LayerTrace, other: str, theirs: Settings, given: Activation | None, gap: Gap) -> Iterator[Finding]:
+    ours = layer.settings
+    if "axes" in ours and layer.given:
+        ours = {**ours, "axes": _axes(ours, layer.given.array.ndim)}
+    found = list(settings.differences(ours, theirs))
+    # An epsilon that differs changes little, so it is the cause only if nothing else differs.
+    if main := [difference for difference in found if difference.setting != "epsilon"]:
+        yield Finding(layer.name, settings.sentence(layer.name, other, main), "Build it with the original's setting.")
+    yield from _padding(layer, other, theirs, given, gap)
+    if found:
+        remedy = f"Set the attribute `epsilon = {found[-1].theirs}` on it, and on the other layers like it."
+        yield Finding(layer.name, settings.sentence(layer.name, other, found), remedy)
+
+
+def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation | None, gap: Gap) -> Iterator[Finding]:
+    shape = layer.call.input_shape
+    ours = settings.pads(layer.settings, shape[1:-1])
+    last = gap.trace.padding_before(layer)
+    unpadded = last.call.input_shape if last else shape
+    its = settings.pads(theirs, unpadded[1:-1])
+    if not ours or not its or not given or given.array.size != math.prod(unpadded):
+        return
+    if last:
+        ours = [
+            (a + c, b + d)
+            for (a, b), (c, d) in zip(ours, np.reshape(last.settings["padding"], (-1, 2)).tolist(), strict=False)
+        ]
+    remedy = 'Put a ZeroPadding layer with the original\'s amounts before a "valid" layer.'
+    if layer.settings.get("kind") == "transposed convolution":
+        remedy = 'Put a Cropping layer with the original\'s amounts after a "valid" layer.'
+    if ours != its:
+        mine, its_own = (settings.plain(tuple(pads)) for pads in (ours, its))
+        cause = f"The padding differs: {layer.name} has {mine}, and {other} has {its_own}"
+        yield Finding(layer.name, f"{cause} before and after each axis.", remedy)
+    elif theirs.get("count_include_pad") and not last and any(map(any, its)):
+        yield Finding(layer.name, f"{other} counts the padding in its average, and {layer.name} does not.", remedy)
+    elif last and layer.settings.get("pooling") == "max" and any(map(any, its)):
+        cause = f"The padding differs: {layer.name} takes the maximum over added zeros, and {other} does not."
+        yield Finding(layer.name, cause, "Pad with a very low number in place of zero.")
+
+
+def _mode(paired: PairedLayer, gap: Gap) -> Iterator[Finding]:
+    call, expected = paired.layer.call, paired.use and paired.use.output
+    if expected and call.arguments[1].get("training"):
+        outputs = gap.trace.runner.activations_in(_with_keyword("training", False)(call))
+        if gap.same(outputs[0], expected):
+            yield _in_training_mode(paired.layer)
+
+
+def _in_training_mode(layer: LayerTrace) -> Finding:
     return Finding(
-        name,
-        f"The difference arises between {agreed} and {name}. The cause may be an activation, a mask, a "
-        "scale, positions, the number of heads, or two layers that have each other's weights.",
+        layer.name, f"{layer.name} is called with training=True.", "Pass the model's own `training` on to it."
     )
 
 
-def _activates(station: Station) -> bool:
-    is_activation = station.layer.kind in ("activation", "relu", "leakyrelu", "elu", "softmax")
-    return is_activation or station.output is not station.plain
+def _with_keyword(name: str, value: object) -> Change:
+    return lambda call: call.function(*call.arguments[0], **{**call.arguments[1], name: value})
 
 
-class _Difference(NamedTuple):
-    source: Station  # the layer whose output the two models treat differently
-    ours: str
-    theirs: str
+# The calls between two layers
 
 
-def _applied(array: np.ndarray, gate: np.ndarray | float = 1) -> dict[str, Activation]:
-    return {name: Activation(np.asarray(function(array)) * gate) for name, function in _ACTIVATIONS.items()}
+def _recent_layers(gap: Gap) -> Iterator[Finding]:
+    """Those whose output the original does not show, and the attention that a projection belongs to."""
+    for paired in (*gap.recent, *filter(None, [gap.at])):
+        if paired.use and paired.candidate:
+            layer, ours = paired.layer, {"heads": paired.layer.settings.get("heads")}
+            if ours["heads"] and (found := list(settings.differences(ours, paired.use.settings))):
+                name = layer.parent.name if layer.parent else layer.name
+                cause = settings.sentence(name, paired.use.name.rpartition(".")[0] or "the original", found)
+                yield Finding(name, cause, "Build it with the original's number of heads.")
+            if paired.error is None and paired is not gap.at and not gap.is_in_the_original(layer.output):
+                yield from _stated(paired, gap)
 
 
-def _activation(recent: list[Station], ours: Activation, theirs: list[Activation]) -> _Difference | None:
-    """Where the next layer's input is a function of a recent output, perhaps times another."""
-    outputs = [(station, station.plain.array) for station in recent if station.plain]
-    for source, array in outputs:
-        gates = [other for _, other in outputs if other is not array and other.shape == array.shape]
-        for made in (_applied(array), *(_applied(array, gate) for gate in gates)):
-            mine, its = _best(made, [ours]), _best(made, theirs)
-            if mine and its and mine != its:
-                return _Difference(source, mine, its)
-    return None
+def _differing_activation(source: LayerTrace, first: str, mine: str, its: str) -> Finding:
+    if mine == NO_ACTIVATION:
+        return Finding(first, f"An activation is missing after {source.name}: the original applies {its}.", "Add it.")
+    cause = f"The activation after {source.name} differs: the model applies {mine}, and the original {its}."
+    is_own = source.activates and first == source.name
+    return Finding(first, cause, "Set the layer's attribute `activation` to the original's." if is_own else MEND)
 
 
-def _hidden_activation(source: Station, between: list[Station], recording: Recording) -> _Difference | None:
-    """Where something follows the activation, such as pooling. The original's modules may still show its result."""
-    if source.plain is None:
-        return None
-    made = _applied(source.plain.array)
-    results = [station.output for station in (source, *between) if station.output and _activates(station)]
-    mine = _best(made, results[:1]) if results else _NONE
-    del made[_NONE]
-    its = _best(made, [shown for shown in recording.activations if shown.array.size == source.plain.array.size])
-    return _Difference(source, mine, its) if mine and its and mine != its else None
+def _activation(gap: Gap) -> Iterator[Finding]:
+    """Both values are functions of a recent layer's output, perhaps times another's."""
+    sources = [each.layer for each in reversed(gap.earlier[-3:]) if each.layer.plain]
+    ours = gap.ours.array
+    plains = [(layer, layer.plain.array) for layer in sources if layer.plain and layer.plain.array.shape == ours.shape]
+    layouts = [layout for theirs in gap.theirs for layout in aligned(ours, theirs.array)]
+    for (source, x), theirs in itertools.product(plains, layouts):
+        for gate in (None, *(other for layer, other in plains if layer is not source)):
+            mine = relations.activation_between(x, ours, gate)
+            its = mine and relations.activation_between(x, theirs, gate)
+            if its and its != mine:
+                applying = (each for each in gap.window if each.index >= source.index and _applies(each, mine))
+                first = gap.name if mine == NO_ACTIVATION else next(applying, source).name
+                yield _differing_activation(source, first, mine, its)
 
 
-def _best(made: dict[str, Activation], wanted: list[Activation]) -> str:
-    distances = {name: min((a.distance(b) for b in wanted), default=math.inf) for name, a in made.items()}
-    name = min(distances, key=distances.__getitem__)
-    return name if distances[name] < _SAME else ""
+def _activation_at_another_place(gap: Gap) -> Iterator[Finding]:
+    """One side applies an activation before the layer, and the other the same one after it."""
+    if not gap.at or not gap.at.use or family_of(gap.at.use) != "norm" or not gap.theirs:
+        return
+    layer, use, ours = gap.at.layer, gap.at.use, gap.ours.array
+    after = [each for each in gap.recording.operations if use.output and each.given and each.output]
+    after = [each for each in after if use.output and each.given and gap.same(each.given, use.output)]
+    its_next = {relations.activation_between(o.given.array, o.output.array) for o in after if o.given and o.output}
+    for theirs in aligned(ours, gap.theirs[0].array):
+        mine, its = relations.activation_between(theirs, ours), relations.activation_between(ours, theirs)
+        if mine and mine in its_next:
+            cause = f"The order differs: the model applies {mine} before {layer.name}, and the original after it."
+            yield Finding(layer.name, cause, "Exchange the two.")
+        if its and any(_applies(each, its) for each in gap.trace.layers[layer.end : layer.end + 1]):
+            cause = f"The order differs: the model applies {its} after {layer.name}, and the original before it."
+            yield Finding(layer.name, cause, "Exchange the two.")
+
+
+def _pooling(gap: Gap) -> Iterator[Finding]:
+    """Both values sum up the positions of a recent one, in different ways."""
+    for site, theirs in itertools.product(gap.sites[:-5:-1], gap.theirs):
+        mine, its = (relations.pooling_between(site.value.array, value.array) for value in (gap.ours, theirs))
+        if mine and its and mine != its:
+            cause = f"The pooling differs: the model takes the {mine} of {site.name}, and the original its {its}."
+            yield Finding(gap.name, cause)
+
+
+def _applies(layer: LayerTrace, activation: str) -> bool:
+    given = layer.plain if layer.activates else layer.given
+    if not layer.is_leaf or not given or not layer.output:
+        return False
+    return relations.activation_between(given.array, layer.output.array) == activation
+
+
+def _operations(gap: Gap) -> Iterator[Finding]:
+    """The original treats one of the model's values in a way that the model does not. Try its result in the model."""
+    for operation in gap.recording.operations:
+        source = gap.site_of(operation.given)
+        if source and operation.output and not gap.site_of(operation.output):
+            yield from _operation(gap, operation, source)
+
+
+def _operation(gap: Gap, operation: Operation, source: Site) -> Iterator[Finding]:
+    assert operation.given and operation.output
+    its = relations.activation_between(operation.given.array, operation.output.array)
+    later = [site for site in gap.sites[gap.sites.index(source) + 1 :] if not gap.is_in_the_original(site.value)]
+    for site in later[:3]:
+        layer, kind = site.layer, operation.settings.get("kind")
+        takes_it = site.part == "output" and not layer.variables and layer.given is not None
+        takes_it = takes_it and layer.given is not None and layer.given.distance(source.value) == 0
+        if takes_it and kind and layer.settings.get("kind") == kind:
+            yield from _settings(layer, operation.name, operation.settings, operation.given, gap)
+        mine = relations.activation_between(source.value.array, site.value.array)
+        if (takes_it or mine) and _closes_with(gap, site, operation.output):
+            if mine and its:
+                yield _differing_activation(source.layer, layer.name, mine, its)
+            cause = (
+                f"The model applies {mine or layer.name} to {source.name}, and the original {its or operation.name}."
+            )
+            yield Finding(layer.name, cause)
+    is_direct = gap.same(gap.ours, source.value) and gap.is_closed_by(operation.output)
+    if is_direct or _closes_with(gap, source, operation.output):
+        if its:
+            yield _differing_activation(source.layer, gap.name, NO_ACTIVATION, its)
+        mode = operation.settings.get("padding_mode") if operation.settings.get("kind") == "padding" else None
+        what = f"{operation.name}, with the padding mode {mode}," if mode else operation.name
+        yield Finding(gap.name, f"Only the original runs {what} on {source.name}.", "Add that step to the model.")
+
+
+def _closes_with(gap: Gap, site: Site, theirs: Activation) -> bool:
+    array = theirs.array
+    layouts = list(aligned(site.value.array, array)) or [np.moveaxis(array, 1, -1) if array.ndim > 2 else array]
+    return any(gap.closes_with(site.holding(layout)) for layout in layouts)
+
+
+def _changed_calls(gap: Gap) -> Iterator[Finding]:
+    """Make one call in another way: with a switch turned, with its inputs reversed, not at all, or as its neighbour."""
+    for layer in reversed(gap.window):
+        for change, finding in _changes(layer, gap):
+            if gap.closes_with({layer.index: change}):
+                yield finding
+    for first, second in itertools.combinations((each.layer for each in gap.recent), 2):
+        is_alike = [v.sizes for v in first.variables] == [v.sizes for v in second.variables]
+        if is_alike and first.given and second.given and first.is_leaf and not first.given.distance(second.given):
+            sites = [
+                Site(each, "plain" if each.activates else "output", each.plain)
+                for each in (first, second)
+                if each.plain
+            ]
+            if gap.closes_with(sites[0].holding(sites[-1].value.array) | sites[-1].holding(sites[0].value.array)):
+                cause = f"{first.name} and {second.name} have each other's weights, or each other's places."
+                yield Finding(first.name, cause, "Exchange the two.")
+
+
+def _changes(layer: LayerTrace, gap: Gap) -> Iterator[tuple[Change, Finding]]:
+    name, (arguments, keywords) = layer.name, layer.call.arguments
+    parts = arguments[0] if arguments and isinstance(arguments[0], (list, tuple)) else ()
+    if keywords.get("training") and layer.is_leaf:
+        yield _with_keyword("training", False), _in_training_mode(layer)
+    if "use_causal_mask" in inspect.signature(layer.call.function).parameters:
+        is_causal = bool(keywords.get("use_causal_mask"))
+        cause = f"Only the {'model' if is_causal else 'original'} has a causal mask in {name}."
+        finding = Finding(name, cause, f"Call it with use_causal_mask={not is_causal}.")
+        yield _with_keyword("use_causal_mask", not is_causal), finding
+    if not layer.is_leaf or not layer.given or not layer.output:
+        return
+    if len(parts) > 1 and not layer.variables:
+        cause = f"{name} takes its inputs in the reverse order of the original's."
+        yield (lambda call: call.with_input(parts[::-1]).proceed()), Finding(name, cause, "Reverse their order.")
+    if gap.is_in_the_original(layer.output):
+        return
+    if len(parts) == 2 and not layer.variables:
+        for verb, merge in _MERGES.items():
+            cause = (
+                f"The original {verb} the inputs of {name}, and the model's {type(layer.call.layer).__name__} does not."
+            )
+            yield functools.partial(lambda merge, call: merge(*parts), merge), Finding(name, cause)
+    elif layer.activates and layer.plain:
+        mine = relations.activation_between(layer.plain.array, layer.output.array) or "an activation"
+        yield (lambda call: layer.before_activation), _differing_activation(layer, name, mine, NO_ACTIVATION)
+    elif not layer.variables and arguments and not parts:
+        mine = relations.activation_between(layer.given.array, layer.output.array)
+        if mine != NO_ACTIVATION:
+            cause = f"Only the model runs {name} ({mine or type(layer.call.layer).__name__})."
+            yield (lambda call: arguments[0]), Finding(name, cause, "Remove it.")
+
+
+def _order(gap: Gap) -> Iterator[Finding]:
+    if not gap.is_reordered:
+        return
+    ours = gap.ours.array
+    layouts = (layout for theirs in gap.theirs for layout in aligned(ours, theirs.array))
+    how = next(filter(None, (relations.reordering(ours, layout) for layout in layouts)), "")
+    if gap.at:  # a concatenation may be the source of it
+        yield from (each for each in _changed_calls(gap) if "order" in each.cause)
+    holds = f"{gap.name} {'is given' if gap.at else 'has'} the original's values in another order" + (
+        how and f": {how}"
+    )
+    if "interleaved" in how and ours.ndim == 2 and any(len(layer.call.input_shape) > 2 for layer in gap.window):
+        remedy = "Reorder its kernel with transforms.flatten_to_channels_last(), or load it with PortFrom."
+        yield Finding(gap.name, f"The flatten order differs. {holds}.", remedy)
+    if not gap.earlier:
+        yield Finding(gap.name, f"The input layout differs. {holds}.", "Pass the model's own form as model_inputs=.")
+    yield Finding(gap.name, f"{holds}.")
+
+
+def _other_value(gap: Gap) -> Iterator[Finding]:
+    """The layer is connected to another value than its counterpart is, or holds another layer's weights."""
+    paired = gap.at
+    if paired and paired.use and paired.by_input and paired.by_input is not paired.use and paired.holds_its_values:
+        cause = f"{gap.name} holds the weights of {paired.use.name}, but is given the input of {paired.by_input.name}."
+        yield Finding(gap.name, cause, "Check the order of the layers, or load the model with PortFrom.")
+    for theirs in gap.theirs[:1]:
+        if right := gap.site_of(theirs):
+            mine = gap.site_of(gap.ours)
+            given = mine.name if mine else "another value"
+            yield Finding(gap.name, f"At {gap.name} the model has {given}, where the original has {right.name}.")
+
+
+def _one_sided_weights(gap: Gap) -> Iterator[Finding]:
+    """A layer with weights that only one side runs at this place."""
+    claimed = {claim.use for each in gap.earlier if each.candidate for claim in each.candidate.claims}
+    passed = gap.at.passed_over if gap.at else [use for use in gap.recording.uses if use not in claimed]
+    for use in passed:
+        site = gap.site_of(use.inputs[0]) if use.inputs and use.output else None
+        if site and use.output and _surplus(gap, family_of(use)) < 0 and _closes_with(gap, site, use.output):
+            cause = f"Only the original runs {use.name} ({use.settings.get('kind', 'a layer')}) on {site.name}."
+            yield Finding(gap.name, cause, "Add that layer to the model.")
+        if site and gap.at and _surplus(gap, family_of(use)) == 0 and family_of(use) == "norm":
+            cause = f"The order of the layers differs: the original runs {use.name} on {site.name}, before {gap.name}."
+            yield Finding(gap.name, cause)
+    if gap.at and _surplus(gap, family_of_layer(gap.at.layer)) > 0 and gap.is_in_the_original(gap.ours):
+        cause = f"Only the model runs {gap.name}: the original has this value, and gives it to no such layer."
+        yield Finding(gap.name, cause, "Remove it.")
+
+
+def _surplus(gap: Gap, family: str) -> int:
+    """How many more weights the model has than the original in layers of one family, biases aside."""
+    layers = {each.call.node: each for each in gap.trace.layers if each.variables and family_of_layer(each) == family}
+    ours = sum(max(math.prod(variable.sizes) for variable in each.variables) for each in layers.values())
+    groups = {tuple(use.values.values()) for use in gap.recording.uses if family_of(use) == family}
+    return ours - sum(max(math.prod(known_shape(value)) for value in group) for group in groups)
+
+
+def _attention(gap: Gap) -> Iterator[Finding]:
+    """Find the settings of the model's attention from its projections, and try each with one setting changed."""
+    layers = [each.layer for each in (*gap.recent, *filter(None, [gap.at])) if family_of_layer(each.layer) == "product"]
+    for position in reversed(range(1, len(layers))):
+        last = layers[position]
+        # As they are at the padded positions too, which an attention without a mask reads.
+        outputs = [array for each in layers[max(position - 3, 0) : position] for array in arrays_in(each.result)[:1]]
+        if not last.given or last.given.array.ndim < 3 or any(output.ndim < 3 for output in outputs):
+            continue
+        result, *flat = (array.reshape(*array.shape[:2], -1) for array in (last.given.array, *outputs))
+        three = np.split(flat[-1], 3, -1) if flat and flat[-1].shape[-1] == 3 * result.shape[-1] else flat
+        if [a.shape[::2] for a in three] != [result.shape[::2]] * 3 or three[0].shape[1] != result.shape[1]:
+            continue
+        if three[1].shape != three[2].shape or three[0].shape[1] * three[1].shape[1] > _LARGEST_ATTENTION:
+            continue
+        mask = next((mask for mask in gap.recording.padding.masks if mask.shape == three[1].shape[:2]), None)
+        if ours := relations.attention_between(three, result, mask):
+            for other in ours.neighbours(result.shape[-1], mask is not None):
+                made = other.apply(three, mask).reshape(last.given.array.shape)
+                if gap.at and last is gap.at.layer:
+                    closes = gap.is_closed_by(gap.recording.padding.activation(made))
+                else:
+                    closes = gap.closes_with(Site(last, "given", last.given).holding(made))
+                if closes:
+                    yield Finding(last.name, f"In the attention before {last.name}, {ours.against(other)}.")
+
+
+def _linear(gap: Gap) -> Iterator[Finding]:
+    """A scale, a shift or an added term: at the gap itself, or before one of the original's operations."""
+    terms = {site.name: site.value.array for site in reversed(gap.sites)}
+    for use in gap.at.passed_over if gap.at else ():
+        if use.output:
+            terms[f"the output of its {use.name}"] = use.output.array
+    for theirs in gap.theirs:
+        for layout in aligned(gap.ours.array, theirs.array):
+            if relation := relations.linear_relation(gap.ours.array, layout, terms):
+                yield Finding(gap.name, f"Before {gap.name}, {relation}.")
+    start = next((i for i, each in enumerate(gap.recording.operations) if gap.site_of(each.given)), 0)
+    unmatched = (each.given for each in gap.recording.operations[start:] if each.given and not gap.site_of(each.given))
+    for theirs, site in itertools.product(itertools.islice(unmatched, 4), gap.sites[:-5:-1]):
+        for layout in aligned(site.value.array, theirs.array):
+            relation = relations.linear_relation(site.value.array, layout, terms)
+            if relation and gap.closes_with(site.holding(layout)):
+                yield Finding(site.layer.name, f"At {site.name}, {relation}.")
+
+
+def _unloaded_parameters(gap: Gap) -> Iterator[Finding]:
+    for paired in gap.recent:
+        if not paired.holds_its_values:
+            shapes = some(f"{variable.leaf} {variable.sizes}" for variable in paired.layer.variables)
+            cause = f"{_place(gap).cause} The values of {shapes} in {paired.layer.name} are none of the original's."
+            yield Finding(paired.layer.name, cause, "Check their shapes, and the code that uses them.")

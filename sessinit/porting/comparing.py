@@ -1,68 +1,142 @@
-"""Comparing a model with its original, layer by layer."""
+"""Comparing a model with its original, layer by layer, to find the first place where they part."""
 
 import math
+from collections.abc import Collection, Sequence
 
-from sessinit.porting import causes, layer_trace, proof
-from sessinit.porting.activations import Activation
-from sessinit.porting.layer_trace import Station
+from sessinit.core.live import Layer
+from sessinit.porting import causes
+from sessinit.porting.activations import LOOSE, Activation, fits, layer_error, output_error
+from sessinit.porting.candidates import expected_output
+from sessinit.porting.causes import Finding
+from sessinit.porting.counterparts import PairedLayer, pair_layers
+from sessinit.porting.experiments import Gap
+from sessinit.porting.layer_trace import Trace
+from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.porting.recording import Recording
 from sessinit.porting.running import Runner
-from sessinit.report.comparison import Comparison, LayerError
+from sessinit.report.comparison import Comparison, LayerError, OutputError
+from sessinit.targets import layer_calls
 
 _NOISE = 2e-5  # no error below this is taken for a difference
 _JUMP = 10
+_AGREE = "The outputs agree."
 
 
-def compared(runner: Runner, recording: Recording, tolerance: float, error: float | None = None) -> Comparison:
-    """`error`: the verdict, where the proof does not end at the outputs."""
-    stations, outputs = layer_trace.follow(runner, recording)
-    couples = proof.couples(outputs, recording)
-    if error is None:
-        error = max((couple.error for couple in couples), default=math.inf)
-    rows = tuple(LayerError(s.name, s.use.name if s.use else None, s.error) for s in stations if s.variables)
+def compared(runner: Runner, recording: Recording, outputs: Sequence[str] | None, tolerance: float) -> Comparison:
+    trace, matcher = Trace(runner), OutputMatcher(runner, recording, outputs)
+    checks = matcher.check(trace.outputs)
+    return explained(trace, recording, checks, matcher.records(checks), largest_error(checks), tolerance)
+
+
+def explained(
+    trace: Trace,
+    recording: Recording,
+    checks: list[Check],
+    records: tuple[OutputError, ...],
+    error: float,
+    tolerance: float,
+    ignored: Collection[Layer] = (),
+) -> Comparison:
+    layers = pair_layers(trace, recording, ignored)
+    rows = tuple(LayerError(each.layer.name, each.use.name if each.use else None, each.error) for each in layers)
     if error <= tolerance:
-        return Comparison(error, tolerance, None, "The outputs agree.", rows)
-    first, cause = _first_difference(stations, recording, tolerance) or _at_the_end(stations, outputs, recording)
-    return Comparison(error, tolerance, first, cause, rows)
+        return Comparison(error, tolerance, None, _AGREE, rows, records)
+    first, cause, remedy, _ = _Diagnosis(trace, recording, layers, checks, tolerance).finding()
+    if error < LOOSE and all(paired.holds_its_values for paired in layers if paired.is_known):
+        remedy += f" If so small a difference does not matter to you, pass tolerance={_rounded_up(1.2 * error):g}."
+    return Comparison(error, tolerance, first, cause, rows, records, remedy)
 
 
-def _first_difference(stations: list[Station], recording: Recording, tolerance: float) -> causes.Finding | None:
-    """Rounding errors grow slowly from layer to layer, so a difference shows as a jump."""
-    level = 0.0
-    for index, station in enumerate(stations):
-        limit = max(_NOISE, min(_JUMP * level, max(3 * level, 100 * tolerance)))
-        use = station.use
-        if use and (station.input_error or 0) > limit:
-            return causes.before(stations[:index], station.name, station.given, use.inputs, recording)
-        if (station.error or 0) > max(limit, 3 * (station.input_error or 0)):
-            return causes.within(station, _example(stations, index))
-        if station.variables and not station.holds_its_values:
-            return _unloaded(stations, index, recording)
-        level = max(level, station.input_error or 0, station.error or 0)
-    return None
+def _rounded_up(number: float) -> float:
+    unit = 10.0 ** math.floor(math.log10(number))
+    return math.ceil(number / unit) * unit
 
 
-def _example(stations: list[Station], index: int) -> Activation | None:
-    return None if any(earlier.variables for earlier in stations[:index]) else stations[0].given
+class _Diagnosis:
+    def __init__(
+        self, trace: Trace, recording: Recording, layers: list[PairedLayer], checks: list[Check], tolerance: float
+    ) -> None:
+        self._trace, self._recording, self._layers = trace, recording, layers
+        self._checks, self._tolerance = checks, tolerance
 
+    def finding(self) -> Finding:
+        last = self._trace.layers[-1].name or "the output"
+        if self._recording.hidden_in:
+            cause = f"The original's layers are hidden in {self._recording.hidden_in}, so no cause can be found."
+            return Finding(last, cause, "Use the original's own class, or load by names with SmartInit.")
+        # A difference that the tolerance allows is blamed only if there is no larger one.
+        found = self._first_difference(max(_NOISE, 3 * self._tolerance))
+        unmatched = [check for check in self._checks if check.error is None and not check.is_excused]
+        if unmatched:
+            cause = " ".join(check.sentence() for check in unmatched[:3])
+            remedy = "Give it the original's form, or say with outputs= which of the original's values it must equal."
+            if found:
+                return found._replace(cause=f"{found.cause} {cause}")
+            found = self._at_the_outputs(unmatched[0]) if len(self._recording.outputs.tensors) == 1 else None
+            return Finding(last, f"{found.cause} {cause}" if found and found.is_checked else cause, remedy)
+        compared = [check for check in self._checks if (check.error or 0) > self._tolerance]
+        if not found and compared:
+            found = self._at_the_outputs(max(compared, key=lambda check: check.error or 0))
+        if not found or not found.is_checked:
+            found = self._narrow_dtype() or found or self._first_difference(_NOISE)
+            if found and not found.is_checked and largest_error(self._checks) < LOOSE:
+                found = self._first_difference(_NOISE) or found
+        found = found or Finding(last, "None of the model's layers could be paired.", "Check the two models.")
+        return found._replace(first=last) if found.first == "the output" else found
 
-def _unloaded(stations: list[Station], index: int, recording: Recording) -> causes.Finding:
-    station = stations[index]
-    given = station.given
-    if station.use or given is None or not given.is_float or recording.input_distances([given]).min(initial=1) < 1e-3:
-        return causes.within(station, _example(stations, index))
-    # A port stops filling where the runs part, so here the cause lies before the layer.
-    taken = {earlier.use for earlier in stations[:index]}
-    waiting = [a for use in recording.uses if use not in taken for a in use.inputs if a.array.size == given.array.size]
-    return causes.before(stations[:index], station.name, given, waiting[:8], recording)
+    def _narrow_dtype(self) -> Finding | None:
+        dtype = layer_calls.narrow_dtype(self._trace.runner.model)
+        if not dtype or not self._layers or largest_error(self._checks) > 3 * LOOSE:
+            return None
+        cause = f"The model computes in {dtype}, and the original was run in float32."
+        return Finding(self._layers[0].layer.name, cause, "Port into a float32 model, and load yours from that one.")
 
+    def _first_difference(self, floor: float) -> Finding | None:
+        """Rounding errors grow slowly from layer to layer, so a difference shows as a jump."""
+        level = 0.0
+        for index, paired in enumerate(self._layers):
+            limit = max(floor, min(_JUMP * level, max(3 * level, 100 * self._tolerance)))
+            given, input_error, error = paired.layer.given, paired.input_error or 0, paired.error or 0
+            is_unloaded = paired.is_known and not paired.holds_its_values
+            if not is_unloaded and input_error <= limit and error <= max(limit, 3 * input_error):
+                level = max(level, input_error, error)
+            elif given and (is_unloaded or not self._only_looks_different(paired, limit)):
+                theirs = paired.use.inputs if paired.use else []
+                padding = self._trace.padding_before(paired.layer)
+                if padding and padding.given and any(fits(padding.given, each) for each in theirs):
+                    given = padding.given
+                agreeing = max(_NOISE, _JUMP * level)
+                gap = Gap(self._trace, self._recording, self._layers[:index], given, theirs, agreeing, paired)
+                is_unseen = is_unloaded and paired.use is not None and not theirs and paired.candidate is not None
+                return causes.before(gap) if input_error > limit or is_unseen else causes.within(gap)
+        return None
 
-def _at_the_end(stations: list[Station], outputs: list[Activation], recording: Recording) -> causes.Finding:
-    couples = proof.couples(outputs, recording)
-    if not couples:
-        ours, theirs = ([output.array.shape for output in side] for side in (outputs, recording.outputs))
-        last = stations[-1].name if stations else "the output"
-        return causes.Finding(last, f"No output can be compared: the model gives {ours}, and the original {theirs}.")
-    _, mine, its = max(couples, key=lambda couple: couple.error)
-    finding = causes.before(stations, "the output", mine, [its], recording)
-    return finding._replace(first=stations[-1].name) if finding.first == "the output" and stations else finding
+    def _only_looks_different(self, paired: PairedLayer, limit: float) -> bool:
+        """Its counterpart may do more or less, such as a norm with its activation inside, and the model catch up."""
+        layer, expected = paired.layer, paired.candidate and expected_output(paired.candidate)
+        if not expected or not layer.plain:
+            return False
+        later = self._trace.layers[layer.index : layer.index + 8]
+        ours = [*(v for each in later for v in (each.given, each.output)), *self._trace.outputs.tensors.values()]
+        within = [operation.given for operation in self._recording.operations if operation.output is expected]
+
+        def is_among(value: Activation, others: Sequence[Activation | None]) -> bool:
+            alike = (other for other in others if other and other.array.size == value.array.size)
+            return any(layer_error(other, value) <= limit for other in alike)
+
+        return is_among(expected, ours) or is_among(layer.plain, within)
+
+    def _at_the_outputs(self, check: Check) -> Finding | None:
+        if check.ours is None:
+            return None
+        theirs = [check.theirs] if check.theirs else list(self._recording.outputs.tensors.values())
+        level = max((each.error for each in self._layers if each.error is not None and each.error < LOOSE), default=0)
+        limit = max(_NOISE, 3 * level)
+        found = causes.before(Gap(self._trace, self._recording, self._layers, check.ours, theirs, limit, key=check.key))
+        for name, value in {**self._recording.outputs.tensors, **self._recording.inner}.items():
+            if check.theirs and not found.is_checked and (output_error(check.ours.array, value.array) or 1) < limit:
+                cause = (
+                    f"The model's output '{check.name}' is the original's '{name}', and not its '{check.counterpart}'."
+                )
+                return Finding(found.first, cause, "If that is meant, say so with outputs=.")
+        return found

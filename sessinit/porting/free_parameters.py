@@ -3,23 +3,25 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from sessinit.core import dtypes
 from sessinit.core.conversions import Repeat, SkipRows, Slice, Stack, Sum, Transpose
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, conversions_in, convert, known_shape
-from sessinit.porting.candidates import Candidate, Claim, Piece, pieces
-from sessinit.porting.pool import Pool, masked
-from sessinit.porting.recording import Use
+from sessinit.porting.claims import Claims, without_numbers
+from sessinit.porting.layouts import Candidate, Claim, Piece, pieces
+from sessinit.porting.recording import Recording, Use
+from sessinit.transforms.surgery import Overlap
 from sessinit.transforms.torch_values import reshaped
 
 Option = tuple[Value, tuple[Claim, ...]]
-Taken = Callable[[Use], Sequence[Piece]]
 
 _USES_EACH = 3  # how many of the next parameters that fit are tried for one variable
 _MOST = 300
-_UNREAD_ROWS = 2
 
 
 def affinity(ours: str, theirs: str) -> int:
@@ -28,9 +30,9 @@ def affinity(ours: str, theirs: str) -> int:
     return sum(any(a.startswith(b) or b.startswith(a) for b in second) for a in set(first))
 
 
-def candidates(variables: Sequence[Variable], tiers: Sequence[Sequence[Use]], pool: Pool) -> Iterator[Candidate]:
+def candidates(variables: Sequence[Variable], tiers: Sequence[Sequence[Use]], claimed: Claims) -> Iterator[Candidate]:
     """From the first few uses that fit in each of the tiers. A variable that nothing fits is left out."""
-    options = {variable: _options(variable, tiers, pool, max(_USES_EACH, len(variables))) for variable in variables}
+    options = {variable: _options(variable, tiers, claimed, max(_USES_EACH, len(variables))) for variable in variables}
     wanted = [variable for variable in variables if options[variable]]
 
     def extend(values: dict[Variable, Value], claims: tuple[Claim, ...]) -> Iterator[Candidate]:
@@ -50,32 +52,36 @@ def _collide(value: Value, claim: Claim, other: Value, earlier: Claim) -> bool:
     return same_parameter and claim.piece.collides(earlier.piece)
 
 
-def _options(variable: Variable, tiers: Sequence[Sequence[Use]], pool: Pool, most: int) -> list[Option]:
+def _options(variable: Variable, tiers: Sequence[Sequence[Use]], claimed: Claims, most: int) -> list[Option]:
     uses = [use for tier in tiers for use in tier]
     found: list[Option] = []
     for tier in tiers:
-        by_use = (list(_from_use(variable, use, uses, pool.recording.idle, pool.taken)) for use in tier)
+        by_use = (list(_from_use(variable, use, uses, claimed)) for use in tier)
         for options in itertools.islice(filter(None, by_use), most):
             found += options
-    firsts = {masked(claims[0].use.name): claims[0].use for _, claims in reversed(found)}.values()
+    firsts = {without_numbers(claims[0].use.name): claims[0].use for _, claims in reversed(found)}.values()
 
     def unlikeliness(option: Option) -> tuple[int, ...]:
-        """A later block's parameter comes after this block's, and a table that is cut short after one that fits."""
+        """A later block's parameter comes after this block's, and a table of another length after one that fits."""
         value, ((use, piece), *_) = option
-        is_cut_short = piece.is_whole and any(type(step) is Slice for step in conversions_in(value))
+        is_cut_short = piece.is_whole and any(type(step) in (Slice, Overlap) for step in conversions_in(value))
         return use not in firsts, is_cut_short, -affinity(variable.name, use.name)
 
     return sorted(found, key=unlikeliness)
 
 
-def _from_use(variable: Variable, use: Use, uses: Sequence[Use], idle: Sequence[Use], taken: Taken) -> Iterator[Option]:
-    shape = variable.sizes
+def _from_use(variable: Variable, use: Use, uses: Sequence[Use], claimed: Claims) -> Iterator[Option]:
+    shape, taken = variable.sizes, claimed.taken(use)
     for role, stored in use.values.items():
-        for value, piece in _shaped(stored, shape, taken(use)):
+        options = list(_shaped(stored, shape, taken))
+        if not taken:
+            options += [(table, Piece()) for table in _other_length(variable, use, stored, claimed.recording)]
+        for value, piece in options:
             yield value, (Claim(use, piece),)
             if role == "weight" and len(shape) == 2 and piece.is_whole:
-                yield from _with_a_constant_row(value, use, uses, taken)
-        if len(shape) == len(known_shape(stored)) + 1 and (experts := _siblings(use, role, [*uses, *idle], shape[0])):
+                yield from _with_a_constant_row(value, use, uses, claimed)
+        is_stack = len(shape) == len(known_shape(stored)) + 1
+        if is_stack and (experts := _siblings(use, role, [*uses, *claimed.recording.idle], shape[0])):
             stacked = convert(Stack(), *(expert.values[role] for expert in experts))
             yield from (
                 (value, tuple(map(Claim, experts))) for value, piece in _shaped(stacked, shape, ()) if piece.is_whole
@@ -101,27 +107,43 @@ def _shaped(stored: Value, shape: Shape, taken: Sequence[Piece]) -> Iterator[tup
         if not differing and not taken:
             yield reshaped(stored if order == orders[0] else value, shape), Piece()
         elif len(differing) == 1 and rank > 1:
-            cuts = _cuts(value, differing[0], want[differing[0]], taken, is_table=rank == 2 and order == orders[0])
-            yield from ((reshaped(cut, shape), piece) for cut, piece in cuts)
+            axis = differing[0]
+            total, size = known_shape(value)[axis], want[axis]
+            for piece in pieces(total, size, taken):
+                if total in (2 * size, 3 * size) and piece.groups in (1, size):
+                    yield reshaped(piece.take(value, axis), shape), piece
 
 
-def _cuts(value: Value, axis: int, size: int, taken: Sequence[Piece], is_table: bool) -> Iterator[tuple[Value, Piece]]:
-    total = known_shape(value)[axis]
-    if is_table and axis == 0 and size < total and not taken:
-        for skipped in range(min(_UNREAD_ROWS, total - size), -1, -1):
-            rows = convert(SkipRows(0, skipped, total), value) if skipped else value
-            yield (rows if skipped + size == total else convert(Slice(0, 0, size), rows)), Piece()
-    if total in (2 * size, 3 * size):
-        halves = (piece for piece in pieces(total, size, taken) if piece.groups in (1, size))
-        yield from ((piece.take(value, axis), piece) for piece in halves)
+def _other_length(variable: Variable, use: Use, stored: Value, recording: Recording) -> Iterator[Value]:
+    """A table with fewer rows than the original's, or one with added tokens."""
+    have, want = _without_ones(known_shape(stored)), _without_ones(variable.sizes)
+    if len(have) != 2 or len(want) != 2 or have[1] != want[1]:
+        return
+    table, total, size = reshaped(stored, have), have[0], want[0]
+    if size > total and use.is_table and variable.leaf == "embeddings":
+        yield convert(Overlap(variable.sizes), table)
+    # A position table may start with rows that are never read. Without an output to show it, both ends are tried.
+    for skipped in dict.fromkeys([*_first_rows_read(table, use, recording), total - size, 0]):
+        if size < total and skipped + size <= total:
+            rows = convert(SkipRows(0, skipped, total), table) if skipped else table
+            yield reshaped(rows if skipped + size == total else convert(Slice(0, 0, size), rows), variable.sizes)
 
 
-def _with_a_constant_row(table: Value, use: Use, uses: Iterable[Use], taken: Taken) -> Iterator[Option]:
+def _first_rows_read(table: Value, use: Use, recording: Recording) -> list[int]:
+    """The two lowest rows of the table that its recorded output holds. The lower may be that of the padding."""
+    if use.output is None or use.output.array.shape[-1:] != known_shape(table)[-1:]:
+        return []
+    rows, shown = recording.compute(table)[:, :2].astype(np.float32), use.output.array[..., :2].astype(np.float32)
+    is_read = np.isin(rows, shown).all(axis=1) & rows.any(axis=1)
+    return [int(row) for row in np.flatnonzero(is_read)[:2]]
+
+
+def _with_a_constant_row(table: Value, use: Use, uses: Iterable[Use], claimed: Claims) -> Iterator[Option]:
     """The original may add the one row of a table that the model lacks, such as that of a single token type."""
     shape = known_shape(table)
     for other in itertools.islice(uses, 2 * _USES_EACH):
         row = other.values.get("weight")
-        if other is not use and row and row.shape == (1, shape[1]) and other.inputs and not taken(other):
+        if other is not use and row and row.shape == (1, shape[1]) and other.inputs and not claimed.taken(other):
             yield (
                 convert(Sum("the table and a constant row"), table, convert(Repeat(shape), row)),
                 (Claim(use), Claim(other)),
@@ -137,3 +159,16 @@ def _siblings(use: Use, role: str, uses: Sequence[Use], count: int) -> list[Use]
     found = [by_name.get(f"{numbered[1]}{index}{numbered[2]}") for index in range(count + 1)]
     experts = [e for e in found[:-1] if e and role in e.values and e.values[role].shape == use.values[role].shape]
     return experts if len(experts) == count and not found[-1] else []
+
+
+def for_integers(variables: Iterable[Variable], recording: Recording) -> dict[Variable, Value]:
+    """Integer weights such as position ids, each from the original's tensor of that shape with the nearest name."""
+    left, found = dict(recording.integers), {}
+    for variable in variables:
+        if dtypes.kind(variable.dtype) != "int" or math.prod(variable.sizes) < 2:
+            continue
+        alike = [name for name in left if _without_ones(known_shape(left[name])) == _without_ones(variable.sizes)]
+        if alike:
+            name = max(alike, key=lambda name: affinity(variable.shown + "/" + variable.leaf, name))
+            found[variable] = reshaped(left.pop(name), variable.sizes)
+    return found

@@ -1,138 +1,131 @@
-"""Following a model that is already loaded through one run, beside the recording of its original."""
+"""One run of the model, call by call. It can be repeated from any call with something changed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
-
-from sessinit.core.live import Layer, Variable
-from sessinit.core.value import Value
-from sessinit.porting.activations import TIGHT, Activation, layer_error
-from sessinit.porting.candidates import Candidate
-from sessinit.porting.offers import Offers, Visit, expected_output
-from sessinit.porting.pool import Pool
-from sessinit.porting.recording import Recording, Settings, Use
-from sessinit.porting.running import Runner, activations_in, settings_of
+from sessinit.core.live import Variable
+from sessinit.porting.activations import Activation
+from sessinit.porting.recording import Outputs
+from sessinit.porting.running import Runner
+from sessinit.porting.settings import Settings
 from sessinit.targets.layer_calls import LayerCall
 
-_SAMPLE = 4096
+Change = Callable[[LayerCall], object]  # makes a call in another way
+Watcher = Callable[[int, LayerCall], bool]  # hears of each call before it is made. True ends the run.
 
 
-@dataclass
-class Station:
-    """One call of one layer that has no layers in it, or has variables of its own."""
+@dataclass(eq=False)
+class LayerTrace:
+    """One call of one layer."""
 
-    name: str
-    layer: Layer
-    settings: Settings
-    given: Activation | None
-    variables: list[Variable] = field(default_factory=list)
-    plain: Activation | None = None  # its output before its own activation
-    output: Activation | None = None
-    counterpart: Candidate | None = None
-    holds_its_values: bool = False
-    is_shuffled: bool = False  # it holds its counterpart's numbers in another order
-    input_error: float | None = None
-    error: float | None = None
+    runner: Runner
+    call: LayerCall
+    index: int
+    parent: "LayerTrace | None"
+    end: int = 0  # the index of the first call after those within it
+    before_activation: object = None
+    result: object = None
 
     @property
-    def use(self) -> Use | None:
-        return self.counterpart.claims[0].use if self.counterpart else None
+    def name(self) -> str:
+        return self.runner.name_of(self.call.node)
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it called no other layer."""
+        return self.end == self.index + 1
+
+    @property
+    def activates(self) -> bool:
+        """Whether it has an activation of its own that changed something."""
+        return self.before_activation is not self.result
+
+    @functools.cached_property
+    def variables(self) -> list[Variable]:
+        return self.runner.variables_of(self.call.node)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """A projection also has the number of heads of the attention layer around it."""
+        own = self.runner.settings_of(self.call.node)
+        if own.get("kind") == "linear" and self.parent and "heads" in self.parent.settings:
+            own["heads"] = self.parent.settings["heads"]
+        return own
+
+    @functools.cached_property
+    def inputs(self) -> list[Activation]:
+        return self.runner.activations_in(self.call.arguments)
+
+    @property
+    def given(self) -> Activation | None:
+        return self.inputs[0] if self.inputs else None
+
+    @functools.cached_property
+    def output(self) -> Activation | None:
+        return next(iter(self.runner.activations_in(self.result)), None)
+
+    @functools.cached_property
+    def plain(self) -> Activation | None:
+        """Its output before its own activation."""
+        return next(iter(self.runner.activations_in(self.before_activation)), None) if self.activates else self.output
 
 
-def follow(runner: Runner, recording: Recording) -> tuple[list[Station], list[Activation]]:
-    """The stations in order, and the model's outputs."""
-    pool = Pool(recording)
-    stations: list[Station] = []
-    first_calls: dict[Layer, Station] = {}
-
-    def handle(call: LayerCall) -> object:
-        node, variables = call.node, runner.variables_of(call.node)
-        is_leaf = runner.is_leaf(node)
-        if not variables and (node.layers or not is_leaf):
-            return call.proceed()
-        given = activations_in(call.arguments)
-        station = Station(runner.name_of(node), node, settings_of(call.layer), given[0] if given else None, variables)
-        stations.append(station)
-        if earlier := first_calls.get(node):
-            pool.take(list(pool.again(earlier.counterpart.claims)) if earlier.counterpart else ())
-            station.holds_its_values = True  # or its first call has shown that it does not
-        elif variables:
-            first_calls[node] = station
-            _find_counterpart(station, Visit(variables, given, is_leaf, _channels(stations)), pool, runner)
-        plain, result = call.before_activation()
-        station.plain = next(iter(activations_in(plain)), None)
-        station.output = station.plain if plain is result else next(iter(activations_in(result)), None)
-        _measure(station, is_leaf)
-        return result
-
-    with runner.watched(handle):
-        return stations, runner.run()
+class _Stop(BaseException):
+    """Ends a run early. Keras would wrap an Exception."""
 
 
-def _channels(stations: list[Station]) -> tuple[int, ...]:
-    images = [s.given.array.shape[-1] for s in stations[-4:] if s.given and s.given.array.ndim > 2]
-    widths = [s.variables[0].sizes[-1] for s in stations[-6:-1] if s.variables and s.variables[0].sizes]
-    return tuple(dict.fromkeys([*images[-1:], *widths[-1:]]))
+class Trace:
+    """Making one runs the model."""
 
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.layers: list[LayerTrace] = []
+        running: list[LayerTrace] = []
 
-def _find_counterpart(station: Station, visit: Visit, pool: Pool, runner: Runner) -> None:
-    """By its values, which still tell after the two runs have parted. Otherwise by its input."""
-    present = {variable: runner.target.writer.read(variable) for variable in visit.variables}
-    offers = Offers(visit, pool)
-    near = offers.near(TIGHT)
-    close = offers.of_near(near)
+        def handle(call: LayerCall) -> object:
+            layer = LayerTrace(runner, call, len(self.layers), running[-1] if running else None)
+            self.layers.append(layer)
+            running.append(layer)
+            layer.before_activation, layer.result = call.before_activation()
+            running.pop().end = len(self.layers)
+            return layer.result
 
-    def holds(candidate: Candidate) -> bool:
-        return all(_is_equal(present[v], value, pool.recording) for v, value in candidate.values.items())
+        with runner.watched(handle):
+            self.outputs = runner.run()
 
-    station.counterpart = next(filter(holds, _everything(visit, pool, close, near.uses)), None)
-    station.holds_its_values = station.counterpart is not None
-    if not station.counterpart and close:
-        largest = max(visit.variables, key=lambda variable: present[variable].size)
-        numbers = Activation(present[largest])
+    def padding_before(self, layer: LayerTrace) -> LayerTrace | None:
+        """The ZeroPadding layer whose output this one is given."""
+        for other in reversed(self.layers[: layer.index]):
+            if other.settings.get("kind") == "padding" and other.output and layer.given:
+                return (
+                    None
+                    if other.output.array.shape != layer.given.array.shape or other.output.distance(layer.given)
+                    else other
+                )
+        return None
 
-        def has_its_numbers(candidate: Candidate) -> bool:
-            return numbers.distance(Activation(pool.recording.compute(candidate.values[largest]))) < TIGHT
+    def repeat(self, start: int, changes: Mapping[int, Change], watch: Watcher) -> Outputs | None:
+        """Run again. Calls that ended before the index `start` give their old results. None if `watch` ended it."""
+        position = 0
 
-        shuffled = next(filter(has_its_numbers, close[:24]), None)
-        station.counterpart, station.is_shuffled = shuffled or close[0], shuffled is not None
-    if station.counterpart:
-        pool.take(station.counterpart.claims)
+        def handle(call: LayerCall) -> object:
+            nonlocal position
+            index = position
+            if index >= len(self.layers) or self.layers[index].call.node is not call.node:
+                return call.proceed()  # a change has led to a call that the first run did not make
+            layer, position = self.layers[index], index + 1
+            if layer.end <= start:
+                result = layer.result
+            elif index not in changes and watch(index, call):
+                raise _Stop
+            else:
+                result = changes.get(index, LayerCall.proceed)(call)
+            position = layer.end
+            return result
 
-
-def _everything(visit: Visit, pool: Pool, close: list[Candidate], near: Sequence[Use]) -> Iterator[Candidate]:
-    yield from close
-    yield from Offers(visit, pool).of_upcoming()
-    yield from Offers(visit, pool).blind(near)
-    # A layer of somebody's own may have variables that this run never reads, such as output embeddings.
-    if not visit.is_standard and len(visit.variables) > 1 and "recurrent_kernel" not in visit.leaves:
-        for variable in visit.variables:
-            yield from Offers(Visit([variable], visit.inputs, False), pool).blind(near)
-
-
-def _is_equal(present: np.ndarray, value: Value, recording: Recording) -> bool:
-    theirs = recording.compute(value)
-    places = np.unravel_index(
-        np.linspace(0, present.size - 1, min(present.size, _SAMPLE), dtype=int), present.shape or (1,)
-    )
-    ours, theirs = (np.atleast_1d(array)[places].astype(np.float64) for array in (present, theirs))
-    precision = 1e-6 if present.itemsize >= 4 else 1e-2
-    return bool(np.allclose(ours, theirs, precision, precision * np.abs(theirs).mean()))
-
-
-def _measure(station: Station, is_leaf: bool) -> None:
-    use = station.use
-    if use is None or station.counterpart is None or not is_leaf:
-        return
-    inputs = [given for given in use.inputs if given.is_float]
-    tells = not use.is_bare or "weight_hh" in use.values or len(inputs) > 1
-    if station.given and station.given.is_float and inputs and tells:
-        station.input_error = min(layer_error(station.given, given) for given in inputs)
-    expected = expected_output(station.counterpart)
-    if expected and station.plain:
-        station.error = layer_error(station.plain, expected)
-        is_standard = Visit(station.variables, [], True).is_standard
-        # A table or a layer of somebody's own may do less than its counterpart. The next layer's input will tell.
-        if not is_standard and station.holds_its_values and station.error > 0.1 and "epsilon" not in station.settings:
-            station.error = None
+        try:
+            with self.runner.watched(handle):
+                return self.runner.run()
+        except _Stop:
+            return None

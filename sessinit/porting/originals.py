@@ -1,35 +1,51 @@
-"""Running the original, and getting the model ready to run beside it."""
+"""Choosing the recorder for an original, and checking that its run can prove anything."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, some
+from sessinit.loading import signals
 from sessinit.porting import keras_original, torch_original
-from sessinit.porting.inputs import Inputs, require_telling
-from sessinit.porting.recording import Recording
-from sessinit.porting.running import Runner, default_inputs
+from sessinit.porting.activations import Padding
+from sessinit.porting.inputs import Inputs, padding_of, require_variety
+from sessinit.porting.recording import Recording, Replaced
 from sessinit.targets import libraries
 
+Recorder = Callable[[Any, Inputs, Padding, Replaced], Recording]
 
-def record(original: object, inputs: object) -> Recording:
-    given = Inputs.of(inputs)
-    require_telling(given)
-    try:
-        recording = (torch_original if libraries.is_torch_module(original) else keras_original).record(original, given)
-    except SessInitError:
-        raise
-    except Exception as error:
-        raise SessInitError(
-            f"The original cannot run on the example: {type(error).__name__}: {error!s:.600}"
-        ) from error
-    arrays = [output.array for output in recording.outputs]
-    if not all(np.isfinite(array).any() and not np.isnan(array).any() for array in arrays):
+# A test for each kind of original, and what records it.
+RECORDERS: list[tuple[Callable[[object], bool], Recorder]] = [
+    (libraries.is_torch_module, torch_original.record),
+    (libraries.is_layer, keras_original.record),
+]
+
+
+def example_for(original: object, inputs: object) -> Inputs:
+    """The inputs, with the names that the original has for its arguments."""
+    forward = getattr(original, "forward", None)
+    return Inputs.of(inputs, tuple(inspect.signature(forward).parameters) if inspect.ismethod(forward) else ())
+
+
+def record(original: object, example: Inputs, replaced: Replaced | None = None) -> Recording:
+    require_variety(example)
+    recorder = next(recorder for recognises, recorder in RECORDERS if recognises(original))
+    with signals.postponed():
+        try:
+            recording = recorder(original, example, padding_of(example), replaced or {})
+        except SessInitError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error!s:.600}"
+            raise SessInitError(f"The original cannot run on the example: {cause}") from error
+    arrays = [output.array for output in recording.outputs.tensors.values()]
+    if not arrays:
+        returned = some(recording.outputs.others.values()) or "nothing"
+        raise SessInitError(f"The original returns {returned}. Wrap it so that it returns tensors of numbers.")
+    if all(np.isnan(array).any() or not np.isfinite(array).any() for array in arrays):
         raise SessInitError("The example is too poor to prove anything: the original's outputs hold NaN.")
-    if not any(array.any() and (array.size == 1 or np.ptp(array) > 0) for array in arrays):
+    if not any(array.any() and (array.size == 1 or array.min() < array.max()) for array in arrays):
         raise SessInitError("The example is too poor to prove anything: the original's outputs do not vary.")
     return recording
-
-
-def runner_for(model: object, recording: Recording, inputs: object, model_inputs: object) -> Runner:
-    if model_inputs is not None or not libraries.is_layer(model):
-        return Runner(model, Inputs.of(model_inputs))
-    return Runner(model, default_inputs(model, Inputs.of(inputs), recording.convolved))

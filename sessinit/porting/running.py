@@ -3,48 +3,34 @@
 import contextlib
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import cast
-
-import numpy as np
-import tensorflow as tf
 
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
-from sessinit.porting.activations import Activation
+from sessinit.loading import signals
+from sessinit.porting import settings
+from sessinit.porting.activations import Activation, Padding
 from sessinit.porting.inputs import Inputs
-from sessinit.porting.recording import Settings
+from sessinit.porting.recording import Outputs
+from sessinit.porting.settings import Settings
 from sessinit.sources.python.mapping import as_array
 from sessinit.targets import backends, layer_calls, libraries, snapshot
 from sessinit.targets.layer_calls import LayerCall
 from sessinit.targets.protocols import KerasLayer
 
-_SETTINGS = {
-    "epsilon": "epsilon",
-    "strides": "stride",
-    "padding": "padding",
-    "dilation_rate": "dilation",
-    "equation": "equation",
-}
-
-
-def activations_in(value: object) -> list[Activation]:
-    return [Activation(array) for array in layer_calls.arrays_in(value) if array.size]
-
-
-def settings_of(layer: KerasLayer) -> Settings:
-    return {ours: vars(layer)[theirs] for theirs, ours in _SETTINGS.items() if theirs in vars(layer)}
-
 
 class Runner:
     """Making one builds the model, if it is not built."""
 
-    def __init__(self, model: object, inputs: Inputs, what: str = "model") -> None:
+    def __init__(self, model: object, inputs: Inputs, padding: Padding, what: str = "model") -> None:
         if not libraries.is_layer(model):
             raise SessInitError(f"The {what} must be a Keras 3 or tf_keras model, not {type(model).__name__}.")
-        self.model, self._inputs, self._what = cast(KerasLayer, model), inputs.map(_as_tensor), what
+        self.model, self.padding, self._what = cast(KerasLayer, model), padding, what
+        self._inputs = inputs.map(lambda value: layer_calls.as_tensor(as_array(value)))
+        self._is_watched = False
         self._list()
         if self.target.model.unbuilt or not self.model.built:
             self.run()
@@ -61,6 +47,36 @@ class Runner:
         }
         for cell in (cell for cells in self.cells.values() for cell in cells):
             self.layers.pop(cell, None)
+
+    def activations_in(self, value: object) -> list[Activation]:
+        return [self.padding.activation(array) for array in layer_calls.arrays_in(value) if array.size]
+
+    def settings_of(self, node: Layer) -> Settings:
+        fields = vars(self.target.objects[node])
+        if len(cells := self.cells.get(node, [])) == 1:
+            fields = {**vars(self.target.objects[cells[0]]), **fields}
+        classes = [cls.__name__ for cls in reversed(node.cls.__mro__) if cls.__module__.startswith(libraries.KERAS)]
+        stated = {**settings.read(fields, "keras"), **settings.kind_of([c for c in classes if c[-7:] != "Pooling"])}
+        kind = stated.get("kind")
+        # Other layers have attributes of these names too, with other meanings.
+        for setting, owner in (("state_activation", "recurrent"), ("axes", "norm")):
+            if kind != owner:
+                stated.pop(setting, None)
+        if kind == "depthwise convolution":
+            stated.pop("groups", None)
+        if fields.get("rms_scaling"):
+            stated["norm"] = "rms"
+        defaults = {"resizing": {"align_corners": False}, "pooling": {"ceil_mode": False, "count_include_pad": False}}
+        return {"padding_mode": "zeros", **defaults.get(str(kind), {}), **stated}
+
+    def dropout_rates(self) -> dict[str, float]:
+        """By layer. A layer that only hands its rate to a Dropout within it is left out."""
+        rates = {node: self.settings_of(node).get("dropout") for node in self.layers}
+        return {
+            self.name_of(node): rate
+            for node, rate in rates.items()
+            if isinstance(rate, float) and rate and rate not in map(rates.get, node.inner_layers())
+        }
 
     def variables_of(self, node: Layer) -> list[Variable]:
         own = [*node.own, *(variable for cell in self.cells.get(node, ()) for variable in cell.own)]
@@ -103,13 +119,31 @@ class Runner:
             self.run()
         return {node: variables for node in called if (variables := list(dict.fromkeys(owned_by(node))))}
 
-    def watched(self, handle: Callable[[LayerCall], object]) -> contextlib.AbstractContextManager[None]:
-        return layer_calls.intercepted(self.layers, handle)
+    @contextlib.contextmanager
+    def watched(self, handle: Callable[[LayerCall], object]) -> Iterator[None]:
+        """In the block, `handle` makes each call of a layer. Ctrl-C takes effect between two calls."""
 
-    def run(self) -> list[Activation]:
-        with self._state_kept():
+        def guarded(call: LayerCall) -> object:
+            signals.deliver()
+            if call.arguments[1].get("training"):  # a batch norm that is forced to train would change its statistics
+                call = replace(call, function=functools.partial(_keeping, self.variables_of(call.node), call.function))
+            return handle(call)
+
+        self._is_watched = True
+        try:
+            with layer_calls.intercepted(self.layers, guarded):
+                yield
+        finally:
+            self._is_watched = False
+
+    def run(self) -> Outputs:
+        if not self._is_watched and self.model.built and not self.target.model.unbuilt:
+            with self.watched(LayerCall.proceed):
+                return self.run()
+        # A stateful RNN's state changes in inference too.
+        with _kept([variable for variable in self.target.model.variables if variable.role != roles.WEIGHT]):
             try:
-                return activations_in(self._call())
+                return Outputs.of(self._call(), self.activations_in)
             except SessInitError:
                 raise
             except Exception as error:
@@ -119,7 +153,7 @@ class Runner:
                 ) from error
 
     def _call(self) -> object:
-        arguments, keywords = self._inputs
+        arguments, keywords, _ = self._inputs
         names = inspect.signature(type(self.model).call).parameters
         takes_several = len(names.keys() - {"self", "training", "mask", "kwargs"}) > 1
         if keywords and not keywords.keys() <= names.keys():
@@ -130,46 +164,13 @@ class Runner:
             arguments = (list(arguments),)
         return self.model(*arguments, **keywords, training=False)
 
-    @contextlib.contextmanager
-    def _state_kept(self) -> Iterator[None]:
-        """Such as a stateful RNN's, which changes in inference too."""
-        state = (v for v in self.target.model.variables if v.role != roles.WEIGHT)
-        with snapshot.values_kept(copy for variable in state for part in variable.parts for copy in part.copies):
-            yield
+
+def _kept(variables: list[Variable]) -> contextlib.AbstractContextManager[None]:
+    return snapshot.values_kept(copy for variable in variables for part in variable.parts for copy in part.copies)
 
 
-def _as_tensor(value: object) -> tf.Tensor:
-    array = as_array(value)
-    return tf.constant(array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
-
-
-def default_inputs(model: object, inputs: Inputs, convolved: Set[int]) -> Inputs:
-    """The original's inputs for the model: by position if it has other keywords, and in its order of axes."""
-    declared = list(getattr(model, "inputs", None) or ())
-    names = [getattr(tensor, "name", "") for tensor in declared]
-    accepted = {*names, *_keys(model), *inspect.signature(cast(KerasLayer, model).call).parameters}
-    if not inputs.keywords.keys() <= accepted:
-        inputs = Inputs(tuple(inputs.keywords.values()), {})
-    shapes = {name: tuple(tensor.shape) for name, tensor in zip(names, declared, strict=True)}
-    keys = list(inputs.keywords) or names
-    formats = {getattr(layer, "data_format", None) for layer in cast(KerasLayer, model)._flatten_layers()}
-    count = itertools.count()
-
-    def move(value: object) -> np.ndarray:
-        array, index = as_array(value), next(count)
-        shape = shapes.get(keys[index]) if index < len(keys) else None
-        if array.ndim < 3 or (shape and not _fits(np.moveaxis(array, 1, -1), shape)):
-            return array
-        wanted = (shape and not _fits(array, shape)) or (index in convolved and "channels_first" not in formats)
-        return np.moveaxis(array, 1, -1) if wanted else array
-
-    return inputs.map(move)
-
-
-def _keys(model: object) -> list[str]:
-    given = getattr(model, "input", None) if getattr(model, "inputs", None) else None
-    return list(given) if isinstance(given, Mapping) else []
-
-
-def _fits(array: np.ndarray, shape: tuple[int | None, ...]) -> bool:
-    return array.ndim == len(shape) and all(b in (a, None) for a, b in zip(array.shape[1:], shape[1:], strict=True))
+def _keeping(
+    variables: list[Variable], function: Callable[..., object], /, *args: object, **keywords: object
+) -> object:
+    with _kept(variables):
+        return function(*args, **keywords)

@@ -3,26 +3,36 @@
 Layers that share an input, such as query and key, cannot be told apart until a later layer's input agrees. So each
 choice is kept open. When an input is off, the smallest layer that holds the open choices is called again with others.
 What worked in one block is tried first in the next, so the work grows with the depth and no faster.
+
+A wrong model has no right combination, and must be refused soon. So only the choices that nothing has confirmed yet
+are tried in full. Older choices and unusual layouts get a small budget.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Shape
-from sessinit.porting import proof
 from sessinit.porting.activations import LOOSE, Activation
-from sessinit.porting.candidates import Candidate
-from sessinit.porting.offers import Visit
-from sessinit.porting.pool import Pool
-from sessinit.porting.running import Runner, activations_in
-from sessinit.porting.steps import Choices, Evidence, Habit, Step, Steps, Verdict
+from sessinit.porting.candidates import Visit
+from sessinit.porting.claims import Claims
+from sessinit.porting.decisions import Assessment, BlockPosition, Choices, Decision, Decisions, Evidence
+from sessinit.porting.layouts import Candidate
+from sessinit.porting.outputs import OutputMatcher, largest_error
+from sessinit.porting.recording import Outputs
+from sessinit.porting.running import Runner
 from sessinit.porting.trial import Trial
-from sessinit.porting.weighing import weigh
 from sessinit.targets.layer_calls import LayerCall
 
 _PATIENCE = 8  # so many layers in a row without a counterpart end the search
+_ROUNDING = 1e-4  # an error of the outputs that needs no wrong choice to explain it
+_FULL_BUDGET = 3000  # layer calls
+_SMALL_BUDGET = 40  # layer calls, and one more for each layer with weights
 
 
 class _Again(BaseException):
@@ -33,54 +43,78 @@ class _Again(BaseException):
 
 
 @dataclass
-class _Episode:
+class _Stage:
+    first: int  # the earliest decision that may change
+    budget: int
+    unusual: bool = False  # whether it tries the unusual layouts in place of the usual ones
+
+
+@dataclass
+class _Backtracking:
     """The search for choices under which one call gets the right input."""
 
     number: int
-    habit: Habit | None  # None: the model's outputs
-    first: int  # the earliest step that may change
+    position: BlockPosition | None  # None: the model's outputs
+    stages: list[_Stage]  # those that are left
+    first: int  # the earliest decision of any stage
     best: float
-    best_steps: list[Step]
+    best_decisions: list[Decision]
 
 
 class Search:
-    def __init__(self, runner: Runner, pool: Pool, trial: Trial, is_ignored: Callable[[Variable], bool]) -> None:
-        self._runner, self._pool, self._trial, self._is_ignored = runner, pool, trial, is_ignored
-        self._steps = Steps(pool, trial)
+    def __init__(
+        self, runner: Runner, claims: Claims, trial: Trial, outputs: OutputMatcher, ignores: Callable[[Variable], bool]
+    ) -> None:
+        self._runner, self._claims, self._trial, self._outputs, self._ignores = runner, claims, trial, outputs, ignores
+        self._decisions = Decisions(claims, trial)
         self._owned = runner.variables_by_called_layer()
         self._calls = 0
         self._passing = False  # calls go straight through
-        self._episode: _Episode | None = None
+        self._backtracking: _Backtracking | None = None
         self._excused: dict[int, float] = {}  # calls whose input is as good as it gets
-        self._excused_habits: set[Habit | None] = set()
+        self._hopeless: set[BlockPosition | None] = set()
         self._reached: dict[int, list[Variable]] = {}
         self._channels: dict[int, Shape] = {}  # by call: those of the last image that any layer was given
         self._visited: set[Layer] = set()
-        self._budget = 6000 + 30 * len(self._owned)  # calls, over all episodes
+        self.excused_outputs: set[str] = set()  # those that depend on an ignored layer
 
-    def run(self) -> list[Step]:
+    def run(self) -> list[Decision]:
         with self._runner.watched(self._handle):
             while True:
                 self._calls = 0
                 try:
                     self._judge(self._runner.run())
-                    return self._steps.taken
+                    return self._decisions.taken
                 except _Again:
                     continue
 
-    def _judge(self, outputs: list[Activation]) -> None:
-        if not any(step.has_failed or step.evidence is Evidence.IGNORED for step in self._steps.taken):
-            self._checkpoint(self._calls + 1, proof.error_of(outputs, self._pool.recording) or 0, None)
-        elif self._episode:
+    def _judge(self, outputs: Outputs) -> None:
+        taken = self._decisions.taken
+        if ignored := [v for each in taken if each.evidence is Evidence.IGNORED for v in each.visit.variables]:
+            self.excused_outputs = self._depending_on(ignored, outputs)
+        if not self._decisions.have_parted:
+            checks = self._outputs.check(outputs, self.excused_outputs)
+            self._checkpoint(self._calls + 1, largest_error([check for check in checks if check.theirs]), None)
+        elif self._backtracking:
             self._checkpoint(self._calls + 1, math.inf, None)
+
+    def _depending_on(self, variables: list[Variable], usual: Outputs) -> set[str]:
+        with self._trial.poisoned(variables), self._passing_through():
+            try:
+                poisoned = self._runner.run().tensors
+            except SessInitError:  # an index computed from NaN, say
+                return set(usual.tensors)
+        return {
+            name for name, output in usual.tensors.items() if not np.array_equal(output.array, poisoned[name].array)
+        }
 
     def _handle(self, call: LayerCall) -> object:
         if self._passing:
             return call.proceed()
         self._calls += 1
-        number, taken = self._calls, self._steps.taken
-        if self._episode and call.node in self._owned:
-            self._budget -= 1
+        number, taken = self._calls, self._decisions.taken
+        if self._backtracking and call.node in self._owned:
+            self._backtracking.stages[0].budget -= 1
         if not taken or number > taken[-1].number:
             shape = call.input_shape
             self._channels[number] = shape[-1:] if len(shape) > 2 else self._channels.get(number - 1, ())
@@ -95,33 +129,40 @@ class Search:
                 self._calls = number
 
     def _is_lost(self) -> bool:
-        recent = self._steps.taken[-_PATIENCE:]
-        counted = [step for step in recent if step.has_failed or step.evidence is Evidence.NONE]
-        return len(counted) == _PATIENCE and any(step.has_failed for step in recent) and not self._episode
+        recent = self._decisions.taken[-_PATIENCE:]
+        counted = [each for each in recent if each.has_failed or each.evidence is Evidence.NONE]
+        return len(counted) == _PATIENCE and any(each.has_failed for each in recent) and not self._backtracking
 
-    def _quietly(self, run: Callable[[], object]) -> list[Activation]:
+    @contextlib.contextmanager
+    def _passing_through(self) -> Iterator[None]:
         self._passing = True
         try:
-            return activations_in(run())
+            yield
         finally:
             self._passing = False
 
+    def _quietly(self, run: Callable[[], object]) -> list[Activation]:
+        with self._passing_through():
+            return self._runner.activations_in(run())
+
     def _decide(self, number: int, call: LayerCall) -> None:
-        visit = self._visit(number, call)
+        visit, decisions = self._visit(number, call), self._decisions
         if visit.variables:
-            habit, verdict = self._steps.habit_of(visit), self._weigh(call, visit)
+            position, assessment = decisions.position_of(visit), self._assess(call, visit)
             # The right values at other places are a sign of a wrong choice, though some layouts look the same.
-            self._checkpoint(number, verdict.distance + LOOSE / 2 * verdict.is_reordered, habit)
-            self._steps.push(Step(number, call.node, visit, habit, verdict))
-        elif earlier := next(filter(None, map(self._steps.filled.get, self._owned[call.node])), None):
+            self._checkpoint(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
+            is_unusual = self._backtracking and self._backtracking.stages[0].unusual
+            choice = assessment.choices.find(0, unusual=True) if is_unusual else 0
+            decisions.push(Decision(number, call.node, visit, position, assessment, choice or 0))
+        elif earlier := next(filter(None, map(decisions.filled.get, self._owned[call.node])), None):
             visit.variables = list(earlier.values)
-            verdict = Verdict(Evidence.AGAIN, Choices([Candidate({}, tuple(self._pool.again(earlier.claims)))]))
-            self._steps.push(Step(number, call.node, visit, self._steps.habit_of(visit), verdict))
+            again = Assessment(Evidence.AGAIN, Choices([Candidate({}, tuple(self._claims.again(earlier.claims)))]))
+            decisions.push(Decision(number, call.node, visit, decisions.position_of(visit), again))
 
     def _visit(self, number: int, call: LayerCall) -> Visit:
         """The layer with those of its variables that are unfilled and that this call reads."""
-        unfilled = [variable for variable in self._owned[call.node] if variable not in self._steps.filled]
-        inputs = activations_in(call.arguments)
+        unfilled = [variable for variable in self._owned[call.node] if variable not in self._decisions.filled]
+        inputs = self._runner.activations_in(call.arguments)
         is_leaf = not any(inner in self._owned for inner in call.node.inner_layers())
         visit = Visit(unfilled, inputs, is_leaf, self._flattened_channels(number, inputs))
         is_plain = is_leaf and len(unfilled) == 1 and call.node not in self._visited
@@ -136,52 +177,94 @@ class Search:
         """A Dense on a flat input may follow a Flatten, or a reshape of the last layer's output."""
         if not inputs or inputs[0].array.ndim != 2:
             return ()
-        widths = [size for step in self._steps.taken[-1:] for size in step.visit.variables[0].sizes[-1:]]
+        widths = [size for last in self._decisions.taken[-1:] for size in last.visit.variables[0].sizes[-1:]]
         return tuple(dict.fromkeys(size for size in (*self._channels[number], *widths) if size))
 
-    def _weigh(self, call: LayerCall, visit: Visit) -> Verdict:
+    def _assess(self, call: LayerCall, visit: Visit) -> Assessment:
         def try_out(candidate: Candidate) -> list[Activation]:
             self._trial.fill(candidate.values)
             return self._quietly(lambda: call.before_activation()[0])
 
-        if all(map(self._is_ignored, visit.variables)):
-            # What a new head is given may still decide the last choices before it.
-            nearest = float(self._pool.recording.input_distances(visit.inputs[:1]).min(initial=math.inf))
-            return Verdict(Evidence.IGNORED, Choices(), 0 if self._steps.first_unconfirmed() is None else nearest)
-        verdict = weigh(visit, self._pool, self._steps, try_out)
-        if not verdict.choices.get(0):
+        if not all(map(self._ignores, visit.variables)):
+            assessment = self._decisions.assess(visit, try_out)
+            if assessment.choices.get(0):
+                return assessment
             self._trial.restore(visit.variables)
-        return verdict
+            if not self._claims.is_input_of_an_ignored_use(visit.inputs[:1]):
+                return assessment
+        # What a new head is given may still decide the last choices before it.
+        nearest = float(self._claims.recording.input_distances(visit.inputs[:1]).min(initial=math.inf))
+        return Assessment(Evidence.IGNORED, Choices(), 0 if self._decisions.first_unconfirmed() is None else nearest)
 
-    def _checkpoint(self, number: int, distance: float, habit: Habit | None) -> None:
+    def _checkpoint(self, number: int, distance: float, position: BlockPosition | None) -> None:
         """Go on if the input is right, or as right as it gets. Otherwise try the next combination of choices."""
-        episode, steps = self._episode, self._steps
-        if distance <= max(steps.tight, self._excused.get(number, 0)):
-            if episode and number >= episode.number:
-                self._episode = None
+        state, decisions = self._backtracking, self._decisions
+        if distance <= max(decisions.tight, self._excused.get(number, 0)):
+            if state and number >= state.number:
+                self._backtracking = None
             return
-        if episode is None:
-            is_slight = distance < LOOSE / 2
-            first = steps.first_unconfirmed() if is_slight else steps.first_recent()
-            if first is None or self._budget <= 0 or habit in self._excused_habits:
+        if state is None:
+            stages = (
+                [] if position in self._hopeless else self._stages(distance < (LOOSE / 2 if position else _ROUNDING))
+            )
+            if not stages:
                 return
-            episode = self._episode = _Episode(number, habit, first, distance, steps.taken[first:])
-        elif number >= episode.number and distance < episode.best:
-            episode.best, episode.best_steps = distance, steps.taken[episode.first :]
-        while len(steps.taken) > episode.first and self._budget > 0:
-            step = steps.pop()
-            if step.verdict.choices.get(step.choice + 1):
-                steps.push(step._replace(choice=step.choice + 1))
-                raise _Again(step.number)
-        self._settle(episode)
+            first = min(stage.first for stage in stages)
+            state = self._backtracking = _Backtracking(
+                number, position, stages, first, distance, decisions.taken[first:]
+            )
+        elif number >= state.number and distance < min(state.best / 2, LOOSE):  # a small gain may be chance
+            state.best, state.best_decisions = distance, decisions.taken[state.first :]
+        self._advance(state)
 
-    def _settle(self, episode: _Episode) -> None:
-        """No combination was right. Take the best, and leave the verdict to the outputs."""
-        while len(self._steps.taken) > episode.first:
-            self._steps.pop()
-        for step in episode.best_steps:
-            self._steps.push(step)
-        self._episode, self._excused[episode.number] = None, 1.5 * episode.best
-        if episode.habit and episode.best >= LOOSE / 2:
-            self._excused_habits.add(episode.habit)
-        raise _Again(episode.best_steps[0].number)
+    def _stages(self, is_slight: bool) -> list[_Stage]:
+        unconfirmed, recent = self._decisions.first_unconfirmed(), self._decisions.first_recent()
+        small = _SMALL_BUDGET + len(self._owned)
+        if recent is None:
+            return []
+        stages = []
+        if unconfirmed is not None:
+            stages.append(_Stage(unconfirmed, small if self._hopeless else _FULL_BUDGET))
+        if not is_slight:
+            stages += [_Stage(recent, small), _Stage(recent if unconfirmed is None else unconfirmed, small, True)]
+        return stages
+
+    def _advance(self, state: _Backtracking) -> None:
+        """Change the latest decision that has another choice, and call its layer again."""
+        decisions = self._decisions
+        while state.stages:
+            stage = state.stages[0]
+            while len(decisions.taken) > stage.first and stage.budget > 0:
+                decision = decisions.pop()
+                choice = decision.assessment.choices.find(decision.choice + 1, stage.unusual)
+                if choice is not None:
+                    decisions.push(decision._replace(choice=choice))
+                    raise _Again(decision.number)
+            del state.stages[0]
+            if state.stages and state.stages[0].unusual:
+                self._start_unusual(state)
+        # No combination was right. Take the best, and leave the verdict to the proof.
+        self._go_back(state, len(state.best_decisions))
+        self._backtracking, self._excused[state.number] = None, 1.5 * state.best
+        if state.position and state.best >= LOOSE / 2:
+            self._hopeless.add(state.position)
+        raise _Again(state.best_decisions[0].number)
+
+    def _start_unusual(self, state: _Backtracking) -> None:
+        """Start again from the first layer that has an unusual layout, if there is one."""
+        stage = state.stages[0]
+        for index, decision in enumerate(state.best_decisions):
+            choices = decision.assessment.choices
+            if state.first + index >= stage.first and any(candidate.is_unusual for candidate in choices.all):
+                self._go_back(state, index)
+                stage.first = state.first + index
+                self._decisions.push(decision._replace(choice=choices.find(0, unusual=True) or 0))
+                raise _Again(state.best_decisions[0].number)
+        stage.budget = 0
+
+    def _go_back(self, state: _Backtracking, count: int) -> None:
+        """To the first `count` of the best decisions so far."""
+        while len(self._decisions.taken) > state.first:
+            self._decisions.pop()
+        for decision in state.best_decisions[:count]:
+            self._decisions.push(decision)

@@ -1,8 +1,9 @@
 """Trying values in a model's variables, and putting back what was there."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +18,10 @@ from sessinit.targets.target import Target
 
 
 class Trial(contextlib.AbstractContextManager["Trial"]):
-    """The old values wait in a temporary file, so that no second copy of the model is in memory."""
+    """The old values wait in a temporary file, so that no second copy of the model is in memory.
+
+    Use it with signals postponed, so that nothing stops it while it puts them back.
+    """
 
     def __init__(self, target: Target, recording: Recording) -> None:
         self._target, self._recording = target, recording
@@ -28,9 +32,18 @@ class Trial(contextlib.AbstractContextManager["Trial"]):
     def fill(self, values: Mapping[Variable, Value]) -> None:
         changed = {variable: value for variable, value in values.items() if self._now.get(variable) != value}
         for variable, value in changed.items():
-            self.assign(variable, self._recording.compute(value))
+            self.assign(variable, self.compute(variable, value))
             self._now[variable] = value
         self._target.after_load(changed, False)
+
+    def compute(self, variable: Variable, value: Value) -> np.ndarray:
+        return self._recording.compute(value, functools.partial(self._own_value, variable))
+
+    def _own_value(self, variable: Variable) -> np.ndarray:
+        """What it held before the trial, in a new array."""
+        return (
+            np.array(self._before[variable].read()) if variable in self._before else self._target.writer.read(variable)
+        )
 
     def assign(self, variable: Variable, array: np.ndarray) -> None:
         writer = self._target.writer
@@ -50,20 +63,28 @@ class Trial(contextlib.AbstractContextManager["Trial"]):
             self.assign(variable, self._before[variable].read())
         self._target.after_load(touched, False)
 
+    @contextlib.contextmanager
+    def poisoned(self, variables: Sequence[Variable]) -> Iterator[None]:
+        """In the block these unfilled variables hold NaN, so whatever depends on them changes."""
+        for variable in variables:
+            self.assign(variable, np.broadcast_to(np.float32(math.nan), variable.sizes))
+        self._target.after_load(variables, False)
+        try:
+            yield
+        finally:
+            self.restore(variables)
+
     def reached(self, variables: Sequence[Variable], run: Callable[[], list[Activation]]) -> list[Variable]:
-        """Those of the variables that `run` reads: NaN in them changes its result."""
+        """Those of the unfilled variables that `run` reads."""
+        self.restore(variables)
         usual = run()
 
         def among(group: Sequence[Variable]) -> list[Variable]:
-            for variable in group:
-                self.assign(variable, np.broadcast_to(np.float32(math.nan), variable.sizes))
-            self._target.after_load(group, False)
-            try:
-                same = all(np.array_equal(a.array, b.array) for a, b in zip(run(), usual, strict=True))
-            except Exception:  # an index computed from NaN, say
-                same = False
-            finally:
-                self.restore(group)
+            with self.poisoned(group):
+                try:
+                    same = all(np.array_equal(a.array, b.array) for a, b in zip(run(), usual, strict=True))
+                except Exception:  # an index computed from NaN, say
+                    same = False
             if same or len(group) == 1:
                 return [] if same else list(group)
             return among(group[: len(group) // 2]) + among(group[len(group) // 2 :])

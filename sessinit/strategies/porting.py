@@ -1,6 +1,7 @@
 """PortFrom, compare and export."""
 
 import numbers
+from collections.abc import Sequence
 
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.loading.chain import Chain, Link
@@ -13,6 +14,7 @@ from sessinit.sources import files
 from sessinit.strategies.base import SessionInit
 from sessinit.targets import libraries
 
+Outputs = str | int | Sequence[str | int] | None
 _PORT_OPTIONS = {"ignore", "strict", "progress", "weights_only", "ignore_mismatch"}
 
 
@@ -25,6 +27,15 @@ def _require_runnable(original: object, tolerance: float) -> None:
     require(isinstance(tolerance, numbers.Real) and tolerance >= 0, f"tolerance must be a number, not {tolerance!r}.")
 
 
+def _as_names(outputs: Outputs) -> list[str] | None:
+    if outputs is None:
+        return None
+    names = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
+    is_sound = bool(names) and all(isinstance(name, (str, int)) for name in names)
+    require(is_sound, f"outputs must be a name or a position, or a list of them, not {outputs!r}.")
+    return [str(name) for name in names]
+
+
 class PortFrom(SessionInit):
     """Fills a Keras model from another implementation of the same network, pairing layers by running both.
 
@@ -33,8 +44,10 @@ class PortFrom(SessionInit):
     Args:
         original: A torch.nn.Module, or a Keras 3 or tf_keras model.
         inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
-        model_inputs: What the model takes. By default the same values, with channels last where it has them so.
-        tolerance: The largest difference allowed, over the largest output.
+        model_inputs: What the model takes. By default the same values, under its names and in its order of axes.
+        outputs: Which of the original's values the model's outputs must equal, in order: keys or positions of its
+            outputs, or names of its modules. By default outputs are paired by key or position.
+        tolerance: The largest difference allowed, over the largest output that is no mask or outlier.
         **options: `ignore`, `strict` and `progress`, as for SmartInit.
 
     >>> original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="other")])
@@ -49,6 +62,7 @@ class PortFrom(SessionInit):
         inputs: object,
         model_inputs: object = None,
         *,
+        outputs: Outputs = None,
         tolerance: float = 1e-4,
         **options: object,
     ) -> None:
@@ -58,7 +72,7 @@ class PortFrom(SessionInit):
             name for name, value in options.items() if name not in _PORT_OPTIONS and (name == "only" or value)
         ]:
             raise SessInitError(f"PortFrom finds the pairs and conversions itself, so it takes no {some(others)}.")
-        self._arguments = original, inputs, model_inputs, tolerance
+        self._arguments = original, inputs, model_inputs, _as_names(outputs), tolerance
 
     def _chain(self) -> Chain:
         from sessinit.porting.port import Port
@@ -68,7 +82,13 @@ class PortFrom(SessionInit):
 
 
 def compare(
-    original: object, model: object, inputs: object, model_inputs: object = None, *, tolerance: float = 1e-4
+    original: object,
+    model: object,
+    inputs: object,
+    model_inputs: object = None,
+    *,
+    outputs: Outputs = None,
+    tolerance: float = 1e-4,
 ) -> Comparison:
     """Run a model beside its original, and find the first layer that differs and the cause. It changes neither.
 
@@ -76,21 +96,26 @@ def compare(
         original: A torch.nn.Module, or a Keras 3 or tf_keras model.
         model: A Keras 3 or tf_keras model, however it was loaded.
         inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
-        model_inputs: What the model takes. By default the same values, with channels last where it has them so.
-        tolerance: The largest difference allowed, over the largest output.
+        model_inputs: What the model takes. By default the same values, under its names and in its order of axes.
+        outputs: Which of the original's values the model's outputs must equal, in order: keys or positions of its
+            outputs, or names of its modules. By default outputs are paired by key or position.
+        tolerance: The largest difference allowed, over the largest output that is no mask or outlier.
 
     >>> original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
     >>> comparison = compare(original, model, np.random.rand(3, 4))
     >>> comparison.ok, comparison.first
     (False, 'fc')
     """
+    from sessinit.loading import signals
     from sessinit.porting import comparing, originals
+    from sessinit.porting.model_inputs import runner_for
     from sessinit.targets import backends
 
     _require_runnable(original, tolerance)
-    with backends.outside_traces(model):
-        recording = originals.record(original, inputs)
-        return comparing.compared(originals.runner_for(model, recording, inputs, model_inputs), recording, tolerance)
+    names, example = _as_names(outputs), originals.example_for(original, inputs)
+    with backends.outside_traces(model), signals.postponed():
+        recording = originals.record(original, example)
+        return comparing.compared(runner_for(model, recording, example, model_inputs), recording, names, tolerance)
 
 
 def export(

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +22,14 @@ class LayerCall:
     node: Layer
     layer: KerasLayer
     arguments: tuple[tuple[object, ...], dict[str, object]]
-    proceed: Callable[[], object]
+    function: Callable[..., object]
+
+    def proceed(self) -> object:
+        return self.function(*self.arguments[0], **self.arguments[1])
+
+    def with_input(self, value: object) -> "LayerCall":
+        """The same call with another first argument."""
+        return replace(self, arguments=((value, *self.arguments[0][1:]), self.arguments[1]))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -57,10 +66,9 @@ def intercepted(layers: Mapping[Layer, KerasLayer], handle: Callable[[LayerCall]
 
         @functools.wraps(own)
         def call(*arguments: object, **keywords: object) -> object:
-            proceed = functools.partial(own, *arguments, **keywords)
             if not tf.executing_eagerly():
-                return proceed()
-            return handle(LayerCall(node, layer, (arguments, keywords), proceed))
+                return own(*arguments, **keywords)
+            return handle(LayerCall(node, layer, (arguments, keywords), own))
 
         return tf.autograph.experimental.do_not_convert(call)
 
@@ -97,8 +105,46 @@ def arrays_in(value: object) -> list[np.ndarray]:
         return [
             array for item in (value.values() if isinstance(value, Mapping) else value) for array in arrays_in(item)
         ]
+    if isinstance(value, tf.RaggedTensor):
+        return arrays_in(value.flat_values)
     is_number = isinstance(value, (tf.Tensor, np.ndarray)) and value.dtype not in (tf.string, object)
     return [np.asarray(value)] if is_number else []
+
+
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    return tf.constant(array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array)
+
+
+def narrow_dtype(model: KerasLayer) -> str:
+    """The 16-bit type that any of its layers computes in, or ""."""
+    found = (getattr(layer, "compute_dtype", None) for layer in model._flatten_layers())
+    return next((dtype for dtype in found if dtype in ("bfloat16", "float16")), "")
+
+
+def float32_twin(model: KerasLayer) -> KerasLayer:
+    """A new model from the same config, with float32 wherever that names a 16-bit type."""
+
+    def widened(value: object) -> object:
+        return "float32" if isinstance(value, str) and re.fullmatch("(mixed_)?b?float16", value) else value
+
+    library = sys.modules[
+        next(cls for cls in type(model).__mro__ if cls.__name__ == "Layer").__module__.partition(".")[0]
+    ]
+    classes = {
+        type(layer).__name__: type(layer) for layer in model._flatten_layers() if not has_keras_call(type(layer))
+    }
+    config = {**library.utils.serialize_keras_object(model), "compile_config": None}
+    # The config comes from a live model and not from a file, so its Lambda layers are the user's own code.
+    return library.utils.deserialize_keras_object(tf.nest.map_structure(widened, config), classes, safe_mode=False)
+
+
+def has_keras_call(cls: type[KerasLayer]) -> bool:
+    return cls.call.__module__.partition(".")[0] in libraries.KERAS
+
+
+def is_traced(layer: KerasLayer) -> bool:
+    """Whether it runs a SavedModel's graph, and not Python code that can be watched."""
+    return libraries.is_keras(layer, "TFSMLayer", "RevivedLayer")
 
 
 def consumers_of(layer: KerasLayer) -> list[KerasLayer]:

@@ -166,7 +166,7 @@ def test_a_new_head_and_a_plan(keras, torch):
     assert_same(values_of(model), before)
     assert "second, the last paired layer" in port.init(model).notes[-1]
     assert_same(values_of(model)[-2:], before[-2:])
-    with refused(model, "head was never loaded"):
+    with refused(model, r"shapes differ: head has kernel \(8, 3\).* \(5, 8\)"):
         PortFrom(torch_cnn(torch), IMAGES).init(model)
 
 
@@ -179,8 +179,8 @@ def test_a_port_as_a_callback(keras, torch):
 def test_a_poor_example_proves_nothing(keras, torch):
     with refused(model := keras_encoder(keras, 1), "all zeros"):
         PortFrom(torch_encoder(torch, 1), 0 * SEQUENCES).init(model)
-    report = PortFrom(torch_encoder(torch, 1), SEQUENCES[:, :1]).init(model)
-    assert len(report.missing) == 4 and "too poor" in report.warnings[0]
+    with refused(model, "too poor to prove .*key, .*query"):
+        PortFrom(torch_encoder(torch, 1), SEQUENCES[:, :1]).init(model)
 
 
 @pytest.mark.parametrize(
@@ -225,8 +225,8 @@ def test_compare_names_the_input_layout(keras, torch):
     assert "input layout" in compare(original, model, IMAGES, IMAGES.reshape(2, 8, 8, 3)).cause
 
 
-def test_an_unknown_cause_lies_between_two_layers(keras, torch):
-    with refused(model := keras_encoder(keras, 1, heads=4), "arises between the input and layer_norm"):
+def test_another_number_of_heads_is_named(keras, torch):
+    with refused(model := keras_encoder(keras, 1, heads=4), "4 attention heads, .* 2 attention heads"):
         PortFrom(torch_encoder(torch, 1), SEQUENCES).init(model)
 
 

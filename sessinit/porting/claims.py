@@ -1,4 +1,4 @@
-"""The original's uses of its parameters, and which of them are taken."""
+"""Which of the original's uses, and which parts of them, the model's layers have claimed so far."""
 
 import itertools
 import re
@@ -7,25 +7,26 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core.value import Value
-from sessinit.porting.activations import Activation
-from sessinit.porting.candidates import Claim, Piece
+from sessinit.porting.activations import LOOSE, Activation
+from sessinit.porting.layouts import Claim, Piece
 from sessinit.porting.recording import Recording, Use
 
 RIVALS = 8  # how many uses may share one input
 _HORIZON = 64  # how far ahead a use may be, where its input does not show it
 
 
-def masked(name: str) -> str:
+def without_numbers(name: str) -> str:
     """A name that is the same in every block."""
     return re.sub(r"\d+", "#", name)
 
 
-class Pool:
-    def __init__(self, recording: Recording, excluded: Iterable[Use] = ()) -> None:
+class Claims:
+    def __init__(self, recording: Recording, ignored: Iterable[Use] = ()) -> None:
         self.recording = recording
-        self._taken: dict[Use, list[Piece]] = {use: [Piece()] for use in excluded}
+        self._taken: dict[Use, list[Piece]] = {use: [Piece()] for use in ignored}
+        self._ignored = np.array([use in self._taken for use in recording.uses], bool)
         self._index = {use: index for index, use in enumerate(recording.uses)}
-        self._free = np.array([use not in self._taken for use in recording.uses], bool)
+        self._free = ~self._ignored
         self._by_values: dict[tuple[Value, ...], list[Use]] = {}
         for use in recording.uses:
             self._by_values.setdefault(tuple(use.values.values()), []).append(use)
@@ -61,8 +62,16 @@ class Pool:
         close = np.flatnonzero((distances <= limit) & self._free)
         return [(float(distances[i]), self.recording.uses[i]) for i in sorted(close, key=distances.__getitem__)]
 
+    def is_input_of_an_ignored_use(self, given: Sequence[Activation]) -> bool:
+        return bool(self._ignored.any() and (self.recording.input_distances(given)[self._ignored] <= LOOSE).any())
+
     def in_order(self, uses: Iterable[Use]) -> list[Use]:
         return sorted(uses, key=self._index.__getitem__)
+
+    def following(self, use: Use, count: int) -> list[Use]:
+        """The use and the next free ones, `count` in all."""
+        start = self._index[use]
+        return [self.recording.uses[start + index] for index in np.flatnonzero(self._free[start:])[:count]]
 
     def beside(self, use: Use) -> list[Use]:
         """The use, and those just after it that were given the same input."""

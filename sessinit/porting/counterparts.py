@@ -1,0 +1,154 @@
+"""Finding the counterpart of each layer of a model that is already loaded, and how far the two are apart."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sessinit.core.live import Layer
+from sessinit.core.value import Value
+from sessinit.porting.activations import LOOSE, TIGHT, Activation, layer_error
+from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
+from sessinit.porting.claims import RIVALS, Claims
+from sessinit.porting.layer_trace import LayerTrace, Trace
+from sessinit.porting.layouts import Candidate
+from sessinit.porting.recording import Recording, Use
+
+_SAMPLE = 4096
+_MOST_SHUFFLED = 24
+
+
+@dataclass(eq=False)
+class PairedLayer:
+    """The first call of a layer that has variables."""
+
+    layer: LayerTrace
+    visit: Visit
+    use: Use | None = None
+    candidate: Candidate | None = None  # None although it has a use: their shapes do not fit
+    holds_its_values: bool = False
+    is_shuffled: bool = False  # it holds its counterpart's numbers in another order
+    by_input: Use | None = None  # the first use that fits it and was given its input
+    alike: Sequence[Use] = ()  # the uses of its kind, with those first that were given its input
+    passed_over: Sequence[Use] = ()  # the unclaimed uses before its own
+    input_error: float | None = None
+    error: float | None = None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is of a kind that needs all its weights, unlike some layers of the author's own."""
+        return self.visit.is_standard or self.layer.settings.get("kind") in ("embedding", "recurrent")
+
+
+def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) -> list[PairedLayer]:
+    claims = Claims(recording)
+    found: dict[Layer, PairedLayer] = {}
+    channels: tuple[int, ...] = ()
+    for layer in trace.layers:
+        node, shape = layer.call.node, layer.call.input_shape
+        if len(shape) > 2:
+            channels = shape[-1:]
+        if earlier := found.get(node):
+            claims.take(list(claims.again(earlier.candidate.claims)) if earlier.candidate else ())
+        elif layer.variables and node not in ignored:
+            widths = [size for last in list(found.values())[-1:] for size in last.layer.variables[0].sizes[-1:]]
+            is_leaf = trace.runner.is_leaf(node)
+            visit = Visit(layer.variables, layer.inputs, is_leaf, tuple(dict.fromkeys([*channels, *widths])))
+            paired = found[node] = PairedLayer(layer, visit)
+            _find_counterpart(paired, claims)
+    for paired in found.values():
+        if not paired.candidate:  # whichever of its kind no other layer turned out to need
+            paired.use = next((use for use in paired.alike if claims.is_free(use)), next(iter(paired.alike), None))
+        _measure(paired)
+    return list(found.values())
+
+
+def family_of(use: Use) -> str:
+    return _family(use.settings.get("kind"), [len(value.shape or ()) for value in use.values.values()])
+
+
+def family_of_layer(layer: LayerTrace) -> str:
+    return _family(layer.settings.get("kind"), [len(variable.sizes) for variable in layer.variables])
+
+
+def _family(kind: object, ranks: list[int]) -> str:
+    """Coarser than the kind, so that it is the same for a layer and any counterpart."""
+    if kind in ("embedding", "recurrent", "norm"):
+        return str(kind)
+    return "product" if max(ranks) > 1 else "norm"
+
+
+def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
+    """By its values, which still tell after the two runs have parted. Otherwise by its input, or else by order."""
+    visit, recording = paired.visit, claims.recording
+    present = {variable: paired.layer.runner.target.writer.read(variable) for variable in visit.variables}
+    finder = CandidateFinder(visit, claims)
+    near = finder.near(TIGHT)
+    close = finder.of_near(near)
+
+    def holds(candidate: Candidate) -> bool:
+        return all(_is_equal(present[v], value, recording) for v, value in candidate.values.items())
+
+    def has_its_numbers(candidate: Candidate) -> bool:
+        largest = max(candidate.values, key=lambda variable: present[variable].size)
+        theirs = recording.compute(candidate.values[largest], present[largest].copy)
+        is_in_place = _is_equal(present[largest], candidate.values[largest], recording)
+        return not is_in_place and Activation(present[largest]).distance(Activation(theirs)) < TIGHT
+
+    paired.candidate = next(filter(holds, _everything(visit, claims, close, near.uses)), None)
+    paired.holds_its_values = paired.candidate is not None
+    paired.by_input = close[0].claims[0].use if close else None
+    family, upcoming = family_of_layer(paired.layer), claims.upcoming()
+    if not paired.candidate and paired.is_known:
+        shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)
+        paired.candidate, paired.is_shuffled = shuffled or next((c for c in close if c.is_whole), None), bool(shuffled)
+        beside = claims.in_order(use for _, use in claims.by_distance(visit.inputs[:1], LOOSE))
+        paired.alike = [use for use in beside if family_of(use) == family]
+        paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:RIVALS]
+        if not paired.candidate:
+            paired.candidate = next((c for c in finder.of(paired.alike[:1]) if c.is_whole or not close), None)
+    if paired.candidate:
+        paired.use = paired.candidate.claims[0].use
+        claims.take(paired.candidate.claims)
+    if counterpart := paired.use or next(iter(paired.alike), None):
+        paired.passed_over = [use for use in upcoming if use.time < counterpart.time and not claims.taken(use)]
+
+
+def _everything(visit: Visit, claims: Claims, close: list[Candidate], near: Sequence[Use]) -> Iterator[Candidate]:
+    yield from close
+    yield from CandidateFinder(visit, claims).of_upcoming()
+    yield from CandidateFinder(visit, claims).blind(near)
+    # A layer of the author's own may have variables that this run never reads, such as output embeddings.
+    if not visit.is_standard and len(visit.variables) > 1 and "recurrent_kernel" not in visit.leaves:
+        for variable in visit.variables:
+            yield from CandidateFinder(Visit([variable], visit.inputs, False), claims).blind(near)
+
+
+def _is_equal(present: np.ndarray, value: Value, recording: Recording) -> bool:
+    theirs = recording.compute(value, present.copy)
+    places = np.unravel_index(
+        np.linspace(0, present.size - 1, min(present.size, _SAMPLE), dtype=int), present.shape or (1,)
+    )
+    ours, theirs = (np.atleast_1d(array)[places].astype(np.float64) for array in (present, theirs))
+    precision = 1e-6 if present.itemsize >= 4 else 1e-2
+    return bool(np.allclose(ours, theirs, precision, precision * np.abs(theirs).mean()))
+
+
+def _measure(paired: PairedLayer) -> None:
+    use, layer = paired.use, paired.layer
+    if use is None or not paired.visit.is_leaf:
+        return
+    inputs = [given for given in use.inputs if given.is_float]
+    # Only the first layer of a recurrent stack is given what its module is given.
+    is_inner = family_of(use) == "recurrent" and not paired.by_input and bool(re.search(r"_l[1-9]", use.name))
+    is_comparable = not use.is_bare or use.settings.get("kind") in ("recurrent", "linear")
+    if layer.given and layer.given.is_float and inputs and is_comparable and not is_inner:
+        paired.input_error = min(layer_error(layer.given, given) for given in inputs)
+    expected = paired.candidate and expected_output(paired.candidate)
+    if expected and layer.plain:
+        paired.error = layer_error(layer.plain, expected)
+        # A table or a layer of the author's own may do less than its counterpart. The next layer's input will tell.
+        is_free = not paired.visit.is_standard and "epsilon" not in layer.settings
+        if is_free and paired.holds_its_values and paired.error > 0.1:
+            paired.error = None

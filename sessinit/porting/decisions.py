@@ -1,0 +1,235 @@
+"""What a port decides for each layer, on what evidence, and which of those decisions are still open.
+
+The look-backs and the order of the candidates only decide what is tried first. The proof decides what is right.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from sessinit.core.conversions import Fill, Reshape
+from sessinit.core.live import Layer, Variable
+from sessinit.core.value import conversions_in
+from sessinit.porting.activations import LOOSE, TIGHT, Activation, value_error
+from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
+from sessinit.porting.claims import Claims, without_numbers
+from sessinit.porting.layouts import Candidate
+from sessinit.porting.trial import Trial
+
+_NOISIEST = 3e-3  # rounding errors never put fingerprints further apart
+_LOOK_BACK = 80  # decisions
+_WINDOW = 10  # open decisions
+_MOST_FAR = 8  # candidates that are tried although their input is not the layer's
+
+TryOut = Callable[[Candidate], list[Activation]]  # fills the layer and calls it
+
+
+class Evidence(Enum):
+    OUTPUT = "its output agrees with its counterpart's"
+    INPUT = "its input agrees, and its output cannot be compared"
+    DIFFERS = "its input agrees, and its output does not"
+    LATER = "only a later layer can show it"
+    AGAIN = "it was filled at an earlier call"
+    NONE = "it has no counterpart"
+    OTHER_INPUT = "something fits its shape, but was given another input"
+    IGNORED = "it is ignored"
+
+
+class Choices:
+    """Candidates that are checked only when they are needed."""
+
+    def __init__(self, candidates: Sequence[Candidate] = (), is_sound: Callable[[Candidate], bool] = bool) -> None:
+        self.all, self.is_sound = candidates, is_sound
+        self.has_rivals = len({candidate.origin for candidate in candidates}) > 1
+        self._unchecked: Iterator[Candidate] = filter(is_sound, candidates)
+        self._sound: list[Candidate] = []
+
+    def get(self, index: int) -> Candidate | None:
+        while len(self._sound) <= index and (candidate := next(self._unchecked, None)):
+            self._sound.append(candidate)
+        return self._sound[index] if index < len(self._sound) else None
+
+    def find(self, start: int, unusual: bool) -> int | None:
+        """The next sound candidate of the usual layout, or of an unusual one if the layer has any."""
+        wanted = unusual and any(candidate.is_unusual for candidate in self.all)
+        while candidate := self.get(start):
+            if candidate.is_unusual == wanted:
+                return start
+            start += 1
+        return None
+
+
+class Assessment(NamedTuple):
+    evidence: Evidence
+    choices: Choices
+    distance: float = 0  # how far off the layer's input is
+    is_reordered: bool = False
+
+
+class BlockPosition(NamedTuple):
+    """A layer's place in a block. It is the same in each of a model's repeated blocks."""
+
+    name: str
+    rank: int  # among the layers that share its input
+
+
+class Decision(NamedTuple):
+    """What was decided at one call of one layer."""
+
+    number: int  # of the call
+    layer: Layer
+    visit: Visit
+    position: BlockPosition
+    assessment: Assessment
+    choice: int = 0
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.assessment.evidence
+
+    @property
+    def candidate(self) -> Candidate | None:
+        return self.assessment.choices.get(self.choice)
+
+    @property
+    def is_open(self) -> bool:
+        choices = self.assessment.choices
+        return choices.has_rivals or (len(choices.all) > 1 and self.evidence is not Evidence.OUTPUT)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.evidence in (Evidence.DIFFERS, Evidence.OTHER_INPUT)
+
+
+class Decisions:
+    """A stack. The model's variables and the claims always agree with it."""
+
+    def __init__(self, claims: Claims, trial: Trial) -> None:
+        self._claims, self._trial = claims, trial
+        self.taken: list[Decision] = []
+        self.filled: dict[Variable, Candidate] = {}
+        self._usual: dict[BlockPosition, tuple[object, ...]] = {}
+
+    def push(self, decision: Decision) -> None:
+        self.taken.append(decision)
+        if candidate := decision.candidate:
+            self._claims.take(candidate.claims)
+            if candidate.values:
+                self._usual[decision.position] = self._signature(candidate)
+                self.filled.update(dict.fromkeys(candidate.values, candidate))
+                self._trial.fill(candidate.values)
+
+    def pop(self) -> Decision:
+        decision = self.taken.pop()
+        if candidate := decision.candidate:
+            self._claims.give_back(candidate.claims)
+            for variable in candidate.values:
+                del self.filled[variable]
+        return decision
+
+    def position_of(self, visit: Visit) -> BlockPosition:
+        last, rank = self.taken[-1] if self.taken else None, 0
+        if last and last.visit.inputs and visit.inputs and not visit.inputs[0].distance(last.visit.inputs[0]):
+            rank = last.position.rank + 1
+        return BlockPosition(without_numbers(visit.variables[0].name), rank)
+
+    def assess(self, visit: Visit, try_out: TryOut) -> Assessment:
+        """The best evidence that there is for filling a layer, and the candidates that have it."""
+        finder, position, claims = CandidateFinder(visit, self._claims), self.position_of(visit), self._claims
+        gaps: list[float] = []
+
+        def gives_the_output(candidate: Candidate) -> bool:
+            expected = expected_output(candidate)
+            if expected is None:
+                return True
+            gaps.append(min((output.distance(expected) for output in try_out(candidate)), default=1))
+            return gaps[-1] <= LOOSE
+
+        near = finder.near(self.tight)
+        close = self._usual_first(finder.of_near(near), position)
+        # A kernel of the right shape that gives another output has another setting. Part of a wider one would hide it.
+        whole = [candidate for candidate in close if candidate.is_whole]
+        if visit.is_standard and whole and len(whole) < len(close) and not any(map(gives_the_output, whole)):
+            close = whole
+        choices = Choices(close, gives_the_output)
+        if first := choices.get(0):
+            evidence = Evidence.OUTPUT if expected_output(first) else Evidence.INPUT
+            return Assessment(evidence, choices, near.distance, near.is_reordered)
+        if close and visit.is_standard:
+            # An earlier choice can be to blame only if the input's values may be in another order.
+            errors = (value_error(visit.inputs[0], given) for given in close[0].claims[0].use.inputs)
+            is_in_place = any(error is not None and error < LOOSE for error in errors)
+            return Assessment(Evidence.DIFFERS, Choices(close[:1]), near.distance if is_in_place else math.inf)
+
+        # Its input may be one that the original never shows, such as an image cut into patches.
+        upcoming = [] if close else self._usual_first(finder.of_upcoming(), position)
+        far = [candidate for candidate in upcoming if candidate.is_whole and candidate.claims[0].use.output]
+        choices = Choices(far[:_MOST_FAR], gives_the_output)
+        if choices.get(0):
+            return Assessment(Evidence.OUTPUT, choices, gaps[-1])
+
+        beside = near.uses or claims.in_order(use for _, use in claims.by_distance(visit.inputs[:1], self.tight))
+        if blind := self._usual_first([*close, *finder.blind(beside)], position):
+            return Assessment(Evidence.LATER, Choices(blind))
+        if upcoming:
+            return Assessment(Evidence.OTHER_INPUT, Choices(), math.inf)
+        return Assessment(Evidence.NONE, Choices())
+
+    def _usual_first(self, candidates: list[Candidate], position: BlockPosition) -> list[Candidate]:
+        """What worked in the block before is tried first."""
+        usual = self._usual.get(position)
+        if usual is None or len(candidates) < 2:
+            return candidates
+        return sorted(candidates, key=lambda c: [a != b for a, b in zip(self._signature(c), usual, strict=True)])
+
+    def _signature(self, candidate: Candidate) -> tuple[object, ...]:
+        """What a choice has in common with the same choice in another block."""
+        uses = [claim.use for claim in candidate.claims]
+        steps = [step for value in candidate.values.values() for step in conversions_in(value)]
+        without_shapes = tuple(type(step) if isinstance(step, (Reshape, Fill)) else step for step in steps)
+        return tuple(without_numbers(use.name) for use in uses), without_shapes, self._claims.rank(uses[0])
+
+    @property
+    def tight(self) -> float:
+        """How near an input must be now. Rounding errors grow from layer to layer."""
+        proven = (each.assessment.distance for each in self.taken[-6:] if each.evidence is Evidence.OUTPUT)
+        noise = max((distance for distance in proven if distance <= LOOSE), default=0)
+        return min(max(TIGHT, 8 * noise), max(_NOISIEST, 1.5 * noise))
+
+    @property
+    def have_parted(self) -> bool:
+        """Whether a layer has failed, and no later one has agreed again."""
+        telling = (each for each in reversed(self.taken) if each.has_failed or each.evidence is Evidence.OUTPUT)
+        return any(each.has_failed for each in itertools.islice(telling, 1))
+
+    def first_unconfirmed(self) -> int | None:
+        """The earliest open decision that no later input has confirmed."""
+        first = None
+        for index in reversed(range(len(self.taken))[-3 * _WINDOW :]):
+            if self.taken[index].is_open:
+                first = index
+            if self._confirms(index):
+                break
+        return first
+
+    def first_recent(self) -> int | None:
+        """The earliest of the last few open decisions, unless a layer has failed since."""
+        found = [index for index in range(len(self.taken))[-_LOOK_BACK:] if self.taken[index].is_open]
+        if not found or any(decision.has_failed for decision in self.taken[found[-1] :]):
+            return None
+        return found[-_WINDOW:][0]
+
+    def _confirms(self, index: int) -> bool:
+        """Whether its input is right, and is new: not simply the input or the output of a layer just before it."""
+        decision = self.taken[index]
+        inputs = decision.visit.inputs
+        if decision.evidence not in (Evidence.OUTPUT, Evidence.INPUT) or not inputs or not inputs[0].is_float:
+            return False
+        known: list[Activation] = []
+        for earlier in self.taken[max(index - 4, 0) : index]:
+            known += earlier.visit.inputs[:1]
+            if earlier.candidate and (output := expected_output(earlier.candidate)):
+                known.append(output)
+        return all(inputs[0].distance(other) > _NOISIEST for other in known)

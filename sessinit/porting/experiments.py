@@ -1,0 +1,144 @@
+"""The place where two runs part, and experiments on the calls before it: does a change make them agree there?"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sessinit.core.errors import SessInitError
+from sessinit.porting.activations import LOOSE, Activation, is_reordered, layer_error, value_error
+from sessinit.porting.counterparts import PairedLayer
+from sessinit.porting.layer_trace import Change, LayerTrace, Trace
+from sessinit.porting.recording import Recording
+from sessinit.targets import layer_calls
+from sessinit.targets.layer_calls import LayerCall
+
+_LOOK_BACK = 5  # layers with weights
+_MOST_RUNS = 40
+
+
+class Site(NamedTuple):
+    """A value in the model's run."""
+
+    layer: LayerTrace
+    part: str  # "given", "plain" (before the layer's own activation) or "output"
+    value: Activation
+
+    @property
+    def name(self) -> str:
+        return f"the {'input' if self.part == 'given' else 'output'} of {self.layer.name}"
+
+    def holding(self, array: np.ndarray) -> dict[int, Change]:
+        """The change that puts another value here."""
+        tensor = layer_calls.as_tensor(array.astype(self.value.array.dtype))
+
+        def change(call: LayerCall) -> object:
+            if self.part == "given":
+                return call.with_input(tensor).proceed()
+            return vars(call.layer)["activation"](tensor) if self.part == "plain" else tensor
+
+        return {self.layer.index: change}
+
+
+@dataclass
+class Gap:
+    """The first value that differs: the input of the layer `at`, or else the model's output `key`."""
+
+    trace: Trace
+    recording: Recording
+    earlier: list[PairedLayer]
+    ours: Activation
+    theirs: list[Activation]  # it should equal one of these
+    limit: float  # the largest error that is still agreement
+    at: PairedLayer | None = None
+    key: str = ""
+    runs: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.at.layer.name if self.at else "the output"
+
+    @property
+    def recent(self) -> list[PairedLayer]:
+        return self.earlier[-_LOOK_BACK:]
+
+    @functools.cached_property
+    def window(self) -> list[LayerTrace]:
+        """The calls that may be to blame, with the layers around them."""
+        start = self.recent[0].layer.index if len(self.earlier) >= _LOOK_BACK else 0
+        stop = self.at.layer.index if self.at else len(self.trace.layers)
+        return [layer for layer in self.trace.layers[:stop] if layer.end > start]
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        """The values in the window, in order. One that a layer hands straight to the next is listed once."""
+        found: list[Site] = []
+        for layer in self.window:
+            if layer.is_leaf:
+                parts = {
+                    "given": layer.given,
+                    "plain": layer.plain if layer.activates else None,
+                    "output": layer.output,
+                }
+                for part, value in parts.items():
+                    if value and value.is_float and not any(_is_identical(value, site.value) for site in found):
+                        found.append(Site(layer, part, value))
+        return found
+
+    def same(self, ours: Activation, theirs: Activation) -> bool:
+        return ours.array.size == theirs.array.size and layer_error(ours, theirs) <= self.limit
+
+    def site_of(self, theirs: Activation | None) -> Site | None:
+        """The latest of the model's values that equals this one of the original."""
+        return next((site for site in reversed(self.sites) if theirs and self.same(site.value, theirs)), None)
+
+    def is_in_the_original(self, ours: Activation | None) -> bool:
+        return ours is not None and any(self.same(ours, theirs) for theirs in _values_of(self.recording, ours))
+
+    def is_closed_by(self, value: Activation) -> bool:
+        return self._error(value) <= min(max(self.limit, 1e-4), self._error(self.ours) / 5)
+
+    @functools.cached_property
+    def is_reordered(self) -> bool:
+        return is_reordered(self.ours, self.theirs)
+
+    def _error(self, value: Activation) -> float:
+        if self.is_reordered:
+            errors = (value_error(value, theirs) for theirs in self.theirs)
+            return min((error for error in errors if error is not None), default=1.0)
+        return min((layer_error(value, theirs) for theirs in self.theirs), default=1.0)
+
+    def closes_with(self, changes: Mapping[int, Change]) -> bool:
+        """Run the model with these changes, and tell whether it now agrees with the original here."""
+        self.runs += 1
+        if self.runs > _MOST_RUNS:
+            return False
+        seen: list[Activation] = []
+
+        def watch(index: int, call: LayerCall) -> bool:
+            if self.at and index == self.at.layer.index:
+                seen.extend(self.trace.runner.activations_in(call.arguments)[:1])
+            return bool(seen)
+
+        try:
+            outputs = self.trace.repeat(min(changes), changes, watch)
+        except SessInitError:  # the model cannot run with the change
+            return False
+        if outputs and self.key in outputs.tensors:
+            seen.append(outputs.tensors[self.key])
+        return bool(seen) and self.is_closed_by(seen[0])
+
+
+def _is_identical(first: Activation, second: Activation) -> bool:
+    return first.array.shape == second.array.shape and np.array_equal(first.array, second.array)
+
+
+def _values_of(recording: Recording, like: Activation) -> Iterator[Activation]:
+    """Whatever the original computed that has nearly the same fingerprint."""
+    operated = (value for operation in recording.operations for value in (operation.given, operation.output))
+    used = (value for use in recording.uses for value in (*use.inputs, use.output))
+    for value in dict.fromkeys([*operated, *used, *recording.inner.values(), *recording.outputs.tensors.values()]):
+        if value and value.array.size == like.array.size and like.distance(value) < LOOSE:
+            yield value

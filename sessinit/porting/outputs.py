@@ -1,0 +1,182 @@
+"""Which of the original's values each output of the model must equal: by key or position, or as `outputs=` says."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.value import known_shape
+from sessinit.porting.activations import LOOSE, Activation, fits, output_error
+from sessinit.porting.recording import Outputs, Recording
+from sessinit.porting.running import Runner
+from sessinit.report.comparison import OutputError
+
+# KerasHub's keys, and those of transformers.
+_SAME_KEYS = {
+    "sequence_output": "last_hidden_state",
+    "pooled_output": "pooler_output",
+    "vision_logits": "logits_per_image",
+    "text_logits": "logits_per_text",
+}
+_STAND_IN = "a value within the original stands in for its outputs"
+
+
+class Check(NamedTuple):
+    """One output of the model, and what it was compared with."""
+
+    key: str
+    name: str  # as shown
+    ours: Activation | None
+    counterpart: str | None = None
+    theirs: Activation | None = None
+    error: float | None = None
+    remark: str = ""
+    is_excused: bool = False
+
+    def sentence(self) -> str:
+        if self.error is None:
+            return f"The model's output '{self.name}' is not compared: {self.remark}."
+        remark = f"; {self.remark}" if self.remark else ""
+        return f"The model's output '{self.name}' is within {self.error:.1e} of '{self.counterpart}'{remark}."
+
+
+def largest_error(checks: Sequence[Check]) -> float:
+    """It is infinite if an output is neither compared nor excused."""
+    errors = (math.inf if check.error is None else check.error for check in checks if not check.is_excused)
+    return max(errors, default=0)
+
+
+def _plain_key(key: str) -> str:
+    key = key.removeprefix("decoder_")
+    for ours, theirs in _SAME_KEYS.items():
+        key = key.replace(ours, theirs)
+    return re.sub(r"[^a-z0-9/]", "", key.lower())
+
+
+class OutputMatcher:
+    def __init__(self, runner: Runner, recording: Recording, stated: Sequence[str] | None) -> None:
+        self._runner, self._recording, self._stated = runner, recording, stated
+        self._theirs = recording.outputs.tensors
+
+    def check(self, outputs: Outputs, excused: Collection[str] = ()) -> list[Check]:
+        """`excused`: the keys of those that depend on ignored variables."""
+        ours = {key: self._without_added_tokens(output) for key, output in outputs.tensors.items()}
+        names = self._names(outputs)
+        found = self._as_stated(list(ours)) if self._stated else self._by_key_or_position(ours, names, outputs.has_keys)
+        left = [key for key in self._theirs if key not in found.values()]
+        # A backbone has none of the original's outputs. Other models may have inner values beside all of them.
+        may_stand_in = not found or len(left) <= len(set(excused) - found.keys())
+        checks = []
+        for key, output in ours.items():
+            check = Check(key, names[key], output)
+            if key in excused:
+                check = check._replace(remark="it depends on ignored variables", is_excused=True)
+            elif key in found:
+                is_cut = output is not outputs.tensors[key]
+                check = self._compared(check, found[key], "the added tokens are left out" if is_cut else "")
+            elif alike := [other for other in left if fits(output, self._theirs[other])]:
+                remark = f"neither key nor position says whether it is the original's {' or '.join(map(repr, alike))}"
+                check = check._replace(remark=remark)
+            else:
+                check = self._with_an_inner_value(check, left, may_stand_in)
+            checks.append(check)
+        checks += [Check(key, key, None, remark=f"it is a {kind}") for key, kind in outputs.others.items()]
+        return checks or [Check("", "", None, remark="the model returns no tensor")]
+
+    def records(self, checks: Sequence[Check]) -> tuple[OutputError, ...]:
+        """The checks, and then the original's outputs that none of them used."""
+        used = {check.counterpart for check in checks}
+        extra = {key: "the model has no such output" for key in self._theirs if key not in used}
+        extra |= {key: f"it is a {kind}" for key, kind in self._recording.outputs.others.items()}
+        return (
+            *(OutputError(check.name, check.counterpart, check.error, check.remark) for check in checks),
+            *(OutputError(None, key, None, remark) for key, remark in extra.items()),
+        )
+
+    def _names(self, outputs: Outputs) -> dict[str, str]:
+        """A Functional model's outputs without keys are known by their layers."""
+        layers = list(getattr(self._runner.model, "output_names", None) or ())
+        is_named = not outputs.has_keys and len(layers) == len(outputs.tensors)
+        return dict(zip(outputs.tensors, layers if is_named else outputs.tensors, strict=True))
+
+    def _value(self, name: str) -> Activation:
+        return self._theirs.get(name) or self._recording.inner[name]
+
+    def _as_stated(self, keys: list[str]) -> dict[str, str]:
+        assert self._stated
+        if len(self._stated) != len(keys):
+            raise SessInitError(f"outputs= has {len(self._stated)} names, and the model has the outputs {some(keys)}.")
+        by_position = {str(position): key for position, key in enumerate(self._theirs)}
+        names = [
+            name if name in self._theirs or name in self._recording.inner else by_position.get(name, name)
+            for name in self._stated
+        ]
+        if unknown := [name for name in names if name not in self._theirs and name not in self._recording.inner]:
+            modules = [name for name in reversed(self._recording.inner) if " " not in name]
+            raise SessInitError(
+                f"outputs= names {some(map(repr, unknown))}, which the original does not compute. "
+                f"Its outputs are {some(self._theirs, 8)}, and its last modules {some(modules, 8) or 'unknown'}."
+            )
+        return dict(zip(keys, names, strict=True))
+
+    def _by_key_or_position(self, ours: dict[str, Activation], names: dict[str, str], has_keys: bool) -> dict[str, str]:
+        found = self._by_key(names, has_keys)
+        mine = [key for key in ours if key not in found]
+        left = [key for key in self._theirs if key not in found.values()]
+        alike = {key: [other for other in left if fits(ours[key], self._theirs[other])] for key in mine}
+        if has_keys and self._recording.outputs.has_keys:  # the order of a dict says nothing, but a shape may
+            wanted = [other for others in alike.values() for other in others]
+            return found | {key: one[0] for key, one in alike.items() if len(one) == 1 and wanted.count(one[0]) == 1}
+        if len(mine) == len(left):
+            return found | {key: other for key, other in zip(mine, left, strict=True) if other in alike[key]}
+        for key in mine:  # one side leaves some out, and the rest keep their order
+            if other := next((other for other in left if other in alike[key]), None):
+                found[key], left = other, left[left.index(other) + 1 :]
+        return found
+
+    def _by_key(self, names: dict[str, str], has_keys: bool) -> dict[str, str]:
+        keys: dict[str, str] = {}
+        if self._recording.outputs.has_keys:
+            keys = {_plain_key(key): key for key in self._theirs}
+        elif has_keys or len(names) < len(self._theirs):  # positions say little, so a module's name serves as the key
+            for module, value in self._recording.inner.items():
+                for key, output in self._theirs.items():
+                    if value.array.shape == output.array.shape and not value.distance(output):
+                        keys[_plain_key(module.rpartition(".")[2])] = key
+        return {key: keys.pop(_plain_key(name)) for key, name in names.items() if _plain_key(name) in keys}
+
+    def _compared(self, check: Check, counterpart: str, remark: str) -> Check:
+        assert check.ours
+        theirs = self._value(counterpart)
+        error = output_error(check.ours.array, theirs.array)
+        if error is None:
+            remark = f"it has the shape {check.ours.array.shape}, and '{counterpart}' has {theirs.array.shape}"
+            return check._replace(counterpart=counterpart, remark=remark)
+        return check._replace(counterpart=counterpart, theirs=theirs, error=error, remark=remark)
+
+    def _with_an_inner_value(self, check: Check, left: list[str], may_stand_in: bool) -> Check:
+        ours = check.ours
+        assert ours
+        near = [
+            name for name, value in self._recording.inner.items() if fits(ours, value) and ours.distance(value) < LOOSE
+        ]
+        if may_stand_in and near:
+            return min((self._compared(check, name, _STAND_IN) for name in near), key=lambda each: each.error or 0)
+        shapes = some(f"'{key}' has {self._theirs[key].array.shape}" for key in left)
+        theirs = f"the original's {shapes}" if left else "the original has no further output"
+        return check._replace(remark=f"it has the shape {ours.array.shape}, and {theirs}")
+
+    def _without_added_tokens(self, output: Activation) -> Activation:
+        """A head that is tied to a grown table has more logits than the original's."""
+        shape = output.array.shape
+        tables = [
+            v.sizes for v in self._runner.target.model.weights() if v.leaf == "embeddings" and v.sizes[:1] == shape[-1:]
+        ]
+        for use in self._recording.uses:
+            if tables and use.is_table and "weight" in use.values:
+                rows, *width = known_shape(use.values["weight"])
+                has_logits = any(theirs.array.shape == (*shape[:-1], rows) for theirs in self._theirs.values())
+                if has_logits and rows < shape[-1] and (shape[-1], *width) in tables:
+                    return Activation(output.array[..., :rows])
+        return output

@@ -1,0 +1,232 @@
+"""How one array follows from another: by an activation, a reordering, a scale, an added term, or attention."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+NO_ACTIVATION = "no activation"
+_SAMPLE = 4096
+_EXPLAINED = 2e-4  # a relation holds if it leaves less than this share of the values unexplained
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _softmax(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+_ELEMENTWISE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    NO_ACTIVATION: lambda x: x,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    "the exact GELU": lambda x: x * (1 + np.vectorize(math.erf, otypes="d")(x / math.sqrt(2))) / 2,
+    "the tanh GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "the sigmoid GELU": lambda x: x * _sigmoid(1.702 * x),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "SELU": lambda x: 1.05070098 * np.where(x > 0, x, 1.67326324 * np.expm1(x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "the hard sigmoid of slope 1/6": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "the hard sigmoid of slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
+    "hard tanh": lambda x: np.clip(x, -1, 1),
+    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
+    "exp": np.exp,
+}
+_ALONG_AN_AXIS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "softmax": _softmax,
+    "log-softmax": lambda x, axis: np.log(_softmax(x, axis)),
+    "L2 normalisation": lambda x, axis: x / np.linalg.norm(x, axis=axis, keepdims=True),
+}
+
+
+def _misfit(made: np.ndarray, wanted: np.ndarray) -> float:
+    return float(np.nan_to_num(np.abs(made - wanted).max(initial=0) / np.abs(wanted).max(initial=1e-30), nan=1e30))
+
+
+def activation_between(x: np.ndarray, y: np.ndarray, gate: np.ndarray | None = None) -> str:
+    """The name of the function f for which y = f(x), or y = f(x) * gate. It is empty if no known one fits."""
+    if x.shape != y.shape:
+        return ""
+    is_real = x != 0  # padded positions hold zeros
+    places = np.flatnonzero(is_real)
+    places = np.append(places[:: len(places) // _SAMPLE + 1], [x.argmin(), x.argmax()])
+    given, wanted = x.flat[places].astype(np.float64), y.flat[places]
+    factor = 1 if gate is None else gate.flat[places]
+    with np.errstate(all="ignore"):
+        misfits = {name: _misfit(function(given) * factor, wanted) for name, function in _ELEMENTWISE.items()}
+        slope = (wanted / factor / given)[-2]
+        if given[-2] < 0 and 1e-3 < slope < 0.99:
+            leaky = np.where(given > 0, given, slope * given)
+            misfits[f"leaky ReLU with the slope {slope:.3g}"] = _misfit(leaky * factor, wanted)
+        if gate is None and min(misfits.values()) > _EXPLAINED:
+            for (name, function), axis in itertools.product(_ALONG_AN_AXIS.items(), reversed(range(x.ndim))):
+                label = name if axis == x.ndim - 1 else f"{name} over axis {axis}"
+                misfits[label] = _misfit(function(x, axis)[is_real], y[is_real])
+    # Of those that rounding cannot tell apart, the simplest.
+    best = min(misfits.values())
+    return next(name for name in misfits if misfits[name] <= 2 * best + 1e-6) if best < _EXPLAINED else ""
+
+
+def pooling_between(x: np.ndarray, y: np.ndarray) -> str:
+    """How y sums up the positions of x, which is (batch, positions..., channels). It is empty if that is not known."""
+    if x.ndim < 3 or y.size != len(x) * x.shape[-1]:
+        return ""
+    x, y = x.reshape(len(x), -1, x.shape[-1]), y.reshape(len(x), -1)
+    made = {
+        "first position": x[:, 0],
+        "last position": x[:, -1],
+        "mean": x.mean(1),
+        "maximum": x.max(1),
+        "sum": x.sum(1),
+    }
+    name = min(made, key=lambda name: _misfit(made[name], y))
+    return name if _misfit(made[name], y) < _EXPLAINED else ""
+
+
+def reordering(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """What has moved between two arrays of one shape that hold the same values. It is empty if that is not known."""
+    with np.errstate(all="ignore"):
+        for axes in itertools.islice(itertools.permutations(range(ours.ndim)), 1, 24):
+            if ours.transpose(axes).shape == theirs.shape and _misfit(ours.transpose(axes), theirs) < _EXPLAINED:
+                return f"the axes are transposed by {axes}"
+        for axis, length in reversed(list(enumerate(ours.shape))):
+            for how, order in _orders(length):
+                probe = tuple(slice(None) if other == axis else slice(3) for other in range(ours.ndim))
+                if (
+                    _misfit(ours[probe].take(order, axis), theirs[probe])
+                    < _EXPLAINED
+                    > _misfit(ours.take(order, axis), theirs)
+                ):
+                    return how.format("the channels" if axis == ours.ndim - 1 else f"the entries of axis {axis}")
+    return ""
+
+
+def _orders(length: int) -> Iterator[tuple[str, np.ndarray]]:
+    straight = np.arange(length)
+    yield "{} are reversed", straight[::-1]
+    for rows in range(2, length):
+        if length % rows == 0:
+            yield (
+                f"{{}} are interleaved: {rows} x {length // rows} against {length // rows} x {rows}",
+                straight.reshape(rows, -1).T.ravel(),
+            )
+    for first in range(1, min(length, 2048)):
+        yield f"the first {first} of {{}} belong at the end", np.roll(straight, -first)
+
+
+def linear_relation(ours: np.ndarray, theirs: np.ndarray, terms: Mapping[str, np.ndarray]) -> str:
+    """How theirs follows from ours by a scale and a shift, or by one of the `terms` added. It is empty if not so."""
+    is_real = (ours != 0) | (theirs != 0)
+    places = np.flatnonzero(is_real & np.isfinite(ours) & np.isfinite(theirs))
+    places = places[:: len(places) // _SAMPLE + 1]
+    mine, difference = ours.flat[places].astype(np.float64), theirs.flat[places] - ours.flat[places]
+
+    def fit(*columns: np.ndarray) -> np.ndarray | None:
+        matrix = np.stack(columns, 1)
+        if len(places) < 2 * len(columns) + 2 or not np.isfinite(matrix).all():
+            return None
+        factors = np.linalg.lstsq(matrix, difference, rcond=None)[0]
+        return factors if _misfit(matrix @ factors, difference) < 5 * _EXPLAINED else None
+
+    if (factors := fit(mine)) is not None:
+        return f"a scale differs: the original has {1 + factors[0]:.4g} times the model's values"
+    if (factors := fit(mine, np.ones_like(mine))) is not None:
+        return f"the original has {1 + factors[0]:.4g} times the model's values, plus {factors[1]:.4g}"
+    sampled = {name: np.broadcast_to(a, ours.shape).flat[places] for name, a in terms.items() if _broadcasts(a, ours)}
+    for name, term in sampled.items():
+        factors = fit(term)
+        if factors is None:
+            continue
+        if any(_misfit(term + other, mine) < _EXPLAINED for other in sampled.values()) and abs(1 + factors[0]) > 1e-3:
+            return f"a scale differs: the original adds {1 + factors[0]:.4g} times {name}"
+        if math.isclose(abs(factors[0]), 1, abs_tol=1e-3):
+            side = "original" if factors[0] > 0 else "model"
+            return f"only the {side} adds {name}, as a residual connection or an embedding is added"
+        return f"a scale differs: the original has {factors[0]:+.4g} times {name} more than the model"
+    return "each channel has another scale and shift in the original" if _is_affine_by_channel(ours, theirs) else ""
+
+
+def _broadcasts(term: np.ndarray, array: np.ndarray) -> bool:
+    sizes = zip(reversed(term.shape), reversed(array.shape), strict=False)
+    return 0 < term.ndim <= array.ndim and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _is_affine_by_channel(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    if ours.ndim < 2 or ours.size < 8 * ours.shape[-1]:
+        return False
+    x, y = (array.reshape(-1, array.shape[-1])[:_SAMPLE].astype(np.float64) for array in (ours, theirs))
+    with np.errstate(all="ignore"):
+        x, y = x - x.mean(0), y - y.mean(0)
+        return _misfit(x * (x * y).sum(0) / (x * x).sum(0), y) < _misfit(x, y) / 1000 + 1e-6
+
+
+class Attention(NamedTuple):
+    """Dot-product attention, with the settings that ports get wrong."""
+
+    heads: int
+    scale: str
+    is_causal: bool
+    masks_padding: bool
+
+    def apply(self, projections: list[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
+        """On query, key and value of (batch, time, width). `mask`: (batch, time), False at padding."""
+        query = projections[0]
+        q, k, v = (a.reshape(*a.shape[:2], self.heads, -1).swapaxes(1, 2) for a in projections)
+        scores = q @ k.swapaxes(2, 3) * _SCALES[self.scale](q.shape[-1], query.shape[-1])
+        if self.is_causal:
+            scores = np.where(np.tri(q.shape[2], k.shape[2]) > 0, scores, -1e9)
+        if self.masks_padding and mask is not None:
+            scores = np.where(mask[:, None, None], scores, -1e9)
+        return (_softmax(scores) @ v).swapaxes(1, 2).reshape(*query.shape[:2], -1).astype(query.dtype)
+
+    def neighbours(self, width: int, has_padding: bool) -> Iterator["Attention"]:
+        """Those that differ from it in one setting."""
+        yield self._replace(is_causal=not self.is_causal)
+        if has_padding:
+            yield self._replace(masks_padding=not self.masks_padding)
+        yield from (self._replace(scale=scale) for scale in _SCALES if scale != self.scale)
+        yield from (self._replace(heads=heads) for heads in _head_counts(width) if heads != self.heads)
+
+    def against(self, other: "Attention") -> str:
+        if self.heads != other.heads:
+            return f"the model has {self.heads} attention heads, and the original {other.heads}"
+        if self.scale != other.scale:
+            return f"the scale of the scores is {self.scale} in the model, and {other.scale} in the original"
+        if self.is_causal != other.is_causal:
+            return f"only the {'model' if self.is_causal else 'original'} has a causal mask"
+        return f"only the {'model' if self.masks_padding else 'original'} masks the padding"
+
+
+_SCALES: dict[str, Callable[[int, int], float]] = {
+    "1/sqrt(head size)": lambda size, width: size**-0.5,
+    "1": lambda size, width: 1,
+    "1/sqrt(width)": lambda size, width: width**-0.5,
+    "1/(head size)": lambda size, width: 1 / size,
+}
+
+
+def _head_counts(width: int) -> list[int]:
+    return [heads for heads in range(1, min(width, 64) + 1) if width % heads == 0]
+
+
+def attention_between(projections: list[np.ndarray], result: np.ndarray, mask: np.ndarray | None) -> Attention | None:
+    """The attention that makes `result` of query, key and value."""
+    paddings = (False,) if mask is None else (True, False)
+    is_real = result != 0
+    for scale, heads, is_causal, masks in itertools.product(
+        _SCALES, _head_counts(result.shape[-1]), (False, True), paddings
+    ):
+        attention = Attention(heads, scale, is_causal, masks)
+        if _misfit(attention.apply(projections, mask)[is_real], result[is_real]) < _EXPLAINED:
+            return attention
+    return None

@@ -1,0 +1,173 @@
+"""Whether the example has really decided each pair. It has if the layer's other candidates all give something else."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.errors import SessInitError
+from sessinit.core.live import Variable
+from sessinit.core.stored import Entry
+from sessinit.core.value import Value, compute
+from sessinit.porting.activations import LOOSE, Activation, output_error, value_error
+from sessinit.porting.decisions import BlockPosition, Decision, Evidence
+from sessinit.porting.layer_trace import Trace
+from sessinit.porting.layouts import Candidate
+from sessinit.porting.outputs import Check
+from sessinit.porting.recording import Recording
+from sessinit.porting.trial import Trial
+from sessinit.targets.layer_calls import LayerCall
+
+_EACH_SORT = 2  # how many other layouts, and how many other tensors, are run for one layer
+_SMALL = 1 << 16
+_ROUNDING = 5e-7  # a smaller change than this is none
+
+
+class Rivals:
+    def __init__(
+        self, trace: Trace, trial: Trial, recording: Recording, decisions: Sequence[Decision], checks: Sequence[Check]
+    ) -> None:
+        self._trace, self._trial, self._recording = trace, trial, recording
+        self._decisions = [each for each in decisions if each.candidate and each.candidate.values]
+        self._checks = [check for check in checks if check.error is not None]
+        self._noise: dict[int, float] = {}  # by call: how far its input is from the original's, where the two agree
+        for decision in decisions:
+            distance = float(recording.input_distances(decision.visit.inputs[:1]).min(initial=math.inf))
+            if decision.evidence is Evidence.OUTPUT:  # its input may be one that the original does not show
+                distance = min(distance, decision.assessment.distance)
+            if distance <= LOOSE:
+                self._noise[decision.number - 1] = distance
+
+    def ties(self) -> set[Entry]:
+        """The tensors that could stand in for each other, or for themselves in another layout, by being equal."""
+        digests = self._recording.source.digests
+        counts = Counter(digests.values())
+        found: set[Entry] = set()
+        for decision in self._decisions:
+            assert decision.candidate
+            chosen = decision.candidate.values
+            largest = max(chosen, key=lambda variable: math.prod(variable.sizes))
+            is_unique = all(counts[digests.get(entry, -1)] == 1 for entry in chosen[largest].entries)
+            if math.prod(largest.sizes) > _SMALL and is_unique and not self._is_symmetric(chosen[largest]):
+                continue
+            for rival in decision.assessment.choices.all:
+                differing = [v for v in chosen if v in rival.values and rival.values[v] != chosen[v]]
+                if differing and all(self._are_equal(v, chosen[v], rival.values[v]) for v in differing):
+                    for v in differing:
+                        if not _always_equal(v, chosen[v], rival.values[v]):
+                            found.update(chosen[v].entries, rival.values[v].entries)
+        return found
+
+    def _is_symmetric(self, value: Value) -> bool:
+        arrays = (self._recording.compute(entry) for entry in value.entries if len(entry.shape) == 2)
+        return any(np.array_equal(array[0], array[:, 0]) for array in arrays)
+
+    def _are_equal(self, variable: Variable, first: Value, second: Value) -> bool:
+        a, b = (self._trial.compute(variable, value) for value in (first, second))
+        return np.array_equal(a.flat[:64], b.flat[:64]) and np.array_equal(a, b)
+
+    def undecided(self) -> Iterator[tuple[Decision, str]]:
+        """Each decision that the example does not prove, and why."""
+        decided: set[BlockPosition] = set()  # what shows in one block shows in the next
+        for decision in self._decisions:
+            if self._saw_only_zeros(decision):
+                yield decision, "it is given only zeros"
+            elif decision.position not in decided:
+                if why := self._doubt(decision):
+                    yield decision, why
+                elif len(decision.assessment.choices.all) > 1 or decision.evidence is not Evidence.OUTPUT:
+                    decided.add(decision.position)
+
+    def _saw_only_zeros(self, decision: Decision) -> bool:
+        def is_zero(inputs: list[Activation]) -> bool:
+            return bool(inputs) and all(given.is_float and not given.array.any() for given in inputs)
+
+        if not decision.visit.is_standard or not is_zero(decision.visit.inputs):
+            return False
+        return all(is_zero(layer.inputs) for layer in self._trace.layers if layer.call.node is decision.layer)
+
+    def _doubt(self, decision: Decision) -> str:
+        assert decision.candidate
+        chosen = decision.candidate.values
+        try:
+            if decision.evidence is not Evidence.OUTPUT:
+                largest = max(chosen, key=lambda variable: math.prod(variable.sizes))
+                value = self._trial.compute(largest, chosen[largest]).astype(np.float32)
+                self._trial.assign(largest, 2 * np.roll(value, 1) + np.float32(0.01))
+                if not self._shows(decision):
+                    return "nothing that can be compared changes when it does"
+            for rival in self._strongest(decision):
+                if decision.assessment.choices.is_sound(rival):
+                    self._trial.fill({**chosen, **rival.values})
+                    if not self._shows(decision) and not self._is_the_same(rival, chosen):
+                        other = (
+                            "another layout" if rival.origin == decision.candidate.origin else rival.claims[0].use.name
+                        )
+                        return f"{other} does as well"
+            return ""
+        finally:
+            self._trial.fill(chosen)
+
+    def _strongest(self, decision: Decision) -> list[Candidate]:
+        """The first few of other layouts and of other tensors, and one with another value for each variable."""
+        chosen = decision.candidate
+        assert chosen
+        others = [rival for rival in decision.assessment.choices.all if rival.values != chosen.values]
+        found = [rival for rival in others if rival.origin == chosen.origin][:_EACH_SORT]
+        found += [rival for rival in others if rival.origin != chosen.origin][:_EACH_SORT]
+        for variable, value in chosen.values.items():
+            if all(rival.values.get(variable) == value for rival in found):
+                found += [rival for rival in others if rival.values.get(variable, value) != value][:1]
+        return [rival for rival in found if rival.values.keys() <= chosen.values.keys()]
+
+    @staticmethod
+    def _is_the_same(rival: Candidate, chosen: dict[Variable, Value]) -> bool:
+        return all(_always_equal(variable, value, chosen[variable]) for variable, value in rival.values.items())
+
+    def _shows(self, decision: Decision) -> bool:
+        """Whether an input or an output that agreed with the original's has now moved by more than its error."""
+        runner = self._trace.runner
+
+        def has_moved(index: int, call: LayerCall) -> bool:
+            usual = self._trace.layers[index].given if index in self._noise else None
+            if usual is None:
+                return False
+            change = value_error(runner.activations_in(call.arguments)[0], usual)
+            return change is None or change > max(3 * self._noise[index], _ROUNDING)
+
+        try:
+            outputs = self._trace.repeat(decision.number - 1, {}, has_moved)
+        except SessInitError:
+            return True
+        if outputs is None:
+            return True
+        for check in self._checks:
+            change = output_error(outputs.tensors[check.key].array, self._trace.outputs.tensors[check.key].array)
+            if change is None or change > max(3 * (check.error or 0), _ROUNDING):
+                return True
+        return False
+
+
+def _always_equal(variable: Variable, first: Value, second: Value) -> bool:
+    """Whether two values are equal whatever their tensors hold, as when an axis of length 1 is moved."""
+
+    def noise(entry: Entry) -> np.ndarray:
+        return np.random.default_rng(zlib.crc32(entry.name.encode())).random(entry.shape, np.float32)
+
+    a, b = (compute(value, noise, lambda: np.zeros(variable.sizes, np.float32)) for value in (first, second))
+    return np.array_equal(a, b)
+
+
+def made_distinct(entries: set[Entry], recording: Recording) -> dict[str, np.ndarray]:
+    """New values near those of the tensors, of which no two are equal. What is positive stays so."""
+    found = {}
+    for entry in entries:
+        value = recording.compute(entry).astype(np.float32)
+        size = float(np.abs(value).mean())
+        noise = np.random.default_rng(zlib.crc32(entry.name.encode())).random(entry.shape, np.float32)
+        step = max(size, 0.1) / math.sqrt(math.prod(entry.shape[1:]))
+        found[entry.name] = (value + step * noise).astype(dtypes.to_numpy(entry.dtype))
+    return found

@@ -1,0 +1,218 @@
+"""The usual mistakes of hand-written ports. Each must be refused with its true cause."""
+
+import re
+
+import numpy as np
+import pytest
+
+from sessinit import PortFrom, compare
+from sessinit.tests.helpers import KERASES, refused
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.skipif("keras3" not in KERASES, reason="needs Keras 3")
+keras = KERASES.get("keras3")
+rng = np.random.default_rng(0)
+IMAGES, SEQUENCES = (rng.normal(size=shape).astype("float32") for shape in ((2, 3, 8, 8), (2, 5, 6)))
+TEXT = {"input_ids": rng.integers(1, 20, (2, 5)), "attention_mask": np.array([[1] * 5, [1, 1, 1, 0, 0]])}
+
+
+def trained(module):
+    torch.manual_seed(0)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            is_scale = tensor.ndim == 1 and name.endswith(("weight", "var"))
+            tensor.uniform_(0.5, 1.5) if is_scale else tensor.normal_(0, 0.3)
+    return module
+
+
+class Unet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.bn = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.down, self.gn = nn.Conv2d(4, 4, 3, 2, 1), nn.GroupNorm(2, 4)
+        self.res, self.mix, self.fc = nn.Conv2d(4, 4, 3, padding=2, dilation=2), nn.Conv2d(8, 6, 1), nn.Linear(6, 3)
+
+    def forward(self, x):
+        skip = F.leaky_relu(self.bn(self.stem(x)), 0.1)
+        x = self.gn(self.down(skip))
+        x = F.interpolate(F.relu(x + self.res(x)), scale_factor=2, mode="bilinear")
+        x = F.max_pool2d(F.silu(self.mix(torch.cat([skip, x], 1))), 2)
+        return self.fc(x.mean((2, 3)))
+
+
+def unet(mistake=""):
+    def pick(name, wrong, right):
+        return wrong if mistake == name else right
+
+    L, image = keras.layers, keras.Input((8, 8, 3))
+    x = pick("scaling", L.Rescaling(0.5, -1), L.Identity())(image)
+    x = L.Conv2D(4, pick("kernel size", 5, 3), padding="same", use_bias=mistake != "bias")(pick("bgr", x[..., ::-1], x))
+    norm = pick("norm kind", L.LayerNormalization, L.BatchNormalization)(epsilon=pick("epsilon", 1e-2, 1e-5))
+    leaky = L.LeakyReLU(pick("slope", 0.3, 0.1))
+    if mistake == "norm last":
+        skip = norm(leaky(x))
+    else:
+        skip = leaky(x if mistake == "no norm" else norm(x, **pick("training", {"training": True}, {})))
+    x = L.Conv2D(4, 3, 2, pick("padding", "same", "valid"))(pick("padding", L.Identity(), L.ZeroPadding2D())(skip))
+    x = L.GroupNormalization(pick("groups", 4, 2), epsilon=1e-5)(x)
+    branch = L.Conv2D(
+        4, 3, padding="same", dilation_rate=pick("dilation", 1, 2), activation=pick("extra", "relu", None)
+    )(x)
+    x = L.ReLU()(branch if mistake == "residual" else pick("merge", L.Multiply, L.Add)()([x, branch]))
+    x = L.UpSampling2D(interpolation=pick("interpolation", "nearest", "bilinear"))(x)
+    x = L.Concatenate()(pick("concatenation", [x, skip], [skip, x]))
+    x = L.Conv2D(6, 1, activation=pick("activation", "gelu", pick("no activation", None, "silu")))(x)
+    x = pick("pooling", L.AveragePooling2D, L.MaxPooling2D)(pick("window", 4, 2))(x)
+    x = pick("global pooling", L.GlobalMaxPooling2D, L.GlobalAveragePooling2D)()(x)
+    x = pick("extra norm", L.LayerNormalization(), L.Identity())(x)
+    return keras.Model(image, L.Dense(3, pick("softmax", "softmax", None))(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.norm = nn.Embedding(20, 8), nn.Embedding(5, 8), nn.LayerNorm(8)
+        self.qkv, self.out, self.last = nn.Linear(8, 24), nn.Linear(8, 8), nn.LayerNorm(8)
+        self.gate, self.up, self.head = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 3)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.words(input_ids) * 8**0.5 + self.places(torch.arange(5))
+        q, k, v = (part.unflatten(-1, (2, 4)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, -1))
+        attended = F.scaled_dot_product_attention(q, k, v, attention_mask[:, None, None] > 0)
+        x = self.last(x + self.out(attended.transpose(1, 2).flatten(2)))
+        return self.head(F.silu(self.gate(x)) * self.up(x))
+
+
+def decoder(mistake=""):
+    def pick(name, wrong, right):
+        return wrong if mistake == name else right
+
+    L, ops, heads = keras.layers, keras.ops, pick("heads", 4, 2)
+
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.words, self.places = L.Embedding(20, 8), L.Embedding(5, 8)
+            self.norm, self.last = (L.LayerNormalization(epsilon=1e-5) for _ in range(2))
+            self.q, self.k, self.v, self.out = (L.Dense(8) for _ in range(4))
+            self.gate, self.up, self.head = L.Dense(12), L.Dense(12), L.Dense(3)
+
+        def call(self, token_ids, padding_mask):
+            x = self.words(token_ids) * pick("embedding scale", 1, 8**0.5)
+            x += self.places(ops.arange(5)) * pick("positions", 0, 1)
+            normal = self.norm(x)
+            q, k, v = (ops.reshape(f(normal), (-1, 5, heads, 8 // heads)) for f in (self.q, self.k, self.v))
+            scores = ops.einsum("bqhd,bkhd->bhqk", q, k) * pick("attention scale", 1, (8 // heads) ** -0.5)
+            scores = ops.where(padding_mask[:, None, None] > pick("mask", -1, 0), scores, -1e9)
+            scores = ops.where(pick("causal", np.tri(5), np.ones((5, 5))) > 0, scores, -1e9)
+            attended = ops.reshape(ops.einsum("bhqk,bkhd->bqhd", ops.softmax(scores), v), (-1, 5, 8))
+            x = self.last(pick("residual", 0, x) + self.out(attended))
+            return self.head(pick("gate", ops.gelu, ops.silu)(self.gate(x)) * self.up(x))
+
+    return Model()
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(6, 4, batch_first=True, bidirectional=True), nn.GRU(8, 8, batch_first=True)
+        self.attention, self.fc = nn.MultiheadAttention(8, 2, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = 5 * self.gru(self.lstm(x)[0])[0]
+        return F.log_softmax(self.fc(self.attention(x, x, x)[0].mean(1)), -1)
+
+
+def tagger(mistake=""):
+    def pick(name, wrong, right):
+        return wrong if mistake == name else right
+
+    L, given = keras.layers, keras.Input((5, 6))
+    lstm = L.LSTM(4, pick("state", "relu", "tanh"), pick("gates", "hard_sigmoid", "sigmoid"), return_sequences=True)
+    x = 5 * L.GRU(8, reset_after=mistake != "reset_after", return_sequences=True)(L.Bidirectional(lstm)(given))
+    x = L.MultiHeadAttention(2, pick("key_dim", 8, 4))(x, x, use_causal_mask=mistake == "causal")
+    x = L.Dense(3)(pick("last step", x[:, -1], pick("sum", keras.ops.sum, keras.ops.mean)(x, 1)))
+    return keras.Model(given, L.Activation(pick("softmax", "softmax", "log_softmax"))(x))
+
+
+NETWORKS = {unet: (Unet, IMAGES), decoder: (Decoder, TEXT), tagger: (Tagger, SEQUENCES)}
+CAUSES = {
+    (unet, "scaling"): "Only the model runs rescaling",
+    (unet, "bgr"): "channels are reversed",
+    (unet, "kernel size"): r"shapes differ: .*\(5, 5, 3, 4\).*\(4, 3, 3, 3\)",
+    (unet, "bias"): "has no bias",
+    (unet, "norm kind"): "layer normalisation.* batch normalisation",
+    (unet, "epsilon"): "epsilon 0.01",
+    (unet, "training"): "training=True",
+    (unet, "no norm"): "Only the original runs bn",
+    (unet, "norm last"): "order differs: the model applies leaky ReLU .* before",
+    (unet, "extra norm"): "Only the model runs layer_norm",
+    (unet, "slope"): "slope 0.3, .* slope 0.1",
+    (unet, "padding"): r"padding differs: .*\(0, 1\).*\(1, 1\)",
+    (unet, "groups"): "groups=4.* groups=2",
+    (unet, "dilation"): "dilation 1.* dilation 2",
+    (unet, "extra"): "applies ReLU, and the original no activation",
+    (unet, "residual"): "only the original adds the output of group_norm",
+    (unet, "merge"): "original adds the inputs of multiply",
+    (unet, "interpolation"): "nearest interpolation.* bilinear",
+    (unet, "concatenation"): "reverse order",
+    (unet, "activation"): "exact GELU, and the original SiLU",
+    (unet, "no activation"): "missing .* SiLU",
+    (unet, "pooling"): "average pooling.* max pooling",
+    (unet, "window"): "window size 4",
+    (unet, "global pooling"): "max pooling.* average pooling",
+    (unet, "softmax"): "applies softmax",
+    (decoder, "embedding scale"): "scale differs.* 2.828 times",
+    (decoder, "positions"): "only the original adds the output of embedding",
+    (decoder, "heads"): "4 attention heads, and the original 2",
+    (decoder, "attention scale"): "scale of the scores is 1 in the model",
+    (decoder, "mask"): "only the original masks the padding",
+    (decoder, "causal"): "only the model has a causal mask",
+    (decoder, "residual"): "only the original adds",
+    (decoder, "gate"): "tanh GELU, and the original SiLU",
+    (tagger, "state"): "activation relu",
+    (tagger, "gates"): "hard_sigmoid",
+    (tagger, "reset_after"): "reset_after=False",
+    (tagger, "key_dim"): r"shapes differ.*\(8, 2, 8\)",
+    (tagger, "causal"): "Only the model has a causal mask",
+    (tagger, "sum"): "takes the sum .* its mean",
+    (tagger, "softmax"): "applies softmax, and the original log-softmax",
+    (tagger, "last step"): "takes the last position .* its mean",
+}
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_right_twin_is_ported(network):
+    make, example = NETWORKS[network]
+    PortFrom(original := trained(make()), example, strict=True).init(model := network())
+    assert compare(original, model, example).ok
+
+
+@pytest.mark.parametrize(("network", "mistake"), CAUSES)
+def test_a_mistake_is_named(network, mistake):
+    make, example = NETWORKS[network]
+    model = network(mistake)
+    if not model.built:
+        model(*TEXT.values())
+    with refused(model, "outputs differ") as caught:
+        PortFrom(trained(make()), example).init(model)
+    assert re.search(CAUSES[network, mistake], caught.value.comparison.cause)
+
+
+def test_the_remedies_for_a_small_difference_work():
+    original, model = trained(Unet()), unet("epsilon")
+    with refused(model, "epsilon = 1e-05") as caught:
+        PortFrom(original, IMAGES).init(model)
+    comparison = caught.value.comparison
+    PortFrom(original, IMAGES, tolerance=float(re.search(r"tolerance=(.*)\.$", comparison.remedy)[1])).init(model)
+    model.get_layer(comparison.first).epsilon = 1e-5
+    assert compare(original, model, IMAGES).ok
+
+
+def test_an_unknown_cause_is_not_guessed():
+    L = keras.layers
+    model = keras.Sequential([keras.Input((5, 6)), L.Dense(4, name="a"), L.Lambda(keras.ops.sin), L.Dense(3, name="b")])
+    original = nn.Sequential(nn.Linear(6, 4), nn.Softsign(), nn.Linear(4, 3))
+    with refused(model, r"tolerance 1e-04\. The difference arises between a and b\. Compare"):
+        PortFrom(original, SEQUENCES).init(model)
