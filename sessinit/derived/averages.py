@@ -2,15 +2,15 @@
 
 import contextlib
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.stored import TORCH, Entry, Region
+from sessinit.core.layer_names import automatic_kind, split_counter
+from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, Tensor, region_shape
@@ -29,11 +29,13 @@ class Average:
     def open(self) -> Source:
         with contextlib.ExitStack() as opened:
             *others, last = sources = [opened.enter_context(origin.open()) for origin in self.origins]
-            for other in others:
-                _require_alike(other, last)
+            pairings = [_counterparts(other, last) for other in others]
             for name, entry in last.entries.items():
-                if _is_averaged(entry) and all(_kind(source.entries.get(name)) == _kind(entry) for source in others):
-                    last.tensors[name] = _Mean([source.tensors[name] for source in sources], self.shares)
+                if _is_averaged(entry) and all(entry in pairing for pairing in pairings):
+                    tensors = [
+                        other.tensors[pairing[entry].name] for other, pairing in zip(others, pairings, strict=True)
+                    ]
+                    last.tensors[name] = _Mean([*tensors, last.tensors[name]], self.shares)
             opened.pop_all()
         for other in others:
             last.adopt(other)
@@ -50,27 +52,101 @@ def _is_averaged(entry: Entry) -> bool:
     return dtypes.kind(entry.dtype) in ("float", "complex") and not is_setting
 
 
-def _require_alike(first: Source, second: Source) -> None:
+def _counterparts(other: Source, last: Source) -> dict[Entry, Entry]:
+    """For each entry of `last`, the one of `other` that it is averaged with. Raises if they are unlike."""
+    kinds = {node.kind for source in (other, last) for node in _layers(source).values()}
+    theirs, ours = _by_identity(other, kinds), _by_identity(last, kinds)
     differences = []
-    for name in dict.fromkeys(entry.name for source in (first, second) for entry in source.weights()):
-        one, other = first.entries.get(name), second.entries.get(name)
-        if _kind(one) != _kind(other):
-            differences.append(f"'{(one or other or first.entries[name]).label}' is {_kind(one)} and {_kind(other)}")
-        elif one and other and re.sub(r"_[0-9]+", "", one.label) != re.sub(r"_[0-9]+", "", other.label):
-            differences.append(f"'{one.label}' stands in the place of '{other.label}'")
-    if first.written_by and second.written_by and (first.written_by == TORCH) != (second.written_by == TORCH):
-        differences.append("only one of them has PyTorch's layout")
-    codes = [e for e in second.weights() if dtypes.itemsize(e.dtype) == 1 and e.dtype != "bool" and len(e.shape) > 1]
-    if codes and any("scale" in name or "/vars/" in name for name in second.entries):
-        differences.append(f"'{codes[0].label}' holds quantised codes, each for its own scale")
-    if _assets_of(first) != _assets_of(second):
-        differences.append("their vocabularies or other assets differ")
+    for key, either in {**theirs, **ours}.items():
+        old, new = _kind(theirs.get(key)), _kind(ours.get(key))
+        if either.role == roles.WEIGHT and old != new:
+            differences.append(f"'{either.label}' is {old} and {new}")
+    pairs = {entry: theirs[key] for key, entry in ours.items() if _kind(theirs.get(key)) == _kind(entry)}
+    differences += _other_meanings(other, last, pairs, kinds)
     if differences:
-        raise SessInitError(f"{first.path} and {second.path} cannot be averaged: {some(differences, 4)}.")
+        raise SessInitError(f"{other.path} and {last.path} cannot be averaged: {some(differences, 4)}.")
+    if last.tree and [pairs[entry] for entry in last.weights()] != other.weights():
+        # Slots may be known only by their weights' order, so they come from the last source.
+        pairs = {entry: pairs[entry] for entry in last.weights()}
+        for weight, averages in last.averages.items():
+            pairs.update(zip(averages, other.averages.get(pairs.get(weight, weight), ()), strict=False))
+    return pairs
 
 
-def _assets_of(source: Source) -> list[object]:
-    return [tensor.read().tolist() for tensor in source.assets.values()]
+def _layers(source: Source) -> dict[str, Saved]:
+    return dict(source.tree.descend()) if source.tree else {}
+
+
+def _by_identity(source: Source, kinds: Container[str]) -> dict[tuple[object, ...], Entry]:
+    """The entries by their paths, with each automatic name replaced by its kind and its rank among its like."""
+    layers = _layers(source)
+    places = {f"{path}/{label}".lstrip("/"): at for path, n in layers.items() for at, label in enumerate(n.members)}
+    paths = {entry: entry.label.split("/") for entry in source.entries.values()}
+    names: dict[str, str] = {}  # of each scope
+    numbered: dict[tuple[str, str], list[str]] = {}  # the scopes of one kind within another
+    for parts in paths.values():
+        for depth, part in enumerate(parts[:-1]):
+            scope = "/".join(parts[: depth + 1])
+            if scope not in names:
+                # An attribute is known by its label, and a model's layer by its name.
+                names[scope] = (layers[scope].name if scope in places and scope in layers else "") or part
+                if kind := automatic_kind(names[scope], kinds):
+                    numbered.setdefault(("/".join(parts[:depth]), kind), []).append(scope)
+    for (_, kind), scopes in numbered.items():
+        scopes.sort(key=lambda scope: (places.get(scope, 0), split_counter(names[scope])[1]))
+        names.update({scope: f"{kind} #{rank}" for rank, scope in enumerate(scopes)})
+    found: dict[tuple[object, ...], Entry] = {}
+    for entry, parts in paths.items():
+        key: tuple[object, ...] = (*(names["/".join(parts[:end])] for end in range(1, len(parts))), parts[-1])
+        found[(*key, entry.name) if key in found else key] = entry
+    return found
+
+
+def _other_meanings(other: Source, last: Source, pairs: dict[Entry, Entry], kinds: Container[str]) -> Iterator[str]:
+    """Why equal numbers would not mean the same in both."""
+    for writer in (TORCH, THEANO):
+        if other.written_by and last.written_by and (other.written_by == writer) != (last.written_by == writer):
+            yield f"only one of them has {writer}'s layout"
+    codes = [entry for entry in last.weights() if _may_be_codes(entry)]
+    if codes and any("scale" in name.lower() or "vars/" in name or name.endswith("SCB") for name in last.entries):
+        yield f"'{codes[0].label}' holds quantised codes, each for its own scale"
+    if _assets_of(other, kinds) != _assets_of(last, kinds):
+        yield "their vocabularies or other assets differ"
+    for ours, theirs in pairs.items():
+        if ours.settings and theirs.settings and ours.settings != theirs.settings:
+            yield f"'{ours.label}' was saved with {theirs.settings} and with {ours.settings}"
+        elif ours.operand != theirs.operand:
+            yield f"'{ours.label}' has another layout in each"
+        elif ours.name.endswith("-keys") and _table(other, theirs) != _table(last, ours):
+            yield f"the vocabularies in '{ours.label}' differ"
+        elif _holds_words(ours) and not np.array_equal(other.value_of(theirs), last.value_of(ours)):
+            yield f"the strings in '{ours.label}' differ"
+    for entry in last.entries.values():
+        if entry.name.endswith("-keys") and entry not in pairs and entry.role != roles.WEIGHT:
+            yield f"the vocabularies in '{entry.label}' differ"
+
+
+def _holds_words(entry: Entry) -> bool:
+    return entry.dtype == dtypes.STRING and entry.role == roles.WEIGHT and not entry.name.endswith(("-keys", "-values"))
+
+
+def _may_be_codes(entry: Entry) -> bool:
+    is_byte = dtypes.itemsize(entry.dtype) == 1 and entry.dtype != "bool"
+    return len(entry.shape) > 1 and (is_byte or entry.name.endswith(("qweight", "weight_packed")))
+
+
+def _assets_of(source: Source, kinds: Container[str]) -> tuple[list[object], list[str]]:
+    owners = [automatic_kind(words.layer, kinds) or words.layer for words in source.vocabularies]
+    return [tensor.read().tolist() for tensor in source.assets.values()], owners
+
+
+def _table(source: Source, keys: Entry) -> dict[object, object]:
+    """A lookup table, which is saved in no fixed order. Float values are weights and no part of the vocabulary."""
+    words = source.value_of(keys).ravel().tolist()
+    values = source.entries.get(keys.name.removesuffix("keys") + "values")
+    if values is None or _is_averaged(values):
+        return dict(enumerate(words))
+    return dict(zip(words, source.value_of(values).tolist(), strict=False))
 
 
 class _Mean(Tensor):

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sessinit.core.errors import SessInitError, require
 from sessinit.derived import adapters, live_models
 from sessinit.derived.averages import Average
 from sessinit.sources.files import PathLike
 from sessinit.sources.weights import Origin, Weights, origin_of
+from sessinit.targets import libraries
 
 
 def _origin(source: object) -> Origin:
@@ -30,7 +32,8 @@ def average(sources: Iterable[object], weights: Iterable[float] | None = None) -
     It is summed in float64, one tensor at a time. Counters and integers come from the last source.
 
     Args:
-        sources: Paths, mappings or live models, all with the same weights, shapes and dtypes.
+        sources: Paths, mappings or live models, all with the same weights, shapes, dtypes and vocabularies. Layers
+            pair by their chosen names, and by order where Keras numbered them.
         weights: How much each counts. They need not add up to 1.
 
     >>> average([{"w": np.float32([1, 2])}, {"w": np.float32([5, 6])}], weights=[3, 1])["w"].tolist()
@@ -53,6 +56,8 @@ def average(sources: Iterable[object], weights: Iterable[float] | None = None) -
 def merge_lora(base: object, adapter: PathLike) -> Weights:
     """A base model with a PEFT LoRA adapter merged in, as a lazy source under the base's names.
 
+    The sums are made in float32, or in float64 if that is stored, and rounded only for a narrower variable.
+
     Args:
         base: A path, a mapping or a live torch module, with PyTorch's names.
         adapter: The folder that PEFT saved, or its `hf://` name.
@@ -64,4 +69,10 @@ def merge_lora(base: object, adapter: PathLike) -> Weights:
     [[3.0, 4.0]]
     """
     config, location = adapters.find(adapter)
-    return _checked(adapters.Merged(_origin(base), location, config))
+    return _checked(adapters.Merged(_origin(base), location, config, _conv1d_weights(base)))
+
+
+def _conv1d_weights(base: Any) -> list[str] | None:
+    if not libraries.is_torch_module(base):
+        return None
+    return [f"{name}.weight" for name, module in base.named_modules() if type(module).__name__ == "Conv1D"]

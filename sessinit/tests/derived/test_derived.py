@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, merge_lora, save_checkpoint_vars
 from sessinit.cli.main import main
 from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, randomise, session_of, values_of
+from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, randomise, save_as, session_of, values_of
 
 
 @pytest.mark.parametrize("name", models.BUILDERS)
@@ -98,6 +99,7 @@ def adapted(folder, **settings):
         {"use_rslora": True, "rank_pattern": {"h.1.attn.c_attn": 4}, "alpha_pattern": {"mlp.c_proj": 7}},
         {"modules_to_save": ["score", "ln_f"], "bias": "lora_only"},
         {"target_modules": ["wte", "c_attn"]},
+        {"alpha_pattern": {"h.0.attn.c.proj": 5, r"h\.\d\.attn\.c_(proj|attn)": 7, "c_proj": 9}, "lora_alpha": 2},
     ],
     ids=lambda settings: next(iter(settings), "plain"),
 )
@@ -121,3 +123,109 @@ def test_other_adapters_are_refused(tmp_path, change):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 1, **change}))
     with pytest.raises(SessInitError, match=next(iter(change))):
         merge_lora({"fc.weight": noise(2, 2)}, tmp_path)
+
+
+def trained(model, folder, **settings):
+    """Saves an adapter with random factors, and returns the weights that peft merges."""
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, **settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_()
+    model.save_pretrained(folder)
+    return model.merge_and_unload().state_dict()
+
+
+def assert_merged(ours, expected):
+    assert len(ours) > 1
+    for name, value in ours.items():
+        np.testing.assert_allclose(value, expected[name], 1e-5, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        ("GPT2ForSequenceClassification", {"target_modules": ["attn.c_proj", "score"]}),  # both are square
+        ("GPT2LMHeadModel", {"target_modules": ["attn.c_proj", "lm_head"]}),
+        ("GPT2LMHeadModel", {"target_modules": ["wte", "lm_head"]}),
+        ("GPT2LMHeadModel", {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_lora_on_conv1d_layers_and_heads(tmp_path, task, settings):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, num_labels=8)
+    (base := getattr(transformers, task)(config)).save_pretrained(tmp_path / "base")
+    expected = trained(base, tmp_path / "adapter", **settings)
+    with merge_lora(tmp_path / "base", tmp_path / "adapter") as ours:
+        assert ours.keys() == expected.keys()
+        assert_merged(ours, expected)
+
+
+def test_lora_on_attention_and_on_square_layers_of_both_kinds(torch, tmp_path):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    layers = {"attn": torch.nn.MultiheadAttention(4, 2), "plain": torch.nn.Linear(4, 4), "turned": conv1d(4, 4)}
+    base = torch.nn.ModuleDict(layers)
+    expected = trained(copy.deepcopy(base), tmp_path, target_modules=list(layers), alpha_pattern={"attn": 5})
+    assert_merged(merge_lora(base, tmp_path), expected)
+    with pytest.raises(SessInitError, match="is square"):
+        merge_lora(base.state_dict(), tmp_path)
+
+
+def write_adapter(folder, down, up, **config):
+    save_checkpoint_vars({"fc.lora_A.weight": down, "fc.lora_B.weight": up}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 2, **config}))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_lora_is_rounded_only_to_the_variables_precision(tmp_path, dtype):
+    base, down, up = noise(300, 4, dtype="f2"), noise(2, 4), noise(300, 2) / 1000
+    save_checkpoint_vars({"fc.weight": base}, tmp_path / "base.safetensors")
+    write_adapter(tmp_path, down, up)
+    model = {"fc.weight": tf.Variable(tf.zeros((300, 4), dtype))}
+    assert not SmartInit(merge_lora(tmp_path / "base.safetensors", tmp_path)).init(model).warnings
+    assert_close(values_of(model)[0], (base + up @ down).astype(dtype), 1e-6)
+
+
+def test_odd_adapters(tmp_path):
+    base = {"fc.weight": noise(2, 3)}
+    write_adapter(tmp_path, noise(0, 3), noise(2, 0))
+    assert_same(list(merge_lora(base, tmp_path).values()), [base["fc.weight"]])
+    with pytest.raises(SessInitError, match="quantised"):
+        merge_lora({"fc.qweight": np.ones((1, 2), "i4")}, tmp_path)
+    write_adapter(tmp_path, noise(1, 3), noise(2, 1), alpha_pattern={"(": 1})
+    with pytest.raises(SessInitError, match="no regular expression"):
+        merge_lora(base, tmp_path)
+
+
+@pytest.mark.parametrize("how", ["live", "h5", "flat"])
+def test_an_average_takes_automatic_names_as_counters(keras, tmp_path, how):
+    saved = sources = [randomise(models.stack(keras, *[None] * 3)) for _ in range(2)]
+    if how == "flat":
+        sources = [
+            {f"{layer.name}/{leaf}": getattr(layer, leaf).numpy() for layer in m.layers for leaf in ("kernel", "bias")}
+            for m in saved
+        ]
+    elif how == "h5":
+        folders = [tmp_path / name for name in "ab"]
+        sources = [folder.mkdir() or save_as(m, keras, how, folder) for m, folder in zip(saved, folders, strict=True)]
+    SmartInit(average(sources), strict=True).init(model := models.stack(keras, *[None] * 3))
+    assert_close(values_of(model)[2], (values_of(saved[0])[2] + values_of(saved[1])[2]) / 2)
+
+
+def test_an_average_pairs_chosen_names_wherever_they_stand(keras, tmp_path):
+    first, second = (randomise(models.stack(keras, *names)) for names in (("h_1", "h_2"), ("h_2", "h_1")))
+    first.save(tmp_path / "a.keras")
+    second.save(tmp_path / "b.keras")
+    SmartInit(average([tmp_path / "a.keras", tmp_path / "b.keras"])).init(model := models.stack(keras, "h_1", "h_2"))
+    assert_close(values_of(model)[0], (values_of(first)[0] + values_of(second)[2]) / 2)
+
+
+def test_an_average_never_crosses_vocabularies(tmp_path):
+    def saved(name, *words):
+        table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+        table.insert(words, tf.range(len(words), dtype=tf.int64))
+        return tf.train.Checkpoint(table=table, rows=tf.Variable(noise(2, 2))).write(str(tmp_path / name))
+
+    assert len(average([saved("a", "x", "y"), saved("b", "x", "y")])) == 4
+    with pytest.raises(SessInitError, match="vocabularies"):
+        average([saved("a", "x", "y"), saved("b", "y", "x")])
