@@ -28,6 +28,8 @@ KEYS = "dict keys"
 
 _DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
 
+OLD_HARD_SIGMOID = "the hard_sigmoid of Keras 1 and 2"  # whose slope is 0.2; that of Keras 3 is 1/6
+
 ASSETS = "assets"  # the label of a layer's vocabulary or other files
 WORDS = "words.json"  # the key of a vocabulary that comes as a list, and not as a layer's own file
 
@@ -240,6 +242,15 @@ class Style(Enum):
     SEQUENTIAL = "sequential model"
 
 
+class Quantisation(NamedTuple):
+    """How a Keras layer holds its weight as codes."""
+
+    mode: str
+    shape: Shape  # of the float kernel or table
+    block: int  # how many inputs share a scale; 0: all
+    is_custom: bool  # it was given a quantiser of its own
+
+
 @dataclass(eq=False, slots=True)
 class Layer(Module):
     """A Keras layer or model."""
@@ -250,6 +261,7 @@ class Layer(Module):
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None
     settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean
+    quantisation: Quantisation | None = None
 
     @property
     def kind(self) -> str:

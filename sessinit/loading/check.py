@@ -25,6 +25,7 @@ from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c
 from sessinit.sources.spool import Spool
 from sessinit.targets.target import Writer
+from sessinit.transforms.encodings import CheckWidth
 
 _HELD_BYTES, _HELD_JOBS = 32 * MIB, 20_000
 _KEEP_THE_WORDS = "If the layer is meant to have words of its own, ignore= it."
@@ -154,7 +155,11 @@ def _with_values(plan: Plan, jobs: list[Job], spool: Spool, show: bool | None) -
 
 def _needs_rehearsal(job: Job) -> bool:
     stored = job.tensor.dtype if job.tensor else job.assignment.value.dtype
-    return not dtypes.widens(stored, job.variable.dtype) or (job.assignment.transformed and not job.tensor)
+    if not dtypes.widens(stored, job.variable.dtype):
+        return True
+    if job.tensor:
+        return False
+    return job.assignment.transformed or any(isinstance(s, CheckWidth) for s in conversions_in(job.assignment.value))
 
 
 def _obstacle(job: Job) -> Fault | None:

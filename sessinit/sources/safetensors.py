@@ -5,7 +5,7 @@ import math
 
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import TORCH
+from sessinit.core.stored import FLAX, TORCH
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, valid_shape
@@ -53,8 +53,7 @@ def read(source: Source, path: str) -> None:
     for name, held in metadata.items():
         if held in header and name not in header and name != "format":
             source.aliases[name] = source.entries[held]
-    if metadata.get("format") == "pt":
-        source.written_by = TORCH
+    source.written_by = {"pt": TORCH, "flax": FLAX}.get(metadata.get("format", ""), "")
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

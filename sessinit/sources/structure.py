@@ -7,6 +7,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.stored import TORCH, Naming, Saved, SavedOptimizer, SavedSlot
 from sessinit.core.text import natural_key
 from sessinit.core.warnings import Warn
+from sessinit.sources import quantisation
 from sessinit.sources.keras import groups
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import object_graph
@@ -21,6 +22,7 @@ def infer(source: Source) -> None:
             object_graph.describe(source)
         return
     _assign_roles(source)
+    quantisation.describe(source)
     if source.written_by == TORCH:
         return
     if any("vars/" in name and groups.is_own_variables(name.rpartition("/")[0]) for name in source.entries):

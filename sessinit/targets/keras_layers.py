@@ -1,14 +1,16 @@
 """The insides of a Keras layer, in Keras 3 and in Keras 2."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import cast
 
+import numpy as np
 import tensorflow as tf
 
 from sessinit.core.leaf_names import SWITCHES
-from sessinit.core.live import Holder, Layer, Style, Variable
+from sessinit.core.live import OLD_HARD_SIGMOID, Holder, Layer, Quantisation, Style, Variable
 from sessinit.targets import libraries, variables
 from sessinit.targets.protocols import KerasLayer
 
@@ -56,7 +58,46 @@ def describe(layer: KerasLayer) -> Layer:
     style = next((style for name, style in _STYLES.items() if libraries.is_keras(layer, name)), Style.LAYER)
     node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style, keras_3=is_keras_3(layer))
     node.settings = {name: value for name in _SETTINGS if (value := vars(layer).get(name)) is not None}
+    if gate := vars(layer).get("recurrent_activation"):
+        node.settings["recurrent_activation"] = _gate_activation(gate)
+    node.quantisation = _quantisation(layer)
     return node
+
+
+def _gate_activation(function: Callable[[tf.Tensor], tf.Tensor]) -> str:
+    """Its name, by what it computes, since users write the old one anew."""
+    if getattr(function, "__name__", "") == "sigmoid" and function.__module__.startswith(libraries.KERAS):
+        return "sigmoid"
+    if getattr(function, "weights", None) or getattr(function, "built", True) is False:  # a call would build it
+        return "another function"
+    x = np.array([[-4, -2, -0.5, 0, 1, 2.75]], np.float32)
+    known = {
+        "sigmoid": 1 / (1 + np.exp(-x)),
+        "the hard_sigmoid of Keras 3": np.clip(x / 6 + 0.5, 0, 1),
+        OLD_HARD_SIGMOID: np.clip(x / 5 + 0.5, 0, 1),
+    }
+    with contextlib.suppress(Exception), tf.__internal__.eager_context.eager_mode():
+        y = np.asarray(function(tf.constant(x)))
+        return next(name for name, values in known.items() if np.allclose(y, values, atol=1e-2))
+    return "another function"
+
+
+def _quantisation(layer: KerasLayer) -> Quantisation | None:
+    fields = vars(layer)
+    codes = next((fields[name] for name in ("_kernel", "_embeddings", "quantized_kernel") if name in fields), None)
+    mode = None if codes is None else getattr(layer, "quantization_mode", None)
+    if not mode or codes is None:
+        return None
+    if "_embeddings" in fields:
+        shape = fields["input_dim"], fields["output_dim"]
+    else:
+        shape = fields.get("kernel_shape") or fields.get("original_kernel_shape") or codes.shape
+        if "units" in fields:
+            shape = fields.get("_orig_input_dim") or shape[0], fields["units"]
+    config = fields.get("quantization_config")
+    block = getattr(config if hasattr(config, "block_size") else getattr(layer, "dtype_policy", None), "block_size", 0)
+    is_custom = getattr(config, "weight_quantizer", None) is not None
+    return Quantisation(mode, tuple(map(int, shape)), max(block or 0, 0), is_custom)
 
 
 def sublayers(layer: KerasLayer) -> list[KerasLayer]:

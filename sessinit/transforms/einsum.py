@@ -23,11 +23,31 @@ class Axes(NamedTuple):
 
 def axes_of(equation: str) -> Axes | None:
     """None if the kernel is more than one matrix, as that of a batch of experts is."""
-    operands, _, output = equation.replace("...", "").partition("->")
-    given, _, kernel = operands.partition(",")
+    given, kernel, output = _terms(equation)
     inputs = tuple(kernel.index(letter) for letter in given if letter in kernel and letter not in output)
     outputs = tuple(kernel.index(letter) for letter in output if letter in kernel and letter not in given)
     return Axes(inputs, outputs) if len(inputs) + len(outputs) == len(kernel) else None
+
+
+def by_channel(equation: str) -> Axes:
+    """As `axes_of`, with the axes of a batch of kernels among the outputs."""
+    _, kernel, output = _terms(equation)
+    inputs = tuple(axis for axis, letter in enumerate(kernel) if letter not in output)
+    return Axes(inputs, tuple(kernel.index(letter) for letter in output if letter in kernel))
+
+
+def stacked(equation: str) -> Axes:
+    """In the kernel's own order, with the axes of a batch of kernels before the inputs."""
+    given, kernel, output = _terms(equation)
+    batch = [axis for axis, letter in enumerate(kernel) if letter in given and letter in output]
+    inputs = [axis for axis, letter in enumerate(kernel) if letter not in output]
+    return Axes((*batch, *inputs), tuple(axis for axis, letter in enumerate(kernel) if letter not in given))
+
+
+def _terms(equation: str) -> tuple[str, str, str]:
+    operands, _, output = equation.replace("...", "").partition("->")
+    given, _, kernel = operands.partition(",")
+    return given, kernel, output
 
 
 def from_matrix(matrix: Value, axes: Axes, kernel: Shape) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Transpose
+from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Shift, Transpose
 from sessinit.core.errors import require
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert
@@ -57,6 +57,10 @@ class BuiltIn(Step):
 
 
 How = Step | Callable[[np.ndarray], np.ndarray] | Sequence["How"]
+
+
+def steps_in(how: How) -> list[How]:
+    return [step for item in how for step in steps_in(item)] if isinstance(how, Sequence) else [how]
 
 
 def apply_step(step: How, value: Value, target: Shape) -> Value:
@@ -171,6 +175,28 @@ def _channels_last(channels: int, spatial: Shape, shape: Shape, _: Shape) -> Con
     fits = not spatial or shape[0] == channels * math.prod(spatial)
     require(fits, f"{shape[0]} rows are no flattened {(channels, *spatial)}")
     return ChannelsLast(channels)
+
+
+FORGET_BIAS = "add the forget bias"
+
+
+def forget_bias(amount: float) -> Step:
+    """State the `forget_bias` of a TensorFlow 1 LSTM cell whose graph is not at hand. It is added to the cell's bias.
+
+    Args:
+        amount: What the cell was made with. TensorFlow's default was 1.
+
+    >>> cell = {"bias": tf.Variable(tf.zeros(4))}
+    >>> _ = SmartInit({"bias": np.zeros(4, "float32")}, transform={"bias": transforms.forget_bias(1)}).init(cell)
+    >>> cell["bias"].numpy().tolist()
+    [0.0, 1.0, 0.0, 0.0]
+    """
+    return BuiltIn(FORGET_BIAS, _forget_bias, float(amount))
+
+
+def _forget_bias(amount: float, shape: Shape, _: Shape) -> Conversion:
+    require(len(shape) == 1 and shape[0] % 4 == 0, "that is no LSTM's bias")
+    return Shift(amount, shape[0] // 4, shape[0] // 2)
 
 
 def resize_position_grid(

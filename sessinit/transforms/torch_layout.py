@@ -35,6 +35,7 @@ _MAIN_WEIGHT: list[tuple[str, Turn]] = [
     ("Conv[123]D(Transpose)?", values.convolution),
     ("PReLU", values.per_channel),
 ]
+_TORCH_MATRIX = re.compile(r"(\.weight|(^|[./])((in|[qkv])_proj_weight|weight_[ih]h(_l\d+(_reverse)?)?))$")
 _PROJECTIONS = {"query_dense": (0, "q"), "key_dense": (1, "k"), "value_dense": (2, "v")}
 Registration = str | Mapping[str, str | How | tuple[str, str | How]]
 _registered: dict[type, Registration] = {}
@@ -76,6 +77,18 @@ def _is(owners: tuple[Owner, ...], level: int, pattern: str) -> bool:
 
 def is_matrix(shape: tuple[int | None, ...] | None) -> bool:
     return shape is None or sum(size != 1 for size in shape) > 1
+
+
+def has_torch_name(label: str) -> bool:
+    return bool(_TORCH_MATRIX.search(label))
+
+
+def is_taken_as_stored(variable: Variable) -> bool:
+    """Whether PyTorch's layout is the variable's own: it is a table, or it has PyTorch's name itself."""
+    leaf = re.split(r"[./]", variable.name)[-1]
+    return (
+        has_torch_name("." + leaf) or leaf.startswith("embedding") or recipes(variable)[0].convert is values.as_stored
+    )
 
 
 def recipes(variable: Variable) -> list[Recipe]:

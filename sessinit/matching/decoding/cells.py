@@ -1,26 +1,31 @@
 """Older layouts of recurrent cells: cuDNN's, Keras 1's and TensorFlow 1's."""
 
 import re
-from typing import NamedTuple
 
 from sessinit.core.conversions import Concat, Reorder, Reshape, Shift, Slice, Sum, Transpose
 from sessinit.core.errors import SessInitError, require
-from sessinit.core.live import Layer
+from sessinit.core.live import OLD_HARD_SIGMOID, Layer
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, chain, convert, known_shape
-from sessinit.core.warnings import Warn, WarningText
 
 _GATES = {"lstmcell": "ifco", "grucell": "zrh"}
 _KERAS_1 = re.compile(r".*_([WUb])_([ifcozrh])(_\d+)?")
+_HOW_TO_BUILD = {
+    "sigmoid": 'recurrent_activation="sigmoid"',
+    OLD_HARD_SIGMOID: "a recurrent_activation that returns tf.clip_by_value(0.2 * x + 0.5, 0, 1)",
+}
 
 
-class Cell(NamedTuple):
-    values: dict[str, Value]  # by the live variable's leaf
-    warning: WarningText | None = None
+class CellError(SessInitError):
+    """A cause, with a way out that is its own."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 def is_cell(layer: Layer) -> bool:
-    return layer.kind in _GATES
+    return layer.kind in _GATES or "recurrent_activation" in layer.settings
 
 
 def joined_gates(values: dict[str, Value]) -> dict[str, Value] | None:
@@ -33,22 +38,50 @@ def joined_gates(values: dict[str, Value]) -> dict[str, Value] | None:
     return None
 
 
-def converted(layer: Layer, values: dict[str, Value], siblings: dict[str, Entry]) -> Cell | None:
-    """None if the values are in today's layout. Raises SessInitError with the cause if no conversion applies."""
+def is_fused(layer: Layer, values: dict[str, Value]) -> bool:
+    """Whether one stored kernel serves the inputs and the state, as in TensorFlow 1."""
     shapes = {variable.leaf: variable.sizes for variable in layer.own}
-    if "recurrent_kernel" not in shapes:
+    if "recurrent_kernel" not in shapes or "kernel" not in values or "recurrent_kernel" in values:
+        return False
+    units, width = shapes["recurrent_kernel"][0], shapes["recurrent_kernel"][-1]
+    return values["kernel"].shape == (shapes["kernel"][0] + units, width)
+
+
+def converted(
+    layer: Layer, values: dict[str, Value], siblings: dict[str, Entry], states_forget_bias: bool
+) -> dict[str, Value] | None:
+    """By the live variables' leaves; None if they are in today's layout. Raises SessInitError if none applies."""
+    shapes = {variable.leaf: variable.sizes for variable in layer.own}
+    if layer.kind not in _GATES or "recurrent_kernel" not in shapes:
         return None
     units, gates = shapes["recurrent_kernel"][0], len(_GATES[layer.kind])
     bias = values["bias"].shape if "bias" in values else None
-    fused = (shapes["kernel"][0] + units, gates * units)
-    if "kernel" in values and "recurrent_kernel" not in values and values["kernel"].shape == fused:
-        return _from_tf1(values, siblings, units)
+    if is_fused(layer, values):
+        found = _from_tf1(values, siblings, units, states_forget_bias)
+        _require_gate_activation(layer, "sigmoid")
+        return found
     if bias == (2 * gates * units,):
         require(gates == 4 or len(shapes["bias"]) == 2, "it was saved by cuDNN's GRU, which needs reset_after=True")
-        return Cell({leaf: _from_cudnn(leaf, value, gates, units) for leaf, value in values.items()})
+        _require_gate_activation(layer, "sigmoid")
+        return {leaf: _from_cudnn(leaf, value, gates, units) for leaf, value in values.items()}
     if gates == 3 and bias in ((3 * units,), (2, 3 * units)) and bias != shapes.get("bias"):
         raise SessInitError(f"it was saved with reset_after={len(bias) == 2}, which computes something else")
     return None
+
+
+def require_same_gates(layer: Layer, entries: tuple[Entry, ...]) -> None:
+    for entry in entries:
+        _require_gate_activation(layer, (entry.settings or {}).get("recurrent_activation", ""))
+
+
+def _require_gate_activation(layer: Layer, saved: str) -> None:
+    now = layer.settings.get("recurrent_activation", saved)
+    if saved in _HOW_TO_BUILD and now != saved:
+        remedy = (
+            f"Build it with {_HOW_TO_BUILD[saved]}. If the change is meant, pass its values through a function "
+            "of your own in transform=."
+        )
+        raise CellError(f"its gates were trained with {saved}, and the layer has {now}", remedy)
 
 
 def _from_cudnn(leaf: str, value: Value, gates: int, units: int) -> Value:
@@ -62,11 +95,15 @@ def _from_cudnn(leaf: str, value: Value, gates: int, units: int) -> Value:
     return chain(by_gate, Transpose((2, 0, 1), "cuDNN"), Reshape((rows, width)))
 
 
-def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int) -> Cell:
+def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int, is_stated: bool) -> dict[str, Value]:
     kernel = values["kernel"]
     label = kernel.entries[0].label
+    settings = (values["bias"].entries[0].settings if "bias" in values else None) or {}
+    # The cell that was made to load cuDNN's weights has none.
+    forget_bias = settings.get("forget_bias", 0.0 if "cudnn_compatible" in label else None)
     require(
-        "lstm_cell" in label, "its kernel is fused with the recurrent one, and nothing gives the order of its gates"
+        "lstm_cell" in label or "forget_bias" in settings,
+        "its kernel is fused with the recurrent one, and nothing gives the order of its gates",
     )
     require(len(siblings) <= 2, "it is a TensorFlow 1 LSTM cell with peepholes or a projection, which Keras lacks")
     gates = Reorder(-1, (0, 2, 1, 3), "gates i,c,f,o to i,f,c,o")
@@ -76,7 +113,15 @@ def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int) 
         "recurrent_kernel": chain(kernel, Slice(0, rows - units, rows), gates),
     }
     if "bias" not in values:
-        return Cell(found)
-    if "cudnn_compatible" in label:  # which has no forget bias
-        return Cell({**found, "bias": chain(values["bias"], gates)})
-    return Cell({**found, "bias": chain(values["bias"], gates, Shift(1.0, units, 2 * units))}, Warn.FORGET_BIAS())
+        require("bias" not in siblings, "it is a TensorFlow 1 LSTM cell with a bias, which the layer does not take")
+        return found
+    found["bias"] = convert(gates, values["bias"])
+    if is_stated or forget_bias == 0:
+        return found
+    if forget_bias is None:
+        remedy = (
+            "Put the checkpoint's .meta file beside it, or state what the cell was made with (1 by default), "
+            'as in transform={"*lstm_cell/bias": transforms.forget_bias(1)}.'
+        )
+        raise CellError("TensorFlow 1 added a forget_bias at each step, which is in its graph and not here", remedy)
+    return {**found, "bias": convert(Shift(forget_bias, units, 2 * units), found["bias"])}

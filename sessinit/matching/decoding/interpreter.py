@@ -1,6 +1,5 @@
 """Giving each pair the value that its layer expects."""
 
-import re
 from dataclasses import replace
 
 from sessinit.core import dtypes, roles
@@ -12,14 +11,13 @@ from sessinit.core.stored import THEANO, Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
 from sessinit.matching.converter import Converter
-from sessinit.matching.decoding import cells, quantised
+from sessinit.matching.decoding import cells, leftovers, quantising, table
+from sessinit.matching.decoding.codes import is_code
 from sessinit.matching.decoding.siblings import Siblings
 from sessinit.matching.pairing import Pair, Pairing, Request
-from sessinit.transforms import factors
-from sessinit.transforms.encodings import SpectralNorm
-
-_LORA = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")
-_TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")
+from sessinit.transforms import factors, torch_layout
+from sessinit.transforms.encodings import SpectralNormOfSquare
+from sessinit.transforms.steps import FORGET_BIAS, BuiltIn, How, steps_in
 
 
 def interpret(request: Request, pairing: Pairing) -> None:
@@ -30,45 +28,83 @@ def interpret(request: Request, pairing: Pairing) -> None:
 class _Interpreter:
     def __init__(self, request: Request, pairing: Pairing) -> None:
         self.request, self.pairing = request, pairing
-        self.siblings, self.converter = Siblings(request.listing), Converter(request, pairing)
+        listing = request.listing
+        self.siblings, self.converter = Siblings(listing.entries.values()), Converter(request, pairing)
+        self.lacks_layout = request.options.layout is None and not listing.written_by and not listing.structure
+        self.has_torch_norms = self.lacks_layout and any(
+            name.endswith("num_batches_tracked") for name in listing.entries
+        )
 
     def run(self) -> None:
         pairs: list[Pair] = []
         by_cell: dict[Layer, list[Pair]] = {}
-        for pair in self.pairing.pairs:
+        for pair in filter(None, map(self._weight, self.pairing.pairs)):
             layer = pair.variable.layer
             if layer and cells.is_cell(layer) and not pair.recipe:
                 by_cell.setdefault(layer, []).append(pair)
-            elif meant := self._weight(pair):
-                pairs.append(meant)
-        self.pairing.pairs = pairs + [pair for layer, own in by_cell.items() for pair in self._cell(layer, own)]
-        if len(self.pairing.pairs) < len(self.request.listing.entries):
-            self._explain_the_rest()
+            else:
+                pairs.append(pair)
+        pairs += [pair for layer, own in by_cell.items() for pair in self._cell(layer, own)]
+        self.pairing.pairs = self._with_quantised_layers(pairs)
+        if len(pairs) < len(self.request.listing.entries):
+            leftovers.explain(self.request, self.pairing)
 
-    def _is_transformed(self, pair: Pair) -> bool:
-        """The user's own conversion then answers for the value."""
-        return bool(self.converter.transforms.matching(self.converter.names(pair)))
+    def _steps(self, pair: Pair) -> list[How]:
+        patterns = self.converter.transforms.matching(self.converter.names(pair))
+        return [step for pattern in patterns for step in steps_in(self.request.options.steps[pattern])]
 
-    def _refuse(self, cause: str, remedy: str, entries: tuple[Entry, ...], variables: tuple[Variable, ...]) -> None:
+    def _has_own_function(self, pair: Pair) -> bool:
+        """The user's function then answers for a value that sessinit cannot decode. Our own steps decode nothing."""
+        return any(not isinstance(step, BuiltIn) for step in self._steps(pair))
+
+    def _refuse(
+        self,
+        cause: str,
+        remedy: str,
+        entries: tuple[Entry, ...],
+        variables: tuple[Variable, ...],
+        kind: Kind = Kind.MEANING,
+        skippable: bool = False,
+    ) -> None:
         cause = f"{some(variable.shown for variable in variables)}: {cause} (from '{entries[0].label}')"
-        self.pairing.doubts.append(Fault(Kind.MEANING, cause, remedy, entries=entries, affects=variables))
+        self.pairing.doubts.append(Fault(kind, cause, remedy, entries=entries, affects=variables, skippable=skippable))
 
     def _weight(self, pair: Pair) -> Pair | None:
         variable, value = pair.variable, pair.value
+        if self.lacks_layout and self._is_unturned(pair):
+            remedy = 'State it: layout="torch", or layout="tensorflow" to take the matrices as stored.'
+            cause = "it has a name of PyTorch's, in a source that states no layout"
+            self._refuse(cause, remedy, value.entries, (variable,), Kind.LAYOUT)
+            return None
         if value.dtype != variable.dtype and dtypes.kind(variable.dtype) == "float" and variable.role == roles.WEIGHT:
-            return self._dequantised(pair)
+            decoded = self._dequantised(pair, variable)
+            if decoded is None:
+                return None
+            pair = decoded
         if self.request.listing.written_by == THEANO and len(variable.sizes) > 2 and "kernel" in variable.leaf:
             return self._flipped(pair)
-        if isinstance(value, Derived) and isinstance(value.conversion, SpectralNorm):
-            # The vectors' sizes cannot show the axis where both are equal, but the kind of layer does.
+        if isinstance(value, Derived) and isinstance(value.conversion, SpectralNormOfSquare):
             is_transposed = variable.layer is not None and variable.layer.kind.endswith("transpose")
-            if is_transposed and len(set(known_shape(value)[:2])) == 1:
-                return replace(pair, value=convert(SpectralNorm(1), *value.inputs))
+            if is_transposed and len(set(known_shape(value)[:2])) == 1:  # PyTorch's default for such a layer
+                return replace(pair, value=convert(SpectralNormOfSquare(1), *value.inputs))
         return None if self._is_lone_factor(pair) else pair
+
+    def _is_unturned(self, pair: Pair) -> bool:
+        """Whether a matrix that PyTorch named would go as it is into a variable that is not named so."""
+        variable = pair.variable
+        if len(variable.sizes) < 2 or pair.recipe or any(entry.operand for entry in pair.value.entries):
+            return False
+        label = pair.value.entries[0].label
+        if not torch_layout.has_torch_name(label) and not (self.has_torch_norms and label.endswith("/weight")):
+            return False
+        if not torch_layout.is_matrix(pair.value.shape) or torch_layout.is_taken_as_stored(variable):
+            return False
+        turns = (not isinstance(s, BuiltIn) or s.name.startswith(("transpose", "reshape")) for s in self._steps(pair))
+        return not any(turns)
 
     def _is_lone_factor(self, pair: Pair) -> bool:
         entry = pair.value
-        if not isinstance(entry, Entry) or entry not in self.pairing.names or self._is_transformed(pair):
+        if not isinstance(entry, Entry) or entry not in self.pairing.names or self._has_own_function(pair):
             return False
         names = (entry.label, self.pairing.names[entry].after)
         was, is_now = (bool(factors.FACTOR.search(name.replace(".", "/"))) for name in names)
@@ -83,19 +119,30 @@ class _Interpreter:
             return True
         return False
 
-    def _dequantised(self, pair: Pair) -> Pair | None:
+    def _dequantised(self, pair: Pair, weight: Variable) -> Pair | None:
+        """`weight`: the pair's variable, or what that would be in floats."""
+
         def exchange(entry: Entry) -> Value:
-            is_code = quantised.is_code(entry.dtype) and not entry.untyped
-            return (is_code and quantised.dequantised(entry, self.siblings.of(entry), pair.variable)) or entry
+            if not is_code(entry.dtype) or entry.untyped:
+                return entry
+            return table.dequantised(self.siblings.codes(entry, weight)) or entry
 
         try:
-            value = pair.value if self._is_transformed(pair) else substitute(pair.value, exchange)
+            value = substitute(pair.value, exchange)
         except SessInitError as error:
+            if self._has_own_function(pair):
+                return pair
             remedy = "Dequantise it with the library that wrote it, or quantise the model in the same way first."
-            self._refuse(f"it is stored as quantised codes, and {error}", remedy, pair.value.entries, (pair.variable,))
+            # Keras's modes are all known, so their codes fail to decode where the layer has another size.
+            entries = pair.value.entries
+            is_misfit = "kernel_scale" in self.siblings.codes(entries[0], weight).beside
+            cause = f"it is stored as quantised codes, and {error}"
+            self._refuse(cause, remedy, entries, (pair.variable,), skippable=is_misfit)
             return None
-        would_cast = dtypes.kind(value.dtype) == "int" and dtypes.widens(value.dtype, pair.variable.dtype)
-        if would_cast and value.shape and not value.untyped and not self._is_transformed(pair):
+        would_cast = dtypes.kind(value.dtype) == "int" and (
+            dtypes.widens(value.dtype, weight.dtype) or weight is not pair.variable
+        )
+        if would_cast and value.shape and not value.untyped and not self._has_own_function(pair):
             remedy = (
                 "If they are quantised codes, scale them with transform=. If they are the weights, cast them there."
             )
@@ -103,57 +150,60 @@ class _Interpreter:
             return None
         return replace(pair, value=value)
 
+    def _with_quantised_layers(self, pairs: list[Pair]) -> list[Pair]:
+        """Codes that come with the layer's own scales stay as they are. Anything else is quantised for the layer."""
+        wanted = [pair for pair in pairs if quantising.holds_codes(pair.variable)]
+        if not wanted:
+            return pairs
+        fitting = {pair.variable for pair in pairs if pair.value.shape == pair.variable.sizes}
+        replaced: set[Variable] = set()
+        made: list[Pair] = []
+        for pair in wanted:
+            parts = tuple(quantising.parts_of(pair.variable).values())
+            if pair.value.dtype == pair.variable.dtype and fitting.issuperset(parts):
+                continue
+            replaced.update(parts)
+            left_out = [part for part in parts if self.request.ignores(part)]
+            if pair.variable in left_out:
+                made.append(pair)
+            elif left_out:
+                cause = f"its quantised codes mean nothing without {some(part.shown for part in left_out)}"
+                self._refuse(cause, "Load or ignore= the layer as a whole.", pair.value.entries, parts)
+            else:
+                made += self._quantised(pair, parts)
+        return [pair for pair in pairs if pair.variable not in replaced] + made
+
+    def _quantised(self, pair: Pair, parts: tuple[Variable, ...]) -> list[Pair]:
+        weight = quantising.in_floats(pair.variable)
+        decoded = self._dequantised(pair, weight)
+        try:
+            return quantising.pairs_for(pair.variable, replace(decoded, variable=weight)) if decoded else []
+        except SessInitError as error:
+            self._refuse(str(error), quantising.LOAD_FIRST, pair.value.entries, parts, Kind.MODEL)
+            return []
+
     def _flipped(self, pair: Pair) -> Pair:
+        if self._has_own_function(pair):
+            return pair
         self.pairing.warnings.append(Warn.FLIPPED())
-        spatial = tuple(range(len(pair.value.shape or ()) - 2))
-        return pair if self._is_transformed(pair) else replace(pair, value=convert(Flip(spatial), pair.value))
+        return replace(pair, value=convert(Flip(tuple(range(len(pair.value.shape or ()) - 2))), pair.value))
 
     def _cell(self, layer: Layer, pairs: list[Pair]) -> list[Pair]:
         values = {pair.variable.leaf: pair.value for pair in pairs}
         entries = tuple(entry for value in values.values() for entry in value.entries)
+        own = {pair.variable.leaf for pair in pairs if self._has_own_function(pair)}
+        if own and not (own == {"bias"} and cells.is_fused(layer, values)):
+            return pairs
+        is_stated = any(isinstance(s, BuiltIn) and s.name == FORGET_BIAS for pair in pairs for s in self._steps(pair))
+        is_stated |= bool(own) and not any(entry.settings for entry in entries)  # the function adds the forget bias
         try:
-            cell = cells.converted(layer, values, self.siblings.of(entries[0]))
+            found = cells.converted(layer, values, self.siblings.of(entries[0]), is_stated)
+            cells.require_same_gates(layer, entries)
         except SessInitError as error:
-            if any(map(self._is_transformed, pairs)):
-                return pairs
             remedy = "Build the layer as it was saved, or convert its values with transform=."
+            remedy = error.remedy if isinstance(error, cells.CellError) else remedy
             self._refuse(str(error), remedy, entries, tuple(layer.own))
             return []
-        if cell is None or any(map(self._is_transformed, pairs)):
+        if found is None:
             return pairs
-        if cell.warning:
-            self.pairing.warnings.append(cell.warning)
-        return [Pair(v, cell.values[v.leaf], pairs[0].reason) for v in layer.own if v.leaf in cell.values]
-
-    def _explain_the_rest(self) -> None:
-        """Entries that no pair uses, and that would change what the paired ones mean."""
-        telling = [e for e in self.request.listing.weights() if "lora_" in e.label or "gru_cell/" in e.label]
-        if not telling:
-            return
-        pairing = self.pairing
-        used = {entry: pair.variable for pair in pairing.pairs for entry in pair.value.entries}
-        handed = {entry for handover in pairing.handovers for entry in handover.entries.values()}
-        telling = [e for e in telling if e not in used and e not in handed and not self.request.ignores(e)]
-        adapted = {match[1] for entry in telling if (match := _LORA.fullmatch(entry.label))}
-        bases = [e for e in self.request.listing.weights() if len(e.shape) > 1 and _base_scope(e.label) in adapted]
-        filled = pairing.weights()
-        unfilled = [v for v in self.request.model.weights() if v not in filled and not self.request.ignores(v)]
-        if any(base in used or (unfilled and ".base_layer." in base.label) for base in bases):
-            cause = (
-                f"it has LoRA factors beside the weights of {some(sorted(adapted), 3)}, and no record of their alpha"
-            )
-            remedy = (
-                "Merge them with merge_lora(base, adapter) or with the library that trained them, or enable LoRA in "
-                'the model. For the weights from before the tuning, pass ignore="*lora_*".'
-            )
-            pairing.faults.append(Fault(Kind.MEANING, cause, remedy))
-        if any(_TF1_GRU.search(e.label) for e in telling) and any(
-            v.layer and v.layer.kind == "grucell" for v in unfilled
-        ):
-            cause = "it has TensorFlow 1 GRU cells, whose gates and candidate are fused with the recurrent kernel"
-            remedy = "Split them with transform=, into a GRU with reset_after=False; their gates are in the order r,z."
-            pairing.faults.append(Fault(Kind.MEANING, cause, remedy))
-
-
-def _base_scope(label: str) -> str:
-    return re.sub(r"([./]base_layer)?[./](weight|kernel|embeddings)$", "", label)
+        return [Pair(v, found[v.leaf], pairs[0].reason) for v in layer.own if v.leaf in found]

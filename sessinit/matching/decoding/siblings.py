@@ -2,8 +2,12 @@
 
 import functools
 import re
+from collections.abc import Iterable
 
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.live import Variable
+from sessinit.core.stored import Entry
+from sessinit.matching.decoding import keras_modes
+from sessinit.matching.decoding.codes import Codes, named_beside
 
 
 def split(label: str) -> tuple[str, str]:
@@ -13,16 +17,28 @@ def split(label: str) -> tuple[str, str]:
 
 
 class Siblings:
-    def __init__(self, listing: Listing) -> None:
-        self._listing = listing
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = entries
 
     @functools.cached_property
     def _by_scope(self) -> dict[str, dict[str, Entry]]:
         found: dict[str, dict[str, Entry]] = {}
-        for entry in self._listing.entries.values():
+        for entry in self._entries:
             scope, leaf = split(re.sub(r"/\.ATTRIBUTES/VARIABLE_VALUE$", "", entry.label))
             found.setdefault(scope, {})[leaf] = entry
         return found
 
     def of(self, entry: Entry) -> dict[str, Entry]:
         return self._by_scope.get(split(entry.label.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))[0], {})
+
+    def codes(self, entry: Entry, variable: Variable | None = None) -> Codes:
+        """The entry with whatever scales it."""
+        siblings = self.of(entry)
+        leaf = next((name for name, other in siblings.items() if other is entry), "")
+        if not leaf.isdigit():
+            return Codes(entry, named_beside(leaf, siblings), variable)
+        if variable and variable.layer and siblings.keys() == set(map(str, range(len(siblings)))):
+            stored = [siblings[str(index)] for index in range(len(siblings))]
+            found = keras_modes.by_position(stored, keras_modes.float_leaves(variable.layer)) or {}
+            return next((c for c in found.values() if c.entry is entry), Codes(entry, {}))._replace(variable=variable)
+        return Codes(entry, {}, variable)

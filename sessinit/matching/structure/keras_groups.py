@@ -4,16 +4,15 @@ Keras saves each layer once, where it first meets it: under an attribute, or by 
 generations go through the attributes in different orders, so the model is laid out as each of them would save it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
-from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved
-from sessinit.core.value import Value
+from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
 from sessinit.matching.branches import Branch, is_weight, live_branch
-from sessinit.matching.decoding import quantised
+from sessinit.matching.decoding import keras_modes
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.structure import keras_optimizers
 from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
@@ -75,14 +74,16 @@ class KerasGroups(Walker):
         if not stored or not isinstance(layer, Layer):
             return
         entries = {key: value for key, value in stored.items() if isinstance(value, Entry)}
-        if layer.loader:
+        if encoded := _encoded_otherwise(entries, layer):
+            pairing.pairs += [Pair(v, encoded[v.leaf], meeting.reason) for v in layer.own if v.leaf in encoded]
+        elif layer.loader:
             if not layer.unbuilt:
                 pairing.handovers.append(Handover(layer.loader, entries, tuple(layer.own), meeting.reason))
         elif other := _other_switches(meeting.saved.origin, layer):
             cause = f"the layer '{layer.name}' was saved with {other}, so its stored values mean something else"
             held = tuple(entries.values())
             pairing.doubts.append(Fault(Kind.MEANING, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
-        elif stored.keys() == set(map(str, range(len(layer.own)))) or _is_quantised(stored, layer):
+        elif stored.keys() == set(map(str, range(len(layer.own)))):
             pairing.pairs += [Pair(v, stored[str(index)], meeting.reason) for index, v in enumerate(layer.own)]
         elif layer.own and not layer.unbuilt:
             cause = (
@@ -107,10 +108,25 @@ def _other_switches(saved: object, layer: Layer) -> str:
     return ", ".join(f"{name}={then}" for name, then in switches.items() if layer.settings.get(name, then) != then)
 
 
-def _is_quantised(stored: dict[str, Value], layer: Layer) -> bool:
-    """Codes stand in the kernel's place, and their scales follow the layer's usual variables."""
-    positions = set(map(str, range(len(stored))))
-    return stored.keys() == positions and 0 < len(layer.own) < len(stored) and quantised.is_code(stored["0"].dtype)
+def _encoded_otherwise(entries: dict[str, Entry], layer: Layer) -> dict[str, Entry]:
+    """The weights by their leaves, if the file or the layer is quantised and the other is not, or not alike."""
+    if layer.quantisation is None:
+        has_own_format = layer.loader and not layer.settings.get("lora_enabled")
+        if has_own_format or len(entries) <= len(keras_modes.float_leaves(layer)):
+            return {}
+    if entries.keys() != set(map(str, range(len(entries)))):
+        return {}
+    stored, leaves = [entries[str(index)] for index in range(len(entries))], keras_modes.float_leaves(layer)
+    own = [variable for variable in layer.own if not variable.leaf.startswith("lora_")]
+    if _storage((v.sizes, v.dtype) for v in own) == _storage((entry.shape, entry.dtype) for entry in stored):
+        return {}
+    if len(stored) == len(leaves):
+        return dict(zip(leaves, stored, strict=True))
+    return {leaf: codes.entry for leaf, codes in (keras_modes.by_position(stored, leaves) or {}).items()}
+
+
+def _storage(tensors: Iterable[tuple[Shape, str]]) -> list[tuple[Shape, str]]:
+    return sorted((shape, dtype if dtype in ("int8", "uint8") else "") for shape, dtype in tensors)
 
 
 class _AsSaved:

@@ -9,7 +9,6 @@ from sessinit.core.layer_names import automatic_kind, split_counter
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value
-from sessinit.core.warnings import Warn
 from sessinit.matching.branches import Branch, Leaf, Survey, plain_label, shape_of
 from sessinit.matching.decoding import cells
 from sessinit.matching.name_tree import Part, Path, trie
@@ -218,7 +217,6 @@ def pair_variables(values: dict[str, Value], variables: dict[str, Variable], rea
         return
     if "recurrent_kernel" in variables and (joined := cells.joined_gates(values)):
         values = joined
-        pairing.warnings.append(Warn.KERAS_1_GATES())
     left, rest = dict(values), []
     for variable in variables.values():
         # In graph mode a second "kernel" became "kernel_1".

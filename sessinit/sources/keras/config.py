@@ -7,7 +7,7 @@ import numpy as np
 
 from sessinit.core.layer_names import kind_of
 from sessinit.core.leaf_names import SWITCHES
-from sessinit.core.live import WORDS
+from sessinit.core.live import OLD_HARD_SIGMOID, WORDS
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Saved, SavedOptimizer, SavedVocabulary
 from sessinit.sources.source import Source
@@ -59,6 +59,26 @@ def all_layers(config: object) -> Iterator[Config]:
 def switches_in(config: Config) -> dict[str, bool]:
     settings = section(config, "config")
     return {name: value for name in SWITCHES if isinstance(value := settings.get(name), bool)}
+
+
+def add_gate_activations(source: Source, config: object) -> None:
+    """Note them on the weights of the recurrent layers that Keras 1 or 2 saved. Their defaults have changed since."""
+    if not any(map(_old_gate_activation, all_layers(config))):
+        return
+    by_name = {
+        name_in(layer): set(filter(None, map(_old_gate_activation, all_layers(layer)))) for layer in all_layers(config)
+    }
+    for entry in source.weights():
+        scopes = (by_name[scope] for scope in reversed(entry.label.split("/")[:-1]) if by_name.get(scope))
+        if len(found := next(scopes, set())) == 1:
+            (name,) = found
+            entry.settings = {"recurrent_activation": OLD_HARD_SIGMOID if name == "hard_sigmoid" else name}
+
+
+def _old_gate_activation(layer: Config) -> str:
+    settings = section(layer, "config")
+    name = settings.get("recurrent_activation", settings.get("inner_activation"))
+    return name if isinstance(name, str) and "seed" not in settings else ""  # only Keras 3's have a seed
 
 
 def add_vocabularies(source: Source, config: object) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from typing import TYPE_CHECKING
 
 from sessinit.core import roles
 from sessinit.core.errors import damaged
+from sessinit.core.live import OLD_HARD_SIGMOID
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, THEANO, Entry, Saved, SavedOptimizer, SavedScopes, Structure
 from sessinit.sources.keras import config
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _OPTIMIZER = "optimizer_weights"
 _OWN_WEIGHTS = "top_level_model_weights"
+_KERAS_1_RECURRENT = re.compile(r"[^/]+_U(_[ifcozrh])?(_\d+)?")
 
 
 def home_of(groups: Groups) -> str | None:
@@ -55,6 +58,10 @@ def describe(source: Source, groups: Groups, home: str) -> None:
         entry.label = label
     model = json.loads(as_text(groups[""].attrs.get("model_config", "{}")))
     config.add_vocabularies(source, model)
+    for entry in in_order.values():
+        if _KERAS_1_RECURRENT.fullmatch(entry.variable_name):  # its default, unless the config says otherwise
+            entry.settings = {"recurrent_activation": OLD_HARD_SIGMOID}
+    config.add_gate_activations(source, model)
     if _OPTIMIZER in groups:
         for name, entry in source.entries.items():
             if name.startswith(_OPTIMIZER + "/"):

@@ -35,7 +35,8 @@ _SCHEMA = {
     "SlotReference": ["original_variable_node_id 1 int32", "slot_name 2 bytes", "slot_variable_node_id 3 int32"],
     "TrackableObject": ["children 1 Reference*", "attributes 2 Attribute*", "slot_variables 3 SlotReference*"],
     "TrackableObjectGraph": ["nodes 1 bytes*"],  # parsed one by one, which takes less memory
-    "AttrValue": ["tensor 8 Tensor"],
+    "FunctionName": ["name 1 bytes"],
+    "AttrValue": ["f 4 float", "tensor 8 Tensor", "func 10 FunctionName"],
     "Attr": ["key 1 bytes", "value 2 AttrValue"],
     "Node": ["name 1 bytes", "op 2 bytes", "input 3 bytes*", "attr 5 Attr*"],
     "Argument": ["name 1 bytes"],

@@ -6,7 +6,7 @@ from sessinit.core.errors import file_error
 from sessinit.core.stored import Region, Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import messages, protos, table
+from sessinit.sources.tensorflow import forget_bias, messages, protos, table
 from sessinit.sources.tensors import Sliced, Tensor, region_shape
 
 SHARD = re.compile(r"(.*)-([0-9]{5}|\?{5})-of-([0-9]{5})", re.DOTALL)
@@ -33,6 +33,7 @@ def read(source: Source, path: str) -> None:
         if not tensor.holds(None):
             raise tensor.gap
         source.add(name, tensor)
+    forget_bias.describe(source, match[1] if (match := SHARD.fullmatch(path)) else path)
 
 
 def _shards(path: str) -> list[str]:

@@ -1,0 +1,98 @@
+"""Float weights for a quantised Keras layer: each of its variables gets its part of what quantize() would make."""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.conversions import Current, Opaque, Transpose
+from sessinit.core.errors import require
+from sessinit.core.faults import Fault, Kind, misfit
+from sessinit.core.live import Variable
+from sessinit.core.stored import Shape
+from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
+from sessinit.matching.decoding.keras_modes import WEIGHTS, Geometry
+from sessinit.matching.pairing import Pair
+from sessinit.transforms import einsum
+from sessinit.transforms.encodings import NumberGroups, Pack4, Quantise
+from sessinit.transforms.torch_values import reshaped
+
+LOAD_FIRST = "Load the weights into the float model, and call quantize() afterwards."
+
+
+def holds_codes(variable: Variable) -> bool:
+    if variable.dtype not in ("int8", "uint8") or variable.leaf not in WEIGHTS:
+        return False
+    return variable.layer is not None and variable.layer.quantisation is not None
+
+
+def parts_of(codes: Variable) -> dict[str, Variable]:
+    """The layer's variables that together stand for one weight."""
+    assert codes.layer
+    leaves = {f"{codes.leaf}_scale": "scale", f"{codes.leaf}_zero": "zero", "zero_point": "zero"}
+    if codes.leaf != "reverse_embeddings":  # which shares those of the table
+        leaves["g_idx"] = "groups"
+    return {"codes": codes, **{leaves[v.leaf]: v for v in codes.layer.own if v.leaf in leaves}}
+
+
+def in_floats(codes: Variable) -> Variable:
+    """The variable as it was before the layer was quantised."""
+    assert codes.layer and codes.layer.quantisation
+    shape, scale = codes.layer.quantisation.shape, parts_of(codes).get("scale")
+    shape = shape[::-1] if codes.leaf == "reverse_embeddings" else shape
+    return replace(codes, shape=shape, dtype=scale.dtype if scale else "float32")
+
+
+def pairs_for(codes: Variable, pair: Pair) -> list[Pair]:
+    """`pair` is for `in_floats(codes)`. Raises SessInitError if the layer's mode needs more than the weight."""
+    assert codes.layer and codes.layer.quantisation
+    mode, _, _, is_custom = codes.layer.quantisation
+    require(mode in ("int8", "int4"), f"the layer is quantised with {mode}, and only int8 and int4 are made in a load")
+    require(not is_custom, "the layer is quantised with a weight_quantizer of its own")
+    return [
+        replace(pair, variable=v, in_floats=pair, encode=functools.partial(_encoded, pair.variable, part, v))
+        for part, v in parts_of(codes).items()
+    ]
+
+
+def _encoded(weight: Variable, part: str, variable: Variable, value: Value) -> Value | Fault:
+    if any(step.keeps_values for step in conversions_in(value)):
+        cause = "its transform keeps some of the layer's values, and those are quantised"
+        return Fault(Kind.TRANSFORM, cause, LOAD_FIRST, variable)
+    if value.shape is None:  # a user's function
+        value = Derived(
+            Opaque("check the shape", functools.partial(_of_shape, weight.sizes)), (value,), weight.sizes, value.dtype
+        )
+    if value.shape != weight.sizes or dtypes.kind(value.dtype) not in ("float", "int"):
+        cause = f"the stored shape {value.shape} does not fit the quantised weight's {weight.sizes}"
+        return misfit(variable, cause, value.entries)
+    assert weight.layer and weight.layer.quantisation
+    geometry, (mode, _, block, _) = Geometry.of(weight), weight.layer.quantisation
+    result = geometry and (_int8 if mode == "int8" else _int4)(geometry, part, value, block, weight.dtype)
+    if result is None or (part == "codes" and result.shape != variable.sizes) or _size(result) != _size(variable):
+        return Fault(Kind.MODEL, "this Keras lays out its quantised layers in an unknown way", LOAD_FIRST, variable)
+    return reshaped(result, variable.sizes)
+
+
+def _of_shape(shape: Shape, array: np.ndarray, _: Current) -> np.ndarray:
+    require(array.shape == shape, f"its transform returned {array.shape}, and it needs {shape}")
+    return array
+
+
+def _size(item: Value | Variable) -> int:
+    return math.prod(item.sizes if isinstance(item, Variable) else known_shape(item))
+
+
+def _int8(geometry: Geometry, part: str, value: Value, block: int, dtype: str) -> Value:
+    result = convert(Quantise(part, 8, 0, dtype), einsum.to_matrix(value, geometry.axes, geometry.shape))
+    return einsum.from_matrix(result, geometry.axes, geometry.shape) if part == "codes" else result
+
+
+def _int4(geometry: Geometry, part: str, value: Value, block: int, dtype: str) -> Value | None:
+    if part == "groups":
+        return convert(NumberGroups(geometry.matrix[geometry.across], block)) if block else None
+    turn = [Transpose((1, 0))] if geometry.is_table else []
+    result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, block, dtype), *turn)
+    return convert(Pack4(geometry.packed_axis), result) if part == "codes" else result

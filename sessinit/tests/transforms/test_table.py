@@ -1,0 +1,47 @@
+"""The table of encodings, the manual's page and the tests name the same rows."""
+
+from sessinit.matching.decoding.table import ENCODINGS, REFUSALS
+from sessinit.tests.helpers import ROOT
+
+TESTS = {
+    "transforms/test_quantised.py": {
+        "test_keras_modes_at_every_width": ["Keras int8", "Keras int4 by channel", "Keras int4 by group"],
+        "test_keras_gptq_and_awq": ["Keras GPTQ", "Keras AWQ"],
+        "test_keras_ternary_and_float8": ["Keras ternary", "Keras float8"],
+        "test_compressed_tensors": ["int8 with scales", "FP8 with scales", "FP8 with exponents (MXFP8)"],
+        "test_bitsandbytes": ["bitsandbytes int8"],
+    },
+    "transforms/test_encodings.py": {
+        "test_dynamically_quantised_torch": ["PyTorch quantised tensor"],
+        "test_reparametrised_weights": ["Weight norm", "Spectral norm"],
+        "test_stacked_and_turned_parametrisations": ["Pruning"],
+        "test_cudnn_layouts": ["cuDNN's LSTM and GRU"],
+        "test_keras_1_gates": ["Keras 1's gates"],
+        "test_a_tf1_lstm_cell": ["TensorFlow 1's LSTM"],
+        "test_theano_kernels_are_flipped": ["Theano's convolutions"],
+    },
+    "sources/test_onnx.py": {"test_dequantize_linear": ["ONNX's DequantizeLinear"]},
+    "sources/test_gguf.py": {
+        "test_quantised_rows_go_into_a_dense_layer": ["GGUF's block types"],
+        "test_llama_rows_get_their_order_back": ["GGUF's changed tensors"],
+        "test_second_scales_are_multiplied_in": ["GGUF's second scales"],
+    },
+}
+
+
+def test_each_row_has_a_test():
+    for file, tests in TESTS.items():
+        text = (ROOT / "sessinit/tests" / file).read_text()
+        assert not [test for test in tests if f"def {test}(" not in text]
+    tested = [name for tests in TESTS.values() for names in tests.values() for name in names]
+    assert sorted(tested) == sorted(row.name for row in ENCODINGS)
+
+
+def rows_under(heading):
+    section = (ROOT / "docs/encodings.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    return [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+
+
+def test_the_manual_shows_the_table():
+    assert rows_under("What is decoded") == [[r.name, r.declared_by, r.decoding, r.writer] for r in ENCODINGS]
+    assert rows_under("What is refused") == [[r.name, ", ".join(f"`{end}`" for end in r.endings)] for r in REFUSALS]
