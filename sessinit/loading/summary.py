@@ -16,7 +16,7 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.text import counted
 from sessinit.core.urls import redacted
-from sessinit.core.value import label_of
+from sessinit.core.value import conversions_in, label_of
 from sessinit.core.warnings import Warn
 from sessinit.loading import half_loaded, missing_state
 from sessinit.loading.chain import OpenChain
@@ -67,7 +67,10 @@ def summarise(
     report._make_mapping = _mapping_maker(plans, loaded, target.model)
     missing = _add_others(report, plans, loaded, target) if plans else []
     counts = Counter(result.position for result in loaded.values())
+    underlying = _underlying(loaded)
     for position, plan in plans.items():
+        if plan.filled() and not counts[position] and position not in underlying:
+            report.warnings.append(Warn.OVERRIDDEN(path=plan.listing.path))
         _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
     report.warnings += missing_state.warnings(plans.values(), target.model, loaded.keys())
     if chain.foreign:
@@ -235,10 +238,20 @@ def _add_causes(report: Report, plans: Plans, target: Target) -> None:
         report.warnings.append(Warn.UNINITIALISED(names=folded(variable.shown for variable in empty)))
 
 
+def _underlying(loaded: dict[int, Result]) -> set[int]:
+    """The positions of the sources whose values a later one keeps in part."""
+    found = set()
+    for result in loaded.values():
+        while result.earlier and isinstance(result.how, Assignment):
+            if not any(step.keeps_values for step in conversions_in(result.how.value)):
+                break
+            result = result.earlier
+            found.add(result.position)
+    return found
+
+
 def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     listing = plan.listing
-    if plan.filled() and not count:
-        report.warnings.append(Warn.OVERRIDDEN(path=listing.path))
     report.sources.append(SourceUse(listing.path, listing.format, plan.scheme, count))
     report.add_faults(plan.faults, origin)
     report.warnings += listing.warnings + [

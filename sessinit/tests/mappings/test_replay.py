@@ -20,7 +20,7 @@ def test_a_chain_is_laid_over_in_the_same_order(tmp_path):
     sources = [{"table": noise(rows, 2)} for rows in (4, 3, 1)]
     first, second = fresh(table=(4, 2)), fresh(table=(4, 2))
     path = saved(SmartInit([sources[0], SmartInit(sources[1:], transform=OVERLAP)]).init(first), tmp_path)
-    SmartInit([sources[0], None, sources[1:]], mapping=path, strict=True).init(second)
+    assert not SmartInit([sources[0], None, sources[1:]], mapping=path, strict=True).init(second).warnings
     base, middle, top = (source["table"] for source in sources)
     assert_same(values_of(second), [np.concatenate([top, middle[1:], base[3:]])])
     assert '"version": 1' in path.read_text()
