@@ -19,7 +19,7 @@ _BOOKKEEPING = re.compile(
     r"variables|(in|out)put_(layers|coordinates)|(in|out)bound_nodes(_value)?|metrics|seed_generators|losses\w*|"
     r"compile\w*|(train|test|predict)_counter|steps_per_execution|loss_tracker|layer_call_argspecs|training_state|"
     r"checkpoint|tracked|created_nodes|updates|callable_losses|build_shapes_dict|call_\w+|tensor_usage_count|"
-    r"obj_reference_counts_dict|auto_track_sub_layers|thread_local|metrics_lock)|"
+    r"obj_reference_counts_dict|auto_track_sub_layers|thread_local|metrics_lock|serialized_attributes)|"
     r"compiled_(loss|metrics)|loss|history|call_signature_parameters|layer(_with_weights)?-\d+"
 )
 _SETTINGS = ("equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled", *SWITCHES)
