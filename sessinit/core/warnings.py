@@ -52,9 +52,6 @@ class Warn(Enum):
         "the load. Run those initialisers again to make them follow."
     )
     UNINITIALISED = "These have no value yet: {names}. Run their initialisers, and not the global one."
-    UNPROVEN = (
-        "The example is too poor to prove {names}, so they were not loaded. Use one with several different positions."
-    )
 
     # The user asked for a run's newest save, and this says which that is and where it stands.
     STEP_GONE = "{state} names {named}, which is gone; took {taken}, the newest that is there."
