@@ -41,7 +41,8 @@ def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
         return _unknown_layer_fault(pair) if torch_layout.is_matrix(pair.value.shape) else as_stored
     if operand and operand.axes:
         return _after_transposing(operand, turn)
-    if operand and turn is not as_stored and (kind is None or operand.operator in _RECURRENT):
+    needs_turning = turn is not as_stored and torch_layout.is_matrix(pair.value.shape)
+    if operand and needs_turning and (kind is None or operand.operator in _RECURRENT):
         return _unknown_operator_fault(pair, operand)
     return turn
 

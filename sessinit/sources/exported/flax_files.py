@@ -58,7 +58,9 @@ class _Reader:
 
     def _next(self, method: str) -> object:
         limit = min(max(self._file.size, 64), _VALUE_BYTES)
-        unpacker = self._msgpack.Unpacker(Window(self._file, self._position), read_size=64, max_buffer_size=limit)
+        unpacker = self._msgpack.Unpacker(
+            Window(self._file, self._position), read_size=min(512, limit), max_buffer_size=limit
+        )
         try:
             value = getattr(unpacker, method)()
         except self._msgpack.UnpackException as error:

@@ -105,6 +105,11 @@ class Stream(io.BufferedReader):
     def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
         super().__init__(Window(file, start, size))
         self._most = min(file.size, limits.HEADER_BYTES)
+        # The oldest protocol writes a whole array as one line. In the later ones, a line is a name.
+        self._longest_line = _LEFT_FROM if self.peek(1).startswith(b"\x80") else self._most
+
+    def readline(self, size: int | None = -1) -> bytes:
+        return super().readline(self._longest_line)
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > self._most:

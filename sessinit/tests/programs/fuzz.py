@@ -1,7 +1,9 @@
 """Fuzzes the parsers with atheris. Not part of the test run.
 
     python sessinit/tests/programs/fuzz.py seeds FOLDER
-    python sessinit/tests/programs/fuzz.py TARGET FOLDER [SECONDS]
+    python sessinit/tests/programs/fuzz.py TARGET FOLDER [SECONDS] [--large]
+
+--large puts 400 MiB of zeros after each input, so that a wrong length is no longer stopped by the end of the file.
 
 Checksums are switched off, so that mutations reach the code behind them. Any exception but SessInitError is
 written to FOLDER/findings, once for each place; libFuzzer stops on a crash, a hang or a huge allocation.
@@ -9,6 +11,7 @@ written to FOLDER/findings, once for each place; libFuzzer stops on a crash, a h
 
 import argparse
 import contextlib
+import os
 import shutil
 import sys
 import traceback
@@ -26,7 +29,7 @@ def write_seeds(folder):
     from sessinit.tests import samples
     from sessinit.tests.helpers import KERASES, ROOT, saved_by, session_of, v1
     from sessinit.tests.models import train_step
-    from sessinit.tests.sources import test_other_formats
+    from sessinit.tests.sources import test_gguf, test_onnx, test_other_formats
 
     def seed(target, data):
         (folder / target).mkdir(parents=True, exist_ok=True)
@@ -80,9 +83,22 @@ def write_seeds(folder):
     for format, write in test_other_formats.WRITERS.items():
         seed(next(word for word in format.split() if word in TARGETS), write(work / "exports").read_bytes())
     seed("gguf", test_other_formats.write_gguf(work, "Q4_0").read_bytes())
+    changed = {
+        test_gguf.Q: np.ones((16, 2), "f4"),
+        "blk.0.attn_q.scale": np.ones(1, "f4"),
+        test_gguf.QKV: np.ones(32, "f4"),
+    }
+    for architecture in ("llama", "falcon"):
+        seed("gguf", test_gguf.write(work, architecture, changed).read_bytes())
+    test_onnx.test_constants_subgraphs_and_sparse_tensors(work)
+    seed("onnx", (work / "m.onnx").read_bytes())
+    test_onnx.test_dequantize_linear(work, "int4", (2, 4), {"axis": 0, "block_size": 3})
+    seed("onnx", (work / "m.onnx").read_bytes())
+    for nodes in test_onnx.LINEAR.values():
+        seed("onnx", test_onnx.write(work, nodes("fc.weight"), {"fc.weight": np.ones((2, 2), "f4")}).read_bytes())
 
 
-def fuzz(target, folder, seconds):
+def fuzz(target, folder, seconds, large):
     import atheris
 
     with atheris.instrument_imports(include=["sessinit"]):
@@ -140,6 +156,8 @@ def fuzz(target, folder, seconds):
 
     def one_input(data):
         path.write_bytes(data)
+        if large:
+            os.truncate(path, len(data) + (400 << 20))
         for call in calls:
             try:
                 with contextlib.suppress(sessinit.SessInitError):
@@ -167,8 +185,9 @@ if __name__ == "__main__":
     parser.add_argument("target", choices=["seeds", *TARGETS])
     parser.add_argument("folder", type=Path)
     parser.add_argument("seconds", type=int, nargs="?", default=300)
+    parser.add_argument("--large", action="store_true")
     arguments = parser.parse_args()
     if arguments.target == "seeds":
         write_seeds(arguments.folder)
     else:
-        fuzz(arguments.target, arguments.folder, arguments.seconds)
+        fuzz(arguments.target, arguments.folder, arguments.seconds, arguments.large)

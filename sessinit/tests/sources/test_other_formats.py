@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pickle
 import random
 import shutil
@@ -13,8 +14,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, save_checkpoint_vars
+from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, open_weights, save_checkpoint_vars
 from sessinit.cli.main import main
+from sessinit.sources.files import File
 from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, python, refused
 
 ARRAYS = {"fc/kernel": noise(40, 32), "fc/bias": noise(32), "count": np.arange(3, dtype="int32")}
@@ -108,6 +110,25 @@ def test_mutated_files_give_values_or_our_error(tmp_path, format):
         except SessInitError:
             refusals += 1
     assert refusals > 30
+
+
+@pytest.mark.parametrize("format", ["onnx", "gguf", "flax", "pickle 4"])
+def test_damage_in_a_large_file_is_found_without_reading_it(tmp_path, format, monkeypatch):
+    path, counts = WRITERS[format](tmp_path), []
+    sound, read_into = path.read_bytes(), File.read_into
+
+    def counting(file, buffer, offset):
+        counts.append(len(buffer))
+        assert sum(counts) < 33 << 20 and len(counts) < 40_000
+        read_into(file, buffer, offset)
+
+    monkeypatch.setattr(File, "read_into", counting)
+    for length in range(4, 200, 3):
+        counts.clear()
+        path.write_bytes(sound[:length] + b"\x10")
+        os.truncate(path, 400 << 20)
+        with pytest.raises(SessInitError):
+            open_weights(path)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "BF16", "F16"])
