@@ -189,7 +189,9 @@ def _by_group(value: Value, codes: Codes, across: int) -> Value | None:
     assert value.shape
     if len(scale.shape) != 2 or scale.shape != zero.shape or scale.shape[1 - across] != value.shape[1 - across]:
         return None
-    if groups.shape != (value.shape[across],) or zero.dtype != codes.entry.dtype or dtypes.kind(scale.dtype) != "float":
+    # Keras 3.15 keeps the zero points of an int4 reverse table in floats.
+    is_zero = zero.dtype == codes.entry.dtype or (codes.entry.dtype, zero.dtype) == ("int8", scale.dtype)
+    if groups.shape != (value.shape[across],) or not is_zero or dtypes.kind(scale.dtype) != "float":
         return None
     return convert(Dequantise((1, 1)), value, *(convert(ByGroup(across), part, groups) for part in (scale, zero)))
 
