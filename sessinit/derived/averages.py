@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.layer_names import automatic_kind, split_counter
-from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved
+from sessinit.core.layer_names import automatic_kind, kind_of, split_counter
+from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved, Structure
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, Tensor, region_shape
 from sessinit.sources.weights import Origin
+from sessinit.targets import libraries
 
 _STRIP_VALUES = 1 << 20
 
@@ -54,8 +56,13 @@ def _is_averaged(entry: Entry) -> bool:
 
 def _counterparts(other: Source, last: Source) -> dict[Entry, Entry]:
     """For each entry of `last`, the one of `other` that it is averaged with. Raises if they are unlike."""
-    kinds = {node.kind for source in (other, last) for node in _layers(source).values()}
+    kinds = {layer.kind for source in (other, last) for _, layer in _listed_layers(source).values()}
     theirs, ours = _by_identity(other, kinds), _by_identity(last, kinds)
+    if unmatched := theirs.keys() ^ ours.keys():
+        # Some formats do not record classes. A name may then be numbered after one of the program's own.
+        stems = {kind_of(split_counter(scope)[0]) for key in unmatched for scope in key[:-1]}
+        kinds |= stems & {kind_of(cls.__name__) for cls in _layer_classes()}
+        theirs, ours = _by_identity(other, kinds), _by_identity(last, kinds)
     differences = []
     for key, either in {**theirs, **ours}.items():
         old, new = _kind(theirs.get(key)), _kind(ours.get(key))
@@ -73,31 +80,47 @@ def _counterparts(other: Source, last: Source) -> dict[Entry, Entry]:
     return pairs
 
 
-def _layers(source: Source) -> dict[str, Saved]:
-    return dict(source.tree.descend()) if source.tree else {}
+def _layer_classes() -> list[type]:
+    classes = [sys.modules[name].layers.Layer for name in libraries.KERAS if name in sys.modules]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return classes
 
 
-def _by_identity(source: Source, kinds: Container[str]) -> dict[tuple[object, ...], Entry]:
+def _listed_layers(source: Source) -> dict[str, tuple[int, Saved]]:
+    """The layers that a model or a list holds by position, by their paths."""
+    found = {}
+    for path, node in (source.tree or Saved()).descend():
+        for position, label in enumerate(node.children if node.kind == "container" else node.members):
+            if isinstance(layer := node.children.get(label), Saved):
+                found[f"{path}/{label}".lstrip("/")] = position, layer
+    return found
+
+
+def _by_identity(source: Source, kinds: Container[str]) -> dict[tuple[str, ...], Entry]:
     """The entries by their paths, with each automatic name replaced by its kind and its rank among its like."""
-    layers = _layers(source)
-    places = {f"{path}/{label}".lstrip("/"): at for path, n in layers.items() for at, label in enumerate(n.members)}
+    layers = _listed_layers(source)
+    attributes: set[str] = set()  # somebody chose these names, whatever they look like
+    if source.tree and source.structure is not Structure.KERAS_NAMES and not source.names_only:
+        attributes = {path for path, _ in source.tree.descend()} - layers.keys()
     paths = {entry: entry.label.split("/") for entry in source.entries.values()}
     names: dict[str, str] = {}  # of each scope
     numbered: dict[tuple[str, str], list[str]] = {}  # the scopes of one kind within another
     for parts in paths.values():
         for depth, part in enumerate(parts[:-1]):
             scope = "/".join(parts[: depth + 1])
-            if scope not in names:
-                # An attribute is known by its label, and a model's layer by its name.
-                names[scope] = (layers[scope].name if scope in places and scope in layers else "") or part
-                if kind := automatic_kind(names[scope], kinds):
-                    numbered.setdefault(("/".join(parts[:depth]), kind), []).append(scope)
+            if scope in names:
+                continue
+            layer = layers[scope][1] if scope in layers else None
+            names[scope] = (layer and layer.name) or part
+            if scope not in attributes and (kind := automatic_kind(names[scope], kinds)):
+                numbered.setdefault(("/".join(parts[:depth]), kind), []).append(scope)
     for (_, kind), scopes in numbered.items():
-        scopes.sort(key=lambda scope: (places.get(scope, 0), split_counter(names[scope])[1]))
+        scopes.sort(key=lambda scope: (layers[scope][0] if scope in layers else 0, split_counter(names[scope])[1]))
         names.update({scope: f"{kind} #{rank}" for rank, scope in enumerate(scopes)})
-    found: dict[tuple[object, ...], Entry] = {}
+    found: dict[tuple[str, ...], Entry] = {}
     for entry, parts in paths.items():
-        key: tuple[object, ...] = (*(names["/".join(parts[:end])] for end in range(1, len(parts))), parts[-1])
+        key = (*(names["/".join(parts[:end])] for end in range(1, len(parts))), parts[-1])
         found[(*key, entry.name) if key in found else key] = entry
     return found
 

@@ -229,3 +229,25 @@ def test_an_average_never_crosses_vocabularies(tmp_path):
     assert len(average([saved("a", "x", "y"), saved("b", "x", "y")])) == 4
     with pytest.raises(SessInitError, match="vocabularies"):
         average([saved("a", "x", "y"), saved("b", "y", "x")])
+
+
+def test_an_average_knows_the_automatic_names_of_the_programs_own_layers(keras, tmp_path):
+    class OwnDense(keras.layers.Dense): ...
+
+    def make():
+        both_ways = keras.layers.Bidirectional(keras.layers.SimpleRNN(2))
+        return randomise(keras.Sequential([keras.Input((2, 3)), OwnDense(3), OwnDense(3), both_ways]))
+
+    saved, folders = [make(), make()], [tmp_path / name for name in "ab"]
+    paths = [folder.mkdir() or save_as(m, keras, "h5", folder) for m, folder in zip(saved, folders, strict=True)]
+    for sources in (paths, saved):
+        SmartInit(average(sources), strict=True).init(model := make())
+        assert_close(values_of(model)[2], (values_of(saved[0])[2] + values_of(saved[1])[2]) / 2)
+
+
+def test_an_average_takes_attributes_as_chosen():
+    def holder(*names):
+        return tf.train.Checkpoint(**{name: tf.train.Checkpoint(w=tf.Variable(noise(2))) for name in names})
+
+    with pytest.raises(SessInitError, match="dense_1"):
+        average([holder("dense_1", "dense_2"), holder("dense_2", "dense_3")])
