@@ -77,12 +77,3 @@ class Warn(Enum):
         "the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
     )
     EPOCH_UNKNOWN = "Nothing shows the epoch of {name}. Name the saves with {{epoch}}, or pass initial_epoch."
-    KERAS_1_GATES = (
-        "Keras 1's separate gates were joined. Its recurrent activation was hard_sigmoid, computed as "
-        "clip(0.2 * x + 0.5, 0, 1), so the layers need that one."
-    )
-    FORGET_BIAS = (
-        "TensorFlow 1 added a forget_bias at each step. Its default of 1 was added to the bias. "
-        "If the cell had another, use transform= to correct the bias."
-    )
-    TORCH_LAYOUT = 'The values keep PyTorch\'s layout, which {format} cannot record: load with layout="torch".'

@@ -60,6 +60,7 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
     if not source.names_only:
         for label, entry in root.leaves(lambda child: not isinstance(child, SavedOptimizer)):
             entry.label = label
+    configs.add_gate_activations(source, config)
 
 
 def _add_asset(source: Source, root: Saved, parts: list[str], span: Span) -> None:
