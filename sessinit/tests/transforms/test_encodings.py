@@ -207,7 +207,7 @@ def test_keras_1_gates(keras, keras2, tmp_path):
     assert_close(model(x := noise(2, 5, 3)), native(x))
 
 
-@pytest.mark.parametrize("suffix", [".h5"])
+@pytest.mark.parametrize("suffix", [".h5", ".keras"])
 def test_the_gate_activation_in_an_old_config_is_compared(keras2, keras3, tmp_path, suffix):
     def make(keras, gate):
         return keras.Sequential(

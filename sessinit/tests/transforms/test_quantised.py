@@ -109,18 +109,20 @@ def test_keras_ternary_and_float8(keras3, tmp_path, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_floats_are_quantised_on_their_way_in(keras3, tmp_path, mode):
-    saved, floats = randomise(network(keras3)), network(keras3)
-    floats.set_weights(saved.get_weights())
-    saved.save(path := tmp_path / "m.keras")
-    saved.quantize(config=config_of(keras3, mode))
-    for source in (path, floats):
-        (model := network(keras3)).quantize(config=config_of(keras3, mode))
-        report = SmartInit(source, strict=True).init(model)
-        assert_same(values_of(model), values_of(saved))
-        assert not report.unused
-    (again := network(keras3)).quantize(config=config_of(keras3, mode))
-    SmartInit(floats, mapping=report.mapping, strict=True).init(again)
-    assert_same(values_of(again), values_of(saved))
+    model, floats = randomise(network(keras3)), network(keras3)
+    floats.set_weights(model.get_weights())
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    model.quantize(config=config_of(keras3, mode))
+    expected = model.get_weights()
+
+    def load(source, **options):
+        model.set_weights([np.zeros_like(value) for value in expected])
+        report = SmartInit(source, strict=True, **options).init(model)
+        assert_same(model.get_weights(), expected)
+        return report
+
+    assert not load(path).unused
+    load(floats, mapping=load(floats).mapping)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
