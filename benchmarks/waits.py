@@ -47,7 +47,7 @@ def remote(name: str, side: str, folder: str) -> dict:
     if side == "write":
         save_checkpoint_vars(arrays(shapes), f"{folder}/{name}")
         return {}
-    import fsspec.implementations.http  # noqa: F401  (imports are not timed)
+    import sessinit.sources.remote.web  # noqa: F401  (imports are not timed)
 
     model, load = Module(shapes), ours()
     with serving(folder) as server, tempfile.TemporaryDirectory() as local:

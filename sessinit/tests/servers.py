@@ -57,7 +57,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         self.send_response(206 if wanted else 200)
         self.send_header("Content-Length", stop - start)
-        self.send_header("ETag", self.server.etag(file, stop - start))
+        if etag := self.server.etag(file, stop - start):
+            self.send_header("ETag", etag)
         if wanted:
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         self.end_headers()

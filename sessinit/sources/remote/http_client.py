@@ -138,7 +138,7 @@ def request(method: str, url: str, headers: Mapping[str, str] | None = None) -> 
 
 def body(response: requests.Response) -> Iterator[bytes]:
     try:
-        yield from store.at_least_trickling(iter(lambda: response.raw.read1(1 << 20, decode_content=True), b""))
+        yield from store.at_least_trickling(iter(lambda: response.raw.read1(1 << 18, decode_content=True), b""))
     except urllib3.exceptions.HTTPError as error:
         failure = store.silence() if _is_timeout(error) else OSError("the connection broke off")
     else:

@@ -39,18 +39,19 @@ class Mirror:
             cause = f"its temporary copy in {tempfile.gettempdir()} cannot be written: {error.strerror or error}"
             raise file_error(self._path, cause, "Make room there, or set TMPDIR to a folder that has it.") from error
 
-    def _write(self, start: int, data: bytes) -> None:
-        with self._on_disk():
-            self.copy.seek(start)
-            rest = memoryview(data)
-            while rest:
-                rest = rest[self.copy.write(rest) :]
+    def _write(self, start: int, chunks: Iterable[bytes]) -> int:
+        position = start
+        for chunk in chunks:
+            with self._writing, self._on_disk():
+                self.copy.seek(position)
+                rest = memoryview(chunk)
+                while rest:
+                    rest = rest[self.copy.write(rest) :]
+            position += len(chunk)
+        return position - start
 
     def _download(self) -> int:
-        size = 0
-        for chunk in self._store.stream(self._path, self.status):
-            self._write(size, chunk)
-            size += len(chunk)
+        size = self._write(0, self._store.stream(self._path, self.status))
         if self.status.size not in (None, size):
             raise OSError("the download ended early")
         return size
@@ -63,19 +64,17 @@ class Mirror:
     def _fetch(self, piece: Range) -> int:
         start, stop = piece
 
-        def read() -> bytes:
-            data = self._store.read(self._path, self.status, start, stop)
-            if len(data) != stop - start:
-                raise OSError(f"{len(data):,} bytes came where {stop - start:,} were due; it may have changed")
-            return data
+        def copy() -> None:
+            size = self._write(start, self._store.read(self._path, self.status, start, stop))
+            if size != stop - start:
+                raise OSError(f"{size:,} bytes came where {stop - start:,} were due; it may have changed")
 
-        data = retrying(read)
+        retrying(copy)
         with self._writing:
-            self._write(start, data)
             low, high = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, stop)
             self._edges[low:high] = [*([] if low % 2 else [start]), *([] if high % 2 else [stop])]
             self._is_confirmed = False
-        return len(data)
+        return stop - start
 
     def require(self, start: int, stop: int) -> None:
         """For reads that nobody announced. Those that follow each other fetch further and further ahead."""

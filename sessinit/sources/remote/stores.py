@@ -55,10 +55,10 @@ class Gfile:
     def has_ranges(self, path: str) -> bool:
         return True
 
-    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
+    def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
         reader = self._reader(path)
         reader.seek(start)
-        return bytes(reader.read(stop - start))
+        yield bytes(reader.read(stop - start))
 
     def stream(self, path: str, status: Stat) -> Iterator[bytes]:
         return iter(functools.partial(self._gfile.GFile(path, "rb").read, MIB), b"")
@@ -107,8 +107,11 @@ class Fsspec:
     def has_ranges(self, path: str) -> bool:
         return True
 
-    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
-        return self._system.cat_file(urls.for_request(path), start=start, end=stop)
+    def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
+        data = self._system.cat_file(urls.for_request(path), start=start, end=stop)
+        if len(data) > stop - start:
+            raise store.Final("the store sent more than the range that was asked for")
+        yield data
 
     def stream(self, path: str, status: Stat) -> Iterator[bytes]:
         with self._system.open(urls.for_request(path), "rb") as stream:
@@ -150,7 +153,7 @@ class S3(Fsspec):
         except FSTimeoutError:
             raise store.silence() from None
 
-    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
+    def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
         from fsspec.asyn import sync
 
         system, seconds = self._system, store.SILENT_SECONDS
@@ -162,14 +165,17 @@ class S3(Fsspec):
             wanted["IfMatch"] = status.version
         with self._in_time():
             try:
-                body = system.call_s3("get_object", timeout=seconds, **wanted)["Body"]
+                answer = system.call_s3("get_object", timeout=seconds, **wanted)
             except OSError as error:
                 if error.errno == errno.EINVAL and "PreconditionFailed" in str(error.__cause__):
                     raise store.Changed from None
                 raise
+            body = answer["Body"]
             try:
+                if answer.get("ETag", status.version) != status.version or answer["ContentLength"] != stop - start:
+                    raise store.Changed
                 chunks = iter(lambda: sync(system.loop, body.read, MIB, timeout=seconds), b"")
-                return b"".join(store.at_least_trickling(chunks))
+                yield from store.at_least_trickling(chunks)
             finally:
                 system.loop.call_soon_threadsafe(body.close)
 

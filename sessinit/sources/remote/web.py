@@ -18,6 +18,9 @@ _FIRST_BYTE = {"Range": "bytes=0-0"}
 class Web:
     connections = http_client.CONNECTIONS
 
+    def __init__(self) -> None:
+        self._etags: dict[str, str] = {}  # the first that came with each file's bytes
+
     def stat(self, path: str) -> Stat | None:
         url = urls.for_request(path)
         with http_client.request("HEAD", url) as response:
@@ -50,24 +53,40 @@ class Web:
 
     def has_ranges(self, path: str) -> bool:
         with _accepted(http_client.request("GET", urls.for_request(path), _FIRST_BYTE)) as response:
+            if response.status_code == 206 and response.headers.get("Content-Length") == "1":
+                response.raw.drain_conn()
             return response.status_code == 206
 
-    def read(self, path: str, status: Stat, start: int, stop: int) -> bytes:
-        with _get(path, status, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+    def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
+        with self._get(path, status, {"Range": f"bytes={start}-{stop - 1}"}) as response:
             stated = re.match(r"bytes ([0-9]+)-", response.headers.get("Content-Range", ""))
             if (int(stated[1]) if stated else start if response.status_code == 206 else 0) != start:
                 raise OSError("the server sent another range than was asked for")
-            chunks, missing = [], stop - start
+            missing = stop - start
             for chunk in http_client.body(response):
-                chunks.append(chunk[:missing])
+                yield chunk[:missing]
                 missing -= len(chunk)
-                if missing < 0:
-                    break
-        return b"".join(chunks)
+                if missing < 0:  # it sends the whole file
+                    return
 
     def stream(self, path: str, status: Stat) -> Iterator[bytes]:
-        with _get(path, status, {}) as response:
+        with self._get(path, status, {}) as response:
             yield from http_client.body(response)
+
+    def _get(self, path: str, status: Stat, headers: dict[str, str]) -> Response:
+        """An answer of the same version as `status` and the earlier answers, as far as the server says."""
+        known = status.version if isinstance(status.version, dict) else {}
+        if known.get("ETag", "").startswith('"'):  # If-Match never accepts a weak one
+            headers = {**headers, "If-Match": known["ETag"]}
+        response = _accepted(http_client.request("GET", urls.for_request(path), headers))
+        if etag := response.headers.get("ETag"):
+            known = {"ETag": self._etags.setdefault(path, etag), **known}
+        pairs = [(value, response.headers.get(key, value)) for key, value in known.items()]
+        is_other_size = status.size and _described(response).size not in (None, status.size)
+        if is_other_size or any(old.removeprefix("W/") != new.removeprefix("W/") for old, new in pairs):
+            response.close()
+            raise Changed
+        return response
 
     def _read_only(self, *_: str) -> NoReturn:
         raise Final("a web address can only be read")
@@ -94,24 +113,8 @@ def _described(response: Response) -> Stat:
     is_part = response.status_code == 206
     size = headers.get("Content-Range", "").rpartition("/")[2] if is_part else headers.get("Content-Length", "")
     is_known = size.isdecimal() and int(size) > 0 and headers.get("Content-Encoding", "identity") == "identity"
-    return Stat(True, int(size) if is_known else None, headers.get("ETag") or headers.get("Last-Modified"))
-
-
-def _get(path: str, status: Stat, headers: dict[str, str]) -> Response:
-    """An answer that is of the version in `status`, as far as the server says."""
-    version = str(status.version or "")
-    if version.startswith('"'):  # a strong ETag
-        headers = {**headers, "If-Match": version}
-    response = _accepted(http_client.request("GET", urls.for_request(path), headers))
-    stated = {response.headers.get(key, "").removeprefix("W/") for key in ("ETag", "Last-Modified")} - {""}
-    is_comparable = "ETag" in response.headers or not version.endswith('"')
-    size = _described(response).size
-    if (version and stated and is_comparable and version.removeprefix("W/") not in stated) or (
-        size and status.size and size != status.size
-    ):
-        response.close()
-        raise Changed
-    return response
+    version = next(({key: headers[key]} for key in ("ETag", "Last-Modified") if key in headers), None)
+    return Stat(True, int(size) if is_known else None, version)
 
 
 class _Links(HTMLParser):
@@ -126,7 +129,7 @@ class _Links(HTMLParser):
 def _links(folder: str) -> tuple[str, list[str]]:
     """The address that the page came from, and its links."""
     page, parser = bytearray(), _Links()
-    with _get(folder, Stat(False), {}) as response:
+    with _accepted(http_client.request("GET", urls.for_request(folder))) as response:
         for chunk in http_client.body(response):
             page += chunk
             limits.require(folder, "size in bytes", len(page), limits.HEADER_BYTES)

@@ -170,10 +170,11 @@ def test_retry_after_is_obeyed_within_reason(server, monkeypatch):
         SmartInit(f"{server.url}/m.npz")
 
 
-@pytest.mark.parametrize("by", ["ETag", "If-Match"])
+@pytest.mark.parametrize("by", ["ETag", "ETags of the ranges alone", "If-Match"])
 def test_ranges_from_two_replicas_are_not_mixed(server, by):
-    if by == "ETag":
-        server.etag = lambda file, size: 'W/"new"' if 100_000 < size < 1_000_000 else 'W/"old"'
+    if by != "If-Match":
+        whole = 'W/"old"' if by == "ETag" else None
+        server.etag = lambda file, size: whole if size > 1_000_000 else 'W/"new"' if size > 100_000 else 'W/"old"'
     else:
         server.meddle = lambda handler, size: 412 if size > 100_000 and "If-Match" in handler.headers else None
     with refused(model := model_of("abcd"), "changed while"):
