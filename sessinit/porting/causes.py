@@ -487,7 +487,8 @@ def _linear(gap: Gap) -> Iterator[Finding]:
 
 def _unloaded_parameters(gap: Gap) -> Iterator[Finding]:
     for paired in gap.recent:
-        if not paired.holds_its_values:
+        given = paired.layer.given
+        if not paired.holds_its_values and (not given or not given.is_float or gap.is_in_the_original(given)):
             shapes = some(f"{variable.leaf} {variable.sizes}" for variable in paired.layer.variables)
             cause = f"{_place(gap).cause} The values of {shapes} in {paired.layer.name} are none of the original's."
             yield Finding(paired.layer.name, cause, "Check their shapes, and the code that uses them.")

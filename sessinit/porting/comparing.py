@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
+from sessinit.core.errors import some
 from sessinit.core.live import Layer
 from sessinit.porting import causes
 from sessinit.porting.activations import LOOSE, Activation, fits, layer_error, output_error
@@ -41,7 +42,10 @@ def explained(
     rows = tuple(LayerError(each.layer.name, each.use.name if each.use else None, each.error) for each in layers)
     if error <= tolerance:
         return Comparison(error, tolerance, None, _AGREE, rows, records)
-    first, cause, remedy, _ = _Diagnosis(trace, recording, layers, checks, tolerance).finding()
+    first, cause, remedy, is_checked = _Diagnosis(trace, recording, layers, checks, tolerance).finding()
+    if error < LOOSE and recording.rounded and not is_checked:
+        cause += f" The original holds the constants {some(recording.rounded, 3)} rounded to 16 bits."
+        remedy = "Make the original in float32, without casting it."
     if error < LOOSE and all(paired.holds_its_values for paired in layers if paired.is_known):
         remedy += f" If so small a difference does not matter to you, pass tolerance={_rounded_up(1.2 * error):g}."
     return Comparison(error, tolerance, first, cause, rows, records, remedy)

@@ -5,7 +5,8 @@ The look-backs and the order of the candidates only decide what is tried first. 
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -41,24 +42,23 @@ class Choices:
     """Candidates that are checked only when they are needed."""
 
     def __init__(self, candidates: Sequence[Candidate] = (), is_sound: Callable[[Candidate], bool] = bool) -> None:
-        self.all, self.is_sound = candidates, is_sound
+        self.all, self._test = candidates, is_sound
         self.has_rivals = len({candidate.origin for candidate in candidates}) > 1
-        self._unchecked: Iterator[Candidate] = filter(is_sound, candidates)
-        self._sound: list[Candidate] = []
+        self._tested: dict[int, bool] = {}
 
-    def get(self, index: int) -> Candidate | None:
-        while len(self._sound) <= index and (candidate := next(self._unchecked, None)):
-            self._sound.append(candidate)
-        return self._sound[index] if index < len(self._sound) else None
+    def is_sound(self, candidate: Candidate) -> bool:
+        if id(candidate) not in self._tested:
+            self._tested[id(candidate)] = self._test(candidate)
+        return self._tested[id(candidate)]
 
-    def find(self, start: int, unusual: bool) -> int | None:
-        """The next sound candidate of the usual layout, or of an unusual one if the layer has any."""
+    def first(self) -> Candidate | None:
+        return next(filter(self.is_sound, self.all), None)
+
+    def after(self, last: Candidate | None, unusual: bool) -> Candidate | None:
+        """The next sound candidate of the usual kind, or of the unusual kind if the layer has any."""
         wanted = unusual and any(candidate.is_unusual for candidate in self.all)
-        while candidate := self.get(start):
-            if candidate.is_unusual == wanted:
-                return start
-            start += 1
-        return None
+        start = next((index + 1 for index, candidate in enumerate(self.all) if candidate is last), 0)
+        return next((each for each in self.all[start:] if each.is_unusual == wanted and self.is_sound(each)), None)
 
 
 class Assessment(NamedTuple):
@@ -83,15 +83,11 @@ class Decision(NamedTuple):
     visit: Visit
     position: BlockPosition
     assessment: Assessment
-    choice: int = 0
+    candidate: Candidate | None
 
     @property
     def evidence(self) -> Evidence:
         return self.assessment.evidence
-
-    @property
-    def candidate(self) -> Candidate | None:
-        return self.assessment.choices.get(self.choice)
 
     @property
     def is_open(self) -> bool:
@@ -135,7 +131,7 @@ class Decisions:
             rank = last.position.rank + 1
         return BlockPosition(without_numbers(visit.variables[0].name), rank)
 
-    def assess(self, visit: Visit, try_out: TryOut) -> Assessment:
+    def assess(self, visit: Visit, try_out: TryOut, is_repeated: bool) -> Assessment:
         """The best evidence that there is for filling a layer, and the candidates that have it."""
         finder, position, claims = CandidateFinder(visit, self._claims), self.position_of(visit), self._claims
         gaps: list[float] = []
@@ -153,8 +149,10 @@ class Decisions:
         whole = [candidate for candidate in close if candidate.is_whole]
         if visit.is_standard and whole and len(whole) < len(close) and not any(map(gives_the_output, whole)):
             close = whole
+        elif visit.is_standard and whole:
+            close = [each if each.is_whole else replace(each, is_unusual=True) for each in close]
         choices = Choices(close, gives_the_output)
-        if first := choices.get(0):
+        if first := choices.first():
             evidence = Evidence.OUTPUT if expected_output(first) else Evidence.INPUT
             return Assessment(evidence, choices, near.distance, near.is_reordered)
         if close and visit.is_standard:
@@ -166,8 +164,8 @@ class Decisions:
         # Its input may be one that the original never shows, such as an image cut into patches.
         upcoming = [] if close else self._usual_first(finder.of_upcoming(), position)
         far = [candidate for candidate in upcoming if candidate.is_whole and candidate.claims[0].use.output]
-        choices = Choices(far[:_MOST_FAR], gives_the_output)
-        if choices.get(0):
+        choices = Choices(far[: 1 if is_repeated else _MOST_FAR], gives_the_output)
+        if choices.first():
             return Assessment(Evidence.OUTPUT, choices, gaps[-1])
 
         beside = near.uses or claims.in_order(use for _, use in claims.by_distance(visit.inputs[:1], self.tight))

@@ -62,7 +62,7 @@ class Claim(NamedTuple):
 class Candidate:
     values: dict[Variable, Value]
     claims: tuple[Claim, ...]
-    is_unusual: bool = False  # it reads the axes of an EinsumDense in another order than the kernel has them
+    is_unusual: bool = False  # an EinsumDense's axes in another order, or a part where a whole projection fits
 
     @property
     def is_whole(self) -> bool:
@@ -166,12 +166,22 @@ def for_kernel(layer: Kernel, use: Use, taken: Sequence[Piece]) -> Iterator[Cand
         if rows != held or (bias and bias.shape != (total,)):
             continue
         for piece in pieces(total, width, taken):
-            if piece.groups > 1 and use.settings.get("is_unmixed"):
+            if not _may_be_grouped(layer, use, piece):
                 continue
             with contextlib.suppress(ValueError):  # a bias of another shape
                 values = _filled(layer, axes, piece.take(matrix), bias and piece.take(bias))
                 yield Candidate(values, (Claim(use, piece),), axes != layer.layouts[0])
                 yield from _after_a_flatten(layer, values, Claim(use, piece))
+
+
+def _may_be_grouped(layer: Kernel, use: Use, piece: Piece) -> bool:
+    """A kernel with an axis of heads takes whole heads from each group, or else single alternating columns."""
+    made = [layer.kernel.sizes[axis] for axis in layer.layouts[0].outputs]
+    if piece.groups == 1:
+        return True
+    if use.settings.get("is_unmixed"):
+        return False
+    return len(made) == 1 or made[0] % piece.groups == 0 or piece.stop - piece.start == 1
 
 
 def _after_a_flatten(layer: Kernel, values: dict[Variable, Value], claim: Claim) -> Iterator[Candidate]:

@@ -157,7 +157,7 @@ def _without_leftovers(decisions: list[Decision], claims: Claims, trial: Trial) 
         uses = [claim.use for claim in decision.candidate.claims] if decision.candidate else []
         if decision.evidence is Evidence.OUTPUT and any(map(claims.is_free, uses)):
             trial.restore(decision.visit.variables)
-            decision = decision._replace(assessment=Assessment(Evidence.NONE, Choices()))
+            decision = decision._replace(assessment=Assessment(Evidence.NONE, Choices()), candidate=None)
         kept.append(decision)
     return kept
 

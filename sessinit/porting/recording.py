@@ -119,6 +119,7 @@ class Recording:
     convolved: set[Shape] = field(default_factory=set)  # the shapes that its channels-first convolutions were given
     padding: Padding = field(default_factory=Padding)
     replaced: Replaced = field(default_factory=dict)
+    rounded: list[str] = field(default_factory=list)  # constants that it holds in 16 bits and that no file stores
     hidden_in: str = ""  # what hides the calls of some of its layers, such as "TorchScript"
 
     def compute(self, value: Value, current: Current | None = None) -> np.ndarray:

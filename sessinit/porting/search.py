@@ -5,7 +5,7 @@ choice is kept open. When an input is off, the smallest layer that holds the ope
 What worked in one block is tried first in the next, so the work grows with the depth and no faster.
 
 A wrong model has no right combination, and must be refused soon. So only the choices that nothing has confirmed yet
-are tried in full. Older choices and unusual layouts get a small budget.
+get the full budget. Older choices and unusual layouts get a small one.
 """
 
 import contextlib
@@ -31,8 +31,9 @@ from sessinit.targets.layer_calls import LayerCall
 
 _PATIENCE = 8  # so many layers in a row without a counterpart end the search
 _ROUNDING = 1e-4  # an error of the outputs that needs no wrong choice to explain it
-_FULL_BUDGET = 3000  # layer calls
-_SMALL_BUDGET = 40  # layer calls, and one more for each layer with weights
+# Budgets in layer calls. Each grows with the number of layers, as the time of a successful port does.
+_FULL_BUDGET = 200, 6
+_SMALL_BUDGET = 20, 1
 
 
 class _Again(BaseException):
@@ -72,7 +73,7 @@ class Search:
         self._passing = False  # calls go straight through
         self._backtracking: _Backtracking | None = None
         self._excused: dict[int, float] = {}  # calls whose input is as good as it gets
-        self._hopeless: set[BlockPosition | None] = set()
+        self._hopeless: dict[BlockPosition | None, float] = {}  # how far off an input stayed with every choice
         self._reached: dict[int, list[Variable]] = {}
         self._channels: dict[int, Shape] = {}  # by call: those of the last image that any layer was given
         self._visited: set[Layer] = set()
@@ -151,13 +152,15 @@ class Search:
             position, assessment = decisions.position_of(visit), self._assess(call, visit)
             # The right values at other places are a sign of a wrong choice, though some layouts look the same.
             self._checkpoint(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
-            is_unusual = self._backtracking and self._backtracking.stages[0].unusual
-            choice = assessment.choices.find(0, unusual=True) if is_unusual else 0
-            decisions.push(Decision(number, call.node, visit, position, assessment, choice or 0))
+            candidate = assessment.choices.first()
+            if self._backtracking and self._backtracking.stages[0].unusual:
+                candidate = assessment.choices.after(None, unusual=True) or candidate
+            decisions.push(Decision(number, call.node, visit, position, assessment, candidate))
         elif earlier := next(filter(None, map(decisions.filled.get, self._owned[call.node])), None):
             visit.variables = list(earlier.values)
-            again = Assessment(Evidence.AGAIN, Choices([Candidate({}, tuple(self._claims.again(earlier.claims)))]))
-            decisions.push(Decision(number, call.node, visit, decisions.position_of(visit), again))
+            again = Candidate({}, tuple(self._claims.again(earlier.claims)))
+            assessment = Assessment(Evidence.AGAIN, Choices([again]))
+            decisions.push(Decision(number, call.node, visit, decisions.position_of(visit), assessment, again))
 
     def _visit(self, number: int, call: LayerCall) -> Visit:
         """The layer with those of its variables that are unfilled and that this call reads."""
@@ -186,8 +189,8 @@ class Search:
             return self._quietly(lambda: call.before_activation()[0])
 
         if not all(map(self._ignores, visit.variables)):
-            assessment = self._decisions.assess(visit, try_out)
-            if assessment.choices.get(0):
+            assessment = self._decisions.assess(visit, try_out, is_repeated=self._backtracking is not None)
+            if assessment.choices.first():
                 return assessment
             self._trial.restore(visit.variables)
             if not self._claims.is_input_of_an_ignored_use(visit.inputs[:1]):
@@ -204,9 +207,9 @@ class Search:
                 self._backtracking = None
             return
         if state is None:
-            stages = (
-                [] if position in self._hopeless else self._stages(distance < (LOOSE / 2 if position else _ROUNDING))
-            )
+            if position and distance <= 10 * self._hopeless.get(position, 0):
+                return
+            stages = self._stages(distance < (LOOSE / 2 if position else _ROUNDING))
             if not stages:
                 return
             first = min(stage.first for stage in stages)
@@ -219,12 +222,13 @@ class Search:
 
     def _stages(self, is_slight: bool) -> list[_Stage]:
         unconfirmed, recent = self._decisions.first_unconfirmed(), self._decisions.first_recent()
-        small = _SMALL_BUDGET + len(self._owned)
+        full, small = (base + each * len(self._owned) for base, each in (_FULL_BUDGET, _SMALL_BUDGET))
         if recent is None:
             return []
         stages = []
         if unconfirmed is not None:
-            stages.append(_Stage(unconfirmed, small if self._hopeless else _FULL_BUDGET))
+            has_failed = max(self._hopeless.values(), default=0) > _ROUNDING
+            stages.append(_Stage(unconfirmed, small if has_failed else 2 * small if is_slight else full))
         if not is_slight:
             stages += [_Stage(recent, small), _Stage(recent if unconfirmed is None else unconfirmed, small, True)]
         return stages
@@ -236,9 +240,8 @@ class Search:
             stage = state.stages[0]
             while len(decisions.taken) > stage.first and stage.budget > 0:
                 decision = decisions.pop()
-                choice = decision.assessment.choices.find(decision.choice + 1, stage.unusual)
-                if choice is not None:
-                    decisions.push(decision._replace(choice=choice))
+                if candidate := decision.assessment.choices.after(decision.candidate, stage.unusual):
+                    decisions.push(decision._replace(candidate=candidate))
                     raise _Again(decision.number)
             del state.stages[0]
             if state.stages and state.stages[0].unusual:
@@ -246,8 +249,7 @@ class Search:
         # No combination was right. Take the best, and leave the verdict to the proof.
         self._go_back(state, len(state.best_decisions))
         self._backtracking, self._excused[state.number] = None, 1.5 * state.best
-        if state.position and state.best >= LOOSE / 2:
-            self._hopeless.add(state.position)
+        self._hopeless[state.position] = math.inf if state.best >= LOOSE / 2 else state.best
         raise _Again(state.best_decisions[0].number)
 
     def _start_unusual(self, state: _Backtracking) -> None:
@@ -258,7 +260,9 @@ class Search:
             if state.first + index >= stage.first and any(candidate.is_unusual for candidate in choices.all):
                 self._go_back(state, index)
                 stage.first = state.first + index
-                self._decisions.push(decision._replace(choice=choices.find(0, unusual=True) or 0))
+                self._decisions.push(
+                    decision._replace(candidate=choices.after(None, unusual=True) or decision.candidate)
+                )
                 raise _Again(state.best_decisions[0].number)
         stage.budget = 0
 

@@ -48,6 +48,10 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
     import torch
 
     recorder = _Recorder(module, Recording(of_torch(module), padding=padding, replaced=replaced))
+    saved = module.state_dict()
+    rounded = [
+        n for n, t in module.named_buffers() if t.is_floating_point() and t.element_size() < 4 and n not in saved
+    ]
     with _evaluating(module), _in_float32(module, replaced), recorder.hooks(), torch.no_grad():
         like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
 
@@ -61,6 +65,7 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
         with _watching(recorder.call):
             result = module(*given.arguments, **given.keywords)
         recording = recorder.finish(result)
+    recording.rounded = rounded
     recording.convolved = {u.inputs[0].array.shape for u in recording.uses if "stride" in u.settings and u.inputs}
     return recording
 
@@ -200,8 +205,11 @@ class _Recorder:
                 own = _group_settings(stated[module], stem)
                 label = ".".join(filter(None, (name or type(module).__name__, stem)))
                 self._add_uses(Use(label, group, 0, True, settings=own), module, stem)
-            if module in self._calls and stated[module].get("dropout"):
-                recording.operations.append(Operation(name, {"kind": "dropout", "dropout": stated[module]["dropout"]}))
+            if module in self._calls:
+                # An attention may keep its rate in an attribute, or in a Dropout that it never calls.
+                idle = [c for c in module.children() if stated[c].get("kind") == "dropout" and c not in self._calls]
+                for rate in filter(None, [stated[module].get("dropout"), *(vars(child).get("p") for child in idle)]):
+                    recording.operations.append(Operation(name, {"kind": "dropout", "dropout": rate}))
             for time, inputs, _ in self._calls.get(module, ())[-1:]:
                 if inputs and time:
                     recording.inner.setdefault(f"the input of {name}", inputs[0])
