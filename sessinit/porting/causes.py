@@ -18,6 +18,8 @@ from sessinit.core.errors import some
 from sessinit.core.value import known_shape
 from sessinit.porting import relations, settings
 from sessinit.porting.activations import Activation, aligned, layer_error
+from sessinit.porting.candidates import CandidateFinder
+from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_of, family_of_layer
 from sessinit.porting.experiments import Gap, Site
 from sessinit.porting.layer_trace import Change, LayerTrace
@@ -46,7 +48,14 @@ def within(gap: Gap) -> Finding:
     if paired.use is None:
         cause = f"Only the model runs {name}: the original has no layer of its kind left."
         return Finding(name, cause, "Remove it, or ignore= it if it is new.")
-    ways = (_shapes(paired), _weights(paired), _stated(paired, gap), _order(gap), _mode(paired, gap))
+    ways = (
+        _other_count(paired, gap),
+        _shapes(paired),
+        _weights(paired),
+        _stated(paired, gap),
+        _order(gap),
+        _mode(paired, gap),
+    )
     cause = f"{name} computes something else than {paired.use.name}, from the same input and weights."
     return next(itertools.chain(*ways), Finding(name, cause, is_checked=False))
 
@@ -79,6 +88,27 @@ def _place(gap: Gap) -> Finding:
 
 
 # A layer and its counterpart
+
+
+def _other_count(paired: PairedLayer, gap: Gap) -> Iterator[Finding]:
+    """Its shapes do not fit, because one side has a layer more at this place."""
+    layer, use = paired.layer, paired.use
+    assert use
+    if paired.candidate:
+        return
+    family = family_of(use)
+    ours = {each.call.node for each in gap.trace.layers if each.variables and family_of_layer(each) == family}
+    theirs = [other for other in gap.recording.uses if family_of(other) == family]
+    finder = CandidateFinder(paired.visit, Claims(gap.recording))
+    following = theirs[theirs.index(use) + 1 :][:1]
+    if len(ours) > len(theirs) and paired.is_spare:
+        cause = (
+            f"Only the model runs {layer.name}: the original gives this value to {use.name}, which a later layer fits."
+        )
+        yield Finding(layer.name, cause, "Remove it, or ignore= it if it is new.")
+    if len(ours) < len(theirs) and any(candidate.is_whole for candidate in finder.of(following)):
+        cause = f"Only the original runs {use.name} before {following[0].name}, whose shapes {layer.name} has."
+        yield Finding(layer.name, cause, "Add that layer to the model.")
 
 
 def _shapes(paired: PairedLayer) -> Iterator[Finding]:

@@ -51,6 +51,15 @@ def explained(
     return Comparison(error, tolerance, first, cause, rows, records, remedy)
 
 
+def own_difference(trace: Trace, recording: Recording, node: Layer, ignored: Collection[Layer]) -> Finding | None:
+    """What one layer states otherwise than its counterpart, where no output can be compared."""
+    for paired in pair_layers(trace, recording, ignored):
+        if paired.layer.call.node is node and paired.use and paired.layer.given and paired.holds_its_values:
+            found = causes.within(Gap(trace, recording, [], paired.layer.given, paired.use.inputs, _NOISE, paired))
+            return found if found.is_checked else None
+    return None
+
+
 def _rounded_up(number: float) -> float:
     unit = 10.0 ** math.floor(math.log10(number))
     return math.ceil(number / unit) * unit

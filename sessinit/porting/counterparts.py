@@ -29,6 +29,7 @@ class PairedLayer:
     candidate: Candidate | None = None  # None although it has a use: their shapes do not fit
     holds_its_values: bool = False
     is_shuffled: bool = False  # it holds its counterpart's numbers in another order
+    is_spare: bool = False  # it fits no use, and other layers fit all those of its kind
     by_input: Use | None = None  # the first use that fits it and was given its input
     alike: Sequence[Use] = ()  # the uses of its kind, with those first that were given its input
     passed_over: Sequence[Use] = ()  # the unclaimed uses before its own
@@ -60,6 +61,7 @@ def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) 
     for paired in found.values():
         if not paired.candidate:  # whichever of its kind no other layer turned out to need
             paired.use = next((use for use in paired.alike if claims.is_free(use)), next(iter(paired.alike), None))
+            paired.is_spare = not any(map(claims.is_free, paired.alike))
         _measure(paired)
     return list(found.values())
 

@@ -5,7 +5,7 @@ The look-backs and the order of the candidates only decide what is tried first. 
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from sessinit.porting.activations import LOOSE, TIGHT, Activation, value_error
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate
+from sessinit.porting.recording import Use
 from sessinit.porting.trial import Trial
 
 _NOISIEST = 3e-3  # rounding errors never put fingerprints further apart
@@ -131,8 +132,11 @@ class Decisions:
             rank = last.position.rank + 1
         return BlockPosition(without_numbers(visit.variables[0].name), rank)
 
-    def assess(self, visit: Visit, try_out: TryOut, is_repeated: bool) -> Assessment:
-        """The best evidence that there is for filling a layer, and the candidates that have it."""
+    def assess(self, visit: Visit, try_out: TryOut, likely: Collection[Use], is_repeated: bool) -> Assessment:
+        """The best evidence that there is for filling a layer, and the candidates that have it.
+
+        Those of the `likely` uses come first. `is_repeated`: the call is made again with other choices before it.
+        """
         finder, position, claims = CandidateFinder(visit, self._claims), self.position_of(visit), self._claims
         gaps: list[float] = []
 
@@ -144,7 +148,9 @@ class Decisions:
             return gaps[-1] <= LOOSE
 
         near = finder.near(self.tight)
+        near = near._replace(uses=sorted(near.uses, key=lambda use: use not in likely))
         close = self._usual_first(finder.of_near(near), position)
+        close.sort(key=lambda candidate: candidate.claims[0].use not in likely)
         # A kernel of the right shape that gives another output has another setting. Part of a wider one would hide it.
         whole = [candidate for candidate in close if candidate.is_whole]
         if visit.is_standard and whole and len(whole) < len(close) and not any(map(gives_the_output, whole)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.core.errors import SessInitError
-from sessinit.porting.activations import LOOSE, Activation, is_reordered, layer_error, value_error
+from sessinit.porting.activations import LOOSE, Activation, fits, is_reordered, layer_error, value_error
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace
 from sessinit.porting.recording import Recording
@@ -85,6 +85,8 @@ class Gap:
                 for part, value in parts.items():
                     if value and value.is_float and not any(_is_identical(value, site.value) for site in found):
                         found.append(Site(layer, part, value))
+        if self.at and not any(_is_identical(self.ours, site.value) for site in found):
+            found.append(Site(self.at.layer, "given", self.ours))
         return found
 
     def same(self, ours: Activation, theirs: Activation) -> bool:
@@ -92,7 +94,10 @@ class Gap:
 
     def site_of(self, theirs: Activation | None) -> Site | None:
         """The latest of the model's values that equals this one of the original."""
-        return next((site for site in reversed(self.sites) if theirs and self.same(site.value, theirs)), None)
+        if theirs is None:
+            return None
+        found = [site for site in reversed(self.sites) if self.same(site.value, theirs)]
+        return min(found, key=lambda site: not fits(site.value, theirs), default=None)
 
     def is_in_the_original(self, ours: Activation | None) -> bool:
         return ours is not None and any(self.same(ours, theirs) for theirs in _values_of(self.recording, ours))

@@ -5,10 +5,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from sessinit.core.errors import SessInitError, some
+from sessinit.core.live import Layer
 from sessinit.core.value import known_shape
 from sessinit.porting.activations import LOOSE, Activation, fits, output_error
-from sessinit.porting.recording import Outputs, Recording
+from sessinit.porting.layer_trace import Trace
+from sessinit.porting.recording import Outputs, Recording, Use
 from sessinit.porting.running import Runner
 from sessinit.report.comparison import OutputError
 
@@ -47,6 +51,12 @@ def largest_error(checks: Sequence[Check]) -> float:
     return max(errors, default=0)
 
 
+def are_permuted(checks: Sequence[Check]) -> bool:
+    """Whether each output has the values of one of the counterparts, if not of its own."""
+    theirs = [check.theirs for check in checks if check.theirs]
+    return all(any(check.ours.distance(other) < LOOSE for other in theirs) for check in checks if check.ours)
+
+
 def _plain_key(key: str) -> str:
     key = key.removeprefix("decoder_")
     for ours, theirs in _SAME_KEYS.items():
@@ -83,6 +93,21 @@ class OutputMatcher:
             checks.append(check)
         checks += [Check(key, key, None, remark=f"it is a {kind}") for key, kind in outputs.others.items()]
         return checks or [Check("", "", None, remark="the model returns no tensor")]
+
+    def likely_heads(self) -> dict[Layer, set[Use]]:
+        """For a layer that gives an output, the uses that lead to its counterpart. Many heads have too many orders."""
+        if len(self._theirs) < 3:
+            return {}
+        trace, found = Trace(self._runner), {}
+        for check in self.check(trace.outputs):
+            if check.ours and check.theirs:
+                values = [check.theirs, *(o.given for o in self._recording.operations if o.output is check.theirs)]
+                prints = {value.fingerprint.tobytes() for value in values if value}
+                uses = {u for u in self._recording.uses if u.output and u.output.fingerprint.tobytes() in prints}
+                for layer in trace.layers:
+                    if layer.variables and layer.output and np.array_equal(layer.output.array, check.ours.array):
+                        found[layer.call.node] = uses
+        return found
 
     def records(self, checks: Sequence[Check]) -> tuple[OutputError, ...]:
         """The checks, and then the original's outputs that none of them used."""

@@ -134,6 +134,8 @@ class Prover:
         doubts: dict[str, list[str]] = {}
         stranded: list[str] = []
         for decision, why in rivals.undecided():
+            if proof.excused and (found := comparing.own_difference(trace, self._recording, decision.layer, behind)):
+                return [Fault(Kind.PROOF, found.cause, found.remedy)]
             name = self._runner.name_of(decision.layer) if decision.visit.is_leaf else decision.visit.variables[0].shown
             (stranded if decision.layer in behind else doubts.setdefault(why, [])).append(name)
         # A layer that neither model has run, such as an expert that no token chose.

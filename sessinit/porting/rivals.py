@@ -23,6 +23,7 @@ from sessinit.targets.layer_calls import LayerCall
 
 _EACH_SORT = 2  # how many other layouts, and how many other tensors, are run for one layer
 _SMALL = 1 << 16
+_SAME_INPUT = 1e-3  # an ignored layer's input counts only if it is this near, since no output vouches for it
 _ROUNDING = 5e-7  # a smaller change than this is none
 
 
@@ -38,7 +39,7 @@ class Rivals:
             distance = float(recording.input_distances(decision.visit.inputs[:1]).min(initial=math.inf))
             if decision.evidence is Evidence.OUTPUT:  # its input may be one that the original does not show
                 distance = min(distance, decision.assessment.distance)
-            if distance <= LOOSE:
+            if distance <= (_SAME_INPUT if decision.evidence is Evidence.IGNORED else LOOSE):
                 self._noise[decision.number - 1] = distance
 
     def ties(self) -> set[Entry]:

@@ -23,7 +23,7 @@ from sessinit.porting.candidates import Visit
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, BlockPosition, Choices, Decision, Decisions, Evidence
 from sessinit.porting.layouts import Candidate
-from sessinit.porting.outputs import OutputMatcher, largest_error
+from sessinit.porting.outputs import OutputMatcher, are_permuted, largest_error
 from sessinit.porting.recording import Outputs
 from sessinit.porting.running import Runner
 from sessinit.porting.trial import Trial
@@ -34,6 +34,7 @@ _ROUNDING = 1e-4  # an error of the outputs that needs no wrong choice to explai
 # Budgets in layer calls. Each grows with the number of layers, as the time of a successful port does.
 _FULL_BUDGET = 200, 6
 _SMALL_BUDGET = 20, 1
+_PERMUTED_BUDGET = 5000, 30  # the outputs are right but for their order, so some combination will pass
 
 
 class _Again(BaseException):
@@ -69,6 +70,7 @@ class Search:
         self._runner, self._claims, self._trial, self._outputs, self._ignores = runner, claims, trial, outputs, ignores
         self._decisions = Decisions(claims, trial)
         self._owned = runner.variables_by_called_layer()
+        self._likely = outputs.likely_heads()
         self._calls = 0
         self._passing = False  # calls go straight through
         self._backtracking: _Backtracking | None = None
@@ -77,6 +79,7 @@ class Search:
         self._reached: dict[int, list[Variable]] = {}
         self._channels: dict[int, Shape] = {}  # by call: those of the last image that any layer was given
         self._visited: set[Layer] = set()
+        self._output_budget = _SMALL_BUDGET
         self.excused_outputs: set[str] = set()  # those that depend on an ignored layer
 
     def run(self) -> list[Decision]:
@@ -95,7 +98,11 @@ class Search:
             self.excused_outputs = self._depending_on(ignored, outputs)
         if not self._decisions.have_parted:
             checks = self._outputs.check(outputs, self.excused_outputs)
-            self._checkpoint(self._calls + 1, largest_error([check for check in checks if check.theirs]), None)
+            compared = [check for check in checks if check.theirs]
+            self._output_budget = _SMALL_BUDGET
+            if len(compared) > 1:
+                self._output_budget = _PERMUTED_BUDGET if are_permuted(compared) else _FULL_BUDGET
+            self._checkpoint(self._calls + 1, largest_error(compared), None)
         elif self._backtracking:
             self._checkpoint(self._calls + 1, math.inf, None)
 
@@ -189,7 +196,8 @@ class Search:
             return self._quietly(lambda: call.before_activation()[0])
 
         if not all(map(self._ignores, visit.variables)):
-            assessment = self._decisions.assess(visit, try_out, is_repeated=self._backtracking is not None)
+            likely = self._likely.get(call.node, ())
+            assessment = self._decisions.assess(visit, try_out, likely, is_repeated=self._backtracking is not None)
             if assessment.choices.first():
                 return assessment
             self._trial.restore(visit.variables)
@@ -209,7 +217,7 @@ class Search:
         if state is None:
             if position and distance <= 10 * self._hopeless.get(position, 0):
                 return
-            stages = self._stages(distance < (LOOSE / 2 if position else _ROUNDING))
+            stages = self._stages(distance, at_outputs=position is None)
             if not stages:
                 return
             first = min(stage.first for stage in stages)
@@ -220,18 +228,21 @@ class Search:
             state.best, state.best_decisions = distance, decisions.taken[state.first :]
         self._advance(state)
 
-    def _stages(self, is_slight: bool) -> list[_Stage]:
+    def _stages(self, distance: float, at_outputs: bool) -> list[_Stage]:
         unconfirmed, recent = self._decisions.first_unconfirmed(), self._decisions.first_recent()
-        full, small = (base + each * len(self._owned) for base, each in (_FULL_BUDGET, _SMALL_BUDGET))
         if recent is None:
             return []
-        stages = []
-        if unconfirmed is not None:
-            has_failed = max(self._hopeless.values(), default=0) > _ROUNDING
-            stages.append(_Stage(unconfirmed, small if has_failed else 2 * small if is_slight else full))
-        if not is_slight:
-            stages += [_Stage(recent, small), _Stage(recent if unconfirmed is None else unconfirmed, small, True)]
-        return stages
+        budgets = (_FULL_BUDGET, _SMALL_BUDGET, self._output_budget)
+        full, small, for_outputs = (base + each * len(self._owned) for base, each in budgets)
+        if distance < (_ROUNDING if at_outputs else LOOSE / 2):  # only a choice of little effect can be wrong
+            return [] if unconfirmed is None else [_Stage(unconfirmed, 2 * small)]
+        if max(self._hopeless.values(), default=0) > _ROUNDING:
+            full = for_outputs = small
+        older = _Stage(recent, for_outputs if at_outputs else small)
+        if unconfirmed is None:
+            return [older, _Stage(recent, small, unusual=True)]
+        first = _Stage(unconfirmed, max(full, older.budget))
+        return [first, older, _Stage(unconfirmed, small, unusual=True)]
 
     def _advance(self, state: _Backtracking) -> None:
         """Change the latest decision that has another choice, and call its layer again."""

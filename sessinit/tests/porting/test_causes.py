@@ -200,6 +200,16 @@ def test_a_mistake_is_named(network, mistake):
     assert re.search(CAUSES[network, mistake], caught.value.comparison.cause)
 
 
+@pytest.mark.parametrize(
+    ("widths", "cause"), [((8, 2), "Only the original runs 2"), ((8, 8, 8, 2), "Only the model runs d2")]
+)
+def test_a_layer_more_or_less_is_named(widths, cause):
+    original = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2), nn.Tanh())
+    layers = [keras.layers.Dense(width, "tanh", name=f"d{index}") for index, width in enumerate(widths)]
+    with refused(model := keras.Sequential([keras.Input((5, 6)), *layers]), cause):
+        PortFrom(original, SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:

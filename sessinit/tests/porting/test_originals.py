@@ -161,7 +161,7 @@ def test_a_model_revived_from_a_saved_model(keras2, tmp_path):
     def network():
         return keras2.Sequential([keras2.Input((5, 6)), keras2.layers.SimpleRNN(4), keras2.layers.Dense(3)])
 
-    (saved := randomise(network())).save(tmp_path / "saved", save_traces=False)
+    (saved := randomise(network())).save(tmp_path / "saved")
     PortFrom(keras2.models.load_model(tmp_path / "saved"), SEQUENCES, strict=True).init(model := network())
     assert_same(values_of(model), values_of(saved))
 

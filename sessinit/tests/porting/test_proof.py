@@ -1,6 +1,7 @@
 """What "the outputs agree" promises: every output is proven, and every pair is a fact."""
 
 import collections
+import functools
 import os
 import signal
 import sys
@@ -66,6 +67,44 @@ def test_outputs_are_paired_by_key(keras):
     with refused(other, "names 'z', which the original does not compute"):
         PortFrom(original, ROWS, outputs=["mu", "z"]).init(other)
     assert source_of(PortFrom(original, ROWS, outputs=["mu", "logvar"]).init(other), "a") == "mu"
+
+
+@pytest.mark.parametrize(("count", "depth"), [(10, 1), (3, 3)])
+def test_many_heads_of_one_shape(keras, count, depth):
+    class Original(nn.ModuleList):
+        def forward(self, x):
+            results = [head(x) for head in self]
+            return [results[0].sigmoid(), *results[:0:-1]]
+
+    def tower(activation):
+        layers = [*(keras.layers.Dense(6) for _ in range(depth - 1)), keras.layers.Dense(6, activation)]
+        return functools.reduce(lambda value, layer: layer(value), layers, x)
+
+    original = Original(nn.Sequential(*(nn.Linear(6, 6) for _ in range(depth))) for _ in range(count))
+    x = keras.Input((6,))
+    model = keras.Model(x, [tower(None if index else "sigmoid") for index in range(count)])
+    PortFrom(original, ROWS, strict=True).init(model)
+    assert_close(np.stack(model(-ROWS)), torch.stack(original(torch.tensor(-ROWS))).detach(), 1e-4)
+
+
+def test_a_wrong_layer_before_a_new_head_is_named(keras):
+    class Original(nn.GRU):
+        def forward(self, x):
+            return self.fc(super().forward(x)[0])
+
+    def network(gate):
+        layers = [
+            keras.layers.GRU(4, recurrent_activation=gate, return_sequences=True),
+            keras.layers.Dense(2, name="new"),
+        ]
+        return keras.Sequential([keras.Input((2, 6)), *layers])
+
+    original = Original(6, 4, batch_first=True)
+    original.fc = nn.Linear(4, 5)
+    port = PortFrom(original, ROWS.reshape(2, 2, 6), ignore="new/*", strict=True)
+    assert len(port.init(network("sigmoid")).loaded) == 3
+    with refused(model := network("hard_sigmoid"), "gate activation .* hard_sigmoid"):
+        port.init(model)
 
 
 def test_a_single_head_is_known_by_its_name(keras):
