@@ -1,12 +1,13 @@
-"""A Keras job that is stopped twice, and ends exactly where a job that was left alone does."""
+"""A two-phase Keras job that is stopped twice, and ends exactly where a job that was left alone does."""
 
 import os
 import tempfile
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from sessinit import AutoResume, SmartInit
+from sessinit import AutoResume
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(64, 4)).astype("float32"), rng.normal(size=(64, 2)).astype("float32")
@@ -21,34 +22,39 @@ def network():
     return keras.Sequential([keras.Input((4,)), *layers])
 
 
-def job(run, stop_in_epoch=None):
+def job(folder, stop_in_epoch=None):
     def preempt(epoch, logs):
         if epoch == stop_in_epoch:
             raise PreemptedError
 
-    os.makedirs(run, exist_ok=True)
-    model = network()
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 12)), "mse")
+    keras.utils.set_random_seed(0)
+    run = AutoResume(folder, otherwise="pretrained.keras", save_every=3)
+    model, data = network(), tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(64).batch(16)
     callbacks = [
-        AutoResume(run, otherwise=SmartInit("pretrained.keras")).as_callback(),
-        keras.callbacks.ModelCheckpoint(run + "/{epoch:02d}-{val_loss:.2f}.keras"),
-        keras.callbacks.LambdaCallback(on_epoch_begin=preempt),
+        keras.callbacks.LambdaCallback(on_epoch_end=preempt),
+        keras.callbacks.ReduceLROnPlateau("loss", patience=1),
+        keras.callbacks.ModelCheckpoint(folder + "/best.keras", "loss", save_best_only=True),
     ]
-    history = model.fit(X, Y, epochs=6, shuffle=False, validation_data=(X, Y), verbose=0, callbacks=callbacks)
-    return model, history.epoch
+    model.get_layer("body").trainable = False
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    run.fit(model, data, epochs=3, verbose=0, callbacks=callbacks)
+    model.get_layer("body").trainable = True
+    model.compile(keras.optimizers.SGD(0.005, momentum=0.9), "mse")
+    run.fit(model, data, initial_epoch=3, epochs=6, verbose=0, callbacks=callbacks)
+    return model, run.report
 
 
-with tempfile.TemporaryDirectory() as folder:
-    os.chdir(folder)
+with tempfile.TemporaryDirectory() as home:
+    os.chdir(home)
     network().save("pretrained.keras")
     undisturbed, _ = job("calm")
-    for epoch in (2, 4):
+    for epoch in (1, 4):
         try:
             job("rough", stop_in_epoch=epoch)
         except PreemptedError:
-            print(f"Stopped after {epoch} epochs.")
-    resumed, epochs = job("rough")
+            print(f"Stopped in epoch {epoch + 1}.")
+    resumed, report = job("rough")
     os.chdir("/")
 
 assert all(map(np.array_equal, resumed.get_weights(), undisturbed.get_weights()))
-print(f"The last start ran the epochs {epochs}, and the weights are bit-equal.")
+print(f"The last start went on from step {report.resumed.step}, and the weights are bit-equal.")

@@ -12,6 +12,7 @@ from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Pairing, Request
+from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
 from sessinit.sources.source import Source
 
@@ -43,11 +44,14 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Resumed:
-    """The save that a chain resumes from."""
+class Run:
+    """The run folder that a chain has looked into, and the save that it resumes from, if there is one."""
 
-    next_epoch: Callable[[int | None, bool], tuple[int, WarningText | None]]
-    is_gone: Callable[[], bool]
+    folder: str
+    save: Resumed | None = None
+    is_gone: Callable[[], bool] = lambda: False  # whether that save has been rotated away
+    is_own: bool = False  # whether AutoResume.fit wrote it
+    cut_off: tuple[str, ...] = ()  # the paths of a first save that was never finished, which a fresh start may replace
 
 
 @dataclass
@@ -57,7 +61,7 @@ class Chain:
     faults: list[Fault] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    resumed: Resumed | None = None
+    run: Run | None = None
     listeners: list[Callable[[Report], None]] = field(default_factory=list)
 
     def announce(self, report: Report) -> None:
@@ -71,7 +75,11 @@ class Chain:
         self.warnings += other.warnings
         self.notes += other.notes
         self.listeners += other.listeners
-        self.resumed = other.resumed or self.resumed
+        self.run = other.run if other.resumed or not self.run else self.run
+
+    @property
+    def resumed(self) -> Resumed | None:
+        return self.run.save if self.run else None
 
     @property
     def foreign(self) -> list[str]:

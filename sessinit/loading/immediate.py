@@ -20,10 +20,11 @@ def load(chain: Chain, subject: object, assign: bool, before_writing: rounds.Not
     with backends.outside_traces(subject), contextlib.closing(OpenChain(chain)) as opened:
         opened.prepare(backends.model_in(subject))
         state = rounds.Load(opened, subject, before_writing)
+        if assign:
+            late_slots.create_now(state)
         state.round(assign=assign, together=assign)
         if assign:
             late_slots.fill_on_creation(state)
-            late_slots.create_now(state)
             state.log()
         return state.report
 
@@ -36,7 +37,7 @@ def load_newest(
         try:
             return load(chain, subject, True, before_writing), chain
         except SessInitError:
-            if not chain.resumed or not chain.resumed.is_gone():
+            if not chain.run or not chain.run.is_gone():
                 raise
         chain = make_chain()
     return load(chain, subject, True, before_writing), chain

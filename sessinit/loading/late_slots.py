@@ -4,6 +4,7 @@ from typing import cast
 
 from sessinit.core import roles
 from sessinit.core.live import Variable
+from sessinit.loading.match import match
 from sessinit.loading.rounds import Load
 from sessinit.report import render
 from sessinit.targets import backends, keras_training, optimizers
@@ -40,6 +41,9 @@ def fill_on_creation(load: Load) -> None:
 
 
 def create_now(load: Load) -> None:
-    """A resumed Keras model need not wait for its first step, and then the save can be closed and rotated."""
-    if load.has_optimizer and any(plan.waiting for plan in load.plans.values()):
-        keras_training.build_optimizer(cast(KerasModel, load.subject))
+    """Before a Keras model resumes, so that slots which do not fit are refused before any weight changes."""
+    if load.has_optimizer and not load.opened.faults:
+        target = backends.open_target(backends.WithOptimizer(load.subject))
+        if not target.model.unbuilt and any(plan.waiting for plan in match(load.opened, target, False, True).values()):
+            keras_training.build_optimizer(cast(KerasModel, load.subject))
+        target.model.let_go()

@@ -1,13 +1,18 @@
-"""State beside the weights that a source does not hold."""
+"""State that a source does not hold, and what a resume must not leave unfilled."""
 
 from collections.abc import Collection, Set
 
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import ASSETS, Layer, Model, State, Variable, Vocabulary
+from sessinit.core.live import ASSETS, Layer, Model, State, Steps, Variable, Vocabulary
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.matching.plan import Plan
 from sessinit.report.folding import folded
+
+_AS_SAVED = (
+    "Build and compile the model as it was saved, or load the weights alone with SmartInit. For a job with several "
+    "phases, use run.fit."
+)
 
 
 def warnings(plans: Collection[Plan], model: Model, loaded: Set[int]) -> list[WarningText]:
@@ -33,14 +38,42 @@ def _lacks_assets(layer: Layer, variable: Variable, loaded: Set[int]) -> bool:
 
 def _is_resumable(variable: Variable) -> bool:
     is_derived = variable.name.endswith("_current_learning_rate")  # tf_keras sets it from the schedule at each step
-    return (variable.role == roles.OPTIMIZER and not is_derived) or variable.leaf == "seed_generator_state"
+    return variable.role == roles.OPTIMIZER and not is_derived
 
 
-def half_filled(plan: Plan, missing: list[Variable]) -> list[Fault]:
-    if not plan.options.needs_every_weight or not missing or plan.faults:
+def unresumed(plan: Plan, model: Model, loaded: Set[int], step: int | None, final: bool) -> list[Fault]:
+    """A resume fills every weight, slot and step, and has a place for all that the save holds of the model."""
+    if not plan.options.resumes or plan.faults:
         return []
-    cause = (
-        f"{plan.listing.path} lacks {folded(variable.shown for variable in missing)}: "
-        "its save was interrupted, or it is of another model"
-    )
-    return [Fault(Kind.UNFILLED, cause, "Move that file away, or load what it has with SmartInit.")]
+    path = plan.listing.path
+    unloaded = [variable for variable in model.variables if variable.identity not in loaded and not variable.optional]
+    weights = [v.shown for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone]
+    if final and weights:
+        cause = f"{path} lacks {folded(weights)}: its save was interrupted, or it is of another model"
+        return [Fault(Kind.UNFILLED, cause, "Move that file away, or load what it has with SmartInit.")]
+    needed: set[Variable] = set()
+    for steps in model.steps:
+        # Keras saves a LoRA kernel merged, so the factors begin again, and their optimizer with them.
+        if not any(w.layer and w.layer.settings.get("lora_enabled") for slot in steps.moments for w in slot.follows):
+            needed.update(steps.moments, steps.counters if final and not _wraps_another(steps) else ())
+    if step != 0 and (state := [variable.shown for variable in unloaded if variable in needed]):
+        cause = (
+            f"{path} has no value that fits {folded(state)}: it was saved without its optimizer or with another, or "
+            "other layers were trainable, or they stood in another order"
+        )
+        return [Fault(Kind.UNFILLED, cause, _AS_SAVED)]
+    if final and (homeless := _not_made_yet(plan, model)):
+        cause = f"{path} holds {folded(homeless)}, for which the model has no variable yet"
+        return [Fault(Kind.UNFILLED, cause, "Use each of its parts once before the load, so that they exist.")]
+    return []
+
+
+def _wraps_another(steps: Steps) -> bool:
+    """A loss scale may be new. It starts afresh, and finds its level within a few steps."""
+    return steps.optimizer is not None and steps.optimizer.wraps_another
+
+
+def _not_made_yet(plan: Plan, model: Model) -> list[str]:
+    """Stored weights that lie within an object which the target has too."""
+    homes = model.root.children if model.root and model.is_bundle else {}
+    return [e.label for e in plan.unused if e.role == roles.WEIGHT and e.label.partition("/")[0] in homes]

@@ -61,7 +61,7 @@ def summarise(
 ) -> Report:
     """`final`: the model is complete, so what is still missing is known."""
     chain = opened.chain
-    report = Report(warnings=list(chain.warnings), notes=list(map(redacted, chain.notes)))
+    report = Report(warnings=list(chain.warnings), notes=list(map(redacted, chain.notes)), resumed=chain.resumed)
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
     report._make_mapping = _mapping_maker(plans, loaded, target.model)
@@ -73,6 +73,9 @@ def summarise(
             report.warnings.append(Warn.OVERRIDDEN(path=plan.listing.path))
         _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
     report.warnings += missing_state.warnings(plans.values(), target.model, loaded.keys())
+    if chain.resumed:
+        for plan in plans.values():
+            report.add_faults(missing_state.unresumed(plan, target.model, loaded.keys(), chain.resumed.step, final))
     if chain.foreign:
         report.notes.append(f"What {some(chain.foreign)} sets is not known to this report.")
     if final and plans:
@@ -80,8 +83,6 @@ def summarise(
         _judge_patterns(report, list(plans.values()))
         if chain.strict and not faults:
             report.add_faults(_unfilled(plans, loaded, missing))
-        for plan in plans.values():
-            report.add_faults(missing_state.half_filled(plan, missing))
         for position, plan in plans.items():
             origin = f"{plan.listing.path}: " if len(chain.links) > 1 else ""
             report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)

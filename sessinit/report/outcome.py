@@ -38,6 +38,15 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class Resumed:
+    """The save that a run goes on from. What the save does not show is None."""
+
+    path: str
+    epoch: int | None  # how many epochs are finished, which is fit's initial_epoch
+    step: int | None
+
+
+@dataclass(frozen=True)
 class Exported:
     """What `export` did."""
 
@@ -83,6 +92,7 @@ class Outcome:
     parameters_loaded: int = 0
     applied: bool = False  # False for a plan, and for a load that was refused
     comparison: Comparison | None = None  # where a port's outputs differ
+    resumed: Resumed | None = None
     shown: dict[str, str] = field(default_factory=dict)  # how to print the names that hold private attributes
 
     def add_faults(self, faults: Iterable[Fault], origin: str = "") -> None:
@@ -109,6 +119,7 @@ class Outcome:
             "sources": [asdict(source) for source in self.sources],
             "faults": [str(fault) for fault in self.faults],
             "comparison": self.comparison and self.comparison.to_dict(),
+            "resumed": self.resumed and asdict(self.resumed),
             "hints": [str(hint) for hint in self.hints],
         }
 

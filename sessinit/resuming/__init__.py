@@ -1,1 +1,1 @@
-"""Resuming a run: which save is the newest whole one, and where training goes on."""
+"""Resuming a run: from other programs' saves, and exactly from those that `AutoResume.fit` writes."""

@@ -6,8 +6,8 @@ import re
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.text import natural_key
 from sessinit.resuming.folder import fitting
-from sessinit.resuming.names import NUMBER, TEXT_FIELD, Pattern
 from sessinit.sources import files, runs
+from sessinit.sources.save_names import NUMBER, TEXT_FIELD, Pattern
 
 _SUFFIX = "|".join(map(re.escape, (".weights", *runs.WEIGHT_SUFFIXES, *runs.EXPORT_SUFFIXES)))
 _SUFFIXES = re.compile(f"({_SUFFIX})+$")

@@ -1,8 +1,8 @@
 """Choosing the newest save that is whole."""
 
 import contextlib
-import os
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,17 +10,17 @@ from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Structure
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.loading import check
-from sessinit.resuming import names, progress
-from sessinit.resuming.folder import Contents, list_saves
-from sessinit.resuming.names import Name
-from sessinit.sources import files, registry
+from sessinit.resuming import progress, soundness
+from sessinit.resuming.folder import Contents, list_saves, modified
+from sessinit.sources import files, registry, save_names
 from sessinit.sources.locate import Location, locate
+from sessinit.sources.save_names import Name
 from sessinit.sources.source import Source
 
 _OPENED = 6  # of the newest by name, and as many of the newest by time, are asked for their step
 _TRIES = 4
 _SETTLED_SECONDS = 2
+_APART_SECONDS = 60  # files whose times are closer may have been copied, in any order
 
 
 @dataclass(eq=False)
@@ -48,6 +48,7 @@ class Save:
 class Choice:
     save: Save | None = None
     warnings: list[WarningText] = field(default_factory=list)
+    cut_off: tuple[str, ...] = ()  # the paths of those that were passed over
 
 
 def newest_whole(folder: str, pattern: str | None) -> Choice:
@@ -62,11 +63,7 @@ def newest_whole(folder: str, pattern: str | None) -> Choice:
         if choice.save:
             choice.save.source.close()
     if chooser.faults and not choice.save and not chooser.only_the_first_was_cut_off():
-        listed = "".join(f"\n  - {fault}" for fault in list(chooser.faults.values())[:8])
-        raise SessInitError(
-            f"{folder}: every checkpoint of this run is damaged, unreadable or still being written:{listed}\n"
-            "Try again once nothing writes there and the files can be read, or restore one from a backup."
-        )
+        raise soundness.none_is_sound(folder, list(chooser.faults.values()))
     return choice
 
 
@@ -87,13 +84,18 @@ class _Chooser:
         ranked = self._ranked(choice.warnings)
         for name in ranked:
             if (save := self._open(name)) and self._is_whole(save, ranked[ranked.index(name) + 1 :]):
+                self._require_no_later_run(save)
                 choice.save = self._opened.pop(name)
                 break
             choice.warnings.append(Warn.PASSED_OVER(name=name.text, cause=self.faults[name]))
+        choice.cut_off = tuple(map(self._path, self.faults))
         return choice
 
     def _path(self, name: Name) -> str:
         return files.join(self._folder, name.text)
+
+    def _time(self, name: Name) -> float:
+        return modified(self._path(name))
 
     def _open(self, name: Name) -> Save | None:
         if name not in self._opened and name not in self.faults:
@@ -101,9 +103,7 @@ class _Chooser:
                 location = locate(self._path(name))
                 source = location.open()
             except SessInitError as error:
-                # Falling back over a file that is only unreadable would lose the work that it holds.
-                if isinstance(error.__cause__, PermissionError):
-                    raise
+                soundness.require_readable(error)
                 self.faults[name] = str(error)
                 self._unopenable.add(name)
             else:
@@ -111,31 +111,62 @@ class _Chooser:
         return self._opened.get(name)
 
     def _ranked(self, warnings: list[WarningText]) -> list[Name]:
-        """Newest first: by the steps in the files where they all have one, and otherwise by the names."""
+        """Newest first. The names decide, and the stored steps where the names leave it open."""
         by_name, latest = self._by_name, self._contents.latest
-        recent = sorted(by_name, key=lambda name: _modified(self._path(name)), reverse=True)
+        recent = sorted(by_name, key=self._time, reverse=True)
         asked = list(dict.fromkeys([*by_name[:_OPENED], *recent[:_OPENED]]))
         saves = list(filter(None, map(self._open, asked)))
         steps = {save.name: save.step for save in saves if save.step}
+        sound = [name for name in by_name if name not in self.faults]
         if not saves or len(steps) < len(saves):
-            self._require_clear(
-                [name for name in by_name if name not in self.faults],
-                [name for name in latest if "final" not in name.text and self._open(name)],
-            )
+            self._require_clear(sound, [name for name in latest if "final" not in name.text and self._open(name)])
             return [*by_name, *latest]
-        steps.update({save.name: save.step for save in filter(None, map(self._open, latest)) if save.step})
-        by_step = sorted(steps, key=steps.__getitem__, reverse=True)
-        self._require_clear([name for name in by_name if steps.get(name) == steps[by_step[0]]], [])
-        if by_step[0] not in (saves[0].name, *latest) and by_step[0].counts != saves[0].name.counts:
-            warnings.append(Warn.LATER_STEP(taken=by_step[0].text, other=saves[0].name.text))
-        broken = [name for name in asked if name in self.faults and name.counts >= by_step[0].counts]
-        return list(dict.fromkeys([*broken, *by_step, *by_name]))
+        ranked = sorted(by_name, key=lambda name: (name.counts, steps.get(name, 0)), reverse=True)
+        first, highest = next(name for name in ranked if name in steps), max(steps, key=steps.__getitem__)
+        # A recompile starts the step again, so a higher step beats a name only if its file is the later one too.
+        is_open = first.epoch is None and not first.names_a_step
+        is_clear = save_names.order_is_clear(list({name.counts: name for name in sound}.values()))
+        if steps[highest] > steps[first] and is_open and (not is_clear or self._time(highest) > self._time(first)):
+            warnings.append(Warn.LATER_STEP(taken=highest.text, other=first.text))
+            ranked, first = [*sorted(steps, key=steps.__getitem__, reverse=True), *ranked], highest
+        alike = [n for n in sound if steps.get(n) == steps[first] and (n.counts == first.counts or not is_clear)]
+        self._require_clear(alike, [])
+        return list(dict.fromkeys([*self._ahead_of(first, steps[first]), *ranked, *latest]))
+
+    def _ahead_of(self, first: Name, step: int) -> list[Name]:
+        """Those files, such as last.keras, that are newer than the series."""
+        ahead = {}
+        for save in filter(None, map(self._open, self._contents.latest)):
+            lead = self._time(save.name) - self._time(first)
+            if save.step and save.step > step and lead > -_APART_SECONDS:
+                ahead[save.name] = save.step
+            elif save.step and save.step < step and lead > _APART_SECONDS:
+                self._require_clear([first], [save.name])
+        return sorted(ahead, key=ahead.__getitem__, reverse=True)
+
+    def _require_no_later_run(self, save: Save) -> None:
+        """A new run in an abandoned one's folder has lower numbers, in files that are newer."""
+        name = save.name
+        earlier = [other for other in self._by_name if other.counts < name.counts]
+        if not earlier or self._contents.has_state_file:
+            return
+        uses = Counter(other.counts for other in self._by_name)
+        newest = max(earlier, key=self._time)
+        lead = self._time(newest) - self._time(name)
+        after = [other for other in earlier if self._time(other) > self._time(name) + 0.1]
+        began_again = bool(after) and after == earlier[-len(after) :] and earlier[-1].counts[0] <= 1
+        is_doubled = uses[name.counts] == 1 and uses[earlier[0].counts] == 1 and uses[earlier[-1].counts] > 1
+        if lead > _APART_SECONDS or began_again or (lead > 0 and uses[newest.counts] > 1) or (is_doubled and not lead):
+            cause = (
+                f"holds the saves of two runs: {name.text} has the highest number, and {newest.text} is of a later one"
+            )
+            raise file_error(self._folder, cause, "Move the saves of the abandoned run away.")
 
     def _require_clear(self, series: list[Name], rivals: list[Name]) -> None:
-        if rivals or not names.order_is_clear(series):
+        if rivals or not save_names.order_is_clear(series):
             listed = some((name.text for name in [*rivals, *series]), 8)
             cause = f"neither their names nor a stored step shows which of these is the newest: {listed}"
-            raise file_error(self._folder, cause, names.ASK_FOR_A_PATTERN)
+            raise file_error(self._folder, cause, save_names.ASK_FOR_A_PATTERN)
 
     def _is_whole(self, save: Save, earlier: Iterable[Name]) -> bool:
         before = None if save.is_atomic else next(filter(None, map(self._open, earlier)), None)
@@ -143,15 +174,20 @@ class _Chooser:
             self.faults[save.name] = (
                 f"{save.location.path} was cut off: unlike {before.name.text} it lacks {some(absent)}."
             )
-        elif damage := check.damage_in(save.source, save.source.entries.values(), show=None):
-            self.faults[save.name] = str(damage[0])
+        else:
+            try:
+                soundness.require_intact(save.source)
+                soundness.require_no_nan(save.source)
+            except SessInitError as error:
+                soundness.require_readable(error)
+                self.faults[save.name] = str(error)
         return save.name not in self.faults
 
     def only_the_first_was_cut_off(self) -> bool:
         """Whether the run died in its very first save, so that it has nothing to lose. Nobody may be writing it."""
         settled = time.time() - _SETTLED_SECONDS
         return not (self._contents.latest or self._contents.has_state_file) and all(
-            name.counts[:1] in ((0,), (1,)) and name in self._unopenable and 0 < _modified(self._path(name)) < settled
+            name.counts[:1] in ((0,), (1,)) and name in self._unopenable and 0 < self._time(name) < settled
             for name in self._by_name
         )
 
@@ -164,10 +200,3 @@ def _cut_off_from(source: Source, earlier: Source) -> list[str]:
     # Freezing layers also leaves fewer slots, but then the optimizer's step has begun again or the shapes have shifted.
     same_shapes = all(entry.shape == earlier.entries[name].shape for name, entry in source.entries.items())
     return [entry.label for entry in absent if entry.role != roles.STATE] if same_shapes else []
-
-
-def _modified(path: str) -> float:
-    for candidate in (path, path + ".index", path + ".data-00000-of-00001"):
-        with contextlib.suppress(OSError):
-            return os.stat(candidate).st_mtime
-    return 0

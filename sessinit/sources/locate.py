@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, foreign, hub, registry, runs, sniff
+from sessinit.sources import files, foreign, hub, registry, runs, save_names, sniff
 from sessinit.sources.exported import saved_models
+from sessinit.sources.saves import marker
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
 
@@ -110,6 +111,8 @@ def _in_folder(folder: str) -> Location:
         if saved_models.is_frozen(variables):
             return Location(variables, registry.SAVED_MODEL)
         raise _without_index(variables)
+    if own := marker.newest(folder, names):
+        return Location(own, registry.OWN_SAVE).noting(f"Chose {files.split(own)[1]} in {folder}.")
     state = files.join(folder, runs.STATE_FILE)
     if runs.is_state_file(state):
         return _by_state_file(folder, state)
@@ -125,7 +128,7 @@ def _in_folder(folder: str) -> Location:
             raise foreign.by_names(folder, list(inner)) or file_error(
                 folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file."
             )
-        chosen = runs.newest(folder, candidates)
+        chosen = save_names.newest(folder, candidates)
     return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
 
 
@@ -145,7 +148,7 @@ def _by_state_file(folder: str, state: str) -> Location:
     alike = [name for name in present if runs.is_other_step(name, current)]
     if not alike:
         raise runs.of_another_series(state, current, present)
-    chosen = runs.newest(folder, alike)
+    chosen = save_names.newest(folder, alike)
     warning = Warn.STEP_GONE(state=state, named=current, taken=chosen)
     path = files.join(folder, chosen)
     return replace(_checkpoint_at(path) or Location(path, registry.V1_CHECKPOINT), warnings=(warning,))

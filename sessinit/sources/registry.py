@@ -11,12 +11,15 @@ from sessinit.sources.files import File
 from sessinit.sources.keras import hdf5
 from sessinit.sources.keras import readers as keras
 from sessinit.sources.python import numpy_files, pickles, torch_files
+from sessinit.sources.saves import contents, marker
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import bundle, frozen, table, v1
 
 CHECKPOINT = "TensorFlow checkpoint"
 V1_CHECKPOINT = "TensorFlow V1 checkpoint"
 SAVED_MODEL = "SavedModel"
+SHARDED_KERAS = "sharded Keras weights"
+OWN_SAVE = "sessinit save"
 TENSORFLOW_CHECKPOINTS = (CHECKPOINT, V1_CHECKPOINT, SAVED_MODEL)
 
 
@@ -57,9 +60,10 @@ _export = partial(Format, is_export=True)
 BUILT_IN = (
     Format(CHECKPOINT, bundle.read),
     Format(SAVED_MODEL, saved_models.read),
+    Format(OWN_SAVE, contents.read, lambda probe: marker.KEY in probe.keys, marker.parts),
     Format("HDF5", keras.read_hdf5, lambda probe: probe.head.startswith(hdf5.MAGIC)),
     Format("Keras archive", keras.read_zip, lambda probe: probe.has_member(keras.WEIGHTS_MEMBER)),
-    Format("sharded Keras weights", keras.read_sharded, lambda probe: probe.shards == "HDF5", _shard_names),
+    Format(SHARDED_KERAS, keras.read_sharded, lambda probe: probe.shards == "HDF5", _shard_names),
     Format("PyTorch", torch_files.read_zip, lambda probe: probe.has_member("data.pkl")),
     _sharded("PyTorch", torch_files.read_zip),
     Format("legacy PyTorch", torch_files.read_legacy, lambda probe: torch_files.is_legacy(probe.head)),

@@ -2,14 +2,20 @@
 
 import contextlib
 import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from sessinit.core.errors import SessInitError, damaged, file_error, some
 from sessinit.core.text import decode_text, natural_key
-from sessinit.sources import files, registry, sniff
+from sessinit.sources import files, registry, save_names, sniff
 from sessinit.sources.source import parsing
 from sessinit.sources.tensorflow import messages, v1
 
+T = TypeVar("T")
 STATE_FILE = "checkpoint"
+_ASKED = 4
+_KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5")
+_HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(\.safetensors|\.bin|\.h5)")
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
 _STEP = re.compile(
     r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)|(epoch|step|iter|batch|(?<![a-z])ep?)s?[-_=.]?[0-9]+|(model|ckpt)[0-9]+", re.I
@@ -97,7 +103,9 @@ def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
         ):
             found.add(prefix)
     if not found:
-        found = {name for name in names if _format_if_any(files.join(folder, name)) == registry.V1_CHECKPOINT}
+        unknown = [name for name in names if name.endswith(".ckpt") or not name.endswith(WEIGHT_SUFFIXES)]
+        formats = by_series(unknown, lambda name: _format_if_any(files.join(folder, name)))
+        found = {name for name, format in formats.items() if format == registry.V1_CHECKPOINT}
     return sorted(found, key=natural_key)
 
 
@@ -106,22 +114,45 @@ def weight_files_in(folder: str, exports: bool = False) -> list[str]:
 
     `exports`: those in the formats of other runtimes, in place of the rest.
     """
-    found, parts = [], set()
-    for name in files.names_in(folder):
-        path = files.join(folder, name)
-        if name.startswith(".") or ".tempstate" in name:
+    names = [name for name in files.names_in(folder) if not name.startswith(".") and ".tempstate" not in name]
+    found = [] if exports else [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    unknown = [name for name in names if not name.endswith(WEIGHT_SUFFIXES)]
+    parts: set[str] = set()
+    for name, format in by_series(unknown, lambda name: _format_if_any(files.join(folder, name))).items():
+        if not format:
             continue
-        if format := _format_if_any(path):
-            with contextlib.suppress(SessInitError):
-                parts.update(registry.named(format).parts(path))
-            is_wanted = registry.named(format).is_export == exports or (name.endswith(WEIGHT_SUFFIXES) and not exports)
+        if format == registry.SHARDED_KERAS:
+            parts.update(other for other in names if index_of(other) == name != other)
         else:
-            is_wanted = not exports and (
-                name.endswith(WEIGHT_SUFFIXES) or files.is_file(files.join(path, "saved_model.pb"))
-            )
-        if is_wanted:
+            with contextlib.suppress(SessInitError):
+                parts.update(registry.named(format).parts(files.join(folder, name)))
+        if registry.named(format).is_export == exports:
             found.append(name)
+    if not exports:
+        models = by_series(unknown, lambda name: files.is_file(files.join(folder, name, "saved_model.pb")))
+        found += [name for name, is_model in models.items() if is_model]
     return sorted((name for name in found if name not in parts), key=natural_key)
+
+
+def index_of(name: str) -> str:
+    """The index that a shard belongs to, by its name. Any other file stands for itself."""
+    if shard := _KERAS_SHARD.fullmatch(name):
+        return f"{shard[1]}.weights.json"
+    shard = _HUB_SHARD.fullmatch(name)
+    return f"{shard[1]}{shard[2]}.index.json" if shard else name
+
+
+def by_series(names: Iterable[str], ask: Callable[[str], T]) -> dict[str, T]:
+    """An answer for each name. Of a long series only a few are asked, since each may cost several requests."""
+    series: dict[str, list[str]] = {}
+    for name in sorted(names, key=natural_key, reverse=True):
+        series.setdefault(save_names.read(name).series, []).append(name)
+    answers = {}
+    for members in series.values():
+        asked = {name: ask(name) for name in dict.fromkeys([*members[:_ASKED], members[-1]])}
+        usual = next(filter(None, asked.values()), asked[members[-1]])
+        answers.update({name: asked.get(name, usual) for name in members})
+    return answers
 
 
 def _format_if_any(path: str) -> str:
@@ -129,11 +160,6 @@ def _format_if_any(path: str) -> str:
         return sniff.format_of(path) if files.is_file(path) else ""
     except SessInitError:
         return ""
-
-
-def series_of(name: str) -> str:
-    """What the saves of one run have in common."""
-    return re.sub(r"[0-9]+(\.[0-9]+)?", "#", name)
 
 
 def is_other_step(name: str, saved: str) -> bool:
@@ -153,18 +179,3 @@ def _without_progress(name: str) -> str:
 def of_another_series(state: str, named: str, present: list[str]) -> SessInitError:
     cause = f"names {named}, which is gone, and what is beside it is of another series: {some(present)}"
     return file_error(state, cause, f"Copy {named} there, or give SmartInit the path of the one that you mean.")
-
-
-def newest(folder: str, names: list[str]) -> str:
-    return in_one_series(folder, names)[-1]
-
-
-def in_one_series(folder: str, names: list[str]) -> list[str]:
-    """The names from oldest to newest, provided that they are steps of one run."""
-    # In "resnet50-100" and "resnet101-200" the number that is part of a word tells two runs apart.
-    stems = {re.sub(r"[-_=][0-9]+(\.[0-9]+)?", "#", name) for name in names}
-    numbers = [re.findall(r"[0-9]+", name) for name in names]
-    varying = sum(len(set(column)) > 1 for column in zip(*numbers, strict=False))
-    if len({series_of(name) for name in names}) > 1 or (len(stems) > 1 and varying > 1):
-        raise file_error(folder, f"holds several unrelated checkpoints: {some(names, 20)}", "Pass the one you mean.")
-    return sorted(names, key=natural_key)

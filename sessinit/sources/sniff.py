@@ -10,6 +10,7 @@ from sessinit.sources import archive, files, foreign, registry, shard_index, str
 from sessinit.sources.exported import tfjs_files
 from sessinit.sources.files import File
 from sessinit.sources.registry import Probe
+from sessinit.sources.saves import marker
 from sessinit.sources.source import Source, parsing
 
 
@@ -25,7 +26,7 @@ def format_of(path: str, follow_index: bool = True) -> str:
         text = decode_text(head, "replace")
         if follow_index and re.match(r'\s*\{\s*("|\}|$)', text) and "\0" not in text:
             keys = json.loads(file.read_text())
-            if tfjs_files.MANIFEST not in keys:
+            if tfjs_files.MANIFEST not in keys and marker.KEY not in keys:
                 shards = format_of(shard_index.shard_paths(path, shard_index.read_index(path))[0], False)
         probe = Probe(file, head, members, shards, keys)
         if name := registry.recognise(probe):
@@ -36,6 +37,8 @@ def format_of(path: str, follow_index: bool = True) -> str:
 
 def parts_of(path: str) -> list[str]:
     """The names of the files beside it that belong to it, though they may not be there yet."""
+    if marker.numbers([files.split(path)[1]])[0]:
+        return marker.parts(path)
     with File(path) as file, parsing(path, "its content"):
         if decode_text(file.read(0, min(file.size, 64)), "replace").lstrip().startswith("{") and path.endswith(".json"):
             is_manifest = tfjs_files.MANIFEST in file.read_text()

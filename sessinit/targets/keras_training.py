@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.slots import INNER_OPTIMIZER
-from sessinit.targets import libraries
+from sessinit.targets import callers, libraries
 from sessinit.targets.protocols import KerasModel
 
 _KERAS_3_EPOCH = "_initial_epoch"
@@ -29,6 +29,12 @@ def has_loss_scale(model: KerasModel) -> bool:
 
 def has_initial_epoch(model: KerasModel) -> bool:
     return bool(getattr(model, _KERAS_3_EPOCH, None))
+
+
+def given_initial_epoch(model: KerasModel) -> int:
+    """That of the `fit` which is calling a callback."""
+    calls = (frame for frame in callers.frames("fit") if frame.get("self") is model and "initial_epoch" in frame)
+    return int(next(calls, {}).get("initial_epoch", 0))
 
 
 def has_backup(model: KerasModel) -> bool:

@@ -1,6 +1,8 @@
 """Recognising Keras, tf_keras and Sonnet objects without importing a library that the program has not."""
 
 import functools
+import sys
+from types import ModuleType
 
 KERAS = ("keras", "tf_keras")
 
@@ -32,6 +34,12 @@ def is_sequential(obj: object) -> bool:
 
 def is_keras(obj: object, *names: str) -> bool:
     return _descends(obj, KERAS, *names)
+
+
+def keras_of(obj: object) -> ModuleType:
+    """The generation of Keras that the object belongs to."""
+    homes = (base.__module__.partition(".")[0] for base in type(obj).__mro__)
+    return sys.modules[next(home for home in homes if home in KERAS)]
 
 
 def is_torch_module(obj: object) -> bool:

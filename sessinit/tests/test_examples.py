@@ -14,7 +14,7 @@ from sessinit.tests.helpers import ROOT, assert_close, noise, python
     ("example", "needs", "ending"),
     [
         ("keras_fit", [], "computes what the saved one did"),
-        ("preempted_fit", [], "epochs [4, 5], and the weights are bit-equal"),
+        ("preempted_fit", [], "step 18, and the weights are bit-equal"),
         ("tf1_names", [], "bert_graph: 37 variables by 5 rules, and the outputs agree"),
         ("multi_worker", [], "Both workers hold"),
         ("tensorpack_trainer", ["tensorpack"], "after one step"),

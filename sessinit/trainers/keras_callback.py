@@ -3,17 +3,20 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
 from sessinit.loading import deferred, immediate
 from sessinit.loading.chain import Chain
 from sessinit.report.render import warn
 from sessinit.report.report import Report
-from sessinit.targets import backends, keras_layers, keras_training
+from sessinit.resuming import checkpoint_callbacks
+from sessinit.resuming.checkpoint_callbacks import USE_FIT, Fit
+from sessinit.sources import files
+from sessinit.targets import backends, keras_callbacks, keras_layers, keras_training
 
 
 @dataclass
@@ -26,6 +29,17 @@ class _History:
     in_fit: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # those that took part in training since
 
 
+@dataclass
+class _RunInProgress:
+    """The last `fit` of a model that looked into a run folder."""
+
+    folder: str
+    optimizer: weakref.ref
+    has_resumed: bool
+    has_ended: bool = False
+
+
+_runs: weakref.WeakKeyDictionary[object, _RunInProgress] = weakref.WeakKeyDictionary()
 _histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
 
 
@@ -85,35 +99,70 @@ class LoadWeights(tf.keras.callbacks.Callback):
     def _begin(self, has_its_function: bool = False) -> None:
         """Load now, or leave the chain waiting. `has_its_function`: the call will use the trace that it has."""
         self._waiting = None
-        if not self._should_load():
+        chain = self._chain_to_load()
+        if chain is None:
             return
         if has_its_function and keras_layers.has_stale_trace(self.model, "test"):
             raise SessInitError(
                 "tf_keras has already traced this evaluate, with constants that the load would change. "
                 "Call init(model) before evaluate."
             )
-        listed, chain = backends.open_target(self.model).model, self._make_chain()
+        listed = backends.open_target(self.model).model
         may_wait = not has_its_function and not type(self.model.distribute_strategy).__name__.startswith(
             "ParameterServer"
         )
         # Steps that run elsewhere cannot be waited for. Then the load says how to build first.
         if (listed.variables and not listed.unbuilt) or chain.builds_the_model or not may_wait:
-            self.report, chain = immediate.load_newest(chain, self._make_chain, self.model)
+            self.report, chain = immediate.load_newest(chain, lambda: self._placed(self._make_chain()), self.model)
             self._remember()
         else:
             self._waiting = chain
         if chain.resumed and self._is_fitting:
-            skips_steps = keras_training.has_loss_scale(self.model)
-            epoch, warning = chain.resumed.next_epoch(self.params.get("steps"), skips_steps)
-            self._undo.enter_context(keras_training.starting_at(self.model, epoch))
-            chain.warnings += filter(None, [warning])
-            if warning and self.report:
-                self.report.warnings.append(warning)
-                warn(warning)
+            self._undo.enter_context(keras_training.starting_at(self.model, chain.resumed.epoch or 0))
+
+    def _chain_to_load(self) -> Chain | None:
+        if not self._is_fitting or keras_training.has_initial_epoch(self.model):
+            return self._make_chain() if self._should_load() else None
+        last = _runs.get(self.model)
+        is_same_optimizer = last is not None and last.optimizer() is self.model.optimizer
+        if last and last.has_ended and is_same_optimizer and self._init in self._history.inits:
+            return None
+        chain = self._make_chain()
+        if chain.run is None:
+            return chain if chain.faults or self._should_load() else None
+        folder = files.anchored(chain.run.folder)
+        if last and last.folder == folder and not is_same_optimizer:
+            if last.has_resumed:
+                raise checkpoint_callbacks.another_phase(chain.run.folder)
+            warn(Warn.RESTART_REFUSED(cause="its saves do not say which phase they are of", way_out=USE_FIT))
+            return None
+        chain = self._placed(chain)
+        _runs[self.model] = _RunInProgress(folder, weakref.ref(self.model.optimizer or self.model), bool(chain.resumed))
+        return chain if chain.resumed or self._should_load() else None
+
+    def _placed(self, chain: Chain) -> Chain:
+        """The chain with the epoch at which this fit goes on. It raises if the fit would do harm to the run."""
+        run = chain.run
+        if run is None or not self._is_fitting:
+            return chain
+        callbacks = getattr(keras_callbacks.calling_list(), "callbacks", [])
+        epochs = keras_training.given_initial_epoch(self.model), self.params.get("epochs") or 1
+        fit = Fit(callbacks, *epochs, self.params.get("steps"), keras_training.has_loss_scale(self.model))
+        if run.save is None:
+            checkpoint_callbacks.require_nothing_overwritten(run.folder, callbacks, run.cut_off)
+            chain.warnings += checkpoint_callbacks.foreseen_refusals(fit)
+            return chain
+        if run.is_own:
+            raise file_error(run.save.path, "was written by run.fit, and only that can go on from it", USE_FIT)
+        epoch, warning = checkpoint_callbacks.next_epoch(run.save, fit)
+        chain.warnings += filter(None, [warning])
+        chain.notes += checkpoint_callbacks.not_resumed(fit)
+        chain.run = replace(run, save=replace(run.save, epoch=epoch))
+        return chain
 
     def _load_in_first_batch(self, job: str) -> None:
         chain, self._waiting = self._waiting, None
-        if chain is None or not self._should_load():
+        if chain is None or not (chain.resumed or self._should_load()):
             return
         model, function = self.model, getattr(self.model, f"{job}_function")
 
@@ -152,6 +201,8 @@ class LoadWeights(tf.keras.callbacks.Callback):
     def on_train_end(self, logs: object = None) -> None:
         self._undo.close()
         self._fitted = None
+        if self.model in _runs:
+            _runs[self.model].has_ended = True
         if self._waiting:
             self._waiting = None
             raise SessInitError(

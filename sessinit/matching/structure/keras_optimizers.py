@@ -4,11 +4,13 @@ That order is: the step, the learning rate if it is a variable, any moving avera
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from sessinit.core import roles
 from sessinit.core.conversions import Fill
-from sessinit.core.live import Layer, Optimizer, Style, Variable
+from sessinit.core.layer_names import kind_of, split_counter
+from sessinit.core.live import Container, Layer, Optimizer, Style, Variable
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
@@ -23,10 +25,48 @@ _LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_
 def finish(request: Request, meetings: list[Meeting], pairing: Pairing) -> None:
     for saved, live, _ in meetings:
         if isinstance(saved.origin, SavedOptimizer) and isinstance(live.origin, Optimizer):
-            _pair(saved.origin, live.origin, request.listing, pairing)
+            for stored, optimizer in _with_inner_ones(saved.origin, live.origin, pairing):
+                _pair(stored, optimizer, request.listing, pairing)
+        elif isinstance(saved.origin, Saved) and isinstance(live.origin, Layer):
+            for stored, optimizer in _in_containers(saved.origin, live.origin):
+                _pair(stored, optimizer, request.listing, pairing)
     saved_model, live_model = meetings[0].saved.origin, meetings[0].live.origin
     if request.options.ema and isinstance(saved_model, Saved) and isinstance(live_model, Layer):
         _find_averages(saved_model, live_model, request.listing, pairing)
+
+
+def _optimizers_in(container: object) -> list[Optimizer]:
+    items = container.children.values() if isinstance(container, Container) else ()
+    return [item for item in items if isinstance(item, Optimizer)]
+
+
+def _in_containers(saved: Saved, layer: Layer) -> Iterator[tuple[SavedOptimizer, Optimizer]]:
+    """Keras saves those in a list or a dict by their class and a counter."""
+    for label, container in saved.objects():
+        stored = {(kind_of(split_counter(key)[0]), split_counter(key)[1]): node for key, node in container.objects()}
+        counts: Counter[str] = Counter()
+        for optimizer in _optimizers_in(layer.children.get(label)):
+            kind = kind_of(optimizer.cls.__name__)
+            if isinstance(found := stored.get((kind, counts[kind])), SavedOptimizer):
+                yield found, optimizer
+            counts[kind] += 1
+
+
+def _with_inner_ones(
+    saved: SavedOptimizer, live: Optimizer, pairing: Pairing
+) -> list[tuple[SavedOptimizer, Optimizer]]:
+    """A MultiOptimizer lists its own variables, and then those of each optimizer within it."""
+    if "_inner_optimizers" not in live.children and "_optimizer_map" not in live.children:
+        return [(saved, live)]
+    optimizers = [live, *_optimizers_in(live.children.get("_inner_optimizers"))]
+    if [entry.shape for entry in saved.loose] != [v.sizes for optimizer in optimizers for v in optimizer.ordered]:
+        pairing.waiting.update({live: saved.loose} if live.unbuilt else {})
+        return []
+    entries, parts = iter(saved.loose), []
+    for optimizer in optimizers:
+        has_rate = any(v is optimizer.children.get("_learning_rate") for v in optimizer.ordered)
+        parts.append((SavedOptimizer(loose=[next(entries) for _ in optimizer.ordered], holds_rate=has_rate), optimizer))
+    return parts
 
 
 def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pairing) -> None:

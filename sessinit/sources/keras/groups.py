@@ -112,12 +112,15 @@ def _gather(node: Saved, config: Config | None) -> None:
 
 
 def _is_optimizer(label: str, node: Saved) -> bool:
-    """The name needs support, since a layer may be called `query_optimizer`: an optimizer begins with its step."""
-    if not label.endswith(("optimizer", "_opt")) and label != "opt":
-        return False
-    first = node.children.get("vars/0")
+    """An optimizer begins with its step. So may a layer, so its name or its learning rate must bear that out."""
+    first, second = node.children.get("vars/0"), node.children.get("vars/1")
     if isinstance(first, Entry):
-        return first.shape == () and (first.dtype.startswith("int") or label == "optimizer")
+        is_named = "opt" in label.lower() or bool(roles.optimizer_named_in(f"{node.name}/{label}"))
+        has_rate = isinstance(second, Entry) and (second.shape, second.dtype) == ((), "float32")
+        is_alike = has_rate and len(node.children) > 3 and not any(node.objects())
+        return first.shape == () and (
+            label == "optimizer" or (first.dtype.startswith("int") and (is_named or is_alike))
+        )
     return label == "optimizer" or "inner_optimizer" in node.children
 
 

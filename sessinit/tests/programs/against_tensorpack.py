@@ -144,6 +144,23 @@ def around_the_load(number):
             )
 
 
+def epochs_run(max_epoch, **options):
+    import tensorpack as tp
+
+    seen = []
+    with tf.Graph().as_default():
+        trainer = tp.Trainer()
+        trainer.train_op = tf.get_variable("w", ()).assign_add(1.0).op
+        note = tp.CallbackFactory(trigger=lambda callback: seen.append(callback.epoch_num))
+        callbacks = [tp.ModelSaver(checkpoint_dir=f"{folder}/run"), note]
+        init = sessinit.AutoResume(f"{folder}/run")
+        trainer.train(callbacks, [], tp.tfutils.sesscreate.NewSessionCreator(), init, 2, max_epoch=max_epoch, **options)
+    return seen
+
+
+assert (epochs_run(2), epochs_run(3)) == ([1, 2], [3])
+with np.testing.assert_raises_regex(sessinit.SessInitError, "starting_epoch=4"):
+    epochs_run(5, starting_epoch=2)
 for case in range(8):
     one_case(case)
 for case in range(3):

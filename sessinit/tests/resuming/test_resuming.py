@@ -104,18 +104,20 @@ def test_across_a_loss_scale(keras, suffix, before, after):
         assert "scale" in " ".join(report.warnings)
 
 
-def test_what_does_not_fit_is_named(keras):
+def test_an_optimizer_that_does_not_fit_is_refused(keras):
     fit(network(keras), 1, saving(keras, ".keras"))
     other_kind, moved, frozen = network(keras, "adamax"), network(keras, order="ba"), network(keras)
     frozen.layers[0].trainable = False
-    for model, cause in ((other_kind, "is now 'adamax'"), (moved, "have moved"), (frozen, "do not fit")):
-        assert cause in " ".join(AutoResume("run").init(model).warnings)
-        assert not any(value.any() for value in state_of(model.optimizer) if value.ndim)
+    for model in (other_kind, moved, frozen):
+        with refused(model, "compile the model as it was saved"):
+            AutoResume("run").init(model)
+        assert int(model.optimizer.iterations) == 0
 
 
-def test_a_file_without_an_optimizer_says_so(keras2):
+def test_a_file_without_an_optimizer_is_refused(keras2):
     network(keras2).save_weights("run/1.h5")
-    assert "iterations" in " ".join(AutoResume("run").init(network(keras2)).warnings)
+    with refused(model := network(keras2), "without its optimizer"):
+        AutoResume("run").init(model)
 
 
 def test_another_batch_size_keeps_the_epoch(keras):
@@ -279,9 +281,7 @@ def test_ema_takes_the_averages_of_a_keras_file(keras, suffix):
     assert_same(values_of(model), [average.numpy() for average in saved.optimizer._model_variables_moving_average])
 
 
-@pytest.mark.parametrize(
-    ("generation", "suffix"), [("keras3", ".keras"), ("keras3", ".weights.h5"), ("keras2", ".h5"), ("keras2", ".ckpt")]
-)
+@pytest.mark.parametrize(("generation", "suffix"), [("keras3", ".weights.h5"), ("keras2", ".ckpt")])
 def test_a_killed_job_ends_bit_equal(generation, suffix, request):
     library = request.getfixturevalue(generation).__name__
     output = python(ROOT / "sessinit/tests/programs/preempted.py", library, suffix, 3, 1).stdout

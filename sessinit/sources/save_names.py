@@ -45,11 +45,20 @@ def order_is_clear(names: Sequence[Name]) -> bool:
     return len(columns) < 2 or all(list(column) == sorted(column) for column in columns)
 
 
-def require_one_run(folder: str, names: Sequence[Name]) -> None:
+def require_one_run(folder: str, names: Sequence[Name], way_out: str = ASK_FOR_A_PATTERN) -> None:
     glued = {tuple(re.findall(r"[a-z]{3,}[0-9]+(?=[-_][0-9])", name.text)) for name in names if name.epoch is None}
     if len({name.series for name in names}) > 1 or (len(glued) > 1 and not names[0].names_a_step):
         listed = some((name.text for name in names), 20)
-        raise file_error(folder, f"holds several unrelated checkpoints: {listed}", ASK_FOR_A_PATTERN)
+        raise file_error(folder, f"holds several unrelated checkpoints: {listed}", way_out)
+
+
+def newest(folder: str, texts: Sequence[str]) -> str:
+    """The last save of one run, by the names alone."""
+    names, way_out = list(map(read, texts)), "Pass the one you mean."
+    require_one_run(folder, names, way_out)
+    if not order_is_clear(names):
+        raise file_error(folder, f"holds several unrelated checkpoints: {some(texts, 20)}", way_out)
+    return max(names, key=lambda name: name.counts).text
 
 
 class Pattern:

@@ -1,0 +1,60 @@
+"""The global random generators of Python, NumPy and tf_keras, as JSON holds them."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sessinit.targets import keras_state
+from sessinit.targets.keras_fit import Model
+
+States = dict[str, Any]
+
+
+class Generators:
+    """Data that runs Python draws from them too. To wind it forward without the callbacks, they must be as they were
+    when the phase began and after each callback that drew from them. `history` holds those states, by event."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.history: dict[str, States] = {"start": self.get()}
+
+    def _pythons(self) -> dict[str, Any]:
+        found = {"python": random, "keras": keras_state.python_generator(self._model)}
+        return {name: generator for name, generator in found.items() if generator}
+
+    def get(self) -> States:
+        states: States = {"numpy": _as_json(np.random.get_state(legacy=False))}
+        for name, generator in self._pythons().items():
+            version, words, gauss = generator.getstate()
+            states[name] = [version, list(words), gauss]
+        return states
+
+    def set(self, states: States) -> None:
+        if "numpy" in states:
+            np.random.set_state(states["numpy"])
+        for name, generator in self._pythons().items():
+            if name in states:
+                version, words, gauss = states[name]
+                generator.setstate((version, tuple(words), gauss))
+
+    @contextlib.contextmanager
+    def recording(self, event: str, is_needed: bool) -> Iterator[None]:
+        before = self.get() if is_needed else {}
+        yield
+        if is_needed and (changed := self.changed_since(before)):
+            self.history[event] = changed
+
+    def replay(self, event: str) -> None:
+        self.set(self.history.get(event, {}))
+
+    def changed_since(self, before: States) -> States:
+        return {name: state for name, state in self.get().items() if state != before.get(name)}
+
+
+def _as_json(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _as_json(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -1,0 +1,201 @@
+"""Leading a restarted `fit` to its saved position.
+
+Keras's own loop runs, so it treats the data exactly as it did the first time. Until the position is reached, its
+steps only take their batches, and the user's callbacks hear nothing. Then the state is given back, and `Training`
+takes over.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from sessinit.core.errors import SessInitError, file_error
+from sessinit.resuming.exact.bookmarks import Bookmark
+from sessinit.resuming.exact.state import Position, Restorer
+from sessinit.resuming.exact.store import Save
+from sessinit.resuming.exact.training import Forward, Logs, Training
+from sessinit.targets import keras_fit, pipelines
+from sessinit.targets.keras_fit import StepFunction
+
+_OTHER_DATA = "Give it the data and batch size that it had, or pass rewind_data=False to start the data afresh."
+
+
+class Rewinding:
+    def __init__(
+        self,
+        training: Training,
+        arguments: Mapping[str, Any],
+        save: Save,
+        position: Position,
+        restorer: Restorer,
+        rewinds_data: bool,
+        on_arrival: Callable[["Rewinding"], None],
+    ) -> None:
+        self._training, self._model = training, training.model
+        self._save, self._goal, self._restorer, self._on_arrival = save, position, restorer, on_arrival
+        self.callbacks: Any = None
+        self.has_arrived = False
+        self.dry_run = keras_fit.DryRun(self._model)
+        is_last = position.finished_epochs >= arguments["epochs"]
+        self._is_over = position.at == "end" or bool(position.stopped) or is_last
+        self.winds = rewinds_data and not (self._is_over and keras_fit.has_only_arrays(arguments))
+        self.bookmark = self._usable_bookmark(arguments)
+        if self.winds:
+            self.first_epoch = self.bookmark.epoch if self.bookmark else arguments["initial_epoch"]
+        else:
+            self.first_epoch = position.epoch if self._is_over else position.finished_epochs
+        self._epoch, self._batch, self._validated = self.first_epoch, 0, False
+        self._is_verbose = arguments.get("verbose", "auto") != 0
+        self._forwards: dict[str, Forward] = {}  # of the events that were held back
+        self._generators_before: dict[str, Any] = {}
+        self._progress: Any = None
+        self.cleanup = contextlib.ExitStack()
+
+        training.logs = save.decode(save.record["logs"])
+        training.unsaved = set(save.record["unsaved"])
+        training.bookmarks.latest = self.bookmark
+        training.generators.history = restorer.generators["history"]
+        if self.winds:
+            training.generators.replay("start")
+
+    def _usable_bookmark(self, arguments: Mapping[str, Any]) -> Bookmark | None:
+        record = self._save.record
+        if not self.winds or not record["bookmark"] or record["data_outline"] != self._training.bookmarks.outline:
+            return None
+        bookmark = Bookmark(*self._save.decode(record["bookmark"]))
+        # tf_keras makes one dataset of arrays for all epochs, whose number may have changed.
+        is_of_arrays = keras_fit.has_only_arrays(arguments) and bookmark.epoch == arguments["initial_epoch"]
+        return None if is_of_arrays else bookmark
+
+    def handle(self, event: str, forward: Forward, *arguments: Any, **keywords: Any) -> None:
+        if self.has_arrived:
+            self._training.handle(event, forward, *arguments, **keywords)
+        else:
+            self._forwards[event] = forward
+            if method := getattr(self, event, None):
+                method(*arguments, **keywords)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._training.callbacks = self.callbacks
+        then, now = self._save.record["steps_per_epoch"], self.callbacks.params.get("steps")
+        if self.winds and not self._is_over and then != now:
+            cause = f"was saved with {then or 'unknown'} batches in an epoch, and there are now {now or 'unknown'}"
+            raise file_error(self._save.path, cause, _OTHER_DATA)
+        if self._goal.at != "end":
+            history = dict(self._training.generators.history)
+            self._training.on_train_begin(self._forwards["on_train_begin"], logs)
+            self._training.generators.history = history
+        self._training.generators.replay("train begin")
+        total = now and (self._goal.epoch - self.first_epoch) * now + self._goal.batch
+        is_shown = self.winds and self._is_verbose
+        bar = tqdm(
+            total=total, desc="Winding the data forward", unit="batch", leave=False, delay=1, disable=not is_shown
+        )
+        self._progress = self.cleanup.enter_context(bar)
+        self.cleanup.enter_context(keras_fit.replaced(self._model, "train", self._training_step))
+        self.cleanup.enter_context(keras_fit.replaced(self._model, "test", self._validation_step))
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._epoch, self._batch = epoch, 0
+        self._training.generators.replay(f"begin {epoch}")
+        self._generators_before = self._training.generators.get()
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._batch = batch
+
+    def _training_step(self, function: StepFunction, iterator: Any) -> Logs:
+        self._training.termination.deliver()  # there is nothing new to save
+        self._training.bookmarks.see("train", iterator)
+        bookmark = self.bookmark
+        if not self.winds:
+            self.dry_run.peek(function, iterator)
+            if self._epoch > self._goal.epoch:
+                return self._begin_next_epoch(iterator)
+        elif bookmark is None or (self._epoch, self._batch) >= (bookmark.epoch, bookmark.batch):
+            if bookmark and (self._epoch, self._batch) == (bookmark.epoch, bookmark.batch):
+                pipelines.restore(iterator, bookmark.training)
+            self.dry_run.consume("train", function, iterator)
+        return self._training.logs["batch"]
+
+    def _begin_next_epoch(self, iterator: Any) -> Logs:
+        """Only the first step could make the variables, so the epoch begins for the callbacks within that step."""
+        self._arrive()
+        self._model.reset_metrics()
+        self._training.on_epoch_begin(self._forwards["on_epoch_begin"], self._epoch)
+        self._training.watching.close()  # this iterator has begun, so it is too late for a bookmark
+        self._forwards["on_train_batch_begin"](0)
+        return self._model.train_function(self.dry_run.rest_of(iterator))
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._progress.update(batch + 1 - self._batch)
+        is_there = self._epoch == self._goal.epoch and batch + 1 >= self._goal.batch
+        if self._goal.at == "batch" and is_there:
+            self._arrive(functools.partial(self._forwards["on_epoch_begin"], self._epoch))
+            if not self.winds:
+                self._training.watching.enter_context(keras_fit.replaced(self._model, "train", self._first_real_step))
+        elif (self._is_over and not self.winds) or (self._goal.stopped == "batch" and is_there):
+            self._model.stop_training = True
+
+    def _first_real_step(self, function: StepFunction, iterator: Any) -> Logs:
+        self._training.watching.close()
+        return function(self.dry_run.rest_of(iterator))
+
+    def _validation_step(self, function: StepFunction, iterator: Any) -> Logs:
+        self._training.bookmarks.see("test", iterator)
+        if self.bookmark and self.bookmark.validation is not None and not self._validated:
+            pipelines.restore(iterator, self.bookmark.validation)
+        self._validated = True
+        self.dry_run.consume("test", function, iterator)
+        return {}
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._training.generators.replay(f"end {epoch}")
+        if epoch < self._goal.epoch:
+            return
+        if self._goal.at == "batch":
+            raise self._too_short()
+        if self._goal.at == "epoch":
+            self._arrive()
+            self._training.note_epoch_end()
+        self._model.stop_training = self._is_over
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        if self._goal.at != "end":
+            raise self._too_short()
+        self._arrive()
+        self._model.stop_training = bool(self._goal.stopped)
+
+    def _too_short(self) -> SessInitError:
+        cause = (
+            f"was saved after batch {self._goal.batch} of epoch {self._goal.epoch + 1}, which the data does not reach"
+        )
+        return file_error(self._save.path, cause, _OTHER_DATA)
+
+    def _arrive(self, begin_epoch: Callable[[], None] | None = None) -> None:
+        """`begin_epoch`: tells the callbacks of an epoch that is under way. What they change for it is undone."""
+        self.cleanup.close()
+        training, restorer = self._training, self._restorer
+        restorer.check(is_built=True)
+        restorer.restore_constants()
+        generators = restorer.generators["now"]
+        if self.winds and training.bookmarks.runs_python:
+            # The data reads ahead on a thread. What it draws from is right as it is, and was ahead when it was saved.
+            in_use = training.generators.changed_since(self._generators_before)
+            generators = {name: state for name, state in generators.items() if name not in in_use}
+        self._restore()
+        if begin_epoch:
+            begin_epoch()
+            self._restore()
+        training.generators.set(generators)
+        training.position = self._goal
+        training.schedule.restart()
+        self.has_arrived = True
+        self._on_arrival(self)
+
+    def _restore(self) -> None:
+        seen = self._training.bookmarks.pipelines.values() if self.winds else ()
+        self._restorer.restore_variables({identity for pipeline in seen for identity in pipeline.captured})
+        self._restorer.restore_callbacks(self.callbacks.callbacks, is_running=self._goal.at != "end")

@@ -1,0 +1,206 @@
+"""Saving while a phase trains. Each `on_` method gets a function that passes the event on to the user's callbacks."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, Literal
+
+import numpy as np
+
+from sessinit.resuming.exact import state
+from sessinit.resuming.exact.bookmarks import Bookmarks
+from sessinit.resuming.exact.generators import Generators
+from sessinit.resuming.exact.state import Position
+from sessinit.resuming.exact.store import Store
+from sessinit.resuming.exact.termination import Termination
+from sessinit.sources.saves.marker import Record
+from sessinit.targets import keras_callbacks, keras_fit
+from sessinit.targets.keras_fit import Model, StepFunction
+from sessinit.targets.workers import Team
+
+Forward = Callable[..., None]
+Logs = Any
+_POLL_SECONDS = 1.0
+
+
+class Schedule:
+    """When to save. Workers have their own clocks and signals, so they ask each other, about once a second."""
+
+    def __init__(self, every: int | timedelta | None, team: Team) -> None:
+        self._every, self._team = every, team
+        self._saved_at = self._polled_at = time.monotonic()
+        self._interval = self._batches_to_poll = 1
+
+    def is_due(self, at: str, steps: range, is_urgent: bool) -> tuple[bool, bool]:
+        """Whether to save, and whether some worker cannot go on until then. `steps`: those that were just taken."""
+        now, every = time.monotonic(), self._every
+        is_late = isinstance(every, timedelta) and now - self._saved_at >= every.total_seconds()
+        if self._team.size > 1:
+            is_late, is_urgent = self._poll(at, is_late, is_urgent, now)
+        if isinstance(every, int):
+            is_late = steps.stop // every > steps.start // every
+        return is_late or is_urgent or (every is None and at == "epoch"), is_urgent
+
+    def _poll(self, at: str, is_late: bool, is_urgent: bool, now: float) -> tuple[bool, bool]:
+        self._batches_to_poll -= 1
+        if self._batches_to_poll > 0 and at == "batch":
+            return False, False
+        interval = self._interval * 2 if now - self._polled_at < _POLL_SECONDS / 2 else self._interval // 2
+        answers = self._team.gather_numbers([is_late, is_urgent, min(max(interval, 1), 64)])
+        self._interval = self._batches_to_poll = int(answers[:, 2].min())
+        self._polled_at = now
+        return bool(answers[:, 0].any()), bool(answers[:, 1].any())
+
+    def restart(self) -> None:
+        self._saved_at = time.monotonic()
+
+
+class Training:
+    def __init__(
+        self,
+        model: Model,
+        arguments: Mapping[str, Any],
+        call: Record,
+        store: Store,
+        team: Team,
+        every: int | timedelta | None,
+        step: int,
+    ) -> None:
+        """`call`: what each save says of this call of `fit`. `step`: how many the earlier phases took."""
+        self.model, self.team = model, team
+        self.callbacks: keras_callbacks.CallbackList = None
+        self.position = Position("batch", arguments["initial_epoch"], 0, step)
+        self.logs: dict[str, Logs] = {"batch": {}, "epoch": {}}  # the last of each
+        self.generators, self.bookmarks = Generators(model), Bookmarks(arguments)
+        self.termination, self.schedule = Termination(), Schedule(every, team)
+        self.unsaved: set[str] = set()  # attributes of the user's callbacks that change, and that no save holds
+        self.watching = contextlib.ExitStack()  # holds what waits for the next step's iterator
+        self.validating = contextlib.ExitStack()  # and what waits for the validation's
+        self._is_validation_new = False
+        self._call, self._store = call, store
+        self._first_values: dict[tuple[int, str], object] = {}
+        self._before_end: dict[str, Any] | None = None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether a handler of SIGTERM has stopped the training, which is no end of the phase."""
+        return self.termination.was_delivered and bool(self.model.stop_training)
+
+    def handle(self, event: str, forward: Forward, *arguments: Any, **keywords: Any) -> None:
+        if method := getattr(self, event, None):
+            method(forward, *arguments, **keywords)
+        else:
+            forward(*arguments, **keywords)
+
+    def on_train_begin(self, forward: Forward, logs: Logs = None) -> None:
+        with self.generators.recording("train begin", True):
+            forward(logs)
+        self._first_values = keras_callbacks.unsaved_values(self.callbacks.callbacks)
+
+    def on_epoch_begin(self, forward: Forward, epoch: int, logs: Logs = None) -> None:
+        self.position = Position("batch", epoch, 0, self.position.step)
+        with self.generators.recording(f"begin {epoch}", self.bookmarks.runs_python):
+            forward(epoch, logs)
+        self.watching.enter_context(keras_fit.replaced(self.model, "train", self._bookmark_training))
+        if self.bookmarks.has_validation:
+            self.validating.enter_context(keras_fit.replaced(self.model, "test", self._bookmark_validation))
+
+    def _bookmark_training(self, function: StepFunction, iterator: Any) -> Logs:
+        if not self.bookmarks.take(iterator, self.position.epoch, self.position.batch):
+            self.watching.close()
+        return function(iterator)
+
+    def _bookmark_validation(self, function: StepFunction, iterator: Any) -> Logs:
+        if self._is_validation_new:  # and not an evaluation that a callback makes
+            self._is_validation_new = False
+            self.bookmarks.add_validation(iterator)
+        return function(iterator)
+
+    def on_train_batch_end(self, forward: Forward, batch: int, logs: Logs = None) -> None:
+        forward(batch, logs)
+        _, epoch, before, step, _ = self.position
+        done = min(batch + 1, self.callbacks.params.get("steps") or batch + 1)
+        self.logs["batch"] = logs
+        self.position = Position("batch", epoch, done, step + done - before)
+        if not self.model.stop_training:  # or else the epoch's end comes next
+            self._save_if_due(range(step, self.position.step))
+        if self.model.stop_training:
+            self.position = self.position._replace(stopped="batch")
+
+    def on_test_begin(self, forward: Forward, logs: Logs = None) -> None:
+        forward(logs)
+        self._is_validation_new = True
+
+    def on_epoch_end(self, forward: Forward, epoch: int, logs: Logs = None) -> None:
+        self.watching.close()
+        self.validating.close()
+        self._is_validation_new = False
+        self.bookmarks.end_epoch()
+        with self.generators.recording(f"end {epoch}", self.bookmarks.runs_python):
+            forward(epoch, logs)
+        stopped: Literal["", "batch", "epoch"] = self.position.stopped or ("epoch" if self.model.stop_training else "")
+        self.logs["epoch"], self.position = logs, self.position._replace(at="epoch", stopped=stopped)
+        if not self.is_abandoned:
+            self._save_if_due(range(0))
+            self.note_epoch_end()
+
+    def note_epoch_end(self) -> None:
+        """The end of `fit` puts averages or the best weights in place. More epochs go on from before that."""
+        if not self.position.stopped and self.position.epoch + 1 >= self.callbacks.params.get("epochs", 0):
+            self._before_end = self._capture()
+
+    def on_train_end(self, forward: Forward, logs: Logs = None) -> None:
+        forward(self.logs["epoch"])
+        if not self.is_abandoned:
+            self.position = self.position._replace(at="end")
+            self._save()
+        with self.team.together():
+            self._store.wait()
+
+    def _save_if_due(self, steps: range) -> None:
+        is_urgent = self.termination.is_requested or self._store.has_failed
+        is_due, is_urgent = self.schedule.is_due(self.position.at, steps, is_urgent)
+        if is_due:
+            self._save()
+        if is_urgent:
+            with self.team.together():
+                self._store.wait()
+            self.termination.deliver()
+
+    def _capture(self) -> dict[str, Any]:
+        keras_fit.finish_batch_events(self.callbacks)
+        return state.capture(self.model, self.callbacks.callbacks, self.generators, self.team)
+
+    def _save(self) -> None:
+        with self.team.together():
+            self._store.wait()  # so that there is never more than one snapshot
+        now = self._capture()
+        self.schedule.restart()
+        if not self.team.is_chief:
+            return
+        callbacks, is_final = self.callbacks.callbacks, self.position.at == "end"
+        values = keras_callbacks.unsaved_values(callbacks)
+        self.unsaved.update(key[1] for key, value in values.items() if self._first_values.get(key) != value)
+        record = {
+            **self._call,
+            "position": self.position._asdict(),
+            "steps_per_epoch": self.callbacks.params.get("steps") and int(self.callbacks.params["steps"]),
+            "data_outline": self.bookmarks.outline,
+            "optimizers_now": state.TrainingState(self.model).settings()["optimizers"],
+            "unsaved": sorted(self.unsaved),
+        }
+        others = {"logs": self.logs, "bookmark": self.bookmarks.latest, "before_end": None}
+        if is_final and self._before_end:
+            others["before_end"] = _sharing(self._before_end, now)
+        is_swapped = keras_callbacks.are_averages_swapped(callbacks) and not is_final
+        self._store.write(state.snapshot(self.model, record, now, others, is_swapped))
+
+
+def _sharing(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The earlier state, with the very arrays of the present one where they are equal, so that they are stored once."""
+    variables = {
+        key: now["variables"][key] if np.array_equal(value, now["variables"].get(key)) else value
+        for key, value in earlier["variables"].items()
+    }
+    return {**earlier, "variables": variables}
