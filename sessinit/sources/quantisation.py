@@ -27,7 +27,7 @@ def describe(source: Source) -> None:
 
 def _declared(path: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError), parsing(path, "the config"):  # the signature of names then has to do
-        if not files.is_file(beside := files.beside(path, "config.json")):
+        if not files.is_available(beside := files.beside(path, "config.json")):
             return {}
         with files.File(beside) as file:
             model = json.loads(file.read_text())

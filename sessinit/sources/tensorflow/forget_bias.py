@@ -35,7 +35,7 @@ def _graphs(prefix: str) -> list[Message]:
     folder, name = files.split(prefix)
     is_saved_model = name == "variables"
     path = files.beside(folder, "saved_model.pb") if is_saved_model else prefix + ".meta"
-    if not files.is_file(path):
+    if not files.is_available(path):
         return []
     with files.File(path) as file:
         limits.require(path, "header size", file.size, limits.HEADER_BYTES)
