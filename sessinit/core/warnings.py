@@ -59,7 +59,7 @@ class Warn(Enum):
     NO_SAVE = "{names} in {folder} is not taken for a save. pattern= can name it."
     LATER_STEP = "{taken} holds a later step than {other}, so it counts as newer."
     RESTART_REFUSED = "This job can train, but a restart of it will be refused: {cause}. {way_out}"
-    EPOCH_REPEATED = "{name} was saved {steps:,} steps into epoch {epoch}, which starts again."
+    EPOCH_REPEATED = "{name} may be from the middle of epoch {epoch}, which starts again. run.fit goes on at the batch."
 
     # What a written file holds.
     NOT_HELD = "The model never held {names}, so they are not in {path}."
@@ -76,4 +76,3 @@ class Warn(Enum):
         "The slots {names} were paired in order, because their variables share names and shapes. That is right if "
         "the optimizer gets its variables in the same order as before. Distinct names remove the doubt."
     )
-    EPOCH_UNKNOWN = "Nothing shows the epoch of {name}. Name the saves with {{epoch}}, or pass initial_epoch."

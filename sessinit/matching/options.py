@@ -19,7 +19,6 @@ _INTERNAL = (
     "exact",
     "beyond_prefix",
     "resumes",
-    "needs_every_weight",
     "may_be_idle",
     "ignore_variables",
     "only_variables",
@@ -55,7 +54,6 @@ class Options:
     beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names
     may_be_idle: frozenset[str] = frozenset()  # tensorpack's ignore list may name what the checkpoint lacks
     resumes: bool = False  # the source is the run's own save
-    needs_every_weight: bool = False  # and may have been cut off between two layers
 
     def patterns(self) -> set[tuple[str, str]]:
         """Each pattern, with the name of its option."""

@@ -84,7 +84,7 @@ def next_epoch(save: Resumed, fit: Fit) -> tuple[int, WarningText | None]:
         if epoch < fit.epochs and _written_by(best):
             way_out = f"Give it the best score so far as initial_value_threshold. {USE_FIT}"
             raise file_error(save.path, _would_replace(best), way_out)
-    return epoch, Warn.EPOCH_REPEATED(name=files.split(save.path)[1], steps=0, epoch=epoch + 1) if is_repeated else None
+    return epoch, Warn.EPOCH_REPEATED(name=files.split(save.path)[1], epoch=epoch + 1) if is_repeated else None
 
 
 def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: Fit) -> tuple[int, bool]:
