@@ -1,7 +1,7 @@
 """Building and loading, loading over a network, and restoring on creation, each beside its peer.
 
 Each figure is the median of five alternating runs in fresh processes. Arguments name the cases to run.
-The GPT-2 case needs keras-hub, and is left out without it.
+The cases of GPT-2 and of presets need keras-hub, and are left out without it.
 """
 
 import importlib.util
@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import urllib.request
+import zlib
 from functools import partial
 
 import numpy as np
@@ -37,6 +38,41 @@ def gpt2(side: str, folder: str) -> dict:
             (model := make_model()).load_weights(path)
     assert np.array_equal([value.sum() for value in model.get_weights()], np.load(f"{folder}/sums.npy"))
     return result
+
+
+def preset(large: bool, cold: bool, side: str, folder: str) -> dict:
+    """A preset folder into a task that is ready to run: GPT-2 small, or a bfloat16 Llama of 1.1 billion parameters."""
+    from keras_hub import models
+
+    if large:
+        task, options = models.LlamaCausalLM, {"dtype": "bfloat16"}
+        make_backbone = partial(models.LlamaBackbone, 32000, 22, 32, 2048, 5632, 4, **options)
+    else:
+        task, options = models.GPT2CausalLM, {}
+        make_backbone = partial(models.GPT2Backbone, 50257, 12, 12, 768, 3072)
+
+    def make_model():
+        return task(make_backbone(), preprocessor=None)
+
+    def checksums(model) -> list[int]:
+        return [zlib.crc32(weight.numpy().view(np.uint8)) for weight in model.weights]
+
+    if side == "write":
+        (model := make_model()).save_to_preset(f"{folder}/preset")
+        np.save(f"{folder}/sums.npy", checksums(model))
+        return {}
+    ours()
+    if cold:
+        with open(f"{folder}/preset/model.weights.h5", "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with measured() as result:
+        if side == "ours":
+            model, _ = SmartInit(f"{folder}/preset", strict=True).build(make_model)
+        else:
+            model = task.from_preset(f"{folder}/preset", **options)
+    assert checksums(model) == np.load(f"{folder}/sums.npy").tolist()
+    return {**result, "model_mib": sum(weight.numpy().nbytes for weight in model.weights) / 2**20}
 
 
 def remote(name: str, side: str, folder: str) -> dict:
@@ -93,8 +129,15 @@ def on_creation(count: int, side: str, folder: str) -> dict:
     return result
 
 
-CASES = {
+WITH_KERAS_HUB = {
     "gpt2": gpt2,
+    "preset-gpt2": partial(preset, False, False),
+    "preset-gpt2-cold": partial(preset, False, True),
+    "preset-llama": partial(preset, True, False),
+    "preset-llama-cold": partial(preset, True, True),
+}
+CASES = {
+    **(WITH_KERAS_HUB if importlib.util.find_spec("keras_hub") else {}),
     **{f"remote-{name}": partial(remote, f"m.{name}") for name in ("safetensors", "npz", "ckpt")},
     **{f"deferred-{count}": partial(on_creation, count) for count in (200, 2000)},
 }
@@ -103,7 +146,7 @@ if __name__ == "__main__":
     if sys.argv[2:3] in (["write"], ["ours"], ["peer"]):
         print(json.dumps(CASES[sys.argv[1]](*sys.argv[2:])))
         sys.exit()
-    for case in sys.argv[1:] or list(CASES)[not importlib.util.find_spec("keras_hub") :]:
+    for case in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as scratch:
             in_fresh_process("waits.py", case, "write", scratch)
             runs = [[in_fresh_process("waits.py", case, side, scratch) for side in ("ours", "peer")] for _ in range(5)]

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from sessinit.advice import surgery
 from sessinit.advice.places import Size
 from sessinit.advice.renames import Inference
 from sessinit.core import live, roles
@@ -34,7 +35,8 @@ def suggest(plan: Plan, model: Model, missing: Collection[Variable]) -> list[Hin
     if plan.is_stated or not (missing or plan.faults or plan.skipped or plan.listing.averages):
         return []
     advisor = _Advisor(plan, model, set(missing) - plan.vacated(model))
-    found = [*advisor.for_names(), *advisor.for_layout(), *advisor.for_shapes(), *advisor.for_averages()]
+    found = [*advisor.for_names(), *advisor.for_layout()]
+    found += [*(list(advisor.for_surgery()) or advisor.for_shapes()), *advisor.for_averages()]
     return [hint for hint in found if len(hint) <= _LONGEST]
 
 
@@ -51,7 +53,7 @@ def _code(value: object) -> str:
     if value is _TURN:
         return "lambda value: value.T"
     if not isinstance(value, str):
-        return "..." if isinstance(value, Step) or callable(value) else repr(value)
+        return getattr(value, "code", "") or ("..." if isinstance(value, Step) or callable(value) else repr(value))
     if not value.isprintable():
         return ascii(value)
     raw = "\\" in value and '"' not in value and not value.endswith("\\")
@@ -171,6 +173,8 @@ class _Advisor:
         turned = [variable for variable in turned if not stated.matching(variable.aliases())]
         if not turned:
             return {}
+        if not self.torch and any(variable.flattened for variable in turned):
+            return None  # its rows may be in another order too
         leaves = {variable.leaf if variable.layer else _leaf(variable) for variable in turned}
         alike = [a for a in plan.assignments if len(a.variable.sizes) == 2 and not a.transformed]
         alike = [a for a in alike if (a.variable.leaf if a.variable.layer else _leaf(a.variable)) in leaves]
@@ -185,19 +189,40 @@ class _Advisor:
 
     def _patterns(self, variables: list[Variable]) -> list[str]:
         """Few patterns that hit these variables and no others."""
-        for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", v.name) for v in variables}):
+        for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", v.shown) for v in variables}):
             patterns = Patterns(sorted(masks))
             if len(masks) < len(variables) and {
                 v for v in self.model.variables if patterns.matching(v.aliases())
             } == set(variables):
                 return patterns.all
-        return [variable.name for variable in variables]
+        return [variable.shown for variable in variables]
 
     def for_layout(self) -> Iterator[Hint]:
         if changes := self._layout(self.plan):
             gain = self.trial(changes).filled() - self.plan.filled()
             if gain:
                 yield _hint(changes, f"would fit {len(gain):,} more", "this looks transposed: ")
+
+    def for_surgery(self) -> Iterator[Hint]:
+        """Steps that keep what was learnt. Whatever else has changed shape, such as a head, is left out beside them."""
+        found: dict[Variable, surgery.Surgery] = {}
+        for fault in (*self.plan.faults, *self.plan.skipped):
+            variable = fault.variable
+            if variable is None or variable.role != roles.WEIGHT:
+                continue
+            if fault.kind is Kind.LAYOUT and variable.flattened and self.torch:
+                found[variable] = surgery.for_flatten(variable)
+            elif fault.shape and (step := surgery.for_shape(variable, fault.shape, self.model)):
+                found[variable] = step
+        if not found:
+            return
+        changes = {"transform": {**self.options.transform, **{v.shown: each.step for v, each in found.items()}}}
+        trial = self.trial(changes)
+        if found.keys() <= trial.filled():
+            effects = dict.fromkeys(each.effect for each in found.values())
+            rest = next(_Advisor(trial, self.model, self.missing).for_shapes(), None)
+            effect = " and ".join([*effects, "leave out the rest that changed shape"] if rest else effects)
+            yield _hint({**changes, **(rest.options if rest else {})}, f"would {effect}")
 
     def for_shapes(self) -> Iterator[Hint]:
         """Only a value of another size is beyond every conversion."""
@@ -206,9 +231,12 @@ class _Advisor:
             f.variable for f in misfits if f.variable and math.prod(f.shape or ()) != math.prod(f.variable.sizes)
         ]
         resized = [variable for variable in resized if variable.role == roles.WEIGHT]
-        scopes = dict.fromkeys(v.name.rpartition("/")[0] + "/*" if "/" in v.name else v.name for v in resized)
+        names = [variable.shown for variable in resized]
+        scopes = dict.fromkeys(name.rpartition("/")[0] + "/*" if "/" in name else name for name in names)
+        if not 0 < len(scopes) <= 8:
+            return
         kept = self.plan.filled()
-        for patterns in (scopes, [variable.name for variable in resized]) if 0 < len(scopes) <= 8 else ():
+        for patterns in (scopes, names):
             in_use = (pattern for pattern in self.options.ignore if ("ignore", pattern) not in self.plan.idle_patterns)
             changes = {"ignore": (*in_use, *patterns)}
             trial = self.trial(changes)

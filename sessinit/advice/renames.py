@@ -15,6 +15,11 @@ from sessinit.core.layer_names import automatic_kind
 from sessinit.core.leaf_names import spellings_of
 
 _SEPARATORS = (".", "__", ":", "-")
+_IDIOMS = {
+    "^(params|batch_stats)/": "",  # Flax keeps one layer's values in two collections
+    "/mean/EMA$": "/moving_mean",  # tensorpack's batch norm
+    "/variance/EMA$": "/moving_variance",
+}
 
 
 @dataclass
@@ -30,6 +35,7 @@ class Inference:
 
     def run(self) -> "Inference":
         self._add(self._separator())
+        self._add(self._idioms())
         self._add(self._common_ending())
         self._add(self._leaves())
         drop, add = self._wrapper()
@@ -61,6 +67,12 @@ class Inference:
             if all(separator in name for name in self.stored) and not any(separator in name for name in self.wanted):
                 return {re.escape(separator): "/"}
         return {}
+
+    def _idioms(self) -> dict[str, str]:
+        def occurs(pattern: str, names: Names) -> bool:
+            return any(re.search(pattern, name) for name in names)
+
+        return {old: new for old, new in _IDIOMS.items() if occurs(old, self.stored) and not occurs(old, self.wanted)}
 
     def _common_ending(self) -> dict[str, str]:
         """Such as the `/value` after every name."""

@@ -22,7 +22,7 @@ _ADVICE = (
 def table(plans: Iterable[Plan], missing: Collection[Variable]) -> list[str]:
     """A sentence and the rows, or nothing unless some unused value has the size of some missing weight."""
     stored = (
-        [(e.label, e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT]
+        [(e.shown(), e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT]
         if missing
         else []
     )

@@ -41,7 +41,7 @@ class Fault:
     def reason(self) -> str:
         """The cause, with the entry that it arose from."""
         if self.variable and self.entries:
-            return f"{self.cause} (from '{self.entries[0].label}')"
+            return f"{self.cause} (from '{self.entries[0].shown(self.variable.leaf)}')"
         return self.cause
 
     def __str__(self) -> str:

@@ -3,8 +3,9 @@
 import re
 
 _SPELLINGS = {
-    "kernel": ("W", "w", "weights", "weight", "kernels", "filter", "filters"),
-    "depthwise_kernel": ("kernel", "depthwise_weights"),
+    "pointwise_kernel": ("pointwise_weights",),
+    "kernel": ("depthwise_weights", "W", "w", "weights", "weight", "kernels", "filter", "filters"),
+    "depthwise_kernel": ("kernel", "depthwise_weights", "W"),
     "embeddings": ("embedding", "weight", "weights", "W", "table"),
     "bias": ("b", "biases"),
     "gamma": ("scale", "g", "weight"),
@@ -21,6 +22,24 @@ _PARAMETERS = {*_SPELLINGS, *(other for others in _SPELLINGS.values() for other 
 SWITCHES = ("scale", "center")  # a norm's settings that say whether it has gamma, and beta
 # A leaf has two parts in Keras's files (vars/0) and in tensorpack's batch norm (mean/EMA).
 _LEAF = re.compile(r"(^|[/.])(vars/[0-9]+|(mean|variance)/EMA|[^/.]*)$")
+
+
+# What Keras's files number, by the end of a layer's class name.
+_IN_ORDER = {
+    "separableconv": ("depthwise_kernel", "pointwise_kernel", "bias"),
+    "conv|dense": ("kernel", "bias"),
+    "embedding": ("embeddings",),
+    "cell": ("kernel", "recurrent_kernel", "bias"),
+    "batchnormalization": ("gamma", "beta", "moving_mean", "moving_variance"),
+    "(layer|group)normalization": ("gamma", "beta"),
+}
+
+
+def leaves_in_order(kind: str, count: int) -> tuple[str, ...]:
+    """The leaves of a Keras layer that saved `count` values, or none if that does not show them."""
+    ends = (leaves for end, leaves in _IN_ORDER.items() if re.search(rf"({end})([123]d)?(transpose)?$", kind))
+    leaves = next(ends, ())
+    return leaves[:count] if count == len(leaves) or leaves[count:] == ("bias",) else ()
 
 
 def spellings_of(leaf: str) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -133,6 +134,14 @@ class Variable:
         return self.scope.node if self.scope and isinstance(self.scope.node, Layer) else None
 
     @property
+    def flattened(self) -> Shape:
+        """The image that its first axis runs over, if its layer follows a Flatten."""
+        layer = self.layer
+        if not layer or not layer.flattened or self.leaf == "bias":
+            return ()
+        return layer.flattened if self.sizes[:1] == (math.prod(layer.flattened),) else ()
+
+    @property
     def names(self) -> list[Name]:
         names = self.scope.names_of(self.attribute, self.leaf) if self.scope else []
         if self.own_name:
@@ -251,6 +260,16 @@ class Quantisation(NamedTuple):
     is_custom: bool  # it was given a quantiser of its own
 
 
+class Adapter(NamedTuple):
+    """LoRA on one layer, which computes with `base + scale * a @ b`."""
+
+    base: Variable
+    a: Variable
+    b: Variable
+    scale: float
+    has_effect: bool  # neither factor is zero
+
+
 @dataclass(eq=False, slots=True)
 class Layer(Module):
     """A Keras layer or model."""
@@ -260,6 +279,9 @@ class Layer(Module):
     layers: list[Layer] = field(default_factory=list)
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None
+    flattened: Shape = ()  # (channels, *other sizes) of the image that it takes as a vector, channels last
+    adapter: Adapter | None = None  # its factors are not among `own`, since Keras saves their sum with the weight
+    numbered: list[Layer] | None = None  # of a KerasHub backbone: its layers as a .lora.h5 file counts them
     settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean
     quantisation: Quantisation | None = None
 
@@ -332,6 +354,7 @@ class Model:
     layer_kinds: frozenset[str] = frozenset()  # the classes of its Keras layers, whose names may be counters
     averages: dict[Variable, Variable] = field(default_factory=dict)  # each moving average, with its weight
     steps: list[Steps] = field(default_factory=list)
+    adapters: list[Adapter] = field(default_factory=list)
 
     def weights(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.role == roles.WEIGHT]

@@ -57,12 +57,19 @@ class Entry:
     settings: dict[str, Any] | None = None  # what the file or its config says of the layer that it belongs to
     operand: Operand | None = None
 
+    leaf: str = ""  # what it is to its layer, where its label ends in a position such as vars/2
+
     steps: ClassVar[tuple[str, ...]] = ()
     runs_user_code: ClassVar[bool] = False
 
     @property
     def entries(self) -> tuple[Entry, ...]:
         return (self,)
+
+    def shown(self, leaf: str = "") -> str:
+        """The label as people know it. `leaf`: that of the variable that it goes to."""
+        scope, found, position = self.label.rpartition("vars/")
+        return scope + (self.leaf or leaf) if found and position.isdecimal() and (self.leaf or leaf) else self.label
 
     @property
     def nbytes(self) -> int:
@@ -164,6 +171,15 @@ class SavedVocabulary(NamedTuple):
     copies: tuple[Entry, ...] = ()  # the same words elsewhere in the source
 
 
+class SavedAdapter(NamedTuple):
+    """The two LoRA factors of one layer, whose weight is `base + scale * a @ b`."""
+
+    base: Entry | int  # or the layer's number in a KerasHub backbone, which is all that a .lora.h5 file says
+    a: Entry
+    b: Entry
+    scale: float = 1.0
+
+
 @dataclass
 class Listing:
     path: str
@@ -174,6 +190,7 @@ class Listing:
     aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
     averages: Averages = field(default_factory=dict)
     vocabularies: list[SavedVocabulary] = field(default_factory=list)
+    adapters: list[SavedAdapter] = field(default_factory=list)
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
     written_by: str = ""  # TORCH, KERAS_2, KERAS_3, THEANO or FLAX, where the file shows it
@@ -185,5 +202,6 @@ class Listing:
         return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]
 
 
+BACKBONE = "backbone"  # under which a KerasHub task holds its own
 TORCH, KERAS_2, KERAS_3, THEANO, FLAX = "PyTorch", "Keras 2", "Keras 3", "Theano", "Flax"
 LIKE_TORCH = "a converter from PyTorch"  # whose layout counts only where the model has layers to go by

@@ -12,7 +12,7 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import Entry, Region
+from sessinit.core.stored import Entry, Region, SavedAdapter
 from sessinit.sources import files, hub
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.source import Source, parsing
@@ -122,6 +122,32 @@ class Merged:
             opened.pop_all()
         base.adopt(adapter)
         base.path = f"{base.path} with {adapter.path}"
+        return base
+
+
+@dataclass(frozen=True)
+class WithKerasAdapter:
+    """A base and the factors of a .lora.h5 file. They are merged in the load, where a model says whose each is."""
+
+    base: Origin
+    adapter: Location
+
+    def open(self) -> Source:
+        with contextlib.ExitStack() as opened:
+            base, adapter = opened.enter_context(self.base.open()), opened.enter_context(self.adapter.open())
+            if not adapter.adapters:
+                raise file_error(adapter.path, "holds no LoRA factors", "Pass what save_lora_weights wrote.")
+            if base.adapters:
+                raise SessInitError(f"{base.path} has LoRA factors of its own. Load a chain of the two instead.")
+            for number, a, b, scale in adapter.adapters:
+                factors = (base.add(entry.name, adapter.tensors[entry.name]) for entry in (a, b))
+                base.adapters.append(SavedAdapter(number, next(factors), next(factors), scale))
+            opened.pop_all()
+        base.adopt(adapter)
+        base.path = f"{base.path} with {adapter.path}"
+        base.needs_a_model = (
+            "Only a model tells which layer each factor of a .lora.h5 file belongs to. Load this into one first."
+        )
         return base
 
 

@@ -10,7 +10,17 @@ import numpy as np
 from sessinit.core import dtypes, live
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary
-from sessinit.core.stored import TORCH, Entry, Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary, Structure
+from sessinit.core.stored import (
+    TORCH,
+    Entry,
+    Saved,
+    SavedAdapter,
+    SavedOptimizer,
+    SavedSlot,
+    SavedState,
+    SavedVocabulary,
+    Structure,
+)
 from sessinit.sources import structure
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
@@ -89,6 +99,8 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
         source.tree, source.structure = _tree(target.model, entries, states), Structure.OBJECT_GRAPH
         for average, weight in target.model.averages.items():
             source.averages.setdefault(entries[weight], []).append(entries[average])
+        for base, a, b, scale, _ in target.model.adapters:
+            source.adapters.append(SavedAdapter(entries[base], entries[a], entries[b], scale))
     else:
         structure.infer(source)
     return source, entries

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import Fault, Kind, unreadable
+from sessinit.core.live import Variable
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Pairing, Request
@@ -62,6 +63,8 @@ class Chain:
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     run: Run | None = None
+    # Whether nobody has these variables if the load fails. Then their checksums are checked as they are written.
+    is_disposable: Callable[[Iterable[Variable]], bool] = lambda variables: False
     listeners: list[Callable[[Report], None]] = field(default_factory=list)
 
     def announce(self, report: Report) -> None:

@@ -76,7 +76,9 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
     stages[-1].jobs = _by_part(latest.values())
     clean = not opened.faults and not any(plan.faults for plan in checked.values())
     damage = _verify(overridden, False, may_hold=False)
-    damage += _verify([job for stage in stages for job in stage.jobs], show, will_write and clean and len(stages) == 1)
+    last = [job for stage in stages for job in stage.jobs]
+    if not opened.chain.is_disposable(variable for plan in checked.values() for variable in plan.filled()):
+        damage += _verify(last, show, will_write and clean and len(stages) == 1)
     for position, plan in checked.items():
         source = opened.sources[position]
         changed = [] if any(fault.kind is Kind.FILE for fault in plan.faults) else _changed(source)

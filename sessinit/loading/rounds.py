@@ -10,7 +10,7 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.text import printable
-from sessinit.loading import check, summary, training_state
+from sessinit.loading import check, lora, summary, training_state
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.commit import commit, write_values
 from sessinit.loading.match import Plans, match
@@ -50,6 +50,7 @@ class Load:
         self.target = backends.open_target(backends.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
             plans = match(self.opened, self.target, not final, self.has_optimizer)
+            plans = lora.without_old_updates(plans, self.target.model)
             self.plans = training_state.kept_whole(plans, self.target.model, not final)
             if assign:
                 self._take_back_early_steps()

@@ -29,6 +29,7 @@ from sessinit.report.folding import folded
 from sessinit.report.outcome import Loaded, SourceUse, sentence
 from sessinit.report.report import Report
 from sessinit.report.sections import fold_faults
+from sessinit.targets.freezing import Freezer
 from sessinit.targets.target import Target
 
 
@@ -40,6 +41,15 @@ class Result:
     position: int
     how: Assignment | Handover
     earlier: "Result | None" = None  # what it overrides
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all its numbers come from sources, unlike those of a table with new rows."""
+        if not isinstance(self.how, Assignment) or isinstance(self.how.value, Entry):
+            return True
+        if any(step.keeps_values and not step.only_moves() for step in conversions_in(self.how.value)):
+            return self.earlier is not None and self.earlier.is_whole
+        return True
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -65,6 +75,8 @@ def summarise(
     report.add_faults(faults)
     _add_loaded(report, opened, loaded, target)
     report._make_mapping = _mapping_maker(plans, loaded, target.model)
+    if final:
+        report._freezer = Freezer(target.objects, (i for i, result in loaded.items() if result.is_whole))
     missing = _add_others(report, plans, loaded, target) if plans else []
     counts = Counter(result.position for result in loaded.values())
     underlying = _underlying(loaded)
@@ -82,7 +94,7 @@ def summarise(
         _add_causes(report, plans, target)
         _judge_patterns(report, list(plans.values()))
         if chain.strict and not faults:
-            report.add_faults(_unfilled(plans, loaded, missing))
+            report.add_faults(_unfilled(plans, loaded, missing, target.model))
         for position, plan in plans.items():
             origin = f"{plan.listing.path}: " if len(chain.links) > 1 else ""
             report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)
@@ -99,6 +111,7 @@ def _half_loaded(position: int, plan: Plan, loaded: dict[int, Result], model: Mo
         return []
     accounted = {*plan.left_alone, *plan.refused(), *(v for fault in plan.skipped for v in fault.variables)}
     filled, unfilled = {}, []
+    accounted.update(factor for adapter in model.adapters for factor in (adapter.a, adapter.b))
     for variable in model.weights():
         result = loaded.get(variable.identity)
         if result and result.position == position:
@@ -263,6 +276,7 @@ def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     if waiting := sum(map(len, plan.waiting.values())):
         report.notes.append(f"{origin}{counted(waiting, 'value')} will be set when the optimizer creates its slots.")
     report.unused += [entry.label for entry in plan.unused]
+    report.shown.update({entry.label: entry.shown() for entry in (*plan.unused, *plan.ignored) if entry.leaf})
     for entry, why in plan.ignored.items():
         if entry.label not in report.loaded:
             report.skipped.setdefault(entry.label, why)
@@ -289,7 +303,7 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
             report.add_faults([Fault(Kind.OPTION, cause, remedy)])
 
 
-def _unfilled(plans: Plans, loaded: dict[int, Result], missing: list[Variable]) -> list[Fault]:
+def _unfilled(plans: Plans, loaded: dict[int, Result], missing: list[Variable], model: Model) -> list[Fault]:
     if any(plan.faults and not plan.assignments and not plan.refused() for plan in plans.values()):
         return []  # that fault says more
     left_alone = _left_alone(plans, loaded)
@@ -299,6 +313,8 @@ def _unfilled(plans: Plans, loaded: dict[int, Result], missing: list[Variable]) 
     ]
     if not unfilled:
         return []
-    names = folded([variable.shown for variable in unfilled])
+    strangers = set(model.variables).difference(unfilled)
+    others = [name for variable in strangers if variable.role == roles.WEIGHT for name in variable.aliases()]
+    names = folded([variable.shown for variable in unfilled], among=[*others, ""])
     cause = f"strict is set, and {counted(len(unfilled), 'weight')} would keep the initial value: {names}"
     return [Fault(Kind.UNFILLED, cause, "Give them a source, or name them in ignore=.")]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +70,10 @@ def pair_by_name(request: Request) -> Pairing:
     if request.torch:  # a torch name is a path of attributes
         schemes = sorted(schemes, key=lambda scheme: scheme not in (live.KEYS, live.ATTRIBUTES))
     widest: list[_Reading] = []
-    for reading in (reading for scheme in schemes for reading in _readings(request, scheme, usable)):
+    readings: Iterable[_Reading] = (reading for scheme in schemes for reading in _readings(request, scheme, usable))
+    if any(spelling.wrapper for spelling in usable):
+        readings = _without_needless_wrappers(list(readings))
+    for reading in readings:
         if not widest or reading.coverage > widest[0].coverage:
             widest = [reading]
         elif reading.coverage == widest[0].coverage and reading.hits and not reading.repeats(widest[0]):
@@ -89,6 +92,20 @@ def pair_by_name(request: Request) -> Pairing:
     slots.pair_training_state(request, pairing)
     slots.pair_saveables(request, pairing)
     return pairing
+
+
+def _without_needless_wrappers(readings: list[_Reading]) -> list[_Reading]:
+    """A wrapper such as model/ is not stepped through where as many names match with it."""
+    exact: dict[str, int] = {}
+    for reading in readings:
+        count = len({hit.name for hit in reading.hits if hit.key == hit.name and hit.variable.role == roles.WEIGHT})
+        exact[reading.spelling.wrapper] = max(count, exact.get(reading.spelling.wrapper, 0))
+
+    def is_needless(reading: _Reading) -> bool:
+        outer = (count for wrapper, count in exact.items() if len(wrapper) < len(reading.spelling.wrapper))
+        return max(outer, default=0) >= max(reading.coverage.weights, 1)
+
+    return [reading for reading in readings if not is_needless(reading)]
 
 
 def _judge_the_outside(request: Request, pairing: Pairing) -> None:

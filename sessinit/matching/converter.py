@@ -55,6 +55,8 @@ class Converter:
             value = turn(variable.sizes, value, *partners)
         except (ValueError, IndexError) as error:
             return misfit(variable, f"{value.shape} cannot be converted: {error}", value.entries)
+        if not transforms and variable.flattened and value.shape == variable.shape and self._is_foreign(pair, names):
+            return _behind_a_flatten(pair)
         for pattern in transforms:
             try:
                 value = apply_step(self._request.options.steps[pattern], value, variable.sizes)
@@ -84,7 +86,25 @@ class Converter:
     def _turn(self, pair: Pair, names: list[str]) -> Turn | Fault:
         if not self._may_turn(pair):
             return torch_values.as_stored
+        return choose_turn(pair, self._stated_layout(names), self._request.listing.written_by)
+
+    def _stated_layout(self, names: list[str]) -> str | None:
         layout = self._request.options.layout
         stated = [self._kinds[pattern] for pattern in self.layouts.matching(names)]
-        kind = layout if isinstance(layout, str) else next(reversed(stated), None)
-        return choose_turn(pair, kind, self._request.listing.written_by)
+        return layout if isinstance(layout, str) else next(reversed(stated), None)
+
+    def _is_foreign(self, pair: Pair, names: list[str]) -> bool:
+        """Whether it comes from a framework that keeps an image's channels first."""
+        is_channels_first = bool(pair.recipe) or (self._may_turn(pair) and self._request.listing.format == "ONNX")
+        return is_channels_first and self._stated_layout(names) != torch_values.AS_STORED
+
+
+def _behind_a_flatten(pair: Pair) -> Fault:
+    variable = pair.variable
+    cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
+    step = f"transforms.flatten_to_channels_last({variable.flattened[0]})"
+    remedy = (
+        f'Reorder it with transform={{"{variable.shown}": {step}}}. '
+        "If the original moves the channels last before it flattens, say so with transforms.reshape() there."
+    )
+    return Fault(Kind.LAYOUT, cause, remedy, variable, pair.value.entries)

@@ -84,6 +84,8 @@ def stored_names(entry: Entry, wrapper: str = "") -> list[str]:
     names = [entry.label, key, key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")]
     if entry.variable_name:
         names.append(entry.variable_name)
+    if entry.leaf:
+        names.append(entry.shown())
     return [*names, *(name.removeprefix(wrapper) for name in names)] if wrapper else names
 
 

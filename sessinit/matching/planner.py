@@ -11,7 +11,7 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing, Shape
 from sessinit.core.text import natural_key
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
-from sessinit.matching import matchers, vocabularies
+from sessinit.matching import lora, matchers, vocabularies
 from sessinit.matching.converter import Converter
 from sessinit.matching.decoding.interpreter import interpret
 from sessinit.matching.exemptions import Exemptions
@@ -38,6 +38,7 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
     pairing = matchers.choose(request)
     if not pairing.interpreted:
         interpret(request, pairing)
+        lora.pair_adapters(request, pairing)
     vocabularies.pair_the_rest(request, pairing)
     return plan_for(request, pairing)
 
@@ -291,6 +292,6 @@ def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -
         remedy = BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM
         return [Fault(Kind.NO_MATCH, cause, remedy)]
     what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
-    stored = some((entry.label for entry in unused or plan.listing.entries.values()), 3) or "nothing"
+    stored = some((entry.shown() for entry in unused or plan.listing.entries.values()), 3) or "nothing"
     cause = f"{what}. It has {stored}; the model has {some((v.shown for v in wanted or model.variables), 3)}"
     return [Fault(Kind.NO_MATCH, cause, "Check the path, or bring the names together with prefix= or rename=.")]

@@ -30,6 +30,7 @@ from sessinit.sources.tensors import Computed, Tensor
 from sessinit.targets import layer_calls
 from sessinit.targets.protocols import KerasLayer
 from sessinit.targets.target import Target
+from sessinit.transforms.surgery import MergeLora
 
 
 def export_as_named(target: Target, model: object, path: str) -> Exported:
@@ -107,6 +108,7 @@ def _for_this_model(mapping: WeightMapping, model: Model) -> WeightMapping:
     found = _find_variables(mapping, section.items, model)
     items = [replace(item, variable=found[item.variable].name) for item in section.items]
     mapped = {item.variable for item in items}
+    mapped.update(f.name for each in model.adapters if each.base.name in mapped for f in (each.a, each.b))  # merged
     others = [variable.name for variable in model.weights() if variable.is_tensor and variable.name not in mapped]
     return WeightMapping([replace(section, items=items)], others)
 
@@ -141,6 +143,7 @@ class _Exporter:
         self.holders: dict[Entry, list[Variable]] = {}
         self._absorbed: dict[Variable, Variable] = {}  # a batch norm's mean, and the bias that goes into it
         self._widened: list[str] = []
+        self._merged = {each.base: each for each in target.model.adapters if each.b not in self._values}
         for variable, value in self._values.items():
             if not _is_made_up(value):
                 for entry in value.entries:
@@ -176,6 +179,10 @@ class _Exporter:
 
     def _read(self, variable: Variable) -> np.ndarray:
         value = self._target.writer.read(variable)
+        if adapter := self._merged.get(variable):
+            if dtypes.kind(variable.dtype) != "float":
+                raise SessInitError(f"{variable.shown} is quantised, so its LoRA factors cannot be merged into it.")
+            value = MergeLora(adapter.scale).apply(value, *self._target.writer.read_all([adapter.a, adapter.b]))
         return value - self._target.writer.read(self._absorbed[variable]) if variable in self._absorbed else value
 
     def tensors(self) -> dict[Entry, Tensor]:

@@ -1,44 +1,59 @@
 """Long lists of names as a few lines: `block{0..23}/attn/*`."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from sessinit.core.text import natural_key
 
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
 
 
-def fold(names: Iterable[str], most: int = 8) -> list[tuple[str, int]]:
-    """At most about `most` patterns, each with the number of names that it stands for."""
+def fold(names: Iterable[str], most: int = 8, among: Collection[str] = ()) -> list[tuple[str, int]]:
+    """At most about `most` patterns, each with the number of names that it stands for.
+
+    People paste them into `ignore`. So a star is only written where it covers no other name of those in `among`.
+    """
     listed = list(names)
     if len(listed) <= most:
         return [(name, 1) for name in listed]
     depth = max(len(re.split(r"[/.]", name)) for name in listed)
     rows = _fold_numbers(dict.fromkeys(listed, 1))
-    while len(rows) > most and depth > 1:
-        depth -= 1
-        rows = _fold_numbers(_cut(listed, depth))
+    if len(rows) > most and among:
+        others = set(among).difference(listed)
+        taken = {name[: cut.end()] for name in others for cut in re.finditer(r"[/.]", name)}
+        while len(rows) > most and depth > 1:
+            depth -= 1
+            rows = _fold_numbers(_cut(listed, depth, taken))
+        if len(rows) > most:
+            rows = min(rows, _fold_numbers(_by_ending(listed, others)), key=len)
     ordered = sorted(rows.items(), key=lambda row: natural_key(row[0]))
     if len(ordered) > most:
         return [*ordered[: most - 1], ("... and more", sum(count for _, count in ordered[most - 1 :]))]
     return ordered
 
 
-def folded(names: Iterable[str], most: int = 8) -> str:
-    return ", ".join(name for name, _ in fold(names, most))
+def folded(names: Iterable[str], most: int = 8, among: Collection[str] = ()) -> str:
+    return ", ".join(name for name, _ in fold(names, most, among))
 
 
-def _cut(names: list[str], depth: int) -> dict[str, int]:
-    """Star whatever lies below `depth` parts, and each name's last part, where that merges names."""
+def _cut(names: list[str], depth: int, taken: set[str]) -> dict[str, int]:
+    """Star what lies below `depth` parts, or below the next scope that is not `taken`, where that merges names."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        pieces = re.split(r"([/.])", name)
-        keep = min(depth * 2, len(pieces) - 1)
-        groups.setdefault("".join(pieces[:keep]) + "*" if keep else name, []).append(name)
+        scopes = [name[: cut.end()] for cut in re.finditer(r"[/.]", name)]
+        free = (scope for scope in scopes[min(depth, len(scopes)) - 1 :] if scope not in taken)
+        groups.setdefault(next((scope + "*" for scope in free), name), []).append(name)
     return {
         group[0] if len(group) == 1 and key.count("/") + key.count(".") < depth else key: len(group)
         for key, group in groups.items()
     }
+
+
+def _by_ending(names: list[str], others: set[str]) -> dict[str, int]:
+    taken = {name.rpartition("/")[2] for name in others}
+    ends = ((name, name.rpartition("/")[2]) for name in names)
+    return Counter(name if end in taken or end == name else f"*/{end}" for name, end in ends)
 
 
 def _fold_numbers(counts: dict[str, int]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sessinit.core.errors import some
@@ -22,6 +22,7 @@ class Section:
     level: int
     rows: list[tuple[str, str]] = field(default_factory=list)  # a name, and a remark on it
     is_hint: bool = False
+    among: Collection[str] = ()  # all the names that a pattern could cover
 
     def folded(self) -> list[str]:
         by_remark: dict[str, list[str]] = {}
@@ -30,23 +31,13 @@ class Section:
         lines = [
             name + (f"  ({count:,})" if count > 1 else "") + (f": {remark}" if remark else "")
             for remark, names in by_remark.items()
-            for name, count in fold(names, max(2, 8 // len(by_remark)))
+            for name, count in fold(names, max(2, 8 // len(by_remark)), self.among)
         ]
         return _first(lines, 10)
 
 
 def _first(lines: Sequence[str], most: int) -> list[str]:
     return list(lines) if len(lines) <= most else [*lines[: most - 1], f"... and {len(lines) - most + 1:,} more"]
-
-
-def _by_last_part(names: list[str]) -> str:
-    """A slot's kind mostly ends its name, so a long list is folded by that."""
-    by_end: dict[str, list[str]] = {}
-    for name in names:
-        by_end.setdefault(name.rpartition("/")[2], []).append(name)
-    if len(names) <= 6 or len(by_end) > 8:
-        return folded(names, 6)
-    return ", ".join(alike[0] if len(alike) == 1 else f"*/{end} ({len(alike):,})" for end, alike in by_end.items())
 
 
 def headline(outcome: Outcome) -> str:
@@ -97,6 +88,8 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         yield Section(f"Error: {fault}", logging.ERROR)
     if reasons := Counter(item.reason for item in outcome.loaded.values()):
         yield Section("Paired by " + ", ".join(f"{_REASONS[why]} ({n:,})" for why, n in reasons.items()), logging.INFO)
+    names = (*outcome.loaded, *outcome.missing, *outcome.unused, *outcome.skipped)
+    everything = [outcome.shown.get(name, name) for name in names]
     converted = [(name, ", ".join(item.steps)) for name, item in outcome.loaded.items() if item.steps]
     missing = [(name, outcome.causes.get(name, "")) for name in weights(outcome.missing)]
     for title, level, rows in (
@@ -110,11 +103,12 @@ def sections(outcome: Outcome) -> Iterator[Section]:
         ("Converted", logging.INFO, converted),
     ):
         if rows:
-            yield Section(f"{title} ({len(rows):,})", level, [(outcome.shown.get(n, n), text) for n, text in rows])
-    for kind, names in (("missing", outcome.missing), ("unused", outcome.unused), ("left alone", outcome.skipped)):
-        if state := [name for name in names if name in outcome.training_state]:
+            shown = [(outcome.shown.get(name, name), text) for name, text in rows]
+            yield Section(f"{title} ({len(rows):,})", level, shown, among=everything)
+    for kind, listed in (("missing", outcome.missing), ("unused", outcome.unused), ("left alone", outcome.skipped)):
+        if state := [name for name in listed if name in outcome.training_state]:
             level = logging.WARNING if kind == "missing" else logging.INFO
-            yield Section(f"Training state, {len(state):,} {kind}: {_by_last_part(state)}", level)
+            yield Section(f"Training state, {len(state):,} {kind}: {folded(state, 8, everything)}", level)
     yield from (Section(f"Warning: {warning}", logging.WARNING) for warning in _first(outcome.warnings, 12))
     yield from (Section(f"Note: {note}", logging.INFO) for note in outcome.notes)
     level = logging.WARNING if missing else logging.INFO

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.sources import extras, runs, sniff
 from sessinit.sources.exported import gguf_files
+from sessinit.sources.keras.hub_files import TASK_FILE
 from sessinit.sources.keras.readers import WEIGHTS_MEMBER
 from sessinit.sources.tensorflow import bundle
 
@@ -88,7 +89,11 @@ class _Repository:
             likely = [*([wanted] if prefix == wanted else []), prefix + ".index", *likely]
         # Asking by name also works where the repository cannot be listed.
         name = next((name for name in likely if self.fetch(name)), None) or self._only_one(folder)
-        return self._with_its_parts(gguf_files.first_part(name))
+        path = self._with_its_parts(gguf_files.first_part(name))
+        with _if_allowed():
+            if name.startswith(folder + "model.weights.") and self.fetch(folder + TASK_FILE):
+                return os.path.dirname(path)
+        return path
 
     def _only_one(self, folder: str) -> str:
         listed = [name for name in self._listing() if name.startswith(folder)]

@@ -2,13 +2,15 @@
 
 import difflib
 import os
+import re
 from dataclasses import dataclass, field, replace
 
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, foreign, hub, registry, runs, save_names, sniff
+from sessinit.sources import files, foreign, hub, registry, runs, save_names, shard_index, sniff
 from sessinit.sources.exported import saved_models
+from sessinit.sources.keras.hub_files import TASK_FILE
 from sessinit.sources.saves import marker
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
@@ -64,11 +66,21 @@ def locate(given: files.PathLike) -> Location:
             return _by_state_file(folder, path)
         if runs.prefix_of(name) != name:
             return _whole_file(files.join(folder, runs.prefix_of(name)), or_else=path)
+        if index := _index_of(path):
+            return Location(index, sniff.format_of(index)).noting(f"{name} is one shard of {index}.")
         return Location(path, sniff.format_of(path))
     # Most web servers list no folders.
     if files.is_folder(path) or files.is_file(files.join(path, "variables", "variables.index")):
         return _in_folder(path)
     raise _not_found(path)
+
+
+def _index_of(path: str) -> str | None:
+    """The index that lists this file, if it is one of the shards that Keras wrote."""
+    index, count = re.subn(r"_[0-9]{5}\.weights\.h5$", ".weights.json", path)
+    if not count or not files.is_available(index):
+        return None
+    return index if files.split(path)[1] in shard_index.shard_names(shard_index.read_index(index)) else None
 
 
 def _whole_file(prefix: str, or_else: str) -> Location:
@@ -129,6 +141,8 @@ def _in_folder(folder: str) -> Location:
                 folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file."
             )
         chosen = save_names.newest(folder, candidates)
+    if chosen.startswith("model.weights.") and TASK_FILE in names:
+        return Location(files.join(folder, chosen), registry.TASK, shown=folder)
     return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
 
 

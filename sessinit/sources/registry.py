@@ -17,6 +17,7 @@ from sessinit.sources.tensorflow import bundle, frozen, table, v1
 
 CHECKPOINT = "TensorFlow checkpoint"
 V1_CHECKPOINT = "TensorFlow V1 checkpoint"
+TASK = "KerasHub task"
 SAVED_MODEL = "SavedModel"
 SHARDED_KERAS = "sharded Keras weights"
 OWN_SAVE = "sessinit save"
@@ -61,6 +62,7 @@ BUILT_IN = (
     Format(CHECKPOINT, bundle.read),
     Format(SAVED_MODEL, saved_models.read),
     Format(OWN_SAVE, contents.read, lambda probe: marker.KEY in probe.keys, marker.parts),
+    Format(TASK, keras.read_task),
     Format("HDF5", keras.read_hdf5, lambda probe: probe.head.startswith(hdf5.MAGIC)),
     Format("Keras archive", keras.read_zip, lambda probe: probe.has_member(keras.WEIGHTS_MEMBER)),
     Format(SHARDED_KERAS, keras.read_sharded, lambda probe: probe.shards == "HDF5", _shard_names),

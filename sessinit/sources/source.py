@@ -44,6 +44,7 @@ class Source(Listing):
     tensors: dict[str, Tensor] = field(default_factory=dict)
     assets: dict[str, Tensor] = field(default_factory=dict)  # files for a layer, such as a vocabulary, as bytes
     unread: dict[Entry, int] = field(default_factory=dict)  # read late from a session's variable of this identity
+    needs_a_model: str = ""  # why its tensors, read one by one, are not yet the weights
     files: list[File] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -85,6 +86,8 @@ class Source(Listing):
         return Entry(unique, tensor.shape, tensor.dtype, roles.STATE, name)
 
     def read(self, name: str) -> np.ndarray:
+        if self.needs_a_model:
+            raise SessInitError(f"{self.path}: {self.needs_a_model}")
         return self.tensors[name].read()
 
     def value_of(self, entry: Entry) -> np.ndarray:

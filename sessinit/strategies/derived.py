@@ -8,7 +8,8 @@ from typing import Any
 from sessinit.core.errors import SessInitError, require
 from sessinit.derived import adapters, live_models
 from sessinit.derived.averages import Average
-from sessinit.sources.files import PathLike
+from sessinit.sources.files import PathLike, as_path
+from sessinit.sources.locate import locate
 from sessinit.sources.weights import Origin, Weights, origin_of
 from sessinit.targets import libraries
 
@@ -54,13 +55,13 @@ def average(sources: Iterable[object], weights: Iterable[float] | None = None) -
 
 
 def merge_lora(base: object, adapter: PathLike) -> Weights:
-    """A base model with a PEFT LoRA adapter merged in, as a lazy source under the base's names.
+    """A base model with a LoRA adapter merged in, as a lazy source under the base's names.
 
     The sums are made in float32, or in float64 if that is stored, and rounded only for a narrower variable.
 
     Args:
-        base: A path, a mapping or a live torch module, with PyTorch's names.
-        adapter: The folder that PEFT saved, or its `hf://` name.
+        base: A path, a mapping or a live model. For PEFT it needs PyTorch's names.
+        adapter: The folder that PEFT saved, its `hf://` name, or a .lora.h5 file of KerasHub.
 
     >>> factors = {"fc.lora_A.weight": np.ones((1, 2), "float32"), "fc.lora_B.weight": np.ones((1, 1), "float32")}
     >>> save_checkpoint_vars(factors, "adapter/adapter_model.safetensors")
@@ -68,6 +69,8 @@ def merge_lora(base: object, adapter: PathLike) -> Weights:
     >>> merge_lora({"fc.weight": np.float32([[1, 2]])}, "adapter")["fc.weight"].tolist()
     [[3.0, 4.0]]
     """
+    if as_path(adapter).endswith(".h5"):
+        return _checked(adapters.WithKerasAdapter(_origin(base), locate(adapter)))
     config, location = adapters.find(adapter)
     return _checked(adapters.Merged(_origin(base), location, config, _conv1d_weights(base)))
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from sessinit.core.leaf_names import SWITCHES
-from sessinit.core.live import OLD_HARD_SIGMOID, Holder, Layer, Quantisation, Style, Variable
+from sessinit.core.live import OLD_HARD_SIGMOID, Adapter, Holder, Layer, Quantisation, Style, Variable
 from sessinit.targets import libraries, variables
 from sessinit.targets.protocols import KerasLayer
 
@@ -112,6 +112,23 @@ def own_variables(layer: KerasLayer) -> list[tf.Variable]:
     fields, word = vars(layer), "variables" if is_keras_3(layer) else "weights"
     listed = [*fields.get(f"_trainable_{word}", ()), *fields.get(f"_non_trainable_{word}", ())]
     return list({id(variable): variable for variable in listed if variables.is_variable(variable)}.values())
+
+
+def lora_factors(layer: object) -> list[tf.Variable]:
+    fields = vars(layer)
+    names = (f"lora_{base}_{side}" for base in ("kernel", "embeddings") for side in "ab")
+    return [fields[name] for name in names if fields.get("lora_enabled") and name in fields]
+
+
+def adapter_of(layer: KerasLayer, node: Layer) -> Adapter | None:
+    factors = lora_factors(layer)
+    listed = [variable for factor in factors for variable in node.own if variable.original is factor]
+    base = node.children.get("kernel") or node.children.get("embeddings")
+    if len(listed) != 2 or not isinstance(base, Variable):
+        return None
+    rank = vars(layer)["lora_rank"]
+    has_effect = tf.executing_eagerly() and all(factor.numpy().any() for factor in reversed(factors))
+    return Adapter(base, listed[0], listed[1], (vars(layer).get("lora_alpha") or rank) / rank, has_effect)
 
 
 def keeps_working_state(layer: object) -> bool:

@@ -42,6 +42,10 @@ def keras_of(obj: object) -> ModuleType:
     return sys.modules[next(home for home in homes if home in KERAS)]
 
 
+def is_backbone(obj: object) -> bool:
+    return _descends(obj, ("keras_hub", "keras_nlp"), "Backbone")
+
+
 def is_torch_module(obj: object) -> bool:
     return _descends(obj, ("torch",), "Module") and not is_layer(obj)
 

@@ -15,8 +15,9 @@ import tensorflow as tf
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, WORDS, State, Variable, Vocabulary
 from sessinit.core.text import decode_text
-from sessinit.targets import libraries, snapshot
+from sessinit.targets import keras_layers, libraries, snapshot
 from sessinit.targets.protocols import KerasLayer, LookupLayer
+from sessinit.targets.variables import plain_variables
 
 
 def has_own_state(obj: object) -> bool:
@@ -64,7 +65,7 @@ def _tensor(value: np.ndarray, is_variant: bool) -> tf.Tensor:
 def loads_itself(layer: KerasLayer) -> bool:
     """Whether the layer's entries in a Keras file are anything but its variables in order."""
     custom = not all(libraries.defined_by_keras(layer, m) for m in ("load_own_variables", "save_own_variables"))
-    altered = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
+    altered = getattr(layer, "quantization_mode", None)
     return bool(custom or altered or libraries.is_keras(layer, "IndexLookup", "TextVectorization", "Discretization"))
 
 
@@ -73,7 +74,9 @@ class LayerLoader:
         self._layer = layer
 
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
-        spared = (copy for variable in spare for part in variable.parts for copy in part.copies)
+        spared = [copy for variable in spare for part in variable.parts for copy in part.copies]
+        # Keras sets both factors to zero, from where neither can learn.
+        spared += [copy for factor in keras_layers.lora_factors(self._layer) for copy in plain_variables(factor)]
         with snapshot.everything_kept(self._layer) if trial else snapshot.values_kept(spared):
             self._layer.load_own_variables(dict(values))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sessinit.core import live, roles
 from sessinit.core.live import Container, Holder, Layer, Model, Module, Name, Optimizer, Owner, Scope, Style, Variable
+from sessinit.core.stored import BACKBONE
 
 _PATHS_PER_NODE = 8
 _SCHEMES = [live.KEYS, live.LAYER_NAMES, live.FULL_LAYER_NAMES, live.ATTRIBUTES, live.INNER_ATTRIBUTES]
@@ -102,6 +103,8 @@ def _layers_in(node: Holder, route: _Route) -> tuple[str, ...]:
 
 def _edges(node: Holder) -> Iterator[tuple[str, Holder | Variable]]:
     yield from node.edges()
+    if f"_{BACKBONE}" in node.children:  # which a KerasHub task shows without the underscore
+        yield BACKBONE, node.children[f"_{BACKBONE}"]
     # Like PyTorch's, a Sequential also answers to positions, unless its layers are named with numbers.
     is_sequential = isinstance(node, Layer) and node.style is Style.SEQUENTIAL
     if isinstance(node, Layer) and is_sequential and not any(layer.name.isdigit() for layer in node.layers):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from sessinit.core import roles
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Steps, Variable
 from sessinit.core.slots import AVERAGE_SLOTS, is_step
-from sessinit.targets import keras_layers, libraries, loaders, naming, optimizers, variables
+from sessinit.targets import keras_graphs, keras_layers, libraries, loaders, naming, optimizers, variables
 from sessinit.targets.protocols import KerasLayer
 
 _Trackable = tf.__internal__.tracking.Trackable
@@ -50,6 +50,7 @@ class Scan:
         self.model.is_bundle = isinstance(root, Container) or (is_checkpoint and not isinstance(root, Module))
         self.model.layer_kinds = self._layer_kinds()
         self._note_training_state()
+        self._note_adapters()
         self.positions = naming.name_variables(self.model, isinstance(subject, (list, tuple)), within)
 
     def _node(self, obj: object, role: str) -> Holder | Variable | None:
@@ -139,6 +140,10 @@ class Scan:
                 node.own.append(own)
                 if own not in held:
                     node.children[own.leaf if own.leaf not in node.children else f"{own.leaf}#{len(node.own)}"] = own
+        node.flattened = keras_graphs.flattened_image(layer) if node.own else ()
+        node.adapter = keras_layers.adapter_of(layer, node)
+        if node.adapter:
+            node.own = [variable for variable in node.own if variable not in (node.adapter.a, node.adapter.b)]
 
     def _add_slots(self) -> None:
         found = {node: obj for node, obj in self.objects.items() if isinstance(node, Optimizer)}
@@ -161,6 +166,14 @@ class Scan:
                 counters = [v for label, v in node.children.items() if isinstance(v, Variable) and is_step(label)]
                 # Averages count among the moments: Keras 3 makes them as zeros, and seeds them only at step 0.
                 self.model.steps.append(Steps(counters, [slot.variable for slot in node.slots], node))
+
+    def _note_adapters(self) -> None:
+        for node, obj in self.objects.items():
+            if isinstance(node, Layer) and node.adapter:
+                self.model.adapters.append(node.adapter)
+            if isinstance(node, Layer) and libraries.is_backbone(obj):
+                inner = (layer for layer in cast(KerasLayer, obj)._flatten_layers(include_self=False) if layer.weights)
+                node.numbered = [cast(Layer, self._nodes.get(id(layer), Layer())) for layer in inner]
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

@@ -9,6 +9,7 @@ import copy
 import functools
 import inspect
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Placeholders:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._skipped: dict[int, tuple[weakref.ref[tf.Variable], Initialiser]] = {}
+        self._made: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 
     @contextlib.contextmanager
     def creations(self) -> Iterator[None]:
@@ -34,6 +36,14 @@ class Placeholders:
             yield
 
     def _create(self, next_creator: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
+        variable = self._make(next_creator, arguments)
+        self._made[id(variable)] = variable
+        return variable
+
+    def has_made(self, variables: Iterable[tf.Variable]) -> bool:
+        return all(id(variable) in self._made for variable in variables)
+
+    def _make(self, next_creator: Callable[..., tf.Variable], arguments: dict[str, object]) -> tf.Variable:
         found = _repeatable(arguments.get("initial_value")) if tf.executing_eagerly() else None
         if found is None or tf.distribute.has_strategy():
             return next_creator(**arguments)
@@ -56,7 +66,7 @@ class Placeholders:
             self._fill(variable)
 
     def _fill(self, variable: tf.Variable) -> None:
-        with self._lock, tf.init_scope():
+        with self._lock, tf.init_scope(), context.eager_mode():  # an export's graph has no eager scope around it
             if skipped := self._skipped.get(id(variable)):
                 handle = handles.unwatched(variable)
                 with tf.device(handle.device):
@@ -103,7 +113,12 @@ def _repeatable(given: object) -> _Repeatable | None:
         known = {name: cell.cell_contents for name, cell in cells}
         has_seed = isinstance(getattr(known.get("initializer"), "seed", None), int)
         if has_seed and _is_keras_own(known["initializer"]) and libraries.is_keras_variable(known.get("self")):
-            return _Repeatable(given, known["self"].shape)
+            # The model's code may go on to change the initialiser for its next layer.
+            own = {**known, "initializer": copy.copy(known["initializer"])}
+            closure = tuple(map(types.CellType, own.values()))
+            return _Repeatable(
+                types.FunctionType(given.__code__, given.__globals__, closure=closure), known["self"].shape
+            )
     return None
 
 

@@ -27,6 +27,8 @@ class Step:
     'halve'
     """
 
+    code = ""  # how to write it, for a hint
+
     name: str
     output_shape: Callable[[Shape, Shape], Shape]
     function: Callable[[np.ndarray, Shape, Current], np.ndarray]

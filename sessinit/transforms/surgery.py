@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.conversions import Conversion, Current, with_axis
+from sessinit.core.conversions import Conversion, Current, computable, with_axis
 from sessinit.core.errors import require
 from sessinit.core.stored import Shape
 
@@ -70,6 +70,26 @@ class RemapRows(Conversion):
             block = kept[start : start + 1024]
             np.moveaxis(out, self.axis, 0)[block] = np.moveaxis(value, self.axis, 0)[rows[block]]
         return out
+
+
+@dataclass(frozen=True)
+class MergeLora(Conversion):
+    """Takes a weight and its two factors, in Keras's layout."""
+
+    tag = "merge LoRA"
+    label = "merge the LoRA factors"
+    scale: float
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        base, a, b = shapes
+        require(len(b) == 2 and a[-1:] == b[:1] and (*a[:-1], b[1]) == base, f"{a} by {b} is no update of {base}")
+        return base
+
+    def apply(self, *arrays: np.ndarray) -> np.ndarray:
+        base, a, b = arrays
+        merged = np.matmul(computable(a), computable(b))
+        merged *= self.scale
+        return (merged + computable(base)).astype(base.dtype, copy=False)
 
 
 @dataclass(frozen=True)

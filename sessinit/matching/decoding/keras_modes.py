@@ -33,7 +33,7 @@ _AFTER_A_KERNEL = {
 
 def float_leaves(layer: Layer) -> list[str]:
     """The variables that the layer would have if it were not quantised, in the order in which Keras saves them."""
-    leaves = [variable.leaf for variable in layer.own if not variable.leaf.startswith("lora_")]
+    leaves = [variable.leaf for variable in layer.own]
     if layer.quantisation is None:
         return leaves
     return [leaf for leaf in (*WEIGHTS, "bias") if leaf in leaves]

@@ -36,7 +36,8 @@ def explain(request: Request, pairing: Pairing) -> None:
 
 
 def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: list[Variable]) -> Fault | None:
-    adapted = {match[1] for entry in unused if (match := _LORA.fullmatch(entry.label))}
+    known = {entry for adapter in request.listing.adapters for entry in (adapter.a, adapter.b)}
+    adapted = {match[1] for entry in unused if entry not in known and (match := _LORA.fullmatch(entry.label))}
     bases = [e for e in request.listing.weights() if len(e.shape) > 1 and _base_scope(e.label) in adapted]
     if not any(base in used or (unfilled and ".base_layer." in base.label) for base in bases):
         return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
-from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
+from sessinit.core.stored import BACKBONE, KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
 from sessinit.matching.branches import Branch, is_weight, live_branch
 from sessinit.matching.decoding import keras_modes
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
@@ -42,6 +42,7 @@ class KerasGroups(Walker):
         super().__init__(request, tree)
         nodes = [node for _, node in tree.descend()]
         self.labels = {label for node in nodes for label in node.children}
+        self.has_backbone_apart = BACKBONE in tree.children and BACKBONE not in tree.members  # as in a preset
         self.kinds_with_values = {node.kind for node in nodes if any(map(is_weight, node.values().values()))}
 
     def saved_branch(self, node: Saved) -> Branch:
@@ -165,6 +166,8 @@ class _AsSaved:
         labels = self._writer.sort([*attributes, _LAYERS] if layer.style is not Style.LAYER else list(attributes))
         if layer.is_graph and (self._writer.is_keras_3 or self._walker.request.listing.written_by):
             labels.insert(0, _LAYERS)
+        if BACKBONE in attributes and self._walker.has_backbone_apart:
+            labels.insert(0, BACKBONE)
         for label in dict.fromkeys(labels):
             child = attributes.get(label)
             if label == _LAYERS and (layer.style is not Style.LAYER or isinstance(child, Container)):

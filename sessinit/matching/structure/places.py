@@ -7,10 +7,11 @@ from typing import NamedTuple
 from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import Holder, Layer, Model, Module, Optimizer
-from sessinit.core.stored import SavedOptimizer, Structure
+from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
+from sessinit.core.stored import BACKBONE, SavedOptimizer, Structure
+from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Order
-from sessinit.matching.pairing import ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
 from sessinit.matching.structure.base import Walker
 from sessinit.matching.structure.keras_groups import KerasGroups
 from sessinit.matching.structure.keras_names import KerasNames
@@ -64,11 +65,24 @@ def pair_by_structure(request: Request) -> Pairing | None:
         )
         whole.pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in whole.pairing.doubts]
         return _with_its_place(request, whole)
-    if not best.exact and (prefixes := next(s for s in searches if s.tree is best.tree).inner_places(best)):
+    if best.saved_path and not best.live_path:
+        _add_neighbours(best, next(placing for placing in placings if placing.tree is best.tree))
+    if not best.exact and (parts := next(s for s in searches if s.tree is best.tree).inner_places(best)):
+        if len(parts) == 1 and _is_plainly_better(parts[0], best):
+            return _with_its_place(request, parts[0])
+        prefixes = [f"{request.options.prefix}/{part.live_path}".lstrip("/") for part in parts]
         if best.rests_on_order:
             return _inside_the_model(best, prefixes)
         best.pairing.prefixes = prefixes
     return _with_its_place(request, best)
+
+
+def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
+    """Whether the file is just what this part would save, and no name speaks for the whole model."""
+    if not part.exact or part.pairing.doubts or part.coverage.fitting <= whole.coverage.fitting:
+        return False
+    pairs = _pairs_of(part)
+    return all(pair.reason == ORDER or (pair.variable, pair.value) in pairs for pair in whole.pairing.pairs)
 
 
 def _is_rival(other: _Placing, best: _Placing) -> bool:
@@ -78,8 +92,19 @@ def _is_rival(other: _Placing, best: _Placing) -> bool:
         return False
     if not best.saved_path and not best.live_path and (best.exact or not best.rests_on_order):
         return False
-    outcomes = [{(pair.variable, pair.value) for pair in placing.pairing.pairs} for placing in (other, best)]
-    return outcomes[0] != outcomes[1]
+    return _pairs_of(other) != _pairs_of(best)
+
+
+def _pairs_of(placing: _Placing) -> set[tuple[Variable, Value]]:
+    return {(pair.variable, pair.value) for pair in placing.pairing.pairs}
+
+
+def _add_neighbours(best: _Placing, top: _Placing) -> None:
+    """A layer beside the place where the model was found, such as a head, still goes by its chosen name."""
+    filled, taken = ({pair[side] for pair in _pairs_of(best)} for side in (0, 1))
+    filled.update(variable for doubt in best.pairing.doubts for variable in doubt.variables)
+    named = (pair for pair in top.pairing.pairs if pair.reason == NAME)
+    best.pairing.pairs += [pair for pair in named if pair.variable not in filled and pair.value not in taken]
 
 
 def _doubts_as_much(outer: _Placing, best: _Placing) -> bool:
@@ -148,7 +173,8 @@ def _at_prefix(model: Model, prefix: str) -> Holder | None:
 def _follow(node: Holder, parts: list[str]) -> Holder | None:
     for part in parts:
         inner = [*(node.layers if isinstance(node, Layer) else ()), *node.children.values()]
-        found = node.children.get(part) or next((n for n in inner if isinstance(n, Module) and n.name == part), None)
+        held = node.children.get(part) or node.children.get("_" + part)
+        found = held or next((n for n in inner if isinstance(n, Module) and n.name == part), None)
         if not isinstance(found, Holder):
             return None
         node = found
@@ -212,24 +238,27 @@ class _Search:
                         best = max(best, found.coverage.fitting)
                         yield found
 
-    def inner_places(self, best: _Placing) -> list[str]:
+    def inner_places(self, best: _Placing) -> list[_Placing]:
         """The parts of the model that the saved one fits better than it fits the whole: a backbone under a head."""
         if self.request.partial or best.live_path:
             return []
-        # The saved model may stand alone in a holder, as in Checkpoint(model=...).
-        inner = [child for child in self.saved.keyed.values() if child.weights == self.saved.weights]
-        saved = inner[0] if inner else self.saved
-        found: dict[str, float] = {}
-        for path, node in self._parts(saved.weights):
+        # The saved model may stand alone in a holder, as in Checkpoint(model=...), or be the backbone of a task.
+        keyed = self.saved.keyed
+        inner = [label for label in keyed if keyed[label].weights == self.saved.weights or label == BACKBONE][:1]
+        starts = {**{label: keyed[label] for label in inner}, "": self.saved}
+        found: dict[str, _Placing] = {}
+        for path, node in self._parts(min(start.weights for start in starts.values())):
             for live in self.walker.live_views(node):
-                for start in dict.fromkeys((saved, self.saved)):
-                    placing = self._place("", start, path, live)
+                for label, start in starts.items():
+                    placing = self._place(label, start, path, live)
                     fitting = placing.coverage.fitting
                     better = fitting > max(best.coverage.fitting, start.weights / 2)
-                    if better or (placing.exact and fitting == best.coverage.fitting > 0):
-                        found[path] = max(fitting, found.get(path, 0))
-        prefix = self.request.options.prefix
-        return [f"{prefix}/{path}".lstrip("/") for path, fitting in found.items() if fitting == max(found.values())]
+                    is_candidate = better or (placing.exact and fitting == best.coverage.fitting > 0)
+                    is_candidate &= not (label == BACKBONE and _pairs_of(placing) <= _pairs_of(best))
+                    if is_candidate and (path not in found or fitting > found[path].coverage.fitting):
+                        found[path] = placing
+        most = max((placing.coverage.fitting for placing in found.values()), default=0)
+        return [placing for placing in found.values() if placing.coverage.fitting == most]
 
     def _parts(self, weights: int) -> Iterator[tuple[str, Holder]]:
         """The parts near the top of the model that are large enough to be the saved one, and are not ignored."""
@@ -242,4 +271,4 @@ class _Search:
             if path.count("/") > 2:
                 return
             if path and isinstance(node, Module) and under.get(node, 0) > weights / 2:
-                yield path, node
+                yield path.replace(f"_{BACKBONE}", BACKBONE) if f"_{BACKBONE}" in path.split("/") else path, node

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from sessinit.core import roles
 from sessinit.core.errors import damaged
 from sessinit.core.layer_names import kind_of, split_counter
+from sessinit.core.leaf_names import leaves_in_order
 from sessinit.core.live import ASSETS
 from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, SavedVocabulary, Structure
@@ -83,6 +84,9 @@ def _add_meanings(source: Source, root: Saved, config: Config | None) -> None:
         if node.name in by_name:
             node.switches = node.switches or configs.switches_in(by_name[node.name])
         entries = {label: child for label, child in node.children.items() if isinstance(child, Entry)}
+        for position, leaf in enumerate(leaves_in_order(node.kind, len(entries))):
+            if entry := entries.get(f"vars/{position}"):
+                entry.leaf = leaf
         if node.kind in configs.LOOKUPS and f"{ASSETS}/vocabulary.txt" in entries:
             copies = tuple(entry for _, entry in node.leaves())
             source.vocabularies.append(SavedVocabulary(node.name, node.kind, entries, copies))

@@ -8,7 +8,7 @@ from sessinit.core import limits
 from sessinit.core.errors import damaged, some
 from sessinit.sources import archive, files, shard_index
 from sessinit.sources.files import File, reporting
-from sessinit.sources.keras import groups, hdf5, legacy
+from sessinit.sources.keras import groups, hdf5, hub_files, legacy
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
@@ -22,6 +22,8 @@ def read_hdf5(source: Source, path: str) -> None:
     home = legacy.home_of(found)
     if home is not None:
         legacy.describe(source, found, home)
+    elif hub_files.is_lora(source):
+        hub_files.describe_lora(source)
     elif names := _layer_names(found):
         groups.describe(source, names, None, _assets_beside(source, path))
 
@@ -89,3 +91,9 @@ def read_sharded(source: Source, path: str) -> None:
     if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
     groups.describe(source, _layer_names(found), None, {})
+
+
+def read_task(source: Source, path: str) -> None:
+    """`path`: the backbone's file in the folder of a KerasHub task."""
+    (read_sharded if path.endswith(".json") else read_hdf5)(source, path)
+    hub_files.add_task(source, files.beside(path, hub_files.TASK_FILE), read_hdf5)

@@ -1,0 +1,110 @@
+"""Keras's LoRA factors: they go into the model's own factors where those are alike, and otherwise into the weight."""
+
+from dataclasses import replace
+
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.faults import Fault, Kind
+from sessinit.core.live import Adapter, Layer, Variable
+from sessinit.core.stored import Entry, SavedAdapter
+from sessinit.core.value import Value, convert
+from sessinit.matching.pairing import PLACE, Pair, Pairing, Request
+from sessinit.transforms.surgery import MergeLora
+
+
+def pair_adapters(request: Request, pairing: Pairing) -> None:
+    saved = [each for each in request.listing.adapters if not request.ignores(each.a) and not request.ignores(each.b)]
+    if not saved:
+        return
+    factors = {entry for each in saved for entry in (each.a, each.b)}
+    pairing.pairs = [pair for pair in pairing.pairs if factors.isdisjoint(pair.value.entries)]
+    by_base = {each.base: each for each in saved}
+    found = {}
+    for pair in pairing.pairs:
+        for entry in by_base.keys() & pair.value.entries:
+            if _weight(pair) == pair.variable.identity:
+                found[pair.variable] = by_base[entry]
+    if numbered := [each for each in saved if isinstance(each.base, int)]:
+        found.update(_by_numbers(request, numbered, pairing))
+    live = {adapter.base: adapter for adapter in request.model.adapters}
+    merged = {}
+    for variable, each in found.items():
+        if variable in live and _is_alike(live[variable], each):
+            pairing.pairs += [Pair(live[variable].a, each.a, PLACE), Pair(live[variable].b, each.b, PLACE)]
+        else:
+            merged[variable] = each
+    _merge(request, merged, pairing)
+
+
+def _weight(pair: Pair) -> int:
+    """The identity of the weight that the pair fills. A quantised one is filled by several pairs."""
+    return (pair.in_floats or pair).variable.identity
+
+
+def _is_alike(live: Adapter, saved: SavedAdapter) -> bool:
+    return (live.a.shape, live.b.shape, live.scale) == (saved.a.shape, saved.b.shape, saved.scale)
+
+
+def _by_numbers(request: Request, saved: list[SavedAdapter], pairing: Pairing) -> dict[Variable, SavedAdapter]:
+    """The kernels that a .lora.h5 file means. Its numbers count the layers of one KerasHub backbone."""
+    prefix, root = request.options.prefix, request.model.root
+    backbones = [node for _, node in root.descend() if isinstance(node, Layer) and node.numbered] if root else []
+    fitting = [kernels for node in backbones if (kernels := _kernels(node, saved))]
+    fitting = [kernels for kernels in fitting if not all(map(request.ignores, kernels))]
+    if prefix:
+        fitting = [k for k in fitting if any(name.startswith(prefix + "/") for name in next(iter(k)).aliases())]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        cause = f"its LoRA factors fit {len(fitting)} backbones of the model"
+        pairing.faults.append(Fault(Kind.AMBIGUOUS, cause, "Choose one with prefix= or only=."))
+    elif not request.partial:
+        cause = "its LoRA factors are numbered by the layers of a KerasHub backbone, and the model has none that fits"
+        pairing.faults.append(Fault(Kind.NO_MATCH, cause, "Load it into the kind of backbone that saved it."))
+    return {}
+
+
+def _kernels(backbone: Layer, saved: list[SavedAdapter]) -> dict[Variable, SavedAdapter]:
+    layers = dict(enumerate(backbone.numbered or ()))
+    found = {}
+    for each in saved:
+        kernel = (
+            layers[each.base].children.get("kernel") if isinstance(each.base, int) and each.base in layers else None
+        )
+        if not isinstance(kernel, Variable):
+            return {}
+        is_packed = not kernel.dtype.endswith(("float16", "float32", "float64"))
+        if not is_packed and kernel.shape != (*each.a.shape[:-1], *each.b.shape[1:]):
+            return {}
+        found[kernel] = each
+    return found
+
+
+def _merge(request: Request, merged: dict[Variable, SavedAdapter], pairing: Pairing) -> None:
+    paired = {pair.variable for pair in pairing.pairs}
+    if lone := [variable for variable in merged if variable not in paired and not request.ignores(variable)]:
+        rank = merged[lone[0]].b.shape[0]
+        cause = f"it has LoRA factors of rank {rank} for {some(v.shown for v in lone)}, where the model has none such"
+        remedy = f"Call enable_lora({rank}) on those layers first, or load merge_lora(base, adapter)."
+        pairing.faults.append(Fault(Kind.MEANING, cause, remedy, entries=_factors(merged, lone), affects=tuple(lone)))
+    pairs, by_weight = [], {variable.identity: each for variable, each in merged.items()}
+    for pair in pairing.pairs:
+        try:
+            pairs.append(_with_factors(pair, by_weight[_weight(pair)]) if _weight(pair) in by_weight else pair)
+        except SessInitError as error:
+            cause, remedy = f"its LoRA factors cannot be merged: {error}", "Enable LoRA in the model as it was saved."
+            pairing.faults.append(Fault(Kind.MEANING, cause, remedy, pair.variable))
+    pairing.pairs = pairs
+
+
+def _factors(saved: dict[Variable, SavedAdapter], variables: list[Variable]) -> tuple[Entry, ...]:
+    return tuple(entry for variable in variables for entry in (saved[variable].a, saved[variable].b))
+
+
+def _with_factors(pair: Pair, saved: SavedAdapter) -> Pair:
+    if pair.in_floats:
+        in_floats = _with_factors(pair.in_floats, saved)
+        return replace(pair, in_floats=in_floats, value=in_floats.value)
+    if pair.recipe or pair.value.dtype.startswith(("int", "uint")):
+        raise SessInitError("the weight is not stored as the floats that Keras adds them to")
+    value: Value = convert(MergeLora(saved.scale), pair.value, saved.a, saved.b)
+    return replace(pair, value=value)
