@@ -138,8 +138,9 @@ class _Advisor:
             return
         weights = self.model.weights()
         spellings = [{variable.name: variable for variable in weights}]
-        for scheme in (live.LAYER_NAMES, live.FULL_LAYER_NAMES) if len(weights) < 3000 else ():
-            spellings.append({name: variable for variable in weights if (name := variable.name_in(scheme))})
+        if len(weights) < 3000:
+            for scheme in (live.LAYER_NAMES, live.FULL_LAYER_NAMES):
+                spellings.append({name: variable for variable in weights if (name := variable.name_in(scheme))})
         for position, names in enumerate(spellings):
             if names and names not in spellings[:position]:
                 yield {_torch_name(name, v): v for name, v in names.items()} if dotted else names

@@ -29,10 +29,11 @@ def fill_on_creation(load: Load) -> None:
     def on_slots(optimizer: object) -> bool:
         with backends.outside_traces(load.subject):
             load.round(final=False, wanted=is_new_slot)
-        for warning in load.report.warnings if load.is_logged else ():
-            if warning not in logged:
-                logged.add(warning)
-                render.warn(warning)
+        if load.is_logged:
+            for warning in load.report.warnings:
+                if warning not in logged:
+                    logged.add(warning)
+                    render.warn(warning)
         return any(other is optimizer for other in waiting())
 
     for optimizer in waiting():

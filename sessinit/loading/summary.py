@@ -26,7 +26,7 @@ from sessinit.matching.pairing import Handover
 from sessinit.matching.patterns import with_scopes
 from sessinit.matching.plan import Assignment, Plan
 from sessinit.report.folding import folded
-from sessinit.report.outcome import Loaded, SourceUse, sentence
+from sessinit.report.outcome import Loaded, Problem, SourceUse
 from sessinit.report.report import Report
 from sessinit.report.sections import fold_faults
 from sessinit.targets.freezing import Freezer
@@ -96,7 +96,7 @@ def summarise(
         if chain.strict and not faults:
             report.add_faults(_unfilled(plans, loaded, missing, target.model))
         for position, plan in plans.items():
-            origin = f"{plan.listing.path}: " if len(chain.links) > 1 else ""
+            origin = plan.listing.path if len(chain.links) > 1 else ""
             report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)
         for plan in plans.values():
             origin = f" (for {plan.listing.path})" if len(plans) > 1 else ""
@@ -226,7 +226,7 @@ def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target:
             report.missing.append(variable.name)
             missing.append(variable)
     state = {fault for fault in skipped if fault.variables and all(v.role != roles.WEIGHT for v in fault.variables)}
-    weights = [sentence(replace(fault, remedy="")) for fault in skipped if fault not in state]
+    weights = [Problem.of(replace(fault, remedy="")) for fault in skipped if fault not in state]
     report.warnings += [Warn.SKIPPED(what=line) for line in fold_faults(weights)]
     if state:
         report.warnings.append(
@@ -267,7 +267,7 @@ def _underlying(loaded: dict[int, Result]) -> set[int]:
 def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
     listing = plan.listing
     report.sources.append(SourceUse(listing.path, listing.format, plan.scheme, count))
-    report.add_faults(plan.faults, origin)
+    report.add_faults(plan.faults, listing.path if origin else "")
     report.warnings += listing.warnings + [
         Warn.IN_SOURCE(path=listing.path, warning=warning) if origin else warning
         for warning in dict.fromkeys(plan.warnings)

@@ -35,10 +35,11 @@ class Counters:
                 path = tuple(name.split("/")) if name else ()
                 if isinstance(node, Container) and node.by_position:
                     self._lists.add(self._masked(path[skip:]))
-                for label in node.children if self._kinds else ():
-                    parts = (*path, *label.split("/"))[skip:]
-                    ends = range(max(len(path) - skip, 0) + 1, len(parts) + 1)
-                    self._attributes.update((*self._masked(parts[: end - 1]), parts[end - 1]) for end in ends)
+                if self._kinds:
+                    for label in node.children:
+                        parts = (*path, *label.split("/"))[skip:]
+                        ends = range(max(len(path) - skip, 0) + 1, len(parts) + 1)
+                        self._attributes.update((*self._masked(parts[: end - 1]), parts[end - 1]) for end in ends)
 
     def _masked(self, path: Path) -> Path:
         return tuple("#" if part.isdecimal() else automatic_kind(part, self._kinds) or part for part in path)

@@ -37,9 +37,10 @@ class Exemptions:
         if mapping := request.options.mapping:  # whose variables the model may have lost
             self.hit.update(request.ignore.matching(mapping.variable_names()))
         self.entries = {entry: f"ignored by '{patterns[0]}'" for entry, patterns in self._as_stored.items()}
-        for entry, renaming in pairing.names.items() if request.ignore else ():
-            if entry not in self.entries and (patterns := self._hits([renaming.after], renamed=entry)):
-                self.entries[entry] = f"ignored by '{patterns[0]}'"
+        if request.ignore:
+            for entry, renaming in pairing.names.items():
+                if entry not in self.entries and (patterns := self._hits([renaming.after], renamed=entry)):
+                    self.entries[entry] = f"ignored by '{patterns[0]}'"
 
     def _hits(self, names: list[str], renamed: Entry | None) -> list[str]:
         patterns = self._request.ignore.matching(names)

@@ -20,11 +20,12 @@ class Forecast:
         self._plan, self._model = plan, model
         self._by_scope: dict[str, list[Entry]] = {}
         is_by_name = not (plan.listing.tree or plan.is_stated or plan.options.regroups or plan.listing.aliases)
-        for entry in plan.unused if is_by_name and plan.assignments else ():
-            name = plan.names[entry].after if entry in plan.names else plan.current_name(entry)
-            parts = _with_slashes(name).split("/")
-            for depth in range(1, len(parts)):
-                self._by_scope.setdefault("/".join(parts[:depth]), []).append(entry)
+        if is_by_name and plan.assignments:
+            for entry in plan.unused:
+                name = plan.names[entry].after if entry in plan.names else plan.current_name(entry)
+                parts = _with_slashes(name).split("/")
+                for depth in range(1, len(parts)):
+                    self._by_scope.setdefault("/".join(parts[:depth]), []).append(entry)
 
     def plan_for(self, module: Module, part: Model) -> Plan | None:
         """`part`: the module as it is now. None if only the whole model can tell."""

@@ -156,6 +156,10 @@ class Pairing:
         found = [pair.variable for pair in self.pairs] + [v for handover in self.handovers for v in handover.variables]
         return {variable for variable in found if variable.role == roles.WEIGHT and not variable.optional}
 
+    def exchange(self, found: dict[Variable, Pair | None]) -> None:
+        """Give each of these variables this pair, or none."""
+        self.pairs = [pair for pair in self.pairs if pair.variable not in found] + list(filter(None, found.values()))
+
     def in_doubt(self) -> float:
         """How many weights the doubts cover, counting each doubt as a little less than the pairs it might be."""
         return sum(min(len(doubt.affects), len(doubt.entries)) - 0.5 for doubt in self.doubts)

@@ -32,10 +32,11 @@ class Patterns:
     def matching(self, names: Iterable[str]) -> list[str]:
         """The patterns that any of the names answers to, in the order given."""
         found: set[int] = set()
-        for name in set(names) if self.all else ():
-            found.update(self._exact.get(name, ()))
-            globs = (self._globs[candidate] for candidate in self._index.candidates(name))
-            found.update(number for number in globs if self._compiled(self.all[number])(name))
+        if self.all:
+            for name in set(names):
+                found.update(self._exact.get(name, ()))
+                globs = (self._globs[candidate] for candidate in self._index.candidates(name))
+                found.update(number for number in globs if self._compiled(self.all[number])(name))
         return [self.all[number] for number in sorted(found)]
 
 

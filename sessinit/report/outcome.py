@@ -57,12 +57,32 @@ class Exported:
     mapping: WeightMapping | None = None  # loads the written file again, if it was written by a mapping
 
 
-class Sentence(str):
-    """A fault in words. It keeps the parts that say which faults are alike."""
+@dataclass(frozen=True)
+class Problem:
+    """One fault of a load. `str()` gives its sentence."""
 
-    subject = ""  # the variable that it is about
-    sort = ""  # what it has in common with faults of the same kind
-    gist = ""  # what it has in common with faults that differ only in their subject
+    kind: str  # such as "misfit" or "ambiguous"; docs/api.md lists them
+    variable: str | None  # if it is about one
+    entry: str | None  # the stored tensor that it arose from
+    cause: str
+    remedy: str = ""
+    source: str = ""  # in a chain, the path of the source that it is about
+
+    @classmethod
+    def of(cls, fault: Fault, source: str = "") -> "Problem":
+        variable = fault.variable
+        entry = fault.entries[0].shown(variable.leaf if variable else "") if fault.entries else None
+        return cls(
+            fault.kind.name.lower(), variable.shown if variable else None, entry, fault.cause, fault.remedy, source
+        )
+
+    def __str__(self) -> str:
+        text = self.cause.rstrip(".")
+        if self.variable:
+            text = f"{self.variable}: {text}" + (f" (from '{self.entry}')" if self.entry else "")
+        if self.source and not text.startswith(f"{self.source}: "):
+            text = f"{self.source}: {text}"
+        return f"{text}. {self.remedy}".rstrip()
 
 
 @dataclass
@@ -82,7 +102,7 @@ class Outcome:
     causes: dict[str, str] = field(default_factory=dict)  # what more is known about some of the missing
     training_state: set[str] = field(default_factory=set)  # the names above that are no weights
     sources: list[SourceUse] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)
@@ -95,15 +115,19 @@ class Outcome:
     resumed: Resumed | None = None
     shown: dict[str, str] = field(default_factory=dict)  # how to print the names that hold private attributes
 
-    def add_faults(self, faults: Iterable[Fault], origin: str = "") -> None:
+    def add_faults(self, faults: Iterable[Fault], source: str = "") -> None:
         listed = list(faults)
-        self.faults += dict.fromkeys(sentence(fault, origin) for fault in listed)
+        self.problems += dict.fromkeys(Problem.of(fault, source) for fault in listed)
         self.comparison = next((f.evidence for f in listed if isinstance(f.evidence, Comparison)), self.comparison)
+
+    @property
+    def faults(self) -> list[str]:
+        return list(dict.fromkeys(map(str, self.problems)))
 
     @property
     def ok(self) -> bool:
         """Whether there is no fault. Missing and unused names are faults only under `strict`."""
-        return not self.faults
+        return not self.problems
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON holds."""
@@ -117,16 +141,9 @@ class Outcome:
             },
             "training_state": sorted(self.training_state),
             "sources": [asdict(source) for source in self.sources],
-            "faults": [str(fault) for fault in self.faults],
+            "faults": self.faults,
+            "problems": [asdict(problem) for problem in self.problems],
             "comparison": self.comparison and self.comparison.to_dict(),
             "resumed": self.resumed and asdict(self.resumed),
             "hints": [str(hint) for hint in self.hints],
         }
-
-
-def sentence(fault: Fault, origin: str = "") -> Sentence:
-    text = Sentence(str(fault) if str(fault).startswith(origin) else origin + str(fault))
-    text.sort, text.gist = origin + fault.kind.name, str(text)
-    if fault.variable:
-        text.subject, text.gist = fault.variable.shown, origin + fault.cause
-    return text

@@ -42,12 +42,13 @@ def as_text(outcome: Outcome, colour: bool = False) -> str:
 def as_error(outcome: Outcome) -> str:
     origin = ", ".join(dict.fromkeys(source.path for source in outcome.sources))
     lines = [f"Nothing was loaded{origin and ' from ' + origin}; the model is unchanged."]
-    lines += [f"  - {fault}" for fault in fold_faults(outcome.faults)]
+    lines += [f"  - {fault}" for fault in fold_faults(outcome.problems)]
     lines += [f"  Hint: {hint}" for hint in outcome.hints]
     if outcome.sides:  # a reader's notes may say why the names do not meet
         lines += [f"  Note: {note}" for note in outcome.notes]
     lines += [f"  {line}" for line in outcome.sides]
-    lines += [f"  {line}" for line in (outcome.comparison.table() if outcome.comparison else ())]
+    if outcome.comparison:
+        lines += [f"  {line}" for line in outcome.comparison.table()]
     return "\n".join(map(printable, lines))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sessinit.core.errors import some
 from sessinit.core.text import counted
 from sessinit.report.folding import fold, folded
-from sessinit.report.outcome import Outcome, Sentence
+from sessinit.report.outcome import Outcome, Problem
 
 _REASONS = {"stated": "a stated rule", "name": "name", "place": "place", "order": "order", "run": "a run"}
 _FAULT_LINES = 4
@@ -48,17 +48,17 @@ def headline(outcome: Outcome) -> str:
     return f"{verb} {count} ({share:g}% of the parameters) from {origin}"
 
 
-def fold_faults(faults: Iterable[str]) -> list[str]:
+def fold_faults(problems: Iterable[Problem]) -> list[str]:
     """One line for all faults that differ only in their variable, and only a few lines for each kind."""
-    by_sort: dict[str, dict[str, list[Sentence]]] = {}
-    for fault in faults:
-        text = fault if isinstance(fault, Sentence) else Sentence(fault)
-        by_sort.setdefault(text.sort, {}).setdefault(text.gist or text, []).append(text)
+    by_sort: dict[tuple[str, str], dict[str, list[Problem]]] = {}
+    for problem in {str(problem): problem for problem in problems}.values():
+        gist = problem.cause if problem.variable else str(problem)
+        by_sort.setdefault((problem.source, problem.kind), {}).setdefault(gist, []).append(problem)
     lines = []
     for by_gist in by_sort.values():
         groups = list(by_gist.values())
         shown = groups[: max(1, _FAULT_LINES // len(by_sort))]
-        lines += [_cut(group[0]) + _others("Likewise", group[1:]) for group in shown]
+        lines += [_cut(str(group[0])) + _others("Likewise", group[1:]) for group in shown]
         lines[-1] += _others("Of the same kind are", [fault for group in groups[len(shown) :] for fault in group])
     return lines
 
@@ -67,10 +67,10 @@ def _cut(text: str) -> str:
     return text if len(text) <= _FAULT_LENGTH else f"{text[: _FAULT_LENGTH - 300]} ... {text[-290:]}"
 
 
-def _others(lead: str, faults: list[Sentence]) -> str:
+def _others(lead: str, faults: list[Problem]) -> str:
     if not faults:
         return ""
-    names = folded([fault.subject for fault in faults if fault.subject], 3)
+    names = folded([fault.variable for fault in faults if fault.variable], 3)
     return f" {lead} {len(faults):,} more{': ' + names if names else ''}."
 
 
@@ -84,7 +84,7 @@ def sections(outcome: Outcome) -> Iterator[Section]:
             f"{origin}{source.format}, {counted(source.variables, 'variable')} by {source.scheme}",
             logging.INFO,
         )
-    for fault in fold_faults(outcome.faults):
+    for fault in fold_faults(outcome.problems):
         yield Section(f"Error: {fault}", logging.ERROR)
     if reasons := Counter(item.reason for item in outcome.loaded.values()):
         yield Section("Paired by " + ", ".join(f"{_REASONS[why]} ({n:,})" for why, n in reasons.items()), logging.INFO)

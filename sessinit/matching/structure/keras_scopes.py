@@ -76,11 +76,12 @@ class Inside:
         scope = f"/{self.meeting.saved.name}/", f"/{self.layer.name}/"
         gained: list[Pair] = []
         lost: list[Pair] = []
-        for pair in pairing.pairs if self._has_the_same_keras() else ():
-            was_within = scope[0] in "/" + pair.value.entries[0].variable_name
-            is_within = scope[1] in "/" + pair.variable.name_in(VARIABLE_NAMES)
-            if pair.reason == ORDER and was_within != is_within:
-                (gained if is_within else lost).append(pair)
+        if self._has_the_same_keras():
+            for pair in pairing.pairs:
+                was_within = scope[0] in "/" + pair.value.entries[0].variable_name
+                is_within = scope[1] in "/" + pair.variable.name_in(VARIABLE_NAMES)
+                if pair.reason == ORDER and was_within != is_within:
+                    (gained if is_within else lost).append(pair)
         if gained and lost:
             entries = tuple(entry for pair in gained + lost for entry in pair.value.entries)
             variables = tuple(pair.variable for pair in gained + lost)

@@ -91,10 +91,11 @@ class ObjectGraph(Walker):
             for value, variable in _by_attribute(values, variables, isinstance(live.origin, Layer)):
                 if not isinstance(variable, State):
                     pairing.pairs.append(Pair(variable, value, reason))
-        for label, state in saved.origin.objects() if isinstance(saved.origin, Saved) else ():
-            table = variables.get(label)
-            if isinstance(state, SavedState) and isinstance(table, State) and table.loader:
-                pairing.handovers.append(Handover(table.loader, dict(state.leaves()), (table,), reason))
+        if isinstance(saved.origin, Saved):
+            for label, state in saved.origin.objects():
+                table = variables.get(label)
+                if isinstance(state, SavedState) and isinstance(table, State) and table.loader:
+                    pairing.handovers.append(Handover(table.loader, dict(state.leaves()), (table,), reason))
 
     def _pair_list(self, meeting: Meeting, pairing: Pairing) -> None:
         """Variables in a list shift as layers do."""

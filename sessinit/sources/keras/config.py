@@ -32,9 +32,10 @@ def of_layers(layers: list[Saved], config: Config | None) -> dict[Saved, Config]
     """config.json lists a model's layers in the order in which their groups are numbered."""
     listed = section(config, "config").get("layers")
     by_kind: dict[str, list[Config]] = {}
-    for item in listed if isinstance(listed, list) else ():
-        if section(item, "config"):
-            by_kind.setdefault(kind_of(str(item.get("class_name"))), []).append(item)
+    if isinstance(listed, list):
+        for item in listed:
+            if section(item, "config"):
+                by_kind.setdefault(kind_of(str(item.get("class_name"))), []).append(item)
     found: dict[Saved, Config] = {}
     for kind, items in by_kind.items():
         alike = [layer for layer in layers if layer.kind == kind]

@@ -109,3 +109,11 @@ def test_colour_only_on_a_terminal(terminal, monkeypatch):
     stream.isatty = lambda: terminal
     SmartInit({"w": np.float32(1)}).init(fresh(w=())).show(stream)
     assert ("\x1b[" in stream.getvalue()) == terminal
+
+
+def test_faults_are_records():
+    report = SmartInit([{"w": noise(3)}, {"v": noise(2)}]).plan(fresh(w=(2,), v=(2,)))
+    (problem,) = report.problems
+    assert (problem.kind, problem.variable, problem.entry, problem.source) == ("misfit", "w", "w", "<dict>")
+    assert report.faults == [f"<dict>: w: {problem.cause} (from 'w'). {problem.remedy}"]
+    assert json.loads(json.dumps(report.to_dict()))["problems"][0]["kind"] == "misfit"
