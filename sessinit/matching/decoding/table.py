@@ -212,9 +212,11 @@ def refusal_for(label: str) -> tuple[str, Refusal] | None:
 
 def dequantised(codes: Codes) -> Value | None:
     """None if nothing beside the codes scales them. Raises SessInitError if something does, as in no row."""
-    if not codes.beside:
-        return None
     method = (codes.entry.settings or {}).get("method")
+    if not codes.beside:
+        is_cast = not method or codes.entry.dtype not in _FP8
+        require(is_cast, f"it lacks the scales of its method {method}, which may be in another shard")
+        return None
     for row in ENCODINGS:
         if row.signature and row.signature.fits(codes):
             is_declared = not method or method in row.signature.methods

@@ -204,7 +204,8 @@ def test_the_fp8_of_transformers(keras3, torch, tmp_path):
     weight = torch.tensor((noise(256, 256) - 0.5) * np.arange(1, 257, dtype="f4"))
     codes, scales = library.Fp8Quantize(holder).convert({"fc.weight": weight}).values()
     expected = library.Fp8Dequantize(holder).convert({"weight": codes, "weight_scale_inv": scales})["weight"]
-    path = written(tmp_path, {"weight": codes[:200, :130], "weight_scale_inv": scales})  # ragged, as DeepSeek's are
+    stored = {"weight": codes[:200, :130], "weight_scale_inv": scales}  # ragged, as DeepSeek's are
+    path = written(tmp_path, stored, config)
     assert_close(kernel_from(keras3, path, (200, 130)), expected[:200, :130])
     halved = kernel_from(keras3, path, (200, 130), transform={"*": lambda kernel: kernel / 2})
     assert_close(halved, expected[:200, :130] / 2)
