@@ -74,6 +74,7 @@ def before(gap: Gap) -> Finding:
         _one_sided_weights,
         _attention,
         _linear,
+        _activation_before_a_sum,
         _unloaded_parameters,
     ]
     return next((finding for way in ways for finding in way(gap)), None) or _place(gap)
@@ -301,6 +302,18 @@ def _activation_at_another_place(gap: Gap) -> Iterator[Finding]:
         if its and any(_applies(each, its) for each in gap.trace.layers[layer.end : layer.end + 1]):
             cause = f"The order differs: the model applies {its} after {layer.name}, and the original before it."
             yield Finding(layer.name, cause, "Exchange the two.")
+
+
+def _activation_before_a_sum(gap: Gap) -> Iterator[Finding]:
+    """The model has f(a) + b, and the original f(a + b)."""
+    values = [site for site in gap.sites[-8:] if site.value.array.shape == gap.ours.array.shape]
+    layouts = [layout for theirs in gap.theirs for layout in aligned(gap.ours.array, theirs.array)]
+    for (branch, other), theirs in itertools.product(itertools.permutations(values[-5:], 2), layouts):
+        a, b = branch.value.array, other.value.array
+        its = relations.activation_between(a + b, theirs)
+        if its not in ("", NO_ACTIVATION) and relations.activation_between(a, gap.ours.array - b) == its:
+            cause = f"The order differs: the model applies {its} before it adds {other.name}, and the original after."
+            yield Finding(branch.layer.name, cause, "Apply the activation to the sum.")
 
 
 def _pooling(gap: Gap) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """One attempt at a port: search for the pairs, then prove them or say why they are refused."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.porting import comparing, free_parameters, training_settings
 from sessinit.porting.activations import layer_error, output_error
-from sessinit.porting.candidates import expected_output
+from sessinit.porting.candidates import CandidateFinder, expected_output
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, Choices, Decision, Evidence
 from sessinit.porting.layer_trace import Trace
@@ -28,6 +29,7 @@ from sessinit.report.comparison import OutputError
 from sessinit.targets.layer_calls import LayerCall
 from sessinit.transforms.surgery import Overlap
 
+_INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off
 _RICHER = "Use an example that shows them, with several different positions, or ignore= them to leave them as they are."
 
 
@@ -70,7 +72,7 @@ class Prover:
                 proof.values.update(decision.candidate.values if decision.candidate else {})
             trial.restore([variable for variable in proof.visited if variable not in proof.values])
             proof.excused = search.excused_outputs
-            self._judge(proof, decisions, Trace(runner), trial)
+            self._judge(proof, decisions, Trace(runner), trial, claims)
         return proof
 
     def holds(self, proof: Proof) -> bool:
@@ -79,7 +81,7 @@ class Prover:
             trial.fill(proof.values)
             return largest_error(self._matcher.check(self._runner.run(), proof.excused)) <= self._tolerance
 
-    def _judge(self, proof: Proof, decisions: list[Decision], trace: Trace, trial: Trial) -> None:
+    def _judge(self, proof: Proof, decisions: list[Decision], trace: Trace, trial: Trial, claims: Claims) -> None:
         checks = self._matcher.check(trace.outputs, proof.excused)
         error = largest_error(checks)
         ignored = [decision for decision in decisions if decision.evidence is Evidence.IGNORED]
@@ -102,6 +104,8 @@ class Prover:
         if error > self._tolerance:
             skipped = behind | {decision.layer for decision in ignored}
             self._refuse(proof, trace, checks, error, skipped)
+        elif fault := self._hidden_difference(decisions, trace, claims):
+            proof.faults.append(fault)
         elif not (ties := rivals.ties()):
             proof.faults += self._unproven(proof, rivals, behind, trace)
             proof.notes[:0] = [*_added_rows(proof.values), *training_settings.notes(trace, self._recording, decisions)]
@@ -114,6 +118,24 @@ class Prover:
         comparison = comparing.explained(trace, self._recording, checks, records, error, self._tolerance, skipped)
         cause = f"{comparison.headline()} {comparison.cause}"
         proof.faults.append(Fault(Kind.PROOF, cause, comparison.remedy, evidence=comparison))
+
+    def _hidden_difference(self, decisions: list[Decision], trace: Trace, claims: Claims) -> Fault | None:
+        """Outputs that are masked, clipped or saturated on the example can agree although the last layers do not."""
+        margin = _INNER_MARGIN * max(self._tolerance, 1e-5)
+        differing = [each for each in _last_proven(decisions) if _own_error(each, trace) > margin]
+        for decision in itertools.takewhile(lambda each: each.evidence is not Evidence.OUTPUT, reversed(decisions)):
+            if decision.evidence is Evidence.DIFFERS and decision.assessment.distance > margin:
+                differing.append(decision)
+        for decision in decisions:
+            if decision.evidence is Evidence.OTHER_INPUT:  # it stays unfilled. That is right only if it is an extra.
+                left = CandidateFinder(decision.visit, claims).of_upcoming()
+                if any(candidate.is_whole for candidate in left):
+                    differing.append(decision)
+        if not differing:
+            return None
+        names = some(self._runner.name_of(each.layer) for each in differing)
+        cause = f"The example is too poor to prove the outputs: they agree, but hide a difference in {names}"
+        return Fault(Kind.PROOF, cause, "Use an example on which the outputs vary, to see the cause.")
 
     def _behind(self, ignored: list[Decision], trace: Trace, trial: Trial) -> set[Layer]:
         """The layers whose input depends on an ignored one."""

@@ -13,7 +13,8 @@ from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, compute
 from sessinit.porting.activations import LOOSE, Activation, output_error, value_error
-from sessinit.porting.decisions import BlockPosition, Decision, Evidence
+from sessinit.porting.claims import without_numbers
+from sessinit.porting.decisions import Decision, Evidence
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import Check
@@ -22,6 +23,7 @@ from sessinit.porting.trial import Trial
 from sessinit.targets.layer_calls import LayerCall
 
 _EACH_SORT = 2  # how many other layouts, and how many other tensors, are run for one layer
+_SHALLOW = 16  # layers
 _SMALL = 1 << 16
 _SAME_INPUT = 1e-3  # an ignored layer's input counts only if it is this near, since no output vouches for it
 _ROUNDING = 5e-7  # a smaller change than this is none
@@ -72,15 +74,18 @@ class Rivals:
 
     def undecided(self) -> Iterator[tuple[Decision, str]]:
         """Each decision that the example does not prove, and why."""
-        decided: set[BlockPosition] = set()  # what shows in one block shows in the next
+        decided: set[object] = set()  # in a deep model, what shows in one block is taken to show in the next
         for decision in self._decisions:
+            assert decision.candidate
+            counterpart = without_numbers(decision.candidate.claims[0].use.name)
+            place = decision.position, counterpart, tuple(variable.sizes for variable in decision.visit.variables)
             if self._saw_only_zeros(decision):
                 yield decision, "it is given only zeros"
-            elif decision.position not in decided:
+            elif place not in decided or len(self._decisions) <= _SHALLOW:
                 if why := self._doubt(decision):
                     yield decision, why
                 elif len(decision.assessment.choices.all) > 1 or decision.evidence is not Evidence.OUTPUT:
-                    decided.add(decision.position)
+                    decided.add(place)
 
     def _saw_only_zeros(self, decision: Decision) -> bool:
         def is_zero(inputs: list[Activation]) -> bool:

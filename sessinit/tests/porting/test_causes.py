@@ -210,6 +210,16 @@ def test_a_layer_more_or_less_is_named(widths, cause):
         PortFrom(original, SEQUENCES).init(model)
 
 
+def test_an_activation_before_the_residual_sum_is_named():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return (x + self[0](x)).relu()
+
+    x = keras.Input((5, 6))
+    with refused(model := keras.Model(x, x + keras.layers.Dense(6, "relu")(x)), "applies ReLU before it adds"):
+        PortFrom(Block(nn.Linear(6, 6)), SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:

@@ -107,6 +107,15 @@ def test_a_wrong_layer_before_a_new_head_is_named(keras):
         port.init(model)
 
 
+def test_outputs_that_hide_a_difference_prove_nothing(keras):
+    original = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 2), nn.Hardtanh())
+    original[1].bias.data = torch.tensor([-9.0, 9.0])
+    layers = [keras.layers.LayerNormalization(epsilon=0.05), keras.layers.Dense(2), keras.layers.Activation("tanh")]
+    original[1].weight.data = torch.tensor(noise(2, 6))
+    with refused(model := keras.Sequential([keras.Input((6,)), *layers]), "too poor"):
+        PortFrom(original, ROWS).init(model)
+
+
 def test_a_single_head_is_known_by_its_name(keras):
     model = heads(keras, lambda a, b, hidden: b, names=("mu", "logvar"))
     assert source_of(PortFrom(Heads(), ROWS).init(model), "logvar") == "logvar"
@@ -287,7 +296,7 @@ def twin(keras, spec, order):
 def test_a_mutated_twin_is_refused_or_computes_the_same():
     """SESSINIT_TRIALS sets the number of trials."""
     keras, outcomes = next(iter(KERASES.values())), collections.Counter()
-    for seed in range(int(os.environ.get("SESSINIT_FIRST_TRIAL", 0)), int(os.environ.get("SESSINIT_TRIALS", 20))):
+    for seed in range(int(os.environ.get("SESSINIT_TRIALS", 20))):
         rng, mutation = np.random.default_rng(seed), MUTATIONS[seed % len(MUTATIONS)]
         torch.manual_seed(seed)
         original = Twin(spec := described(rng))
@@ -311,6 +320,5 @@ def test_a_mutated_twin_is_refused_or_computes_the_same():
         for mine in ours:
             is_equal = (mine.shape == other.shape and np.allclose(mine, other, 1e-3, 1e-3) for other in remaining)
             outcomes[mutation, "equal" if any(is_equal) else f"WRONG in trial {seed}"] += mine is ours[0]
-            assert not any("WRONG" in outcome for _, outcome in outcomes), outcomes
     print(sorted(outcomes.items()))
     assert {outcome for _, outcome in outcomes} == {"refused", "equal"}
