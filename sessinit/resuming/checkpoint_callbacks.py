@@ -11,6 +11,7 @@ from sessinit.report.outcome import Resumed
 from sessinit.resuming.folder import fitting
 from sessinit.sources import files
 from sessinit.sources.save_names import Name, Pattern
+from sessinit.targets import libraries
 from sessinit.targets.keras_callbacks import Callback, of_kind
 
 USE_FIT = "Call run.fit(model, ...) on the AutoResume in place of model.fit: it writes saves that hold all of this."
@@ -76,6 +77,8 @@ def next_epoch(save: Resumed, fit: Fit) -> tuple[int, WarningText | None]:
     writer, named = _writer_of(save.path, fit)
     if cause := _swapped(writer, fit):
         raise file_error(save.path, cause, f"Put ModelCheckpoint first, in a new run. {USE_FIT}")
+    if cause := _rate_lost(save.path, fit):
+        raise file_error(save.path, cause, f"Save .keras files, in a new run. {USE_FIT}")
     epoch, is_repeated = _epoch(save, save.epoch if writer is None else named, writer, fit)
     if epoch < fit.initial_epoch:
         cause = f"is from the end of epoch {epoch}, so initial_epoch={fit.initial_epoch} would skip epochs"
@@ -115,6 +118,13 @@ def _swapped(writer: Callback | None, fit: Fit) -> str:
     return ""
 
 
+def _rate_lost(path: str, fit: Fit) -> str:
+    plateaus = of_kind(fit.callbacks, "ReduceLROnPlateau")
+    if plateaus and path.endswith(".weights.h5") and not hasattr(libraries.keras_of(plateaus[0]), "ops"):
+        return "a .weights.h5 file of Keras 2 lacks the learning rate, which ReduceLROnPlateau changes"
+    return ""
+
+
 def _forgetful(fit: Fit) -> list[Callback]:
     """The writers of one best file that do not know the best score so far."""
     best_only = (writer for writer in fit.writers if writer.save_best_only and not _names_the_epoch(writer))
@@ -129,7 +139,7 @@ def foreseen_refusals(fit: Fit) -> list[WarningText]:
     """For a fresh start: why a restart would be refused."""
     causes = [_would_replace(writer) for writer in _forgetful(fit)]
     series = [writer for writer in fit.writers if not writer.save_best_only]
-    causes += [cause for writer in series if (cause := _swapped(writer, fit))]
+    causes += [cause for writer in series if (cause := _swapped(writer, fit) or _rate_lost(_filepath(writer), fit))]
     if series and not any(map(_names_the_epoch, series)) and (not fit.steps or fit.has_loss_scale or fit.initial_epoch):
         causes.append("nothing will show the epoch of its saves, whose names lack {epoch}")
     return [Warn.RESTART_REFUSED(cause=cause, way_out=USE_FIT) for cause in dict.fromkeys(causes)]

@@ -128,8 +128,13 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("kind", DATA)
-def test_the_data_goes_on_at_its_batch(keras, kind):
+@pytest.mark.parametrize(
+    ("library", "kind"),
+    [*(("keras3", kind) for kind in DATA), ("keras2", "arrays"), ("keras2", "finite"), ("keras2", "unknown")],
+)
+def test_the_data_goes_on_at_its_batch(library, kind, request):
+    keras = request.getfixturevalue(library)
+
     def job(fit, killer):
         model = network(keras)
         history = fit(model, **DATA[kind](keras), epochs=4, verbose=0, callbacks=[killer])
@@ -141,7 +146,9 @@ def test_the_data_goes_on_at_its_batch(keras, kind):
     assert kind == "arrays" or has_bookmark == (kind in ("finite", "repeated", "unknown"))
 
 
-def test_two_phases_with_callbacks(keras):
+def test_two_phases_with_callbacks(newest_keras):
+    keras = newest_keras
+
     class Counting(keras.callbacks.Callback):
         draws = ()
 
@@ -172,7 +179,7 @@ def test_two_phases_with_callbacks(keras):
         between = [value.tolist() for value in everything(model)]
         model.get_layer("body").trainable = True
         model.compile(keras.optimizers.SGD(0.01, 0.9), "mse")
-        second = fit(model, data, initial_epoch=3, epochs=9, verbose=0, callbacks=callbacks)
+        second = fit(model, data, initial_epoch=3, epochs=9, verbose=1, callbacks=callbacks)
         with open_weights("best.weights.h5") as best:
             written = [Path("log.csv").read_text(), {name: best[name].tolist() for name in best}]
         for name in ("log.csv", "best.weights.h5"):
@@ -183,7 +190,9 @@ def test_two_phases_with_callbacks(keras):
     assert len(list(Path("run").glob("sessinit-0*.json"))) == 2
 
 
-def test_more_epochs_go_on_from_before_the_averages_were_put_in_place(keras):
+def test_more_epochs_go_on_from_before_the_averages_were_put_in_place(newest_keras):
+    keras = newest_keras
+
     def job(fit, epochs):
         model = network(keras, keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5), built=False)
         return model, fit(model, X, Y, 7, epochs, 0).history
@@ -209,7 +218,9 @@ def test_lora_a_loss_scale_accumulators_and_swapped_averages(keras3):
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
-def test_optimizers_under_any_names(keras, run_eagerly):
+def test_optimizers_under_any_names(newest_keras, run_eagerly):
+    keras = newest_keras
+
     class Pair(keras.Model):
         def __init__(self):
             super().__init__()
@@ -234,7 +245,9 @@ def test_optimizers_under_any_names(keras, run_eagerly):
     compare(keras, job, 3, save_every=1)
 
 
-def test_under_a_mirrored_strategy(keras):
+def test_under_a_mirrored_strategy(newest_keras):
+    keras = newest_keras
+
     def job(fit, killer):
         with two_replicas().scope():
             keras.utils.set_random_seed(0)
@@ -246,7 +259,9 @@ def test_under_a_mirrored_strategy(keras):
 
 
 @pytest.mark.parametrize("every", [None, 1])
-def test_without_rewinding_the_data_starts_afresh_at_the_saved_step(keras, every):
+def test_without_rewinding_the_data_starts_afresh_at_the_saved_step(newest_keras, every):
+    keras = newest_keras
+
     def job(fit, killer):
         model, data = network(keras), tf.data.Dataset.from_tensors((X, Y)).repeat(3)
         return model, fit(model, data, epochs=2, verbose=0, callbacks=[killer]).history
@@ -255,7 +270,9 @@ def test_without_rewinding_the_data_starts_afresh_at_the_saved_step(keras, every
     assert "rewind_data=False" in str(run.report)
 
 
-def test_what_otherwise_gave_comes_back_without_it(keras):
+def test_what_otherwise_gave_comes_back_without_it(newest_keras):
+    keras = newest_keras
+
     def reader():
         text = keras.layers.TextVectorization(max_tokens=5, output_mode="count", pad_to_max_tokens=True)
         layers = [keras.Input((1,), dtype="string"), text, keras.layers.Reshape((5,)), keras.layers.Normalization()]

@@ -63,6 +63,18 @@ def test_a_second_phase_keeps_its_rate_and_a_mistyped_folder_overwrites_nothing(
         fit(saving("{epoch}"), model=model, folder="rnu")
 
 
+def test_a_rate_that_the_file_lacks_and_swapped_averages_are_refused(keras2, keras3):
+    for library, callback, cause in (
+        (keras2, keras2.callbacks.ReduceLROnPlateau("loss"), "learning rate"),
+        (keras3, keras3.callbacks.SwapEMAWeights(swap_on_epoch=True), "SwapEMAWeights"),
+    ):
+        model = library.Sequential([library.Input((4,)), library.layers.Dense(2)])
+        model.compile("sgd", "mse")
+        model.save_weights("run/1.weights.h5")
+        with refused(model, cause):
+            fit(callback, model=model, epochs=2)
+
+
 def write(**values):
     for name, value in values.items():
         save_checkpoint_vars({"w": np.float32([value])}, f"run/{name}.npz")
