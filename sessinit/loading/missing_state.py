@@ -47,14 +47,13 @@ def unresumed(plan: Plan, model: Model, loaded: Set[int], step: int | None, fina
         return []
     path = plan.listing.path
     unloaded = [variable for variable in model.variables if variable.identity not in loaded and not variable.optional]
-    weights = [v.shown for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone]
+    weights = [v.shown for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone and not _is_factor(v)]
     if final and weights:
         cause = f"{path} lacks {folded(weights)}: its save was interrupted, or it is of another model"
         return [Fault(Kind.UNFILLED, cause, "Move that file away, or load what it has with SmartInit.")]
     needed: set[Variable] = set()
     for steps in model.steps:
-        # Keras saves a LoRA kernel merged, so the factors begin again, and their optimizer with them.
-        if not any(w.layer and w.layer.settings.get("lora_enabled") for slot in steps.moments for w in slot.follows):
+        if not any(_is_factor(weight) for slot in steps.moments for weight in slot.follows):
             needed.update(steps.moments, steps.counters if final and not _wraps_another(steps) else ())
     if step != 0 and (state := [variable.shown for variable in unloaded if variable in needed]):
         cause = (
@@ -66,6 +65,11 @@ def unresumed(plan: Plan, model: Model, loaded: Set[int], step: int | None, fina
         cause = f"{path} holds {folded(homeless)}, for which the model has no variable yet"
         return [Fault(Kind.UNFILLED, cause, "Use each of its parts once before the load, so that they exist.")]
     return []
+
+
+def _is_factor(weight: Variable) -> bool:
+    """Keras saves a LoRA kernel merged, so its factors begin again, and their optimizer with them."""
+    return bool(weight.layer and weight.layer.settings.get("lora_enabled") and weight.leaf.startswith("lora_"))
 
 
 def _wraps_another(steps: Steps) -> bool:
