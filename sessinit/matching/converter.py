@@ -13,8 +13,12 @@ from sessinit.matching.layouts import choose_turn
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.matching.patterns import Patterns
 from sessinit.transforms import torch_values
-from sessinit.transforms.steps import apply_step
+from sessinit.transforms.steps import BuiltIn, How, apply_step, steps_in
 from sessinit.transforms.torch_values import Turn
+
+# The built-in steps that answer for a layout, and for the order behind a Flatten. Others, such as overlap(), do not.
+TURNS = ("transpose", "reshape")
+_REORDERS = ("reorder rows", "reshape")
 
 
 class Converter:
@@ -35,6 +39,17 @@ class Converter:
         stored = [name for entry in entries for name in names_of(entry, self._pairing)]
         return [*pair.variable.aliases(), *pair.names, *stored, *(renamed[e].after for e in entries if e in renamed)]
 
+    def _steps(self, pair: Pair) -> list[How]:
+        patterns = self.transforms.matching(self.names(pair))
+        return [step for pattern in patterns for step in steps_in(self._request.options.steps[pattern])]
+
+    def built_in_steps(self, pair: Pair) -> list[str]:
+        return [step.name for step in self._steps(pair) if isinstance(step, BuiltIn)]
+
+    def has_step(self, pair: Pair, *names: str) -> bool:
+        """Whether its transform has a step of the user's own, or a built-in one whose name begins as one of these."""
+        return any(not isinstance(step, BuiltIn) or step.name.startswith(names) for step in self._steps(pair))
+
     def __call__(self, pair: Pair) -> Value | Fault:
         if pair.in_floats and pair.encode:
             weight = self(pair.in_floats)
@@ -48,22 +63,21 @@ class Converter:
             return Fault(Kind.AMBIGUOUS, str(error), "ignore= all but the one that ema=True should take.", variable)
         transforms, turn = self.transforms.matching(names), self._turn(pair, names)
         if isinstance(turn, Fault):
-            if not transforms:
+            if not self.has_step(pair, *TURNS):
                 return turn
             turn = torch_values.as_stored  # the user's own conversion answers for the layout
         try:
             value = turn(variable.sizes, value, *partners)
         except (ValueError, IndexError) as error:
             return misfit(variable, f"{value.shape} cannot be converted: {error}", value.entries)
-        if not transforms and variable.flattened and value.shape == variable.shape and self._is_foreign(pair, names):
-            return _behind_a_flatten(pair)
         for pattern in transforms:
             try:
                 value = apply_step(self._request.options.steps[pattern], value, variable.sizes)
             except Exception as error:
                 cause = f"transform '{pattern}' does not apply to {value.shape}: {error}"
                 return Fault(Kind.TRANSFORM, cause, variable=variable)
-        return value
+        needs_reordering = variable.flattened and value.shape == variable.shape and self._is_foreign(pair, names)
+        return _behind_a_flatten(pair) if needs_reordering and not self.has_step(pair, *_REORDERS) else value
 
     def _averaged(self, value: Value) -> Value:
         averages = self._request.listing.averages or self._pairing.averages
@@ -104,7 +118,7 @@ def _behind_a_flatten(pair: Pair) -> Fault:
     cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
     step = f"transforms.flatten_to_channels_last({variable.flattened[0]})"
     remedy = (
-        f'Reorder it with transform={{"{variable.shown}": {step}}}. '
+        f'Reorder it with transform={{"{variable.shown}": {step}}}, ahead of any other step. '
         "If the original moves the channels last before it flattens, say so with transforms.reshape() there."
     )
     return Fault(Kind.LAYOUT, cause, remedy, variable, pair.value.entries)

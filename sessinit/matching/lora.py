@@ -1,12 +1,13 @@
 """Keras's LoRA factors: they go into the model's own factors where those are alike, and otherwise into the weight."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Adapter, Layer, Variable
 from sessinit.core.stored import Entry, SavedAdapter
-from sessinit.core.value import Value, convert
+from sessinit.core.value import Derived, Value, convert
 from sessinit.matching.pairing import PLACE, Pair, Pairing, Request
 from sessinit.transforms.surgery import MergeLora
 
@@ -20,7 +21,7 @@ def pair_adapters(request: Request, pairing: Pairing) -> None:
     by_base = {each.base: each for each in saved}
     found = {}
     for pair in pairing.pairs:
-        for entry in by_base.keys() & pair.value.entries:
+        for entry in by_base.keys() & pair.value.entries[:1]:
             if _weight(pair) == pair.variable.identity:
                 found[pair.variable] = by_base[entry]
     if numbered := [each for each in saved if isinstance(each.base, int)]:
@@ -33,6 +34,35 @@ def pair_adapters(request: Request, pairing: Pairing) -> None:
         else:
             merged[variable] = each
     _merge(request, merged, pairing)
+
+
+def check_mapped(request: Request, pairing: Pairing) -> None:
+    """A mapping repeats its steps as they are, so it must have been made for factors like the source's."""
+    scales = {found: scale for pair in pairing.pairs for found, scale in _merges(pair.value)}
+    live = {adapter.b: adapter.scale for adapter in request.model.adapters}
+    for pair in pairing.pairs:
+        if pair.variable in live:
+            scales.update(dict.fromkeys(pair.value.entries, live[pair.variable]))
+    used = {entry for pair in pairing.pairs for entry in pair.value.entries}
+    lost = [
+        each.b.label
+        for each in request.listing.adapters
+        if (isinstance(each.base, int) or each.base in used) and not request.ignores(each.b)
+        if scales.get(each.b) != each.scale
+    ]
+    if lost and pairing.pairs:
+        cause = f"the mapping would drop the update of its LoRA factors, or give it another alpha: {some(lost, 3)}"
+        remedy = 'Load it without the mapping. For the weights from before the tuning, pass ignore="*lora_*".'
+        pairing.faults.append(Fault(Kind.MEANING, cause, remedy))
+
+
+def _merges(value: Value) -> Iterator[tuple[Entry, float]]:
+    """Each factor that is merged on the way to the value, with its scale."""
+    if isinstance(value, Derived):
+        if isinstance(value.conversion, MergeLora):
+            yield from ((entry, value.conversion.scale) for entry in value.entries)
+        for inner in value.inputs:
+            yield from _merges(inner)
 
 
 def _weight(pair: Pair) -> int:

@@ -1,8 +1,9 @@
 """The conversions that turn codes and factors into the weight that they stand for, and a weight into codes.
 
-None can be undone.
+None that changes a value can be undone.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -139,6 +140,31 @@ class UnpackSingle(Conversion):
 
 
 @dataclass(frozen=True)
+class MatchWidth(Conversion):
+    """Takes codes or their scales, and then the codes, which have a byte each. Gives the first as `bits` has it."""
+
+    tag = "match the codes' width"
+    label = "match the codes' width"
+    part: str  # "codes" or "scale"
+    bits: int
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape, _ = shapes
+        require(self.part in ("codes", "scale") and self.bits in (4, 8), f"int{self.bits} {self.part} are unknown")
+        return shape
+
+    def apply(self, *arrays: np.ndarray) -> np.ndarray:
+        value, codes = arrays
+        if not codes.any() or self.bits == (8 if (codes >> 4).any() else 4):  # as in UnpackSingle
+            return value
+        ratio = 127 / 7 if self.bits == 8 else 7 / 127
+        if self.part == "scale":
+            return (computable(value) * ratio).astype(value.dtype)
+        result = np.round(UnpackSingle().apply(codes) * ratio).clip(-127, 127).astype(np.int8)
+        return result if self.bits == 8 else result & 15
+
+
+@dataclass(frozen=True)
 class CheckWidth(Conversion):
     """Packed int4 codes have the shape of the int8 codes of a layer half as wide. Their largest values tell them apart.
 
@@ -154,13 +180,19 @@ class CheckWidth(Conversion):
         lines = np.moveaxis(arrays[0], self.axis, -1)[:256]
         lines = lines[lines.any(-1)].astype(np.int16)
         if len(lines) >= 4:
-            is_int8 = (np.abs(lines).max(-1) >= 126).mean() > 0.9
-            is_int4 = not is_int8 and (np.isin(lines & 15, (7, 9)) | np.isin(lines >> 4, (7, -7))).any(-1).all()
+            reaches = (np.abs(lines).max(-1) >= 126).mean() > 0.9
+            # So does some pair of int4 codes in a long line, but none of those is -8.
+            is_int8 = reaches and ((lines & 15 == 8) | (lines >> 4 == -8)).any()
+            may_be_int8 = is_int8 or (reaches and lines.size <= 256)  # a few codes may lack a -8 by chance
+            is_int4 = not may_be_int8 and (np.isin(lines & 15, (7, 9)) | np.isin(lines >> 4, (7, -7))).any(-1).all()
             other = "int8" if self.bits == 4 else "int4"
             require(
                 not (is_int8 if self.bits == 4 else is_int4), f"it holds the {other} codes of a layer of another size"
             )
         return arrays[0]
+
+    def undo(self, array: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        return [array]
 
 
 @dataclass(frozen=True)
@@ -274,6 +306,7 @@ class Quantise(Conversion):
     bits: int
     block: int  # how many rows share a scale and a zero point; 0: all share a scale, and there is no zero point
     dtype: str  # that of the float layer, in which Keras computes
+    spans_zero: bool = True  # whether a block's range is widened to hold zero, as since Keras 3.16
 
     def describe(self) -> str:
         return f"quantise to int{self.bits}: {self.part}"
@@ -303,8 +336,11 @@ class Quantise(Conversion):
 
     def _by_block(self, matrix: np.ndarray) -> np.ndarray:
         most, starts = 2 ** (self.bits - 1) - 1, np.arange(0, len(matrix), self.block)
-        low = np.minimum(np.minimum.reduceat(matrix, starts), 0.0)
-        high = np.maximum(np.maximum.reduceat(matrix, starts), 0.0)
+        low, high = np.minimum.reduceat(matrix, starts), np.maximum.reduceat(matrix, starts)
+        widened = np.full((len(starts), 1), self.spans_zero)
+        widened[-1] |= len(matrix) % self.block > 0  # Keras pads the last block with zeros
+        origin = 0.0 if self.spans_zero else matrix.dtype.type(0)  # NumPy takes bfloat16 to float32 beside a 0.0
+        low, high = np.where(widened, np.minimum(low, origin), low), np.where(widened, np.maximum(high, origin), high)
         scale = (high - low + _EPSILON) / (2 * most + 1)
         scale = np.maximum(scale, dtypes.info(scale.dtype.name).tiny)
         zero = (np.round(-low / scale) - most - 1).clip(-most - 1, most)

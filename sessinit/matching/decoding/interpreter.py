@@ -10,14 +10,14 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import THEANO, Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
-from sessinit.matching.converter import Converter
-from sessinit.matching.decoding import cells, leftovers, quantising, table
+from sessinit.matching.converter import TURNS, Converter
+from sessinit.matching.decoding import cells, keras_modes, leftovers, quantising, table
 from sessinit.matching.decoding.codes import is_code
 from sessinit.matching.decoding.siblings import Siblings
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.transforms import factors, torch_layout
 from sessinit.transforms.encodings import SpectralNormOfSquare
-from sessinit.transforms.steps import FORGET_BIAS, BuiltIn, How, steps_in
+from sessinit.transforms.steps import FORGET_BIAS
 
 
 def interpret(request: Request, pairing: Pairing) -> None:
@@ -49,13 +49,9 @@ class _Interpreter:
         if len(pairs) < len(self.request.listing.entries):
             leftovers.explain(self.request, self.pairing)
 
-    def _steps(self, pair: Pair) -> list[How]:
-        patterns = self.converter.transforms.matching(self.converter.names(pair))
-        return [step for pattern in patterns for step in steps_in(self.request.options.steps[pattern])]
-
     def _has_own_function(self, pair: Pair) -> bool:
         """The user's function then answers for a value that sessinit cannot decode. Our own steps decode nothing."""
-        return any(not isinstance(step, BuiltIn) for step in self._steps(pair))
+        return self.converter.has_step(pair)
 
     def _refuse(
         self,
@@ -99,8 +95,7 @@ class _Interpreter:
             return False
         if not torch_layout.is_matrix(pair.value.shape) or torch_layout.is_taken_as_stored(variable):
             return False
-        turns = (not isinstance(s, BuiltIn) or s.name.startswith(("transpose", "reshape")) for s in self._steps(pair))
-        return not any(turns)
+        return not self.converter.has_step(pair, *TURNS)
 
     def _is_lone_factor(self, pair: Pair) -> bool:
         entry = pair.value
@@ -135,8 +130,11 @@ class _Interpreter:
             remedy = "Dequantise it with the library that wrote it, or quantise the model in the same way first."
             # Keras's modes are all known, so their codes fail to decode where the layer has another size.
             entries = pair.value.entries
-            is_misfit = "kernel_scale" in self.siblings.codes(entries[0], weight).beside
-            cause = f"it is stored as quantised codes, and {error}"
+            codes = self.siblings.codes(entries[0], weight)
+            is_misfit, cause = "kernel_scale" in codes.beside, f"it is stored as quantised codes, and {error}"
+            if keras_modes.lacks_zero_points(codes):
+                is_misfit, cause = False, "its GPTQ or AWQ codes lack their zero points, which Keras 3.15 does not save"
+                remedy = "Load the float model's weights, and quantise it again."
             self._refuse(cause, remedy, entries, (pair.variable,), skippable=is_misfit)
             return None
         would_cast = dtypes.kind(value.dtype) == "int" and (
@@ -155,12 +153,16 @@ class _Interpreter:
         wanted = [pair for pair in pairs if quantising.holds_codes(pair.variable)]
         if not wanted:
             return pairs
-        fitting = {pair.variable for pair in pairs if pair.value.shape == pair.variable.sizes}
+        fitting = {pair.variable: pair for pair in pairs if pair.value.shape == pair.variable.sizes}
         replaced: set[Variable] = set()
         made: list[Pair] = []
         for pair in wanted:
             parts = tuple(quantising.parts_of(pair.variable).values())
-            if pair.value.dtype == pair.variable.dtype and fitting.issuperset(parts):
+            if pair.value.dtype == pair.variable.dtype and all(part in fitting for part in parts):
+                if quantising.hides_its_width(pair.variable):
+                    checked = quantising.in_its_width(pair, fitting[parts[1]])
+                    replaced.update(each.variable for each in checked)
+                    made += checked
                 continue
             replaced.update(parts)
             left_out = [part for part in parts if self.request.ignores(part)]
@@ -194,7 +196,7 @@ class _Interpreter:
         own = {pair.variable.leaf for pair in pairs if self._has_own_function(pair)}
         if own and not (own == {"bias"} and cells.is_fused(layer, values)):
             return pairs
-        is_stated = any(isinstance(s, BuiltIn) and s.name == FORGET_BIAS for pair in pairs for s in self._steps(pair))
+        is_stated = any(FORGET_BIAS in self.converter.built_in_steps(pair) for pair in pairs)
         is_stated |= bool(own) and not any(entry.settings for entry in entries)  # the function adds the forget bias
         try:
             found = cells.converted(layer, values, self.siblings.of(entries[0]), is_stated)

@@ -69,6 +69,13 @@ def by_position(stored: Sequence[Entry], leaves: Sequence[str]) -> dict[str, Cod
     return None
 
 
+def lacks_zero_points(codes: Codes) -> bool:
+    """Whether they are of GPTQ or AWQ, in a Keras file that has only floats beside them."""
+    is_by_position = codes.entry.label.rpartition("/")[2].isdigit()
+    has_only_floats = all(dtypes.kind(entry.dtype) == "float" for entry in codes.beside.values())
+    return is_by_position and codes.entry.dtype == "uint8" and len(codes.beside) in (2, 3) and has_only_floats
+
+
 class Geometry(NamedTuple):
     """A weight as the matrix that Keras quantises."""
 

@@ -10,13 +10,13 @@ from sessinit.core import dtypes
 from sessinit.core.conversions import Current, Opaque, Transpose
 from sessinit.core.errors import require
 from sessinit.core.faults import Fault, Kind, misfit
-from sessinit.core.live import Variable
+from sessinit.core.live import Quantisation, Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
 from sessinit.matching.decoding.keras_modes import WEIGHTS, Geometry
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import einsum
-from sessinit.transforms.encodings import NumberGroups, Pack4, Quantise
+from sessinit.transforms.encodings import CheckWidth, MatchWidth, NumberGroups, Pack4, Quantise
 from sessinit.transforms.torch_values import reshaped
 
 LOAD_FIRST = "Load the weights into the float model, and call quantize() afterwards."
@@ -45,10 +45,34 @@ def in_floats(codes: Variable) -> Variable:
     return replace(codes, shape=shape, dtype=scale.dtype if scale else "float32")
 
 
+def hides_its_width(codes: Variable) -> bool:
+    """Whether int8 and int4 could both give its shapes, as they do for one unit, or for tables of two widths."""
+    if not holds_codes(codes) or parts_of(codes).keys() != {"codes", "scale"}:
+        return False
+    assert codes.layer and codes.layer.quantisation
+    how = codes.layer.quantisation
+    return how.mode in ("int8", "int4") and not how.is_custom and (codes.leaf == "embeddings" or _is_single(codes))
+
+
+def _is_single(codes: Variable) -> bool:
+    geometry = Geometry.of(weight := in_floats(codes))
+    return geometry is not None and geometry.matrix[geometry.packed_axis] == 1 and _size(codes) == _size(weight)
+
+
+def in_its_width(codes: Pair, scale: Pair) -> list[Pair]:
+    """The pairs of codes that hide their width, and of their scales. The values show the width when they are read."""
+    assert codes.variable.layer and codes.variable.layer.quantisation
+    bits = 8 if codes.variable.layer.quantisation.mode == "int8" else 4
+    if not _is_single(codes.variable):
+        return [replace(codes, value=convert(CheckWidth(1, bits), codes.value))]
+    parts = {"codes": codes, "scale": scale}
+    return [replace(p, value=convert(MatchWidth(part, bits), p.value, codes.value)) for part, p in parts.items()]
+
+
 def pairs_for(codes: Variable, pair: Pair) -> list[Pair]:
     """`pair` is for `in_floats(codes)`. Raises SessInitError if the layer's mode needs more than the weight."""
     assert codes.layer and codes.layer.quantisation
-    mode, _, _, is_custom = codes.layer.quantisation
+    mode, is_custom = codes.layer.quantisation.mode, codes.layer.quantisation.is_custom
     require(mode in ("int8", "int4"), f"the layer is quantised with {mode}, and only int8 and int4 are made in a load")
     require(not is_custom, "the layer is quantised with a weight_quantizer of its own")
     return [
@@ -69,8 +93,8 @@ def _encoded(weight: Variable, part: str, variable: Variable, value: Value) -> V
         cause = f"the stored shape {value.shape} does not fit the quantised weight's {weight.sizes}"
         return misfit(variable, cause, value.entries)
     assert weight.layer and weight.layer.quantisation
-    geometry, (mode, _, block, _) = Geometry.of(weight), weight.layer.quantisation
-    result = geometry and (_int8 if mode == "int8" else _int4)(geometry, part, value, block, weight.dtype)
+    geometry, how = Geometry.of(weight), weight.layer.quantisation
+    result = geometry and (_int8 if how.mode == "int8" else _int4)(geometry, part, value, how, weight.dtype)
     if result is None or (part == "codes" and result.shape != variable.sizes) or _size(result) != _size(variable):
         return Fault(Kind.MODEL, "this Keras lays out its quantised layers in an unknown way", LOAD_FIRST, variable)
     return reshaped(result, variable.sizes)
@@ -85,14 +109,14 @@ def _size(item: Value | Variable) -> int:
     return math.prod(item.sizes if isinstance(item, Variable) else known_shape(item))
 
 
-def _int8(geometry: Geometry, part: str, value: Value, block: int, dtype: str) -> Value:
+def _int8(geometry: Geometry, part: str, value: Value, how: Quantisation, dtype: str) -> Value:
     result = convert(Quantise(part, 8, 0, dtype), einsum.to_matrix(value, geometry.axes, geometry.shape))
     return einsum.from_matrix(result, geometry.axes, geometry.shape) if part == "codes" else result
 
 
-def _int4(geometry: Geometry, part: str, value: Value, block: int, dtype: str) -> Value | None:
+def _int4(geometry: Geometry, part: str, value: Value, how: Quantisation, dtype: str) -> Value | None:
     if part == "groups":
-        return convert(NumberGroups(geometry.matrix[geometry.across], block)) if block else None
+        return convert(NumberGroups(geometry.matrix[geometry.across], how.block)) if how.block else None
     turn = [Transpose((1, 0))] if geometry.is_table else []
-    result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, block, dtype), *turn)
+    result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, how.block, dtype), *turn)
     return convert(Pack4(geometry.packed_axis), result) if part == "codes" else result

@@ -12,7 +12,7 @@ from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
 from sessinit.core.stored import BACKBONE, KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
 from sessinit.matching.branches import Branch, is_weight, live_branch
-from sessinit.matching.decoding import keras_modes
+from sessinit.matching.decoding import keras_modes, quantising
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.structure import keras_optimizers
 from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
@@ -110,7 +110,7 @@ def _other_switches(saved: object, layer: Layer) -> str:
 
 
 def _encoded_otherwise(entries: dict[str, Entry], layer: Layer) -> dict[str, Entry]:
-    """The weights by their leaves, if the file or the layer is quantised and the other is not, or not alike."""
+    """The entries by their leaves, if the file or the layer is quantised, unless both are plainly so in one way."""
     if layer.quantisation is None:
         has_own_format = layer.loader and not layer.settings.get("lora_enabled")
         if has_own_format or len(entries) <= len(keras_modes.float_leaves(layer)):
@@ -118,12 +118,14 @@ def _encoded_otherwise(entries: dict[str, Entry], layer: Layer) -> dict[str, Ent
     if entries.keys() != set(map(str, range(len(entries)))):
         return {}
     stored, leaves = [entries[str(index)] for index in range(len(entries))], keras_modes.float_leaves(layer)
-    own = [variable for variable in layer.own if not variable.leaf.startswith("lora_")]
-    if _storage((v.sizes, v.dtype) for v in own) == _storage((entry.shape, entry.dtype) for entry in stored):
-        return {}
-    if len(stored) == len(leaves):
-        return dict(zip(leaves, stored, strict=True))
-    return {leaf: codes.entry for leaf, codes in (keras_modes.by_position(stored, leaves) or {}).items()}
+    found = keras_modes.by_position(stored, leaves) or {}
+    weights = {leaf: codes.entry for leaf, codes in found.items()}
+    if _storage((v.sizes, v.dtype) for v in layer.own) == _storage((entry.shape, entry.dtype) for entry in stored):
+        if not any(map(quantising.hides_its_width, layer.own)):
+            return {}
+        scales = {f"{leaf}_scale": codes.beside["kernel_scale"] for leaf, codes in found.items() if codes.beside}
+        return weights | scales
+    return dict(zip(leaves, stored, strict=True)) if len(stored) == len(leaves) else weights
 
 
 def _storage(tensors: Iterable[tuple[Shape, str]]) -> list[tuple[Shape, str]]:

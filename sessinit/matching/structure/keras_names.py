@@ -12,7 +12,7 @@ from sessinit.matching.branches import Branch, live_branch
 from sessinit.matching.pairing import Pairing, Request
 from sessinit.matching.structure import keras_optimizers
 from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
-from sessinit.matching.structure.keras_scopes import Inside, by_leaf, owners_in, pair_variables
+from sessinit.matching.structure.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
 from sessinit.matching.walk import Meeting
 
 
@@ -50,7 +50,7 @@ class KerasNames(Walker):
             if isinstance(child, Holder if not isinstance(node, Layer) else Optimizer) and child not in seen:
                 branch.keyed[label] = self._live(child, label, seen)
         if isinstance(node, Layer):
-            branch.leaves = dict(by_leaf(node.own))
+            branch.leaves = dict(by_leaf(listed_for(node, self.request)))
             listed = layers_as_listed(node, self.request.listing.written_by == KERAS_3)
             branch.items = [self._whole(layer) for layer in listed]
         return branch
@@ -59,7 +59,8 @@ class KerasNames(Walker):
         """A layer as the file lists it: all its weights, the trainable ones first."""
         branch = live_branch(layer, layer.name, self.request.partial)
         owners = owners_in(layer, self.request)
-        weights = [("/".join((*path, leaf)), v) for path, owner in owners for leaf, v in by_leaf(owner.own).items()]
+        own = [(path, by_leaf(listed_for(owner, self.request))) for path, owner in owners]
+        weights = [("/".join((*path, leaf)), v) for path, leaves in own for leaf, v in leaves.items()]
         branch.leaves = dict(sorted(weights, key=lambda weight: not weight[1].trainable))
         branch.opaque, branch.unbuilt = True, self.request.partial and any(owner.unbuilt for _, owner in owners)
         return branch
@@ -71,7 +72,7 @@ class KerasNames(Walker):
         if not isinstance(saved, SavedScopes) and not (meeting.live.opaque and saved.naming is Naming.STATED):
             if meeting.live.opaque:
                 return
-            pair_variables(values_in(meeting.saved), by_leaf(layer.own), meeting.reason, pairing)
+            pair_variables(values_in(meeting.saved), by_leaf(listed_for(layer, self.request)), meeting.reason, pairing)
             return
         best = Inside(self.request, saved, layer, meeting, saved is self.tree).best()
         pairing.pairs += best.pairs

@@ -61,7 +61,7 @@ class Inside:
 
     def best(self) -> Pairing:
         """The first reading that pairs everything, or else the one that pairs most."""
-        wanted = sum(len(owner.own) for _, owner in self.owners)
+        wanted = sum(len(listed_for(owner, self.request)) for _, owner in self.owners)
         tried = []
         for reading in (self._by_own_names, self._by_layer_names, self._in_order, self._as_listed):
             pairing = reading()
@@ -143,7 +143,11 @@ class Inside:
             return Part.COUNTER if automatic_kind(path[-1], self.kinds) else Part.CHOSEN
 
         saved = trie(self.stored.items(), lambda path: sort(path, self.stated), self.kinds)
-        live = trie(((p, dict(by_leaf(o.own))) for p, o in scopes.items()), lambda p: sort(p, set()), self.kinds)
+        live = trie(
+            ((p, dict(by_leaf(listed_for(o, self.request)))) for p, o in scopes.items()),
+            lambda p: sort(p, set()),
+            self.kinds,
+        )
         for path, owner in scopes.items():
             live[path].unbuilt = self.request.partial and owner.unbuilt
         for branch in (*saved.values(), *live.values()):
@@ -157,7 +161,8 @@ class Inside:
 
     def _in_order(self) -> Pairing | None:
         """As Keras's own loader pairs them, provided that no name or shape speaks against it."""
-        owners = sorted(self.owners, key=lambda item: not any(variable.trainable for variable in item[1].own))
+        own = {owner: listed_for(owner, self.request) for _, owner in self.owners}
+        owners = sorted(self.owners, key=lambda item: not any(variable.trainable for variable in own[item[1]]))
         if len(owners) != len(self.stored) or not self.same_layer:
             return None
         pairing, counters = Pairing(""), []
@@ -165,11 +170,11 @@ class Inside:
             last = stored_path[-1] if stored_path else self.layer.name
             if not self._names_allow(stored_path, path):
                 return None
-            if len(owners) > 1 and sorted(map(shape_of, leaves.values())) != sorted(v.sizes for v in owner.own):
+            if len(owners) > 1 and sorted(map(shape_of, leaves.values())) != sorted(v.sizes for v in own[owner]):
                 return None
             if automatic_kind(last, self.kinds) == owner.kind:
                 counters.append((owner.kind, split_counter(last)[1], split_counter(owner.name)[1]))
-            pair_variables(values_in(Branch(leaves=leaves)), by_leaf(owner.own), ORDER, pairing)
+            pair_variables(values_in(Branch(leaves=leaves)), by_leaf(own[owner]), ORDER, pairing)
         same_creation = sorted(counters) == sorted(counters, key=lambda item: (item[0], item[2]))
         return pairing if same_creation else None
 
@@ -196,6 +201,13 @@ class Inside:
                 return None
             pairing.pairs.append(Pair(variable, value, ORDER))
         return pairing
+
+
+def listed_for(layer: Layer, request: Request) -> list[Variable]:
+    """The variables that the file would list for the layer. Unlike .keras files, these keep LoRA's factors apart."""
+    if layer.adapter and any("lora_" in name for name in request.listing.entries):
+        return [*layer.own, layer.adapter.a, layer.adapter.b]
+    return layer.own
 
 
 def by_leaf(variables: list[Variable]) -> dict[str, Variable]:

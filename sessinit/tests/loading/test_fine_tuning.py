@@ -54,6 +54,34 @@ def test_a_live_lora_model_gives_what_it_computes_with(keras3, target):
     assert_close(model(X), tuned(X))
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_legacy_file_keeps_the_factors_of_unnamed_layers(keras3, tmp_path, nested):
+    def build(lora=True):
+        body = with_lora(stack(keras3, None, None)) if lora else stack(keras3, None, None)
+        return stack(keras3, body, None) if nested else body
+
+    for saved, model in ((randomise(build()), build()), (randomise(build(lora=False)), build())):
+        saved.save(tmp_path / "model.h5")
+        assert not SmartInit(tmp_path / "model.h5").init(model).unused
+        assert_close(model(X), saved(X))
+
+
+def test_a_mapping_neither_drops_nor_rescales_an_update(keras3):
+    plain, tuned, other = (stack(keras3, "a") for _ in range(3))
+    randomise(with_lora(tuned, lora_alpha=6)), randomise(with_lora(other))
+    for made_from, made_for, source, model in (
+        (plain, plain, tuned, plain),
+        (other, plain, tuned, plain),
+        (tuned, tuned, tuned, other),
+    ):
+        mapping = SmartInit(made_from).plan(made_for).mapping
+        with refused(model, "LoRA factors"):
+            SmartInit(source, mapping=mapping).init(model)
+    for model in (plain, with_lora(stack(keras3, "a"), lora_alpha=6)):
+        SmartInit(tuned, mapping=SmartInit(tuned).plan(model).mapping).init(model)
+        assert_close(model(X), tuned(X))
+
+
 def test_an_export_keeps_the_tuning(keras3, tmp_path):
     stored, model = {"a/kernel": noise(3, 3), "a/bias": noise(3)}, stack(keras3, "a")
     mapping = SmartInit(stored).init(model).mapping
@@ -147,6 +175,20 @@ def test_a_linear_behind_a_flatten(keras, torch, norm):
         SmartInit(original).init(model)
     with_all_hints(original, model)
     assert_close(model(x.permute(0, 2, 3, 1).numpy()), original.eval()(x).detach())
+
+
+def test_only_a_step_that_reorders_answers_for_a_layout(keras):
+    stored, wider = {"fc.weight": noise(2, 12)}, {"*": transforms.overlap()}
+    layers = [keras.layers.Flatten(), keras.layers.Dense(3, use_bias=False, name="fc")]
+    model, bare = keras.Sequential([keras.Input((2, 2, 3)), *layers]), {"fc/weight": tf.Variable(noise(12, 3))}
+    with refused(model, "follows a Flatten"):
+        SmartInit(stored, layout="torch", transform=wider).init(model)
+    with refused(bare, "no layer of a known kind"):
+        SmartInit(stored, layout="torch", transform=wider).init(bare)
+    for target, step in ((model, transforms.flatten_to_channels_last(3)), (bare, transforms.transpose())):
+        SmartInit(stored, layout="torch", transform={"*": [step, transforms.overlap()]}).init(target)
+    assert_close(values_of(bare)[0][:, :2], stored["fc.weight"].T)
+    assert_close(values_of(model)[0][:, :2], stored["fc.weight"].reshape(2, 3, 4).T.reshape(12, 2))
 
 
 SPELLINGS = {

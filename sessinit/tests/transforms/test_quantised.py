@@ -76,6 +76,22 @@ def test_codes_of_a_table_of_another_width_are_refused(keras3, tmp_path, mode, s
     saved.save_weights(path := tmp_path / "m.weights.h5")
     with refused(model, f"{mode} codes of a layer of another size"):
         SmartInit(path).init(model)
+    model.quantize(config=config_of(keras3, "int4" if mode == "int8" else "int8"))
+    for source in (path, saved):
+        with refused(model, f"{mode} codes of a layer of another size"):
+            SmartInit(source).init(model)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_wide_table_keeps_its_codes(keras3, tmp_path, mode):
+    saved, model, floats = (keras3.Sequential([keras3.Input((4,)), keras3.layers.Embedding(11, 4096)]) for _ in "abc")
+    for each in (saved, model):
+        each.quantize(config=config_of(keras3, mode))
+    saved.save_weights(path := tmp_path / "m.weights.h5")
+    for each in (model, floats):
+        SmartInit(path, strict=True).init(each)
+    assert_same(values_of(model), values_of(saved))
+    assert_close(floats(TOKENS), saved(TOKENS))
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8, "awq"])
@@ -89,8 +105,13 @@ def test_keras_gptq_and_awq(keras3, tmp_path, bits):
     else:
         saved.quantize(config=keras3.quantizers.GPTQConfig(weight_bits=bits, activation_order=True, **settings))
     saved.save_weights(path := tmp_path / "m.weights.h5")
-    SmartInit(path, strict=True).init(model := network(keras3))
-    assert_close(model(TOKENS), saved(TOKENS))
+    model = network(keras3)
+    if keras3.__version__.startswith("3.15."):
+        with refused(model, "lack their zero points"):
+            SmartInit(path).init(model)
+    else:
+        SmartInit(path, strict=True).init(model)
+        assert_close(model(TOKENS), saved(TOKENS))
     with refused(saved, r"call quantize\(\) afterwards"):
         SmartInit(model).init(saved)
 
@@ -101,6 +122,8 @@ def dense(keras, inputs=8, units=7, **options):
 
 @pytest.mark.parametrize("mode", ["ternary", "float8"])
 def test_keras_ternary_and_float8(keras3, tmp_path, mode):
+    if mode == "ternary" and keras3.__version__.startswith("3.15."):
+        pytest.skip("this mode came with Keras 3.16")
     (saved := randomise(dense(keras3))).quantize(mode)
     saved.save_weights(path := tmp_path / "m.weights.h5")
     SmartInit(path, strict=True).init(model := dense(keras3))
@@ -148,6 +171,25 @@ def test_codes_go_into_a_layer_of_another_mode(keras3, tmp_path):
     for source in (path, saved):
         SmartInit(source, strict=True).init(randomise(model))
         assert_close(model(x := noise(2, 8)), saved(x), 0.02)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.parametrize("saved_mode", ["int8", "int4"])
+def test_one_unit_has_the_same_shapes_in_both_modes(keras3, tmp_path, saved_mode, mode):
+    (saved := randomise(dense(keras3, units=1))).quantize(config=config_of(keras3, saved_mode))
+    saved.save_weights(path := tmp_path / "m.weights.h5")
+    SmartInit(path).init(expected := dense(keras3, units=1))
+    expected.quantize(config=config_of(keras3, mode))
+    (model := dense(keras3, units=1)).quantize(config=config_of(keras3, mode))
+    for source in (path, saved):
+        SmartInit(source, strict=True).init(randomise(model))
+        assert_close(model(x := noise(4, 8)), expected(x))
+    if mode == saved_mode:
+        assert_same(values_of(model), values_of(saved))
+        for each in (saved, model):
+            each.layers[0].enable_lora(2)
+        SmartInit(randomise(saved), strict=True).init(model)
+        assert_same(values_of(model), values_of(saved))
 
 
 def test_a_quantised_file_serves_a_new_head_and_a_layer_with_lora(keras3, tmp_path):
