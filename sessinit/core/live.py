@@ -258,6 +258,7 @@ class Quantisation(NamedTuple):
     shape: Shape  # of the float kernel or table
     block: int  # how many inputs share a scale; 0: all
     is_custom: bool  # it was given a quantiser of its own
+    spans_zero: bool  # whether this Keras widens a block's range to hold zero
 
 
 class Adapter(NamedTuple):

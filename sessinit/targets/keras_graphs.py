@@ -1,7 +1,8 @@
 """What the connections of a Functional or Sequential model say about a layer's weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -9,17 +10,28 @@ from sessinit.core.stored import Shape
 from sessinit.targets import libraries
 
 
-def flattened_image(layer: object) -> Shape:
+def callers_of_inputs(models: Iterable[Any]) -> dict[int, object]:
+    """For the id of each input layer of a nested model, the tensor that the outer model gives it."""
+    found = {}
+    for model in models:
+        if given := _inputs_of(model, 0):
+            for inner, outer in zip(getattr(model, "inputs", None) or (), given, strict=False):
+                found[id(inner._keras_history[0])] = outer
+    return found
+
+
+def flattened_image(layer: object, callers: Mapping[int, object]) -> Shape:
     """(channels, *other sizes) if the layer takes an image that was flattened with its channels last, or else ().
 
     PyTorch flattens with the channels first, so there the same inputs come in another order.
     """
-    steps = _upstream(layer)
+    steps = _upstream(layer, callers)
     given = next(steps, (None, ()))[1]
     if len(given) != 2:
         return ()
     flatten, shape = next(((step, shape) for step, shape in steps if shape != given or _mixes(step)), (None, ()))
-    if not libraries.is_keras(flatten, "Flatten", "Reshape") or len(shape) < 3 or None in shape[1:]:
+    flattens = libraries.is_keras(flatten, "Flatten", "Reshape") or getattr(flatten, "symbol", "") == "reshape"
+    if not flattens or len(shape) < 3 or None in shape[1:]:
         return ()
     moves_channels = getattr(flatten, "data_format", "") == "channels_first"
     channels, *others = shape[1:] if moves_channels else (shape[-1], *shape[1:-1])
@@ -41,13 +53,26 @@ def _has_channels_last(steps: Iterator[tuple[object, tuple]], rank: int) -> bool
     return rank > 3
 
 
-def _upstream(layer: object) -> Iterator[tuple[object, tuple]]:
-    """The layer and those before it, each with the shape of its first input."""
-    node = 0
-    while nodes := getattr(layer, "_inbound_nodes", ())[node:]:
-        given = next(iter(tf.nest.flatten(nodes[0].input_tensors)), None)
+def _inputs_of(layer: object, node: int) -> list[Any]:
+    nodes = getattr(layer, "_inbound_nodes", ())[node:]
+    return tf.nest.flatten(nodes[0].input_tensors) if nodes else []
+
+
+def _upstream(layer: Any, callers: Mapping[int, object]) -> Iterator[tuple[object, tuple]]:
+    """The layer and those before it, through nested models, each with the shape of its first input."""
+    node, output, seen = 0, 0, set()
+    while (id(layer), node) not in seen:
+        seen.add((id(layer), node))
+        outputs = libraries.is_keras(layer, "Functional", "Sequential") and getattr(layer, "outputs", None)
+        if outputs:
+            given = outputs[min(output, len(outputs) - 1)]
+        elif libraries.is_keras(layer, "InputLayer"):
+            given = callers.get(id(layer))
+        else:
+            given = next(iter(_inputs_of(layer, node)), None)
         history = getattr(given, "_keras_history", None)
-        if history is None or history[0] is layer or getattr(given.shape, "rank", 0) is None:  # type: ignore[union-attr]
+        if history is None or getattr(given.shape, "rank", 0) is None:
             return
-        yield layer, tuple(given.shape)  # type: ignore[union-attr]
-        layer, node = history[:2]
+        if not outputs and id(layer) not in callers:
+            yield layer, tuple(given.shape)
+        layer, node, output = history

@@ -97,7 +97,13 @@ def _quantisation(layer: KerasLayer) -> Quantisation | None:
     config = fields.get("quantization_config")
     block = getattr(config if hasattr(config, "block_size") else getattr(layer, "dtype_policy", None), "block_size", 0)
     is_custom = getattr(config, "weight_quantizer", None) is not None
-    return Quantisation(mode, tuple(map(int, shape)), max(block or 0, 0), is_custom)
+    block = max(block or 0, 0)
+    spans_zero = not block or _spans_zero(libraries.keras_of(layer).__version__)
+    return Quantisation(mode, tuple(map(int, shape)), block, is_custom, spans_zero)
+
+
+def _spans_zero(version: str) -> bool:
+    return tuple(map(int, version.split(".")[:2])) >= (3, 16)
 
 
 def sublayers(layer: KerasLayer) -> list[KerasLayer]:

@@ -51,6 +51,7 @@ class Scan:
         self.model.layer_kinds = self._layer_kinds()
         self._note_training_state()
         self._note_adapters()
+        self._note_flattened_images()
         self.positions = naming.name_variables(self.model, isinstance(subject, (list, tuple)), within)
 
     def _node(self, obj: object, role: str) -> Holder | Variable | None:
@@ -140,7 +141,6 @@ class Scan:
                 node.own.append(own)
                 if own not in held:
                     node.children[own.leaf if own.leaf not in node.children else f"{own.leaf}#{len(node.own)}"] = own
-        node.flattened = keras_graphs.flattened_image(layer) if node.own else ()
         node.adapter = keras_layers.adapter_of(layer, node)
         if node.adapter:
             node.own = [variable for variable in node.own if variable not in (node.adapter.a, node.adapter.b)]
@@ -174,6 +174,12 @@ class Scan:
             if isinstance(node, Layer) and libraries.is_backbone(obj):
                 inner = (layer for layer in cast(KerasLayer, obj)._flatten_layers(include_self=False) if layer.weights)
                 node.numbered = [cast(Layer, self._nodes.get(id(layer), Layer())) for layer in inner]
+
+    def _note_flattened_images(self) -> None:
+        layers = {node: obj for node, obj in self.objects.items() if isinstance(node, Layer)}
+        callers = keras_graphs.callers_of_inputs(obj for node, obj in layers.items() if node.is_graph)
+        for node, obj in layers.items():
+            node.flattened = keras_graphs.flattened_image(obj, callers) if node.own else ()
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

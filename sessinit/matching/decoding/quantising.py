@@ -118,5 +118,5 @@ def _int4(geometry: Geometry, part: str, value: Value, how: Quantisation, dtype:
     if part == "groups":
         return convert(NumberGroups(geometry.matrix[geometry.across], how.block)) if how.block else None
     turn = [Transpose((1, 0))] if geometry.is_table else []
-    result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, how.block, dtype), *turn)
+    result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, how.block, dtype, how.spans_zero), *turn)
     return convert(Pack4(geometry.packed_axis), result) if part == "codes" else result

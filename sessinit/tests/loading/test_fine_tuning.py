@@ -177,6 +177,21 @@ def test_a_linear_behind_a_flatten(keras, torch, norm):
     assert_close(model(x.permute(0, 2, 3, 1).numpy()), original.eval()(x).detach())
 
 
+@pytest.mark.parametrize("cuts", [(1,), (2,), (1, 2), (2, 3), "op"])
+def test_a_flatten_shows_through_sub_models(keras, cuts):
+    layers = keras.layers
+    flatten = (lambda x: getattr(keras, "ops", tf).reshape(x, (-1, 12))) if cuts == "op" else layers.Flatten()
+    parts = [layers.MaxPooling1D(1), flatten, layers.Dropout(0.5), layers.Dense(3, use_bias=False, name="fc")]
+    if cuts != "op":
+        parts = [keras.Sequential(parts[a:b], name=f"part{a}") for a, b in zip((0, *cuts), (*cuts, 4), strict=True)]
+    x = given = keras.Input((4, 3))
+    for part in parts:
+        x = part(x)
+    name = "fc.weight" if cuts == "op" else f"{parts[-1].name}.fc.weight"
+    with refused(model := keras.Model(given, x), r"flatten_to_channels_last\(3\)"):
+        SmartInit({name: noise(3, 12)}, layout="torch").init(model)
+
+
 def test_only_a_step_that_reorders_answers_for_a_layout(keras):
     stored, wider = {"fc.weight": noise(2, 12)}, {"*": transforms.overlap()}
     layers = [keras.layers.Flatten(), keras.layers.Dense(3, use_bias=False, name="fc")]
