@@ -72,6 +72,7 @@ class Config(NamedTuple):
     is_rank_stabilised: bool
     fan_in_fan_out: bool  # peft saves that of the last layer which it wrapped
     modules_to_save: tuple[str, ...]
+    ties_factors: bool  # a tied head has its table's factors
 
     def scale(self, module: str, rank: int) -> float:
         return self.alphas.of(module, self.alpha) / (math.sqrt(rank) if self.is_rank_stabilised else rank)
@@ -105,6 +106,7 @@ def _read_config(path: str) -> Config:
             bool(config.get("use_rslora")),
             bool(config.get("fan_in_fan_out")),
             tuple(map(str, config.get("modules_to_save") or ())),
+            bool(config.get("ensure_weight_tying")),
         )
 
 
@@ -177,9 +179,12 @@ def _merge(base: Source, adapter: Source, config: Config, conv1d_weights: Collec
         _replace(base, in_base(name), whole[name], is_copy)
     by_weight = {_weight_of(wrapper.apply(update.module), update, base): update for update in updates}
     orientations = _Orientations(base, by_weight, config.fan_in_fan_out, conv1d_weights)
+    tables = {base.aliases.get(name) or base.entries[name] for name, update in by_weight.items() if update.is_table}
     for name, update in by_weight.items():
         entry = base.aliases.get(name) or base.entries[name]
         _require_fit(entry, update)
+        if config.ties_factors and entry in tables and not update.is_table:
+            continue  # peft's own merge adds this one update twice, which is not the model that was trained
         if rank := update.down.shape[0]:
             # An attention layer's out_proj has the alpha of the layer around it.
             scale = config.scale(update.module.partition(".base_layer.")[0], rank)

@@ -161,6 +161,18 @@ def test_lora_on_conv1d_layers_and_heads(tmp_path, task, settings):
         assert_merged(ours, expected)
 
 
+def test_lora_that_a_tied_head_shares_is_added_once(torch, tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, tie_word_embeddings=True, **sizes))
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["embed_tokens"], ensure_weight_tying=True, init_lora_weights=False)
+    (tuned := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "adapter")
+    with merge_lora(tmp_path / "base", tmp_path / "adapter") as ours:
+        assert_close(ours["model.embed_tokens.weight"], tuned.get_input_embeddings()(torch.arange(20)).detach())
+        assert_close(ours["lm_head.weight"], tuned.get_output_embeddings()(torch.eye(8)).detach().T)
+
+
 def test_lora_on_attention_and_on_square_layers_of_both_kinds(torch, tmp_path):
     conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
     layers = {"attn": torch.nn.MultiheadAttention(4, 2), "plain": torch.nn.Linear(4, 4), "turned": conv1d(4, 4)}
