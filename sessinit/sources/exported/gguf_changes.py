@@ -97,7 +97,10 @@ ARCHITECTURES: dict[str, Change | None] = {
 }
 # Of the other architectures, the converter leaves these tensors alone, except in the few that rescale or shuffle them.
 _UNCHANGED = re.compile(r"(token_embd|output|blk\.\d+\.(attn_v|attn_output|ffn_(up|gate|down)))\.(weight|bias)")
-_CHANGED_THROUGHOUT = ("bailingmoe", "bitnet", "dots3note", "jais", "limite", "muse-spark", "plamo", "talkie", "zaya1")
+_CHANGED_THROUGHOUT = (
+    *("bailingmoe", "bitnet", "dots3note", "falcon-h1", "jais"),
+    *("limite", "muse-spark", "plamo", "talkie", "zaya1"),
+)
 _WAY_OUT = "Load the model from before its conversion, or leave this tensor out with ignore=."
 
 
@@ -108,13 +111,15 @@ def undone(
     architecture = str(fields.get("general.architecture", ""))
     change, heads = ARCHITECTURES.get(architecture), _heads(fields, architecture)
     own_names = set(gguf.TENSOR_NAMES.values())
+    # The converter is often newer than the gguf package, so its blocks show a file to be its work throughout.
+    is_converted = any(re.search(r"(^|\.)blk\.\d+\.", name) for name in stored)
     tensors, done = dict(stored), dict[str, list[str]]()
     for name, tensor in stored.items():
         stem, _, leaf = name.rpartition(".")
         if leaf in ("scale", "input_scale") and f"{stem}.weight" in stored:
             continue
         try:
-            is_its_own = stem in own_names or re.search(r"(^|\.)blk\.\d+\.", name)
+            is_its_own = is_converted or stem in own_names
             is_safe = _UNCHANGED.fullmatch(name) and architecture not in _CHANGED_THROUGHOUT
             if architecture not in ARCHITECTURES and is_its_own and not is_safe:
                 raise ValueError(f"sessinit has not checked what it does for the architecture '{architecture}'")
@@ -125,8 +130,9 @@ def undone(
             if leaf == "weight" and f"{stem}.input_scale" in stored:
                 del tensors[f"{stem}.input_scale"]
                 done.setdefault("Passed over input_scale, which only quantises the inputs of", []).append(name)
-            if change and re.fullmatch(change.names, name):
-                tensor = change.undo(name, tensor, heads)
+            weight = name.removesuffix(".lora_b")  # this factor has its weight's rows
+            if change and re.fullmatch(change.names, weight):
+                tensor = change.undo(weight, tensor, heads)
                 done.setdefault(f"Undid llama.cpp's {change.what} in", []).append(name)
         except ValueError as error:
             cause = f"'{name}' is a tensor that llama.cpp's converter changes in some models, and {error}"

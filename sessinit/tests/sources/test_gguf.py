@@ -115,3 +115,17 @@ def test_the_manual_lists_the_checked_architectures():
     section = (ROOT / "docs/formats.md").read_text().partition("\n## GGUF")[2].partition("\n## ")[0]
     cells = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
     assert {name.strip(" `") for cell in cells for name in cell.split(",")} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize(("architecture", "name"), [("falcon-h1", "blk.0.ffn_down.weight"), ("new", "mm.0.weight")])
+def test_rescaled_and_unknown_tensors_of_unchecked_architectures(tmp_path, architecture, name):
+    path = write(tmp_path, architecture, {UP: noise(4, 6), name: noise(4, 6)})
+    with refused(model := {name: tf.Variable(noise(4, 6))}, architecture):
+        SmartInit(path).init(model)
+
+
+def test_the_rows_of_an_adapter_get_their_order_back(tmp_path):
+    stored = {f"{Q}.lora_a": (down := noise(2, 6)), f"{Q}.lora_b": rotary(up := noise(16, 2))}
+    assert_same(list(load_checkpoint_vars(write(tmp_path, "llama", stored)).values()), [down, up])
+    with pytest.raises(SessInitError, match="number of heads"):  # which convert_lora_to_gguf.py leaves out
+        load_checkpoint_vars(write(tmp_path, "llama", stored, None))
