@@ -21,12 +21,12 @@ from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.patterns import ScopePatterns
 from sessinit.matching.plan import Assignment, Plan
 
-BY_POSITION = (
+_BY_POSITION = (
     "If they are the get_weights() of this very architecture, load them in order: "
     "model.set_weights(list(load_checkpoint_vars(path).values()))."
 )
 _NAME_THEM = (
-    "They are not this model's weights as Keras lists them. Name them with rename= and state their layout=, "
+    "Nothing shows that Keras listed them for this model. Name them with rename= and state their layout=, "
     "or use PortFrom."
 )
 _WITH_ITS_WEIGHT = "its weight was not loaded as stored"
@@ -261,12 +261,14 @@ def is_positional(entries: list[Entry]) -> bool:
 
 
 def _may_be_get_weights(listing: Listing, model: Model) -> bool:
-    """Whether Keras can have written these arrays for this model: in order, with its shapes, by no other framework."""
-    entries = listing.weights()
+    """Whether these arrays have the model's shapes in its order, and those could not be PyTorch's too."""
+    entries, variables = listing.weights(), [variable for variable in model.weights() if variable.is_tensor]
     labels = [entry.label for entry in entries]
     is_foreign = bool(listing.written_by) or listing.format in ("ONNX", "GGUF", "Flax msgpack")
-    fits = sorted(entry.shape for entry in entries) == sorted(v.sizes for v in model.weights() if v.is_tensor)
-    return bool(model.layer_kinds) and fits and not is_foreign and labels == sorted(labels, key=natural_key)
+    fits = [entry.shape for entry in entries] == [variable.sizes for variable in variables]
+    shows_layout = any("kernel" in v.leaf and v.sizes != v.sizes[::-1] for v in variables)
+    is_in_order = labels == sorted(labels, key=natural_key)
+    return bool(model.layer_kinds) and fits and shows_layout and not is_foreign and is_in_order
 
 
 def _not_built(model: Model, unbuilt: list[str]) -> Fault:
@@ -289,7 +291,7 @@ def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -
         return []
     if is_positional(unused):
         cause = "its arrays have positions (arr_0, arr_1, ...) in place of names, so nothing shows whose they are"
-        remedy = BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM
+        remedy = _BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM
         return [Fault(Kind.NO_MATCH, cause, remedy)]
     what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
     stored = some((entry.shown() for entry in unused or plan.listing.entries.values()), 3) or "nothing"

@@ -10,11 +10,12 @@ from sessinit.sources.source import Source, parsing
 
 
 def describe(source: Source) -> None:
-    """Note the `method` and the possible `blocks` on each tensor of codes."""
+    """Note the `method` and the possible `blocks` on each tensor of codes, and on their scales."""
     narrow = {
         dtype for dtype in {e.dtype for e in source.entries.values()} if dtype.startswith(("float8", "int8", "uint8"))
     }
     codes = [e for e in source.entries.values() if e.dtype in narrow and len(e.shape) > 1] if narrow else []
+    codes += [entry for entry in source.entries.values() if entry.label.endswith("weight_scale")]
     if not codes:
         return
     declared = _declared(source.path) if source.files else {}
@@ -34,7 +35,8 @@ def _declared(path: str) -> dict[str, Any]:
         config = model.get("quantization_config") or model.get("text_config", {}).get("quantization_config")
         if not config:
             return {}
-        schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+        groups = (config.get("config_groups") or {}).values()  # that of a preset is only a list of layers
+        schemes = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
         blocks = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
         blocks += [(1, scheme["group_size"]) for scheme in schemes if scheme.get("group_size")]
         method = str(config.get("quant_method", ""))

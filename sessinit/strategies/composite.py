@@ -10,7 +10,6 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.derived import live_models
 from sessinit.loading.chain import Chain
 from sessinit.matching.options import Options, make_options
-from sessinit.matching.planner import BY_POSITION
 from sessinit.sources import registry
 from sessinit.sources.locate import Location
 from sessinit.strategies.base import SessionInit, chain_of, is_session_init
@@ -109,7 +108,9 @@ def _require_no_options(init: object, options: dict[str, Any]) -> None:
 
 def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[Any]:
     if all(isinstance(item, np.ndarray) for item in items):
-        raise SessInitError(f"Arrays in a list have positions in place of names. {BY_POSITION}")
+        raise SessInitError(
+            "Arrays in a list have positions in place of names. Pass them in a dict by name, or pass their model."
+        )
     for item in items:
         if is_session_init(item) and type(item) is not JustCurrentSession:
             _require_no_options(item, options)

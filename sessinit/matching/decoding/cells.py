@@ -10,6 +10,8 @@ from sessinit.core.value import Value, chain, convert, known_shape
 
 _GATES = {"lstmcell": "ifco", "grucell": "zrh"}
 _KERAS_1 = re.compile(r".*_([WUb])_([ifcozrh])(_\d+)?")
+# The scopes of TensorFlow's own plain cells. Others, such as layer_norm_basic_lstm_cell, compute something else.
+_TF1_CELL = re.compile(r"(^|/)(basic_|cudnn_compatible_)?lstm_cell(_\d+)?/")
 _HOW_TO_BUILD = {
     "sigmoid": 'recurrent_activation="sigmoid"',
     OLD_HARD_SIGMOID: "a recurrent_activation that returns tf.clip_by_value(0.2 * x + 0.5, 0, 1)",
@@ -60,6 +62,8 @@ def converted(
         found = _from_tf1(values, siblings, units, states_forget_bias)
         _require_gate_activation(layer, "sigmoid")
         return found
+    if bias is None and "bias" in siblings and siblings["bias"].shape == (2 * gates * units,):
+        raise SessInitError("it was saved by cuDNN, with a bias that the layer does not take")
     if bias == (2 * gates * units,):
         require(gates == 4 or len(shapes["bias"]) == 2, "it was saved by cuDNN's GRU, which needs reset_after=True")
         _require_gate_activation(layer, "sigmoid")
@@ -102,7 +106,7 @@ def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int, 
     # The cell that was made to load cuDNN's weights has none.
     forget_bias = settings.get("forget_bias", 0.0 if "cudnn_compatible" in label else None)
     require(
-        "lstm_cell" in label or "forget_bias" in settings,
+        bool(_TF1_CELL.search(label) or "forget_bias" in settings) and "has_other_order" not in settings,
         "its kernel is fused with the recurrent one, and nothing gives the order of its gates",
     )
     require(len(siblings) <= 2, "it is a TensorFlow 1 LSTM cell with peepholes or a projection, which Keras lacks")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 
-_TELLING = re.compile(r"scale|absmax|zero|quant|g_idx|offset|codebook|^SCB$")
+_TELLING = re.compile(r"scale|scaling|absmax|amax|zero|quant|g_idx|offset|codebook|^SCB$")
 # These are about a layer's inputs and outputs, which a float layer does not round.
-_OF_ACTIVATIONS = re.compile(r"(\w+_)?(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)(_ub)?")
+_OF_ACTIVATIONS = re.compile(r"(\w+_)?(input|output|activation|[qkv]|kv|prob)_(scale|scaling_factor|zero_point)(_ub)?")
 
 
 class Codes(NamedTuple):
@@ -31,7 +31,8 @@ def named_beside(leaf: str, siblings: Mapping[str, Entry]) -> dict[str, Entry]:
     others = tuple(f"{name.lstrip('_')}_" for name in siblings if not _TELLING.search(name))
     found = {}
     for name, entry in siblings.items():
-        if name.lstrip("_") == leaf or not _TELLING.search(name) or _OF_ACTIVATIONS.fullmatch(name):
+        is_of_activations = _OF_ACTIVATIONS.fullmatch(name.removeprefix(f"{stem}_"))
+        if name.lstrip("_") == leaf or not _TELLING.search(name) or is_of_activations:
             continue
         if name.startswith(f"{stem}_"):
             found[("kernel" if is_keras else "weight") + name.removeprefix(stem)] = entry

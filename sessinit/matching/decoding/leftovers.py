@@ -2,17 +2,20 @@
 
 import re
 
+from sessinit.core import dtypes
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.matching.decoding import table
+from sessinit.matching.decoding.codes import is_code
 from sessinit.matching.pairing import Pairing, Request
 
 _LORA = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")
 _TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")
 _PARAMETRISED = re.compile(r"(.*?)[./]?parametrizations[./]\w+[./]original\d*")
-_TELLING = re.compile(r"lora_|gru_cell/|parametrizations|quantized_kernel")
+_SCALE = re.compile(r"((?:.*[./])?)(weight_scale(_inv)?|scale_weight|weights_scaling_factor|SCB)")
+_TELLING = re.compile(r"lora_|gru_cell/|parametrizations|quantized_kernel|weights?_scal|scale_weight|SCB")
 
 
 def explain(request: Request, pairing: Pairing) -> None:
@@ -30,6 +33,7 @@ def explain(request: Request, pairing: Pairing) -> None:
         _lora(request, unused, used, unfilled),
         _tf1_gru(unused, unfilled),
         _quantised(unused, wanted, unfilled),
+        _scales_of_floats(unused, wanted),
         _parametrised(pairing, unused, unfilled),
     )
     pairing.faults += filter(None, faults)
@@ -76,6 +80,23 @@ def _quantised(unused: list[Entry], wanted: set[Entry], unfilled: list[Variable]
         "which sessinit does not decode"
     )
     remedy = "Dequantise them with the library that wrote them, load the float model's weights, or ignore= them."
+    return Fault(Kind.MEANING, cause, remedy)
+
+
+def _scales_of_floats(unused: list[Entry], wanted: set[Entry]) -> Fault | None:
+    """BitNet keeps codes in floats, as does a file that was cast. compressed-tensors keeps the weight itself so."""
+    floats = {entry.label for entry in wanted if dtypes.kind(entry.dtype) == "float" and not is_code(entry.dtype)}
+    doubtful = (entry for entry in unused if (entry.settings or {}).get("method") != "compressed-tensors")
+    scales = [match for entry in doubtful if (match := _SCALE.fullmatch(entry.label)) and match[1] + "weight" in floats]
+    if not scales:
+        return None
+    cause = (
+        f"it has {some((match[0] for match in scales), 3)} beside float weights, which may be codes yet to be scaled"
+    )
+    remedy = (
+        "Dequantise them with the library that wrote them. If they are the weights themselves, "
+        f'pass ignore="*{scales[0][2]}".'
+    )
     return Fault(Kind.MEANING, cause, remedy)
 
 

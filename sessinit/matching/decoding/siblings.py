@@ -31,12 +31,17 @@ class Siblings:
     def of(self, entry: Entry) -> dict[str, Entry]:
         return self._by_scope.get(split(entry.label.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))[0], {})
 
+    def _below(self, entry: Entry, leaf: str) -> dict[str, Entry]:
+        """What some libraries store under a weight's own name, or under its quantiser's."""
+        ends = (".", "/", "_quantizer.", "_quantizer/")
+        return {leaf + end + name: e for end in ends for name, e in self._by_scope.get(entry.label + end, {}).items()}
+
     def codes(self, entry: Entry, variable: Variable | None = None) -> Codes:
         """The entry with whatever scales it."""
         siblings = self.of(entry)
         leaf = next((name for name, other in siblings.items() if other is entry), "")
         if not leaf.isdigit():
-            return Codes(entry, named_beside(leaf, siblings), variable)
+            return Codes(entry, {**named_beside(leaf, siblings), **self._below(entry, leaf)}, variable)
         if variable and variable.layer and siblings.keys() == set(map(str, range(len(siblings)))):
             stored = [siblings[str(index)] for index in range(len(siblings))]
             found = keras_modes.by_position(stored, keras_modes.float_leaves(variable.layer)) or {}

@@ -9,9 +9,6 @@ from sessinit.matching.decoding.codes import Codes
 from sessinit.transforms.encodings import Dequantise, Exponent
 from sessinit.transforms.torch_values import reshaped
 
-_USUAL_BLOCK = 128
-_MX_BLOCK = 32
-
 
 def by_float_scales(codes: Codes) -> Value | None:
     scale = codes.beside.get("weight_scale") or codes.beside["weight_scale_inv"]
@@ -27,7 +24,7 @@ def by_exponents(codes: Codes) -> Value | None:
     if scale.dtype not in ("uint8", "float8_e8m0fnu"):
         return None
     powers = convert(Exponent(), scale) if scale.dtype == "uint8" else scale
-    return _scaled(codes.entry, scale.shape, [powers], usual=((1, _MX_BLOCK),))
+    return _scaled(codes.entry, scale.shape, [powers])
 
 
 def by_row_maxima(codes: Codes) -> Value | None:
@@ -35,32 +32,27 @@ def by_row_maxima(codes: Codes) -> Value | None:
     return _scaled(codes.entry, maxima.shape, [maxima], 1 / 127) if maxima.shape == codes.entry.shape[:1] else None
 
 
-def _scaled(
-    codes: Entry, grid: Shape, scales: list[Value], factor: float = 1.0, usual: tuple[Shape, ...] = ()
-) -> Value:
+def _scaled(codes: Entry, grid: Shape, scales: list[Value], factor: float = 1.0) -> Value:
     rank = len(codes.shape)
-    grid = (1,) * rank if math.prod(grid) == 1 else (*grid, *[1] * (rank - len(grid)))
+    if math.prod(grid) == 1:
+        grid = (1,) * rank
+    elif grid == codes.shape[: len(grid)]:  # one for each row, or for each expert
+        grid = (*grid, *[1] * (rank - len(grid)))
     require(len(grid) == rank and 0 not in grid, f"its scales {grid} do not fit {codes.shape}")
-    block = _block(codes, grid, usual)
-    return convert(Dequantise(block, False, factor), codes, *(reshaped(scale, grid) for scale in scales))
+    return convert(Dequantise(_block(codes, grid), False, factor), codes, *(reshaped(scale, grid) for scale in scales))
 
 
-def _block(codes: Entry, grid: Shape, usual: tuple[Shape, ...]) -> Shape:
-    """How many codes share a scale, along each axis. With a ragged last block, the shapes alone may not show it."""
+def _block(codes: Entry, grid: Shape) -> Shape:
+    """How many codes share a scale, along each axis. With a ragged last block, only a config shows it."""
     sizes = list(zip(codes.shape, grid, strict=True))
-
-    def fitting(blocks: tuple[Shape, ...]) -> list[Shape]:
-        padded = [(1,) * (len(grid) - len(block)) + block for block in blocks if len(block) <= len(grid)]
-        return [block for block in padded if tuple(-(-n // b) for n, b in zip(codes.shape, block, strict=True)) == grid]
-
     even = tuple(-(-size // count) for size, count in sizes)
     if all(count in (1, size) for size, count in sizes):
         return even
-    declared = fitting(tuple((codes.settings or {}).get("blocks", ())))
+    blocks = (codes.settings or {}).get("blocks", ())
+    padded = [(1,) * (len(grid) - len(block)) + block for block in blocks if len(block) <= len(grid)]
+    declared = [block for block in padded if tuple(-(-n // b) for n, b in zip(codes.shape, block, strict=True)) == grid]
     if len(declared) == 1:
         return declared[0]
-    if not declared and (found := fitting((*usual, (_USUAL_BLOCK, _USUAL_BLOCK)))):
-        return found[0]
     # Blocks are nearly always a power of two long, so an even split counts only if no such one fits too.
     is_clear = all(
         size % count == 0 and all(-(-size // 2**power) != count or 2**power == size // count for power in range(1, 16))

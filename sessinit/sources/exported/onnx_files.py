@@ -10,7 +10,7 @@ from sessinit.sources.exported import onnx_operators
 from sessinit.sources.exported.onnx_messages import Graph, Node, read_graph
 from sessinit.sources.exported.onnx_operators import Takers
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensors import Refused
+from sessinit.sources.tensors import Refused, Tensor
 
 _TORCH_NAME = re.compile(r"(.*\.)?(weight|bias|running_mean|running_var|in_proj_weight)")
 _EXPORTER_NAME = re.compile(r"onnx::\w+|val_\d+|\d+")  # what PyTorch's exporters call a tensor that they computed
@@ -58,13 +58,13 @@ def _dequantise(source: Source, graph: Graph, takers: Takers) -> list[str]:
         nodes = [node for node in takers.get(key, ()) if _dequantises(node, key)]
         try:
             if not nodes:
-                _require_no_later_decoding(takers, key, len(codes.shape))
+                _require_no_later_decoding(takers, key, codes)
                 continue
             if any((node.inputs, node.attributes) != (nodes[0].inputs, nodes[0].attributes) for node in nodes):
                 raise ValueError("the graph dequantises it in several ways")
             graph.tensors[key] = onnx_operators.dequantised(codes, nodes[0], stored)
         except ValueError as error:
-            cause = f"'{key}' holds the codes of a DequantizeLinear, and {error}"
+            cause = f"'{key}' holds the codes of a DequantizeLinear or the like, and {error}"
             graph.tensors[key] = Refused(codes.shape, "float32", source.path, cause, _NOT_AS_EXPORTED)
             continue
         decoded.append(key)
@@ -81,12 +81,21 @@ def _dequantises(node: Node, value: str) -> bool:
     return node.operator == "DequantizeLinear" and node.inputs[0] == value
 
 
-def _require_no_later_decoding(takers: Takers, key: str, rank: int) -> None:
+def _require_no_later_decoding(takers: Takers, key: str, codes: Tensor) -> None:
+    rank = len(codes.shape)
     for node in takers.get(key, ()):
         if rank > 1 and node.operator in ("Transpose", "Gather", "Identity", "Reshape") and node.inputs[0] == key:
             outputs = [(later, output) for output in node.outputs for later in takers.get(output, ())]
             if any(_dequantises(later, output) for later, output in outputs):
                 raise ValueError(f"they pass through {node.operator} first")
+    if codes.dtype.startswith("float8") and rank > 1:  # integers are never taken for weights, but these would be
+        values = [key]
+        for value in values:
+            for node in takers.get(value, ()):
+                if node.operator in ("Cast", "CastLike", "Identity", "Transpose"):
+                    values += [output for output in node.outputs if output not in values]
+                elif node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Shape"):
+                    raise ValueError(f"they pass through {node.operator} first")
 
 
 def _refuse_what_operators_change(path: str, graph: Graph, takers: Takers) -> None:

@@ -13,7 +13,10 @@ from sessinit.sources.tensorflow.messages import Message
 _CELL = re.compile(r"lstm|rnn|cell", re.IGNORECASE)
 _PASSING = (b"Identity", b"Enter", b"RefEnter", b"Switch", b"RefSwitch", b"ReadVariableOp", b"Cast")
 _VARIABLES = (b"Variable", b"VariableV2", b"VarHandleOp")
+_ADDING = (b"BiasAdd", b"Add", b"AddV2")
 _FUSED_CELLS = (b"LSTMBlockCell", b"BlockLSTM")
+_Settings = dict[str, float]
+_OTHER_ORDER: _Settings = {"has_other_order": True}
 
 
 def describe(source: Source, prefix: str) -> None:
@@ -21,14 +24,16 @@ def describe(source: Source, prefix: str) -> None:
     biases = [e for name, e in source.entries.items() if name.endswith(("/bias", "/biases")) and _CELL.search(name)]
     if not biases:
         return
-    found: dict[str, set[float | None]] = {}
+    found: dict[str, list[_Settings]] = {}
     with contextlib.suppress(ValueError), parsing(prefix, "the graph"):
-        for variable, amount in [use for graph in _graphs(prefix) for use in _Body.of(graph).cells()]:
-            found.setdefault(variable, set()).add(amount)
+        for variable, settings in [use for graph in _graphs(prefix) for use in _Body.of(graph).cells()]:
+            found.setdefault(variable, []).append(settings)
     for entry in biases:
-        amounts = found.get(entry.name) or found.get(f"{entry.name}/part_0") or {None}
-        if len(amounts) == 1 and None not in amounts:
-            entry.settings = {"forget_bias": next(iter(amounts))}
+        uses = found.get(entry.name) or found.get(f"{entry.name}/part_0") or [{}]
+        if _OTHER_ORDER in uses:
+            entry.settings = _OTHER_ORDER
+        elif uses[0] and all(settings == uses[0] for settings in uses):
+            entry.settings = uses[0]
 
 
 def _graphs(prefix: str) -> list[Message]:
@@ -54,17 +59,19 @@ class _Body:
     def of(cls, graph: Message) -> "_Body":
         return cls(graph.node, {function.signature.name: function for function in graph.library.function}, {})
 
-    def cells(self) -> Iterator[tuple[str, float | None]]:
-        """The name of each cell's bias, with what is added to its forget gate."""
+    def cells(self) -> Iterator[tuple[str, _Settings]]:
+        """The name of each cell's bias, with what the graph shows of that cell."""
         bodies, seen = [self], set()
         for body in bodies:
             for node in body._nodes.values():
                 if node.op in _FUSED_CELLS:
                     inputs = [name for name in node.input if not name.startswith(b"^")]
                     given = (attribute.value.f for attribute in node.attr if attribute.key == b"forget_bias")
-                    yield body._variable(inputs[-1]), next(given, 1.0)
-                elif node.op == b"Sigmoid":
-                    yield from body._forget_gate(node)
+                    yield body._variable(inputs[-1]), {"forget_bias": next(given, 1.0)}
+                elif node.op in (b"Sigmoid", b"Tanh"):
+                    yield from body._gate(node)
+                elif node.op == b"Mul":
+                    yield from body._candidate(node)
                 for name, arguments in body._calls(node):
                     if (call := (name, *arguments.items())) not in seen:
                         seen.add(call)
@@ -77,15 +84,32 @@ class _Body:
                 pairs = zip(function.signature.input_arg, inputs, strict=False)
                 yield function.signature.name, {argument.name: self._variable(name) for argument, name in pairs}
 
-    def _forget_gate(self, sigmoid: Message) -> Iterator[tuple[str, float | None]]:
-        """sigmoid(the third quarter of (... + bias), plus a number)"""
-        total = self._producer(sigmoid.input[0])
-        if total is None or total.op not in (b"Add", b"AddV2") or not total.input[0].endswith(b":2"):
-            return
-        split = self._producer(total.input[0])
+    def _gate(self, activation: Message) -> Iterator[tuple[str, _Settings]]:
+        """Of the quarters i, c, f and o, only c has a tanh, and only f has a number added."""
+        total = self._producer(activation.input[0])
+        if total is not None and total.op in _ADDING and (quarter := self._quarter(total.input[0])):
+            amount = self._number(total.input[1])
+            if amount is None:
+                yield quarter[0], {}
+            else:
+                yield quarter[0], {"forget_bias": amount} if quarter[1] == 2 else _OTHER_ORDER
+        elif (quarter := self._quarter(activation.input[0])) and activation.op == b"Tanh" and quarter[1] != 1:
+            yield quarter[0], _OTHER_ORDER
+
+    def _candidate(self, product: Message) -> Iterator[tuple[str, _Settings]]:
+        """The gate that multiplies c is i."""
+        factors = filter(None, map(self._producer, product.input))
+        quarters = [self._quarter(node.input[0]) for node in factors if node.op in (b"Sigmoid", b"Tanh")]
+        if len(quarters) == 2 and quarters[0] and quarters[1] and {quarters[0][1], quarters[1][1]} != {0, 1}:
+            yield quarters[0][0], _OTHER_ORDER
+
+    def _quarter(self, tensor: bytes) -> tuple[str, int] | None:
+        """The bias, and which output it is, if the tensor is a part of (... + bias)."""
+        split = self._producer(tensor)
         gates = self._producer(split.input[1]) if split is not None and split.op == b"Split" else None
-        if gates is not None and gates.op in (b"BiasAdd", b"Add", b"AddV2"):
-            yield self._variable(gates.input[1]), self._number(total.input[1])
+        if gates is None or gates.op not in _ADDING:
+            return None
+        return self._variable(gates.input[1]), int(tensor.rpartition(b":")[2]) if b":" in tensor else 0
 
     def _producer(self, tensor: bytes) -> Message | None:
         return self._nodes.get(tensor.partition(b":")[0])

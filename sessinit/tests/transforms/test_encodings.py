@@ -157,7 +157,8 @@ def test_set_weights_is_not_advised_for_other_arrays(keras, torch, tmp_path):
     model = models.stack(keras, "fc")
     torch.save(list(torch.nn.Linear(3, 3).parameters()), tmp_path / "m.pt")
     np.savez(tmp_path / "m.npz", noise(4, 3), noise(4))
-    for name in ("m.pt", "m.npz"):
+    np.savez(tmp_path / "square.npz", noise(3, 3), noise(3))
+    for name in ("m.pt", "m.npz", "square.npz"):
         with refused(model, "positions") as caught:
             SmartInit(tmp_path / name).init(model)
         assert "model.set_weights" not in str(caught.value)
@@ -290,7 +291,11 @@ def test_ema_under_the_usual_torch_keys(keras, plain, averaged):
 
 
 def test_arrays_by_position_are_named_and_the_way_out_works(keras, tmp_path):
-    saved, model = (randomise(models.stack(keras, *[None] * 6)) for _ in range(2))
+    def make():
+        layers = [keras.layers.Dense(4), keras.layers.BatchNormalization(), *map(keras.layers.Dense, (4, 4, 4))]
+        return randomise(keras.Sequential([keras.Input((3,)), *layers]))
+
+    saved, model = make(), make()
     np.savez(path := tmp_path / "m.npz", *saved.get_weights())
     with refused(model, r"set_weights\(list\(load_checkpoint_vars\(path\).values\(\)\)\)"):
         SmartInit(path).init(model)
