@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import sys
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved, Structure
+from sessinit.matching.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
-from sessinit.sources.tensors import Raw, Tensor, region_shape
+from sessinit.sources.tensors import Raw, Refused, Tensor, region_shape
 from sessinit.sources.weights import Origin
 from sessinit.targets import libraries
 
@@ -32,16 +34,22 @@ class Average:
         with contextlib.ExitStack() as opened:
             *others, last = sources = [opened.enter_context(origin.open()) for origin in self.origins]
             pairings = [_counterparts(other, last) for other in others]
+            path = f"the average of {some((source.path for source in sources), 3)}"
             for name, entry in last.entries.items():
-                if _is_averaged(entry) and all(entry in pairing for pairing in pairings):
-                    tensors = [
-                        other.tensors[pairing[entry].name] for other, pairing in zip(others, pairings, strict=True)
-                    ]
-                    last.tensors[name] = _Mean([*tensors, last.tensors[name]], self.shares)
+                if not all(entry in pairing for pairing in pairings):
+                    continue
+                tensors = [other.tensors[pairing[entry].name] for other, pairing in zip(others, pairings, strict=True)]
+                what, own = _what_has_no_mean(last, name), last.tensors[name]
+                if what and not all(np.array_equal(tensor.read(), own.read()) for tensor in tensors):
+                    cause = f"'{entry.label}' is {what} that differs between them, so a mean would give a wrong weight"
+                    way_out = "Load each source into a model and average the models, or ignore that layer."
+                    last.tensors[name] = Refused(entry.shape, entry.dtype, path, cause, way_out)
+                elif _is_averaged(entry):
+                    last.tensors[name] = _Mean([*tensors, own], self.shares)
             opened.pop_all()
         for other in others:
             last.adopt(other)
-        last.path = f"the average of {some((source.path for source in sources), 3)}"
+        last.path = path
         return last
 
 
@@ -52,6 +60,16 @@ def _kind(entry: Entry | None) -> str:
 def _is_averaged(entry: Entry) -> bool:
     is_setting = entry.role == roles.COUNTER or (entry.role == roles.OPTIMIZER and entry.shape == ())
     return dtypes.kind(entry.dtype) in ("float", "complex") and not is_setting
+
+
+def _what_has_no_mean(source: Source, name: str) -> str | None:
+    """PyTorch computes a pruned or spectrally normed weight from a buffer that only fits the factor beside it."""
+    stem, _, ending = name.rpartition("_")
+    if ending not in ("mask", "u"):
+        return None
+    if f"{stem}_orig" in source.entries or re.search(r"parametrizations\W\w+\W\d+\W_u$", name):
+        return "a pruning mask" if ending == "mask" else "a spectral norm's vector"
+    return None
 
 
 def _counterparts(other: Source, last: Source) -> dict[Entry, Entry]:
@@ -131,7 +149,7 @@ def _other_meanings(other: Source, last: Source, pairs: dict[Entry, Entry], kind
         if other.written_by and last.written_by and (other.written_by == writer) != (last.written_by == writer):
             yield f"only one of them has {writer}'s layout"
     codes = [entry for entry in last.weights() if _may_be_codes(entry)]
-    if codes and any("scale" in name.lower() or "vars/" in name or name.endswith("SCB") for name in last.entries):
+    if codes and any(map(_may_scale_codes, last.entries)):
         yield f"'{codes[0].label}' holds quantised codes, each for its own scale"
     if _assets_of(other, kinds) != _assets_of(last, kinds):
         yield "their vocabularies or other assets differ"
@@ -156,6 +174,10 @@ def _holds_words(entry: Entry) -> bool:
 def _may_be_codes(entry: Entry) -> bool:
     is_byte = dtypes.itemsize(entry.dtype) == 1 and entry.dtype != "bool"
     return len(entry.shape) > 1 and (is_byte or entry.name.endswith(("qweight", "weight_packed")))
+
+
+def _may_scale_codes(name: str) -> bool:
+    return "scale" in name.lower() or "vars/" in name or name.endswith("SCB") or bool(table.refusal_for(name))
 
 
 def _assets_of(source: Source, kinds: Container[str]) -> tuple[list[object], list[str]]:
