@@ -7,18 +7,27 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
 import sessinit
 from sessinit.cli import convert, diff, doctor, ls, verify
 from sessinit.cli.output import MISUSE
 from sessinit.core.errors import SessInitError
+from sessinit.core.text import printable
+from sessinit.core.urls import as_path, redacted
 from sessinit.report.render import paint, wants_colour
 
 _EXIT_CODES = "exit status: 0 fine, 1 a difference or a finding, 2 misuse or an unreadable file"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes the arguments that it cannot place, and an address among them may hold a secret."""
+        super().error(printable(redacted(" ".join(map(as_path, message.split(" "))))))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="sessinit",
         description="Look into, compare, convert and verify weight files of any format.",
         epilog=f"examples:\n  sessinit ls train_log\n  sessinit diff --help\n\n{_EXIT_CODES}",

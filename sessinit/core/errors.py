@@ -1,7 +1,7 @@
 """The one error type."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from sessinit.core.text import printable
 from sessinit.core.urls import redacted
@@ -35,6 +35,14 @@ class SessInitError(ValueError):
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise SessInitError(message)
+
+
+def raise_alone(error: SessInitError) -> NoReturn:
+    """For a failure whose own error may quote a secret. `from None` would hide that one, but keep it as the context."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
 
 
 def file_error(path: str, cause: str, way_out: str = "") -> SessInitError:

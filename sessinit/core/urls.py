@@ -54,8 +54,8 @@ def as_path(url: str) -> str:
 
 def for_request(path: str) -> str:
     scheme, user, place, query = _parsed(path)
-    if not is_web(path):
-        user = user.replace("%20", " ")  # fsspec takes a password as it is written
+    # A web client would take brackets for an IPv6 host's, and fsspec takes a password as it is written.
+    user = user.replace("[", "%5B").replace("]", "%5D") if is_web(path) else user.replace("%20", " ")
     return f"{scheme}{user and user + '@'}{place}{query and '?' + query}"
 
 

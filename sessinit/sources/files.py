@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from sessinit.core import limits, urls
-from sessinit.core.errors import SessInitError, damaged, file_error
+from sessinit.core.errors import SessInitError, damaged, file_error, raise_alone
 from sessinit.core.text import decode_text
 from sessinit.sources import foreign
 from sessinit.sources.remote.mirror import Mirror
@@ -24,6 +24,7 @@ from sessinit.sources.remote.stores import store_for
 PathLike = str | os.PathLike
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_ONE_SLASH = re.compile(r"(https?|s3|gs|hf):/(?!/)")
 _CHUNK = 8 * limits.MIB
 # What was fetched to recognise a remote file waits here for the load that follows.
 _sniffed: dict[str, Mirror] = {}
@@ -40,6 +41,9 @@ def as_path(path: object) -> str:
     text = os.fsdecode(path).removeprefix("file://")
     if "\0" in text:
         raise file_error(text, "a path cannot hold a NUL character")
+    if found := _ONE_SLASH.match(text):  # the rest is not quoted, since it may hold a secret
+        cause = "is an address with one slash after its scheme, as pathlib makes it"
+        raise file_error(f"{found[0]}...", cause, f"Pass it as a string that begins with {found[0]}/.")
     return urls.as_path(text) if is_remote(text) else os.path.expanduser(text)
 
 
@@ -67,7 +71,7 @@ def reporting(path: str, action: str = "read") -> Iterator[None]:
     except SessInitError:
         raise
     except Changed:
-        raise _changed(path) from None
+        raise_alone(_changed(path))
     except Exception as error:
         if not isinstance(error, OSError) and not is_remote(path):
             raise
@@ -78,7 +82,7 @@ def reporting(path: str, action: str = "read") -> Iterator[None]:
             ) from error
         cause = f"cannot be {action}: {urls.without_secrets_of(path, cause)}"
         ours = file_error(path, cause, "Check the path, its permissions and the network.")
-        raise Forbidden(str(ours)) if isinstance(error, PermissionError) else ours from None
+        raise_alone(Forbidden(str(ours)) if isinstance(error, PermissionError) else ours)
 
 
 def _changed(path: str) -> SessInitError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.core.errors import SessInitError, file_error, raise_alone, some
 from sessinit.sources import extras, runs, sniff
 from sessinit.sources.exported import gguf_files
 from sessinit.sources.keras.hub_files import TASK_FILE
@@ -37,10 +37,8 @@ def download(address: str, *names: str) -> str:
         raise
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())
-        # The client's error may quote the signed address that the Hub redirected to, so it is not kept as the cause.
-        raise file_error(
-            address, f"cannot be fetched: {cause}", "Check the name, the network and your login."
-        ) from None
+        # The client's error may quote the signed address that the Hub redirected to.
+        raise_alone(file_error(address, f"cannot be fetched: {cause}", "Check the name, the network and your login."))
 
 
 class _Repository:

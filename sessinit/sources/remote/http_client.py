@@ -1,17 +1,20 @@
 """The requests session for web addresses. It brings proxies, redirects, retries and Retry-After.
 
-What is added here keeps signed addresses intact and out of urllib3's log, and bounds every wait.
+What is added here keeps signed addresses intact and out of urllib3's log, bounds every wait, and trusts the
+system's certificates.
 """
 
 import contextlib
 import functools
 import logging
 import os
+import re
 import socket
+import ssl
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import requests
 import urllib3
@@ -20,6 +23,7 @@ from sessinit.sources.remote import store
 
 CONNECTIONS = 16
 _LONGEST_PAUSE = 120  # in seconds, of those that Retry-After asks for
+_IN_A_PATH = "%/:@!$&'()*+,;="  # what needs no escape there
 _requesting = threading.local()
 
 for _name in ("connectionpool", "connection", "util.retry"):  # each logs addresses with their queries
@@ -46,12 +50,15 @@ class _Retry(urllib3.Retry):
         return seconds
 
 
-class _HeadersInTime:
-    """A connection whose time-out holds for all the headers together. A socket's own starts again with each byte."""
-
+class _Connection:
     sock: socket.socket
 
+    def putrequest(self, method: str, url: str, **options: Any) -> None:
+        """urllib3 has rewritten `url`, as from %2f to %2F."""
+        super().putrequest(method, _requesting.target, **options)  # type: ignore[misc]
+
     def getresponse(self) -> Any:
+        """The time-out holds for all the headers together. A socket's own starts again with each byte."""
         is_late, connection = threading.Event(), self.sock
 
         def hang_up() -> None:
@@ -71,15 +78,34 @@ class _HeadersInTime:
 
 
 @functools.cache
-def _with_headers_in_time(connection_class: type) -> type:
-    return type(connection_class.__name__, (_HeadersInTime, connection_class), {})
+def _adapted(connection_class: type) -> type:
+    return type(connection_class.__name__, (_Connection, connection_class), {})
+
+
+@functools.cache
+def _default_trust() -> ssl.SSLContext:
+    """requests alone trusts only certifi's authorities, and a company's own is among the system's."""
+    context = urllib3.util.create_urllib3_context()
+    context.load_default_certs()
+    context.load_verify_locations(requests.certs.where())
+    return context
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
     def get_connection_with_tls_context(self, *arguments: Any, **keywords: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*arguments, **keywords)
-        pool.ConnectionCls = _with_headers_in_time(type(pool).ConnectionCls)
+        pool.ConnectionCls = _adapted(type(pool).ConnectionCls)
         return pool
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, options = super().build_connection_pool_key_attributes(request, verify, cert)
+        if verify is True and host["scheme"] == "https":  # REQUESTS_CA_BUNDLE names no bundle
+            options["ssl_context"] = _default_trust()
+        return host, options
+
+    def request_url(self, request: Any, proxies: Any) -> str:
+        _requesting.target = super().request_url(request, proxies)
+        return _requesting.target
 
 
 class _Session(requests.Session):
@@ -95,8 +121,13 @@ class _Session(requests.Session):
 
 def _as_written(prepared: Any, url: str) -> Any:
     written = urlsplit(url)
-    prepared.url = urlsplit(prepared.url)._replace(path=written.path or "/", query=written.query).geturl()
+    path, query = _escaped(written.path or "/", _IN_A_PATH), _escaped(written.query, _IN_A_PATH + "?[]")
+    prepared.url = urlsplit(prepared.url)._replace(path=path, query=query).geturl()
     return prepared
+
+
+def _escaped(text: str, safe: str) -> str:
+    return quote(re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", text), safe)
 
 
 @functools.cache

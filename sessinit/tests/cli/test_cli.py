@@ -118,3 +118,11 @@ def test_mistakes_and_closed_pipes_give_no_traceback(run, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+@pytest.mark.parametrize("before", [[], ["verify", "a.npz"]])
+def test_misuse_shows_no_secret(before, capsys):
+    with pytest.raises(SystemExit):
+        main([*before, "http://me:a/hush@127.0.0.1/m.npz?token=hush"])
+    message = capsys.readouterr().err
+    assert "127.0.0.1/m.npz" in message and "hush" not in message

@@ -3,7 +3,11 @@ import functools
 import http.server
 import itertools
 import os
+import pathlib
+import shutil
 import socket
+import ssl
+import subprocess
 import tempfile
 import threading
 import time
@@ -14,7 +18,7 @@ import pytest
 import tensorflow as tf
 
 from sessinit import AutoResume, SessInitError, SmartInit, load_checkpoint_vars, save_checkpoint_vars
-from sessinit.sources.remote import store
+from sessinit.sources.remote import http_client, store
 from sessinit.tests import samples
 from sessinit.tests.helpers import assert_same, free_ports, noise, python, refused, values_of
 from sessinit.tests.servers import serving
@@ -119,7 +123,7 @@ def test_a_missing_plug_in_has_its_install_command():
         SmartInit("nosuchstore://bucket/m.npz")
 
 
-SIGNED = "/m.npz?name=UTF-8%27%27a%2Fb%7E%3B+c&Signature=hush"
+SIGNED = "/m.npz?name=UTF-8%27%27a%2Fb%2f%7E%3B+c&part[0]=1&Signature=hush"
 
 
 @pytest.mark.parametrize("given", [SIGNED, "/latest"])
@@ -148,6 +152,45 @@ def test_no_failure_shows_a_secret(server, given, trouble, caplog, monkeypatch):
         texts.append(repr(error))
         error = error.__cause__ or error.__context__
     assert "hush" not in " ".join(texts)
+
+
+def test_a_store_s_error_is_not_kept(monkeypatch):
+    def fail(self, path, **options):
+        raise RuntimeError("https://store/m.npz?Signature=hush")
+
+    monkeypatch.setattr(pytest.importorskip("fsspec.implementations.memory").MemoryFileSystem, "info", fail)
+    with pytest.raises(SessInitError, match="cannot be read") as caught:
+        load_checkpoint_vars("memory://m.npz")
+    assert "hush" not in str(caught.value) and caught.value.__context__ is None
+
+
+def test_an_address_that_went_through_pathlib_is_named_and_not_shown(server):
+    with pytest.raises(SessInitError, match="begins with http://") as caught:
+        SmartInit(pathlib.Path(server.url + SIGNED))
+    assert "hush" not in str(caught.value)
+
+
+def test_a_password_may_have_brackets(server):
+    server.meddle = lambda handler, size: None if handler.headers["Authorization"] == "Basic bWU6YVti" else 401
+    assert list(load_checkpoint_vars(server.url.replace("://", "://me:a[b@") + "/m.npz")) == list(VALUES)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_system_s_certificates_are_trusted_and_no_others(server, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context, accept = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), server.get_request
+    context.load_cert_chain(certificate, key)
+    server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
+    url = server.url.replace("http", "https") + "/m.npz"
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SessInitError, match="CERTIFICATE_VERIFY_FAILED"):
+        load_checkpoint_vars(url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setattr(http_client, "_default_trust", functools.cache(http_client._default_trust.__wrapped__))
+    assert_same([load_checkpoint_vars(url)["a"]], [VALUES["a"]])
 
 
 def test_a_proxy_is_used(server, monkeypatch):
