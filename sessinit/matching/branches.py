@@ -40,6 +40,7 @@ class Branch:
     unbuilt: bool = False  # it, or something below, may still create variables
     opaque: bool = False  # only its leaves' shapes say anything about it
     wild: bool = False  # not even those
+    scales: int = 0  # how many of its leaves only go with quantised codes, and so count as no weights
     # Set by Survey:
     depth: int = 0
     weights: int = 0  # how many lie below
@@ -141,7 +142,7 @@ class Survey:
         if branch.by_kind:
             items.sort(key=lambda item: item.kind)
         inner = [*keyed.values(), *items]
-        branch.weights = len(leaves) + sum(child.weights for child in dict.fromkeys(inner))
+        branch.weights = len(leaves) - branch.scales + sum(child.weights for child in dict.fromkeys(inner))
         branch.unbuilt |= any(child.unbuilt for child in inner)
         if branch.opaque:
             leaves = [(label if label in self._names else "", shape) for label, shape in _by_scope(leaves)]

@@ -39,23 +39,32 @@ def float_leaves(layer: Layer) -> list[str]:
     return [leaf for leaf in (*WEIGHTS, "bias") if leaf in leaves]
 
 
+def is_packed(entry: Entry) -> bool:
+    return entry.dtype in ("int8", "uint8") and len(entry.shape) > 1
+
+
+def count_scales(stored: Sequence[Entry]) -> int:
+    """How many of a layer's entries in a Keras file go with its codes. Their count is odd, so the rest shows a bias."""
+    return len(stored) - 1 - len(stored) % 2 if len(stored) > 1 and any(map(is_packed, stored)) else 0
+
+
 def by_position(stored: Sequence[Entry], leaves: Sequence[str]) -> dict[str, Codes] | None:
     """A quantised layer's entries in a Keras file, by the leaves of the float layer. None if they are no such thing."""
     if len(stored) <= len(leaves):
         return None
-    is_packed = [entry.dtype in ("int8", "uint8") for entry in stored]
+    packed = list(map(is_packed, stored))
     if set(leaves) in ({"kernel"}, {"kernel", "bias"}):
         own, rest = stored[: len(leaves)], stored[len(leaves) :]
         order = ["kernel", "bias"]
-        if len(leaves) == 2 and not is_packed[0] and is_packed[1]:  # GPTQ and AWQ
+        if len(leaves) == 2 and not packed[0] and packed[1]:  # GPTQ and AWQ
             order.reverse()
         found = {leaf: Codes(entry, {}) for leaf, entry in zip(order, own, strict=False)}
-        if not any(is_packed):  # float8 keeps the float kernel, and adds three scales with their histories
+        if not any(packed):  # float8 keeps the float kernel, and adds three scales with their histories
             return found if [len(entry.shape) for entry in rest] == [0, 1] * 3 else None
         names = _AFTER_A_KERNEL.get(len(rest)) or [f"variable {index}" for index in range(len(rest))]
         found["kernel"].beside.update(zip(names, rest, strict=True))
         return found
-    if set(leaves) in ({"embeddings"}, {"embeddings", "reverse_embeddings"}) and is_packed[0]:
+    if set(leaves) in ({"embeddings"}, {"embeddings", "reverse_embeddings"}) and packed[0]:
         count = {1: {2: 2, 4: 4}, 2: {4: 2, 7: 4}}[len(leaves)].get(len(stored))
         if count is None:
             return None

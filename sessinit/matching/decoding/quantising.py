@@ -10,10 +10,10 @@ from sessinit.core import dtypes
 from sessinit.core.conversions import Current, Opaque, Transpose
 from sessinit.core.errors import require
 from sessinit.core.faults import Fault, Kind, misfit
-from sessinit.core.live import Quantisation, Variable
-from sessinit.core.stored import Shape
+from sessinit.core.live import Layer, Quantisation, Variable
+from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
-from sessinit.matching.decoding.keras_modes import WEIGHTS, Geometry
+from sessinit.matching.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import CheckWidth, MatchWidth, NumberGroups, Pack4, Quantise
@@ -43,6 +43,25 @@ def in_floats(codes: Variable) -> Variable:
     shape, scale = codes.layer.quantisation.shape, parts_of(codes).get("scale")
     shape = shape[::-1] if codes.leaf == "reverse_embeddings" else shape
     return replace(codes, shape=shape, dtype=scale.dtype if scale else "float32")
+
+
+def own_in_floats(layer: Layer) -> list[Variable]:
+    """The variables that the layer would have saved before it was quantised."""
+    if not any(map(holds_codes, layer.own)):
+        return layer.own
+    by_leaf = {v.leaf: in_floats(v) if holds_codes(v) else v for v in layer.own}
+    return [by_leaf[leaf] for leaf in float_leaves(layer)]
+
+
+def has_its_shape(pair: Pair) -> bool:
+    """Whether the value has the variable's shape, or can have it once it is quantised or decoded."""
+    variable, value = pair.variable, pair.value
+    if value.shape == variable.shape:
+        return True
+    if holds_codes(variable):
+        return value.shape == in_floats(variable).shape
+    is_encoded = isinstance(value, Entry) and is_packed(value) and dtypes.kind(variable.dtype) == "float"
+    return is_encoded and _size(value) < _size(variable) <= 2 * _size(value)
 
 
 def hides_its_width(codes: Variable) -> bool:

@@ -43,11 +43,15 @@ class KerasGroups(Walker):
         nodes = [node for _, node in tree.descend()]
         self.labels = {label for node in nodes for label in node.children}
         self.has_backbone_apart = BACKBONE in tree.children and BACKBONE not in tree.members  # as in a preset
+        self.has_codes = any(map(keras_modes.is_packed, request.listing.weights()))
+        self._is_in_floats = not any(map(quantising.holds_codes, request.model.variables))
         self.kinds_with_values = {node.kind for node in nodes if any(map(is_weight, node.values().values()))}
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = super().saved_branch(node)
         branch.by_kind = True
+        if self.has_codes and self._is_in_floats:
+            branch.scales = keras_modes.count_scales([v for v in node.values().values() if isinstance(v, Entry)])
         return branch
 
     def positional(self, node: Saved) -> dict[str, None]:
@@ -160,7 +164,8 @@ class _AsSaved:
         return [self.branch(node, "item") for node in nodes if node not in self._seen]
 
     def _fill_layer(self, branch: Branch, layer: Layer) -> None:
-        branch.leaves = {f"vars/{index}": variable for index, variable in enumerate(layer.own)}
+        own = layer.own if self._walker.has_codes else quantising.own_in_floats(layer)
+        branch.leaves = {f"vars/{index}": variable for index, variable in enumerate(own)}
         if isinstance(assets := layer.children.get(ASSETS), State):
             branch.leaves[ASSETS] = assets
         branch.wild = bool(layer.loader) and (bool(layer.own) or branch.kind in self._walker.kinds_with_values)
