@@ -11,6 +11,7 @@ from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
 from sessinit.core.stored import BACKBONE, SavedOptimizer, Structure
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Order
+from sessinit.matching.decoding import quantising
 from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
 from sessinit.matching.structure.base import Walker
 from sessinit.matching.structure.keras_groups import KerasGroups
@@ -194,7 +195,7 @@ class _Search:
         ignores = self.request.ignores
         weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
-        fitting = {pair.variable for pair in weights if pair.value.shape == pair.variable.shape}
+        fitting = {pair.variable for pair in weights if quantising.has_its_shape(pair)}
         coverage = _Coverage(len(fitting) + others, len({pair.variable for pair in weights}) + others)
         exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
         return _Placing(saved_path, live_path, self.tree, pairing, coverage, exact)

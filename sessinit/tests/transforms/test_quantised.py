@@ -164,6 +164,24 @@ def test_torch_weights_go_into_a_quantised_layer(keras3, mode, dtype):
         SmartInit(stored, layout="torch", ignore="*/kernel_scale").init(model)
 
 
+@pytest.mark.parametrize("mode", ["int8", "int4 by group"])
+def test_a_backbone_finds_its_place_where_one_side_is_quantised(keras3, tmp_path, mode):
+    def backbone():
+        return keras3.Sequential([keras3.Input((8,)), *(keras3.layers.Dense(n, use_bias=False) for n in (6, 4))])
+
+    def task(inner):
+        return keras3.Sequential([keras3.Input((8,)), inner, keras3.layers.Dense(3)])
+
+    (saved := randomise(backbone())).save_weights(tmp_path / "floats.weights.h5")
+    saved.quantize(config=config_of(keras3, mode))
+    saved.save_weights(tmp_path / "codes.weights.h5")
+    (model := task(inner := backbone())).quantize(config=config_of(keras3, mode))
+    SmartInit(tmp_path / "floats.weights.h5").init(model)
+    assert_same(values_of(inner), values_of(saved))
+    SmartInit(tmp_path / "codes.weights.h5").init(task(inner := backbone()))
+    assert_close(inner(x := noise(2, 8)), saved(x))
+
+
 def test_codes_go_into_a_layer_of_another_mode(keras3, tmp_path):
     (saved := randomise(dense(keras3))).quantize(config=config_of(keras3, "int4 by group"))
     saved.save_weights(path := tmp_path / "m.weights.h5")
