@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
-from sessinit.core.stored import TORCH
+from sessinit.core.stored import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core.warnings import Warn
 from sessinit.matching.fit import fit
 from sessinit.report.render import warn
@@ -18,9 +18,11 @@ from sessinit.sources import files, writers
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.python.named_arrays import NamedArrays
+from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
+from sessinit.transforms.torch_layout import is_matrix
 
 _TRAINING_NAME = re.compile(
     r"/((Adam|Adadelta|RMSProp)(_1)?|Momentum|Adagrad|AccumGrad)$|(^|/)EMA/|^(AccumGrad|apply_gradients)"
@@ -220,12 +222,26 @@ def save_checkpoint_vars(dic: Mapping[str, object], path: files.PathLike) -> Non
     if not isinstance(dic, Mapping):
         raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
     with origin_of(dic).open() as source:
+        _require_nothing_to_turn(source)
         tensors = dict(source.tensors)
         if writers.format_for(files.as_path(path)) == "checkpoint":
             tensors.update(
                 {name: _in_32_bits(tensors[name]) for name, entry in source.entries.items() if entry.untyped}
             )
-        _write(files.as_path(path), tensors, source.written_by == TORCH)
+        _write(files.as_path(path), tensors, source.written_by)
+
+
+def _require_nothing_to_turn(source: Source) -> None:
+    """Values are written as they are stored, and no format can record a graph's operators or Theano's flip."""
+    lost = []
+    for entry in source.weights():
+        lies_as_tensorflow_s = entry.operand is None or (entry.operand.axes == (1, 0) and not source.written_by)
+        is_flipped = source.written_by == THEANO and len(entry.shape) > 2
+        if is_flipped or (is_matrix(entry.shape) and not lies_as_tensorflow_s):
+            lost.append(entry.label)
+    if lost:
+        way_out = "Use `sessinit convert`, which applies it. To write the values as stored, pass dict(weights)."
+        raise file_error(source.path, f"only this file shows the layout of {some(lost, 3)}", way_out)
 
 
 def _in_32_bits(tensor: Tensor) -> Tensor:
@@ -236,13 +252,13 @@ def _in_32_bits(tensor: Tensor) -> Tensor:
     return Computed(tensor.shape, narrow, tensor.read)
 
 
-def _write(path: str, tensors: Mapping[str, Tensor], from_torch: bool = False) -> None:
+def _write(path: str, tensors: Mapping[str, Tensor], written_by: str = "") -> None:
     if writers.format_for(path) == "checkpoint":  # a Saver looks for op names
         by_op_name = {bare(name): tensor for name, tensor in tensors.items()}
         if len(by_op_name) < len(tensors):
             raise SessInitError('A name is given both with and without ":0". Keep one.')
         tensors = by_op_name
-    writers.write(path, tensors, from_torch)
+    writers.write(path, tensors, written_by in (TORCH, LIKE_TORCH), from_flax=written_by == FLAX)
 
 
 def dump_session_params(path: files.PathLike) -> None:

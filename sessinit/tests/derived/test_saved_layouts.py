@@ -1,0 +1,27 @@
+import pytest
+
+from sessinit import SessInitError, SmartInit, average, open_weights, save_checkpoint_vars
+from sessinit.tests.helpers import KERASES, assert_same, noise, refused
+
+
+def test_a_layout_that_only_a_graph_shows_is_not_dropped(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    kernel, path = noise(4, 4), tmp_path / "m.onnx"
+    node = onnx.helper.make_node("Gemm", ["x", "fc/kernel"], ["y"], transB=1)
+    graph = onnx.helper.make_graph([node], "g", [], [], [onnx.numpy_helper.from_array(kernel, "fc/kernel")])
+    onnx.save(onnx.helper.make_model(graph), path)
+    with open_weights(path) as weights:
+        with pytest.raises(SessInitError, match="only this file shows the layout of fc/kernel"):
+            save_checkpoint_vars(weights, tmp_path / "out.safetensors")
+        save_checkpoint_vars(dict(weights), tmp_path / "out.safetensors")
+    with open_weights(tmp_path / "out.safetensors") as weights:
+        assert_same([weights["fc/kernel"]], [kernel])
+
+
+def test_a_saved_average_keeps_flax_s_layout(tmp_path):
+    path, keras = str(tmp_path / "m.safetensors"), next(iter(KERASES.values()))
+    pytest.importorskip("safetensors.numpy").save_file({"up/kernel": noise(3, 4, 4)}, path, {"format": "flax"})
+    save_checkpoint_vars(average([path, path]), tmp_path / "soup.safetensors")
+    model = keras.Sequential([keras.Input((5, 4)), keras.layers.Conv1DTranspose(4, 3, use_bias=False, name="up")])
+    with refused(model, "Flax transposed convolution"):
+        SmartInit(tmp_path / "soup.safetensors").init(model)
