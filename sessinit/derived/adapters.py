@@ -73,6 +73,7 @@ class Config(NamedTuple):
     fan_in_fan_out: bool  # peft saves that of the last layer which it wrapped
     modules_to_save: tuple[str, ...]
     ties_factors: bool  # a tied head has its table's factors
+    has_word_head: bool  # its task predicts tokens
 
     def scale(self, module: str, rank: int) -> float:
         return self.alphas.of(module, self.alpha) / (math.sqrt(rank) if self.is_rank_stabilised else rank)
@@ -107,6 +108,7 @@ def _read_config(path: str) -> Config:
             bool(config.get("fan_in_fan_out")),
             tuple(map(str, config.get("modules_to_save") or ())),
             bool(config.get("ensure_weight_tying")),
+            config.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM"),
         )
 
 
@@ -176,6 +178,8 @@ def _merge(base: Source, adapter: Source, config: Config, conv1d_weights: Collec
     # A head comes after the table that it may be tied to.
     for name in sorted(whole, key=lambda name: in_base(name) not in known):
         is_copy = name.rpartition(".")[0].endswith(config.modules_to_save)
+        if is_copy and config.has_word_head and not config.ties_factors:
+            _require_its_head(base, in_base(name), whole)
         _replace(base, in_base(name), whole[name], is_copy)
     by_weight = {_weight_of(wrapper.apply(update.module), update, base): update for update in updates}
     orientations = _Orientations(base, by_weight, config.fan_in_fan_out, conv1d_weights)
@@ -207,7 +211,7 @@ def _contents(adapter: Source) -> tuple[list[_Update], dict[str, Tensor]]:
             factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
         elif "lora_" in name:
             raise file_error(adapter.path, f"holds '{name}', which is no part of a plain LoRA", _MERGE_THERE)
-        else:
+        elif ".original_module." not in name:  # what a saved module was before the training
             whole[_unwrapped(name)] = tensor
     if not factors:
         raise file_error(adapter.path, "holds no LoRA factors", "Pass a LoRA adapter.")
@@ -278,6 +282,19 @@ def _tables(base: Source, shape: tuple[int, ...]) -> list[Entry]:
     """The embeddings that a head of this shape could be tied to."""
     alike = (entry for entry in base.entries.values() if entry.shape == shape and len(shape) == 2)
     return [entry for entry in alike if re.search(r"emb|wte|shared", entry.name)]
+
+
+def _require_its_head(base: Source, name: str, whole: Mapping[str, Tensor]) -> None:
+    """A file leaves out a head that is tied to its table. If only the table is trained, the head keeps the old one."""
+    table = base.entries.get(name)
+    if table is None or table not in _tables(base, table.shape) or table in base.aliases.values():
+        return
+    in_base = sum(entry.shape == table.shape for entry in base.entries.values())
+    if in_base == 1 and not any("head" in other for other in whole):
+        raise SessInitError(
+            f"{base.path} leaves out the head that was tied to '{name}', and the adapter has untied the two. "
+            f"Pass the torch model itself as the base. Or: {_MERGE_THERE}"
+        )
 
 
 def _replace(base: Source, name: str, tensor: Tensor, is_copy: bool) -> None:

@@ -173,6 +173,15 @@ def test_lora_that_a_tied_head_shares_is_added_once(torch, tmp_path):
         assert_close(ours["lm_head.weight"], tuned.get_output_embeddings()(torch.eye(8)).detach().T)
 
 
+def test_a_table_that_was_untied_from_a_head_which_the_file_lacks(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    base = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2))
+    base.save_pretrained(tmp_path / "base")
+    trained(base, tmp_path / "adapter", target_modules=["c_attn"], modules_to_save=["wte"], task_type="CAUSAL_LM")
+    with pytest.raises(SessInitError, match="has untied the two"):
+        merge_lora(tmp_path / "base", tmp_path / "adapter")
+
+
 def test_lora_on_attention_and_on_square_layers_of_both_kinds(torch, tmp_path):
     conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
     layers = {"attn": torch.nn.MultiheadAttention(4, 2), "plain": torch.nn.Linear(4, 4), "turned": conv1d(4, 4)}
