@@ -17,7 +17,7 @@ import numpy as np
 from sessinit.core.errors import some
 from sessinit.core.value import known_shape
 from sessinit.porting import relations, settings
-from sessinit.porting.activations import Activation, aligned, layer_error
+from sessinit.porting.activations import Activation, aligned, fits, layer_error
 from sessinit.porting.candidates import CandidateFinder
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_of, family_of_layer
@@ -75,14 +75,19 @@ def before(gap: Gap) -> Finding:
         _attention,
         _linear,
         _activation_before_a_sum,
+        _merge,
+        _last_step,
+        _other_result,
         _unloaded_parameters,
     ]
     return next((finding for way in ways for finding in way(gap)), None) or _place(gap)
 
 
 def _place(gap: Gap) -> Finding:
-    measured = (each.layer.name for each in reversed(gap.earlier) if (each.error, each.input_error) != (None, None))
-    cause = f"The difference arises between {next(measured, 'the input')} and {gap.name}."
+    measured = [each.layer for each in reversed(gap.earlier) if (each.error, each.input_error) != (None, None)]
+    if not gap.at and len(gap.trace.outputs.tensors) > 1:  # the last layers may belong to other heads
+        measured = list(itertools.dropwhile(lambda layer: gap.key not in gap.trace.outputs_behind(layer), measured))
+    cause = f"The difference arises between {measured[0].name if measured else 'the input'} and {gap.name}."
     if gap.theirs and all(gap.ours.array.size != theirs.array.size for theirs in gap.theirs):
         cause += f" There the model has the shape {gap.ours.array.shape}, and the original {gap.theirs[0].array.shape}."
     return Finding(gap.name, cause, "Compare the code of the two models there.", is_checked=False)
@@ -207,6 +212,11 @@ def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation 
     last = gap.trace.padding_before(layer)
     unpadded = last.call.input_shape if last else shape
     its = settings.pads(theirs, unpadded[1:-1])
+    pad = next((each for each in gap.recording.operations if each.output is given), None)
+    if its and given and pad and pad.given and pad.settings.get("padding_mode") == "zeros" and "pooling" not in theirs:
+        added = relations.padding_between(pad.given.array, given.array)[2:]  # by F.pad, so the channels are first
+        its, given = [(a + c, b + d) for (a, b), (c, d) in zip(its, added, strict=False)], pad.given
+    # Otherwise one of the two has been padded in a way that was not seen.
     if not ours or not its or not given or given.array.size != math.prod(unpadded):
         return
     if last:
@@ -314,6 +324,43 @@ def _activation_before_a_sum(gap: Gap) -> Iterator[Finding]:
         if its not in ("", NO_ACTIVATION) and relations.activation_between(a, gap.ours.array - b) == its:
             cause = f"The order differs: the model applies {its} before it adds {other.name}, and the original after."
             yield Finding(branch.layer.name, cause, "Apply the activation to the sum.")
+
+
+def _merge(gap: Gap) -> Iterator[Finding]:
+    """Both values merge the same two in different ways. Operators are no layers, so no call can be changed."""
+    ours = gap.ours.array
+    values = {site.name: site.value.array for site in gap.sites if site.value.array.shape == ours.shape}
+    for operation in gap.recording.operations:
+        if operation.output and fits(gap.ours, operation.output) and (site := gap.site_of(operation.given)):
+            values |= {f"the {operation.name} of {site.name}": a for a in aligned(ours, operation.output.array)}
+    layouts = [layout for theirs in gap.theirs for layout in aligned(ours, theirs.array)]
+    for (first, a), (second, b) in itertools.combinations(list(values.items())[-8:], 2):
+        if mine := relations.merge_between(a, b, ours):
+            for its in {relations.merge_between(a, b, theirs) for theirs in layouts} - {"", mine}:
+                yield Finding(
+                    gap.name, f"The model takes the {mine} of {first} and {second}, and the original their {its}."
+                )
+
+
+def _last_step(gap: Gap) -> Iterator[Finding]:
+    """One side's value is a known function of the other's."""
+    ours = gap.ours.array
+    for theirs in (layout for each in gap.theirs for layout in aligned(ours, each.array)):
+        for side, x, y, remedy in (("original", ours, theirs, "Add it."), ("model", theirs, ours, "Remove it.")):
+            function = relations.activation_between(x, y)
+            if function not in ("", NO_ACTIVATION) and len(np.unique(y)) > 3:  # many functions fit a few values
+                yield Finding(gap.name, f"Only the {side} applies {function} just before {gap.name}.", remedy)
+
+
+def _other_result(gap: Gap) -> Iterator[Finding]:
+    """A layer gives several results, such as an LSTM's states, and the two sides go on with different ones."""
+    for layer in gap.window:
+        results = gap.trace.runner.activations_in(layer.result)
+        mine = [index for index, result in enumerate(results) if gap.same(result, gap.ours)]
+        its = [index for index, result in enumerate(results) if gap.is_closed_by(result)]
+        if mine and its:
+            cause = f"At {gap.name} the model has result {mine[0]} of {layer.name}, and the original result {its[0]}."
+            yield Finding(layer.name, cause)
 
 
 def _pooling(gap: Gap) -> Iterator[Finding]:

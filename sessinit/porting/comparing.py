@@ -152,4 +152,6 @@ class _Diagnosis:
                     f"The model's output '{check.name}' is the original's '{name}', and not its '{check.counterpart}'."
                 )
                 return Finding(found.first, cause, "If that is meant, say so with outputs=.")
+        if len(self._checks) > 1:
+            return found._replace(cause=f"The output '{check.name}' differs. {found.cause}")
         return found

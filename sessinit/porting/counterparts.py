@@ -1,5 +1,6 @@
 """Finding the counterpart of each layer of a model that is already loaded, and how far the two are apart."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,12 +59,16 @@ def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) 
             visit = Visit(layer.variables, layer.inputs, is_leaf, tuple(dict.fromkeys([*channels, *widths])))
             paired = found[node] = PairedLayer(layer, visit)
             _find_counterpart(paired, claims)
-    for paired in found.values():
+    layers = list(found.values())
+    for paired, following in itertools.zip_longest(layers, layers[1:]):
         if not paired.candidate:  # whichever of its kind no other layer turned out to need
             paired.use = next((use for use in paired.alike if claims.is_free(use)), next(iter(paired.alike), None))
-            paired.is_spare = not any(map(claims.is_free, paired.alike))
+            # Distant layers can fit the slices of a fused projection by chance.
+            is_sliced = any(len(claims.taken(use)) > 1 for use in paired.alike)
+            is_next = following is not None and following.use in paired.alike and following.candidate is not None
+            paired.is_spare = not any(map(claims.is_free, paired.alike)) and (is_next or not is_sliced)
         _measure(paired)
-    return list(found.values())
+    return layers
 
 
 def family_of(use: Use) -> str:

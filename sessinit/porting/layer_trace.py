@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.porting.activations import Activation
 from sessinit.porting.recording import Outputs
 from sessinit.porting.running import Runner
 from sessinit.porting.settings import Settings
-from sessinit.targets.layer_calls import LayerCall
+from sessinit.targets.layer_calls import LayerCall, as_tensor
 
 Change = Callable[[LayerCall], object]  # makes a call in another way
 Watcher = Callable[[int, LayerCall], bool]  # hears of each call before it is made. True ends the run.
@@ -104,6 +107,21 @@ class Trace:
                     else other
                 )
         return None
+
+    def outputs_behind(self, layer: LayerTrace) -> set[str]:
+        """The keys of the outputs that depend on this call. All of them, if that cannot be tried."""
+        usual = self.outputs.tensors
+        if not layer.given or not layer.given.is_float:
+            return set(usual)
+        poison = as_tensor(np.full_like(layer.given.array, np.nan))
+        try:
+            outputs = self.repeat(
+                layer.index, {layer.index: lambda c: c.with_input(poison).proceed()}, lambda *_: False
+            )
+        except SessInitError:  # an index computed from NaN, say
+            return set(usual)
+        assert outputs
+        return {key for key, output in outputs.tensors.items() if not np.array_equal(output.array, usual[key].array)}
 
     def repeat(self, start: int, changes: Mapping[int, Change], watch: Watcher) -> Outputs | None:
         """Run again. Calls that ended before the index `start` give their old results. None if `watch` ended it."""

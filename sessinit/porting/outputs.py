@@ -1,5 +1,6 @@
 """Which of the original's values each output of the model must equal: by key or position, or as `outputs=` says."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -57,7 +58,7 @@ def are_permuted(checks: Sequence[Check]) -> bool:
     return all(any(check.ours.distance(other) < LOOSE for other in theirs) for check in checks if check.ours)
 
 
-def _plain_key(key: str) -> str:
+def plain_key(key: str) -> str:
     key = key.removeprefix("decoder_")
     for ours, theirs in _SAME_KEYS.items():
         key = key.replace(ours, theirs)
@@ -93,6 +94,12 @@ class OutputMatcher:
             checks.append(check)
         checks += [Check(key, key, None, remark=f"it is a {kind}") for key, kind in outputs.others.items()]
         return checks or [Check("", "", None, remark="the model returns no tensor")]
+
+    def paired_by_position(self, outputs: Outputs) -> set[str]:
+        """The keys of the model's outputs for which only their order says which of several they must equal."""
+        if self._stated or len(self._theirs) < 2:
+            return set()
+        return outputs.tensors.keys() - self._by_key(self._names(outputs), outputs.has_keys).keys()
 
     def likely_heads(self) -> dict[Layer, set[Use]]:
         """For a layer that gives an output, the uses that lead to its counterpart. Many heads have too many orders."""
@@ -158,18 +165,23 @@ class OutputMatcher:
         for key in mine:  # one side leaves some out, and the rest keep their order
             if other := next((other for other in left if other in alike[key]), None):
                 found[key], left = other, left[left.index(other) + 1 :]
+        order, unused = list(self._theirs), set(self._theirs) - set(found.values())
+        for key, following in itertools.pairwise([key for key in ours if key in found]):
+            between = order[order.index(found[key]) + 1 : order.index(found[following])]
+            if unused.intersection(between, alike.get(key, ())):  # either of the two may be the one left out
+                del found[key]
         return found
 
     def _by_key(self, names: dict[str, str], has_keys: bool) -> dict[str, str]:
         keys: dict[str, str] = {}
         if self._recording.outputs.has_keys:
-            keys = {_plain_key(key): key for key in self._theirs}
+            keys = {plain_key(key): key for key in self._theirs}
         elif has_keys or len(names) < len(self._theirs):  # positions say little, so a module's name serves as the key
             for module, value in self._recording.inner.items():
                 for key, output in self._theirs.items():
                     if value.array.shape == output.array.shape and not value.distance(output):
-                        keys[_plain_key(module.rpartition(".")[2])] = key
-        return {key: keys.pop(_plain_key(name)) for key, name in names.items() if _plain_key(name) in keys}
+                        keys[plain_key(module.rpartition(".")[2])] = key
+        return {key: keys.pop(plain_key(name)) for key, name in names.items() if plain_key(name) in keys}
 
     def _compared(self, check: Check, counterpart: str, remark: str) -> Check:
         assert check.ours

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,17 +11,18 @@ import numpy as np
 
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
+from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.porting import comparing, free_parameters, training_settings
-from sessinit.porting.activations import layer_error, output_error
+from sessinit.porting.activations import TIGHT, layer_error, output_error
 from sessinit.porting.candidates import CandidateFinder, expected_output
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, Choices, Decision, Evidence
-from sessinit.porting.layer_trace import Trace
-from sessinit.porting.outputs import Check, OutputMatcher, largest_error
-from sessinit.porting.recording import Recording
+from sessinit.porting.layer_trace import LayerTrace, Trace
+from sessinit.porting.outputs import Check, OutputMatcher, largest_error, plain_key
+from sessinit.porting.recording import Recording, Use
 from sessinit.porting.rivals import Rivals
 from sessinit.porting.running import Runner
 from sessinit.porting.search import Search
@@ -107,6 +109,7 @@ class Prover:
         elif fault := self._hidden_difference(decisions, trace, claims):
             proof.faults.append(fault)
         elif not (ties := rivals.ties()):
+            proof.faults += self._misplaced_heads(decisions, trace)
             proof.faults += self._unproven(proof, rivals, behind, trace)
             proof.notes[:0] = [*_added_rows(proof.values), *training_settings.notes(trace, self._recording, decisions)]
             proof.notes[:0] = _account(checks, self._matcher.records(checks), error)
@@ -136,6 +139,26 @@ class Prover:
         names = some(self._runner.name_of(each.layer) for each in differing)
         cause = f"The example is too poor to prove the outputs: they agree, but hide a difference in {names}"
         return Fault(Kind.PROOF, cause, "Use an example on which the outputs vary, to see the cause.")
+
+    def _misplaced_heads(self, decisions: list[Decision], trace: Trace) -> list[Fault]:
+        """Heads of one shape pass in any order of the outputs, so their names must not contradict that order."""
+        paired = {each.number - 1: c.claims[0].use for each in decisions if (c := each.candidate) and c.claims}
+        for index, use in paired.items():
+            layer = trace.layers[index]
+            namesake = _namesake(layer, use, self._recording)
+            if not namesake or not (placed := self._matcher.paired_by_position(trace.outputs)):
+                continue
+            reached = trace.outputs_behind(layer)
+            # Two branches that lead to the same outputs are proven by these, whatever they are called.
+            others = (trace.outputs_behind(trace.layers[i]) for i, other in paired.items() if other is namesake)
+            if reached & placed and reached not in others:
+                cause = (
+                    f"By the order of the outputs, {layer.name} would get the weights of {use.name}, "
+                    f"although the original also has {namesake.name}"
+                )
+                remedy = "Return the outputs in the original's order, or say with outputs= which each must equal."
+                return [Fault(Kind.PROOF, cause, remedy)]
+        return []
 
     def _behind(self, ignored: list[Decision], trace: Trace, trial: Trial) -> set[Layer]:
         """The layers whose input depends on an ignored one."""
@@ -184,6 +207,21 @@ def _without_leftovers(decisions: list[Decision], claims: Claims, trial: Trial) 
             decision = decision._replace(assessment=Assessment(Evidence.NONE, Choices()), candidate=None)
         kept.append(decision)
     return kept
+
+
+def _namesake(layer: LayerTrace, use: Use, recording: Recording) -> Use | None:
+    """Another use than its counterpart that has the layer's chosen name, with the same input and shapes."""
+
+    def has_its_name(other: Use) -> bool:
+        names = (other.name, re.split(r"[./]", other.name)[-1])
+        return plain_key(layer.call.node.name) in map(plain_key, names)
+
+    if has_its_name(use) or automatic_kind(layer.call.node.name, [layer.call.node.kind]):
+        return None
+    shapes = [value.shape for value in use.values.values()]
+    beside = np.flatnonzero(recording.input_distances(use.inputs[:1]) <= TIGHT)
+    alike = (recording.uses[index] for index in beside)
+    return next((u for u in alike if has_its_name(u) and [v.shape for v in u.values.values()] == shapes), None)
 
 
 def _last_proven(decisions: list[Decision]) -> list[Decision]:

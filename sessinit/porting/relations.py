@@ -93,6 +93,22 @@ def pooling_between(x: np.ndarray, y: np.ndarray) -> str:
     return name if _misfit(made[name], y) < _EXPLAINED else ""
 
 
+def merge_between(a: np.ndarray, b: np.ndarray, y: np.ndarray) -> str:
+    """How y merges a and b. It is empty if that is not known."""
+    made = {"sum": a + b, "product": a * b, "mean": (a + b) / 2, "difference": a - b, "maximum": np.maximum(a, b)}
+    is_new = min(_misfit(a, y), _misfit(b, y)) > _EXPLAINED
+    return next((name for name in made if is_new and _misfit(made[name], y) < _EXPLAINED), "")
+
+
+def padding_between(x: np.ndarray, y: np.ndarray) -> list[tuple[int, int]]:
+    """What y has before and after x on each axis. It is empty if y does not hold x."""
+    added = [after - before for before, after in zip(x.shape, y.shape, strict=True)]
+    for starts in itertools.product(*(range(count + 1) for count in added)):
+        if np.array_equal(y[tuple(map(slice, starts, np.add(starts, x.shape)))], x):
+            return [(start, count - start) for start, count in zip(starts, added, strict=True)]
+    return []
+
+
 def reordering(ours: np.ndarray, theirs: np.ndarray) -> str:
     """What has moved between two arrays of one shape that hold the same values. It is empty if that is not known."""
     with np.errstate(all="ignore"):
@@ -153,6 +169,10 @@ def linear_relation(ours: np.ndarray, theirs: np.ndarray, terms: Mapping[str, np
             side = "original" if factors[0] > 0 else "model"
             return f"only the {side} adds {name}, as a residual connection or an embedding is added"
         return f"a scale differs: the original has {factors[0]:+.4g} times {name} more than the model"
+    for (first, a), (second, b) in itertools.permutations(sampled.items(), 2):
+        is_exchanged = _misfit(b - a, difference) < 5 * _EXPLAINED
+        if is_exchanged and any(_misfit(a + other, mine) < _EXPLAINED for other in sampled.values()):
+            return f"the model adds {first}, and the original {second}"
     return "each channel has another scale and shift in the original" if _is_affine_by_channel(ours, theirs) else ""
 
 

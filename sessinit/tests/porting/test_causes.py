@@ -236,3 +236,43 @@ def test_an_unknown_cause_is_not_guessed():
     original = nn.Sequential(nn.Linear(6, 4), nn.Softsign(), nn.Linear(4, 3))
     with refused(model, r"tolerance 1e-04\. The difference arises between a and b\. Compare"):
         PortFrom(original, SEQUENCES).init(model)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(6, 8, 3), nn.LayerNorm(8)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.gate, self.up, self.lstm = nn.Linear(8, 12), nn.Linear(8, 12), nn.LSTM(12, 4, batch_first=True)
+
+    def forward(self, x):
+        x = self.conv(F.pad(x.transpose(1, 2), (2, 0))).transpose(1, 2)
+        x = x + self.attention(*[self.norm(x)] * 3)[0]
+        return F.normalize(x.mean(1)), self.lstm(F.silu(self.gate(x)) * self.up(x))[1][1][0]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("padding", r"padding differs: conv has \(1, 1\), and conv has \(2, 0\)"),
+        ("key_dim", r"shapes differ.*\(8, 2, 8\)"),
+        ("residual", "the model adds the output of norm, and the original the input of norm"),
+        ("merge", "takes the sum of .* their product"),
+        ("length", "Only the original applies L2 normalisation"),
+        ("state", "result 1 of lstm, and the original result 2"),
+        ("unknown", "The output '.*' differs. The difference arises between attention/"),
+    ],
+)
+def test_a_mistake_outside_the_layers_is_named(mistake, cause):
+    L, ops, given = keras.layers, keras.ops, keras.Input((5, 6))
+    x = L.Conv1D(8, 3, padding="same" if mistake == "padding" else "causal", name="conv")(given)
+    normed = L.LayerNormalization(epsilon=1e-5, name="norm")(x)
+    attention = L.MultiHeadAttention(2, 8 if mistake == "key_dim" else 4, name="attention")
+    x = (normed if mistake == "residual" else x) + attention(normed, normed)
+    gate, up, mean = ops.silu(L.Dense(12)(x)), L.Dense(12)(x), ops.mean(x, 1)
+    results = L.LSTM(4, return_sequences=True, return_state=True, name="lstm")(
+        gate + up if mistake == "merge" else gate * up
+    )
+    pooled = {"length": mean, "unknown": ops.sin(mean)}.get(mistake, ops.normalize(mean))
+    with refused(model := keras.Model(given, [pooled, results[1 if mistake == "state" else 2]]), cause):
+        PortFrom(trained(Gated()), SEQUENCES).init(model)

@@ -51,6 +51,24 @@ def test_outputs_are_paired_by_position(keras):
     assert compare(original, swapped, ROWS, outputs=[1, "mu"]).ok
 
 
+def test_names_that_contradict_the_order_of_the_outputs_are_refused(keras):
+    swapped = heads(keras, lambda a, b, hidden: [b, a], names=("mu", "log_var"))
+    with refused(swapped, "would get the weights of .* although the original also has"):
+        PortFrom(Heads(), ROWS).init(swapped)
+    assert source_of(PortFrom(Heads(), ROWS, outputs=[1, 0]).init(swapped), "mu") == "mu"
+    # Branches that join again are proven by the outputs, whatever their names.
+    joined = heads(keras, lambda a, b, hidden: [a - b, a + b], names=("logvar", "mu"))
+    report = PortFrom(Heads(lambda mu, logvar: (mu - logvar, mu + logvar)), ROWS).init(joined)
+    assert source_of(report, "logvar") == "mu"
+
+
+def test_it_must_be_clear_which_output_is_left_out(keras):
+    original = Heads(lambda mu, logvar: (mu, logvar, mu[:, :2]))
+    with refused(model := heads(keras, lambda a, b, hidden: [b, a[:, :2]]), "neither key nor position"):
+        PortFrom(original, ROWS).init(model)
+    assert source_of(PortFrom(original, ROWS, outputs=[1, 2]).init(model), "b") == "logvar"
+
+
 def test_outputs_are_paired_by_key(keras):
     original = Heads(
         lambda mu, logvar: {"logvar": logvar, "cache": object(), "mu": mu, "both": torch.cat([mu, logvar])}
