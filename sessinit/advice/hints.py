@@ -207,14 +207,16 @@ class _Advisor:
     def for_surgery(self) -> Iterator[Hint]:
         """Steps that keep what was learnt. Whatever else has changed shape, such as a head, is left out beside them."""
         found: dict[Variable, surgery.Surgery] = {}
+        shapes: dict[Variable, Shape] = {}
         for fault in (*self.plan.faults, *self.plan.skipped):
             variable = fault.variable
             if variable is None or variable.role != roles.WEIGHT:
                 continue
             if fault.kind is Kind.LAYOUT and variable.flattened and self.torch:
                 found[variable] = surgery.for_flatten(variable)
-            elif fault.shape and (step := surgery.for_shape(variable, fault.shape, self.model)):
-                found[variable] = step
+            elif fault.shape:
+                shapes[variable] = fault.shape
+        found |= surgery.for_shapes(shapes, self.model)
         if not found:
             return
         changes = {"transform": {**self.options.transform, **{v.shown: each.step for v, each in found.items()}}}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sessinit.core.live import Model, Variable
@@ -12,6 +12,7 @@ from sessinit.transforms import steps
 _MOST_IMAGE_CHANNELS = 4
 _TABLE = re.compile(r"embed|(?<![a-z])(pos|wte|wpe|table)", re.IGNORECASE)
 _POSITIONS = re.compile(r"(?<![a-z])pos", re.IGNORECASE)
+_KEEP_ROWS = "keep the table's rows, if they mean the same tokens (remap_vocabulary serves another order)"
 
 
 class Surgery(NamedTuple):
@@ -29,7 +30,18 @@ def for_flatten(variable: Variable) -> Surgery:
     return _surgery("reorder what follows the Flatten", steps.flatten_to_channels_last, variable.flattened[0])
 
 
-def for_shape(variable: Variable, stored: Shape, model: Model) -> Surgery | None:
+def for_shapes(stored: Mapping[Variable, Shape], model: Model) -> dict[Variable, Surgery]:
+    """A head that has grown just as a vocabulary has scores its tokens, so it keeps its values too."""
+    found = {variable: step for variable, shape in stored.items() if (step := _for_shape(variable, shape, model))}
+    tables = [v for v, step in found.items() if step.effect == _KEEP_ROWS and not _POSITIONS.search(v.shown)]
+    growths: dict[Shape, Surgery] = {(stored[table][-2], table.sizes[-2]): found[table] for table in tables}
+    for variable, shape in stored.items():
+        if shape[:-1] == variable.sizes[:-1] and (step := growths.get((*shape[-1:], *variable.sizes[-1:]))):
+            found[variable] = step
+    return found
+
+
+def _for_shape(variable: Variable, stored: Shape, model: Model) -> Surgery | None:
     wanted = variable.sizes
     changed = [axis - len(wanted) for axis, (old, new) in enumerate(zip(stored, wanted, strict=False)) if old != new]
     if len(stored) != len(wanted) or changed != [-2]:
@@ -44,8 +56,7 @@ def for_shape(variable: Variable, stored: Shape, model: Model) -> Surgery | None
         tokens = [count for count in range(3) if all(_is_square(size - count) for size in (old, new))]
         effect = "resize the position grid, if it is square"
         return _surgery(effect, steps.resize_position_grid, tokens[0]) if len(tokens) == 1 else None
-    effect = "keep the table's rows, if they mean the same tokens (remap_vocabulary serves another order)"
-    return _surgery(effect, steps.overlap) if new > old or _POSITIONS.search(variable.shown) else None
+    return _surgery(_KEEP_ROWS, steps.overlap) if new > old or _POSITIONS.search(variable.shown) else None
 
 
 def _is_convolution(variable: Variable) -> bool:

@@ -10,9 +10,9 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
 from sessinit.core.stored import BACKBONE, SavedOptimizer, Structure
 from sessinit.core.value import Value
-from sessinit.matching.branches import Branch, Order
+from sessinit.matching.branches import Branch, Leaf, Order, is_weight
 from sessinit.matching.decoding import quantising
-from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pair, Pairing, Request
 from sessinit.matching.structure.base import Walker
 from sessinit.matching.structure.keras_groups import KerasGroups
 from sessinit.matching.structure.keras_names import KerasNames
@@ -41,10 +41,24 @@ class _Placing:
     pairing: Pairing
     coverage: _Coverage
     exact: bool  # the file holds just what its writer would save for the model
+    saved: Branch
+    live: Branch
 
     @property
     def rests_on_order(self) -> bool:
         return bool(self.pairing.doubts) or any(pair.reason == ORDER for pair in self.pairing.pairs)
+
+    @property
+    def has_the_same_layers(self) -> bool:
+        """Whether each layer on either side has a counterpart, though it may be resized or quantised."""
+        met: set[Leaf] = {*self.pairing.weights()}
+        met.update(leaf for pair in self.pairing.pairs for leaf in (pair.value, *pair.value.entries))
+        met.update(entry for handover in self.pairing.handovers for entry in handover.entries.values())
+        return all(not met.isdisjoint(layer.leaves.values()) for layer in (*_layers(self.saved), *_layers(self.live)))
+
+
+def _layers(top: Branch) -> list[Branch]:
+    return [branch for branch in top.below() if any(map(is_weight, branch.leaves.values()))]
 
 
 def pair_by_structure(request: Request) -> Pairing | None:
@@ -79,11 +93,25 @@ def pair_by_structure(request: Request) -> Pairing | None:
 
 
 def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
-    """Whether the file is just what this part would save, and no name speaks for the whole model."""
-    if not part.exact or part.pairing.doubts or part.coverage.fitting <= whole.coverage.fitting:
+    """Whether the file is what this part would save, and no name speaks for the whole model."""
+    if part.pairing.doubts or part.coverage.fitting <= whole.coverage.fitting:
         return False
     pairs = _pairs_of(part)
-    return all(pair.reason == ORDER or (pair.variable, pair.value) in pairs for pair in whole.pairing.pairs)
+    rivals = [pair for pair in whole.pairing.pairs if (pair.variable, pair.value) not in pairs]
+    if any(pair.reason != ORDER for pair in rivals):
+        return False
+    # With other shapes, order speaks for the whole model as much as for the part.
+    is_named = any(pair.reason == NAME for pair in part.pairing.pairs)
+    return part.exact or (part.has_the_same_layers and (is_named or not (rivals or whole.pairing.doubts)))
+
+
+def _filled_by(pair: Pair) -> tuple[list[Variable], bool]:
+    """The variables that a pair fills, and whether its shape fits. A float weight gives codes and their scales."""
+    variable, layer = pair.variable, pair.variable.layer
+    if layer and layer.quantisation and variable.dtype in ("int8", "uint8") and variable.dtype != pair.value.dtype:
+        parts = [each for each in layer.own if each.leaf.startswith(variable.leaf) or each.leaf == "g_idx"]
+        return parts, quantising.has_its_shape(pair)
+    return [variable], quantising.has_its_shape(pair)
 
 
 def _is_rival(other: _Placing, best: _Placing) -> bool:
@@ -195,10 +223,12 @@ class _Search:
         ignores = self.request.ignores
         weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
-        fitting = {pair.variable for pair in weights if quantising.has_its_shape(pair)}
-        coverage = _Coverage(len(fitting) + others, len({pair.variable for pair in weights}) + others)
+        filled = [_filled_by(pair) for pair in weights]
+        paired = {variable for variables, _ in filled for variable in variables}
+        fitting = {variable for variables, fits in filled if fits for variable in variables}
+        coverage = _Coverage(len(fitting) + others, len(paired) + others)
         exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
-        return _Placing(saved_path, live_path, self.tree, pairing, coverage, exact)
+        return _Placing(saved_path, live_path, self.tree, pairing, coverage, exact, saved, live)
 
     def placings(self) -> Iterator[_Placing]:
         for live in self.walker.live_views(self.start):
@@ -248,12 +278,13 @@ class _Search:
         inner = [label for label in keyed if keyed[label].weights == self.saved.weights or label == BACKBONE][:1]
         starts = {**{label: keyed[label] for label in inner}, "": self.saved}
         found: dict[str, _Placing] = {}
-        for path, node in self._parts(min(start.weights for start in starts.values())):
+        for path, node in self._parts(min(len(_layers(start)) for start in starts.values())):
             for live in self.walker.live_views(node):
                 for label, start in starts.items():
                     placing = self._place(label, start, path, live)
                     fitting = placing.coverage.fitting
-                    better = fitting > max(best.coverage.fitting, start.weights / 2)
+                    is_most = fitting > start.weights / 2 or placing.has_the_same_layers
+                    better = is_most and fitting > best.coverage.fitting
                     is_candidate = better or (placing.exact and fitting == best.coverage.fitting > 0)
                     is_candidate &= not (label == BACKBONE and _pairs_of(placing) <= _pairs_of(best))
                     if is_candidate and (path not in found or fitting > found[path].coverage.fitting):
@@ -261,7 +292,7 @@ class _Search:
         most = max((placing.coverage.fitting for placing in found.values()), default=0)
         return [placing for placing in found.values() if placing.coverage.fitting == most]
 
-    def _parts(self, weights: int) -> Iterator[tuple[str, Holder]]:
+    def _parts(self, layers: int) -> Iterator[tuple[str, Holder]]:
         """The parts near the top of the model that are large enough to be the saved one, and are not ignored."""
         under: dict[Holder, int] = {}
         for variable in self.request.model.weights():
@@ -271,5 +302,5 @@ class _Search:
         for path, node in self.start.descend():
             if path.count("/") > 2:
                 return
-            if path and isinstance(node, Module) and under.get(node, 0) > weights / 2:
+            if path and isinstance(node, Module) and under.get(node, 0) > layers / 2:
                 yield path.replace(f"_{BACKBONE}", BACKBONE) if f"_{BACKBONE}" in path.split("/") else path, node
