@@ -212,8 +212,8 @@ class _Advisor:
             variable = fault.variable
             if variable is None or variable.role != roles.WEIGHT:
                 continue
-            if fault.kind is Kind.LAYOUT and variable.flattened and self.torch:
-                found[variable] = surgery.for_flatten(variable)
+            if fault.kind is Kind.LAYOUT and variable.flattened and variable.flattened.channels and self.torch:
+                found[variable] = surgery.for_flatten(variable.flattened.channels)
             elif fault.shape:
                 shapes[variable] = fault.shape
         found |= surgery.for_shapes(shapes, self.model)

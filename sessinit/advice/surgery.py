@@ -26,8 +26,8 @@ def _surgery(effect: str, make: Callable[..., steps.Step], *arguments: int) -> S
     return Surgery(step, effect)
 
 
-def for_flatten(variable: Variable) -> Surgery:
-    return _surgery("reorder what follows the Flatten", steps.flatten_to_channels_last, variable.flattened[0])
+def for_flatten(channels: int) -> Surgery:
+    return _surgery("reorder what follows the Flatten", steps.flatten_to_channels_last, channels)
 
 
 def for_shapes(stored: Mapping[Variable, Shape], model: Model) -> dict[Variable, Surgery]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -134,12 +133,12 @@ class Variable:
         return self.scope.node if self.scope and isinstance(self.scope.node, Layer) else None
 
     @property
-    def flattened(self) -> Shape:
+    def flattened(self) -> Flattened | None:
         """The image that its first axis runs over, if its layer follows a Flatten."""
         layer = self.layer
         if not layer or not layer.flattened or self.leaf == "bias":
-            return ()
-        return layer.flattened if self.sizes[:1] == (math.prod(layer.flattened),) else ()
+            return None
+        return layer.flattened if self.sizes[:1] == (layer.flattened.width,) else None
 
     @property
     def names(self) -> list[Name]:
@@ -251,6 +250,13 @@ class Style(Enum):
     SEQUENTIAL = "sequential model"
 
 
+class Flattened(NamedTuple):
+    """A layer's input vector that holds an image, in another order than PyTorch's."""
+
+    width: int
+    channels: int  # 0 unless the vector is just one image with its channels last
+
+
 class Quantisation(NamedTuple):
     """How a Keras layer holds its weight as codes."""
 
@@ -280,7 +286,7 @@ class Layer(Module):
     layers: list[Layer] = field(default_factory=list)
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None
-    flattened: Shape = ()  # (channels, *other sizes) of the image that it takes as a vector, channels last
+    flattened: Flattened | None = None
     adapter: Adapter | None = None  # its factors are not among `own`, since Keras saves their sum with the weight
     numbered: list[Layer] | None = None  # of a KerasHub backbone: its layers as a .lora.h5 file counts them
     settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean

@@ -116,9 +116,10 @@ class Converter:
 def _behind_a_flatten(pair: Pair) -> Fault:
     variable = pair.variable
     cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
-    step = f"transforms.flatten_to_channels_last({variable.flattened[0]})"
-    remedy = (
-        f'Reorder it with transform={{"{variable.shown}": {step}}}, ahead of any other step. '
-        "If the original moves the channels last before it flattens, say so with transforms.reshape() there."
-    )
+    assert variable.flattened
+    if channels := variable.flattened.channels:
+        how = f'Reorder it with transform={{"{variable.shown}": transforms.flatten_to_channels_last({channels})}}.'
+    else:
+        how = "Reorder the image's rows with a function in transform=."
+    remedy = f"{how} If the original flattens with the channels last, say so with transforms.reshape() there."
     return Fault(Kind.LAYOUT, cause, remedy, variable, pair.value.entries)

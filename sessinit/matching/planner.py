@@ -296,4 +296,7 @@ def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -
     what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
     stored = some((entry.shown() for entry in unused or plan.listing.entries.values()), 3) or "nothing"
     cause = f"{what}. It has {stored}; the model has {some((v.shown for v in wanted or model.variables), 3)}"
-    return [Fault(Kind.NO_MATCH, cause, "Check the path, or bring the names together with prefix= or rename=.")]
+    remedy = "Check the path, or bring the names together with prefix= or rename=."
+    if len(pairing.prefixes) > 1:
+        remedy = f'It fits each of the parts {some(pairing.prefixes)}. Choose with prefix="{pairing.prefixes[0]}".'
+    return [Fault(Kind.NO_MATCH, cause, remedy)]

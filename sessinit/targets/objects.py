@@ -177,9 +177,11 @@ class Scan:
 
     def _note_flattened_images(self) -> None:
         layers = {node: obj for node, obj in self.objects.items() if isinstance(node, Layer)}
-        callers = keras_graphs.callers_of_inputs(obj for node, obj in layers.items() if node.is_graph)
+        graphs = keras_graphs.Graphs()
+        for obj in layers.values():
+            graphs.add(obj)
         for node, obj in layers.items():
-            node.flattened = keras_graphs.flattened_image(obj, callers) if node.own else ()
+            node.flattened = graphs.flattened_image(obj) if node.own else None
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():
