@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -15,8 +16,7 @@ from sessinit.core import roles
 from sessinit.core.layer_names import kind_of
 from sessinit.core.stored import Region, Shape
 
-if TYPE_CHECKING:
-    import tensorflow as tf
+Native: TypeAlias = Any  # a framework's own object, which only `targets` looks into
 
 # The schemes: ways to address a variable.
 VARIABLE_NAMES = "variable names"
@@ -67,10 +67,10 @@ class Part(NamedTuple):
     """A whole variable or one partition of it, with its copy on each replica."""
 
     region: Region | None  # None: the whole variable
-    copies: tuple[tf.Variable, ...]
+    copies: tuple[Native, ...]
     summed: bool = False  # reading adds the copies up
     has_first: bool = True  # the first copy of all is in this process
-    strategy: tf.distribute.Strategy | None = None
+    strategy: Native = None
 
 
 class Loader(Protocol):
@@ -92,7 +92,7 @@ class Variable:
     name: str
     shape: tuple[int | None, ...] | None
     dtype: str
-    storage: tf.Variable | tuple[Part, ...] = ()  # one plain variable, or else its parts
+    storage: Native | tuple[Part, ...] = ()  # one plain variable, or else its parts
     identity: int = 0  # the same in every listing of one model
     role: str = roles.WEIGHT
     own_name: str = ""  # the one that TensorFlow or Keras gave it
@@ -103,7 +103,7 @@ class Variable:
     follows: tuple[Variable, ...] = ()  # the weight that this is a slot of
     optional: bool = False  # never worth reporting as missing
     trainable: bool = True
-    original: object = None  # the user's own object
+    original: Native = None  # the user's own object
 
     @property
     def sizes(self) -> Shape:
@@ -118,6 +118,14 @@ class Variable:
     @property
     def is_split(self) -> bool:
         return isinstance(self.storage, tuple) and len(self.storage) > 1
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether some of it lies only in other processes."""
+        if not isinstance(self.storage, tuple) or not self.storage or not self.storage[0].region:
+            return False
+        held = sum(math.prod(axis.stop - axis.start for axis in part.region or ()) for part in self.storage)
+        return held < math.prod(self.sizes)
 
     @property
     def is_tensor(self) -> bool:

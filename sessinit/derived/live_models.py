@@ -25,7 +25,7 @@ from sessinit.sources import structure
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
-from sessinit.targets import libraries
+from sessinit.targets import libraries, variables
 from sessinit.targets.target import Target
 
 TorchModule = Any  # torch is optional, so its types cannot be named
@@ -84,13 +84,15 @@ def of_torch(module: TorchModule) -> Source:
 def of_target(target: Target, model: object, with_state: bool = False) -> tuple[Source, dict[Variable, Entry]]:
     """`with_state`: also its tables, vocabularies and other assets."""
     source, entries = _source_for(model), {}
+    variables.require_held_here(target.model.variables)
     for variable in target.model.variables:
         if variable.is_tensor and variable.dtype != dtypes.VARIANT:
-            read = _reader(target, variable)
+            snapshot = target.writer.snapshot(variable)  # the load may overwrite this very variable
+            read = functools.partial(_array_from, snapshot or functools.partial(target.writer.read, variable))
             shape = read().shape if variable.shape is None or None in variable.shape else variable.sizes
             entry = entries[variable] = source.add(variable.name, Computed(shape, variable.dtype, read))
             entry.role, entry.variable_name = variable.role, variable.name_in(live.VARIABLE_NAMES)
-            if not target.writer.is_eager:
+            if snapshot is None:
                 source.unread[entry] = variable.identity
     if not entries:
         raise SessInitError(f"{source.path} has no variables yet. Build it first (call it once on a batch).")
@@ -124,16 +126,8 @@ def _add_states(source: Source, model: Model) -> dict[Variable, SavedState]:
     return found
 
 
-def _reader(target: Target, variable: Variable) -> Callable[[], np.ndarray]:
-    from sessinit.targets import variables
-
-    if not target.writer.is_eager:
-        return lambda: as_array(target.writer.read(variable))
-    # A snapshot costs nothing, and the load may overwrite this very variable.
-    pieces = [[copy.read_value() for copy in part.copies[: None if part.summed else 1]] for part in variable.parts]
-    if len(pieces) == len(pieces[0]) == 1:
-        return lambda: as_array(pieces[0][0])
-    return lambda: as_array(variables.assemble(variable, [list(map(np.asarray, copies)) for copies in pieces]))
+def _array_from(read: Callable[[], np.ndarray]) -> np.ndarray:
+    return as_array(read())
 
 
 def _tree(model: Model, entries: dict[Variable, Entry], states: dict[Variable, SavedState]) -> Saved:

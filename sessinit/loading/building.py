@@ -4,27 +4,32 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-import tensorflow as tf
-
-from sessinit.core.live import Variable
+from sessinit.core.live import Native, Variable
 from sessinit.loading import immediate
 from sessinit.loading.chain import Chain
 from sessinit.report.report import Report
-from sessinit.targets.placeholders import Placeholders
+from sessinit.targets import frameworks
+from sessinit.targets.variables import copies_of
 
 M = TypeVar("M")
 
 
 def build(make_chain: Callable[[], Chain], make_model: Callable[[], M]) -> tuple[M, Report]:
+    backend = frameworks.in_use()
+    if backend is None or backend.NAME != frameworks.TENSORFLOW:  # only there can a variable's first use be noticed
+        model = make_model()
+        return model, immediate.load_newest(make_chain(), make_chain, model)[0]
+    from sessinit.targets.placeholders import Placeholders
+
     placeholders = Placeholders()
-    writing: list[tf.Variable] = []
+    writing: list[Native] = []
 
     def before_writing(variables: Iterable[Variable]) -> None:
-        writing.extend(copy for variable in variables for part in variable.parts for copy in part.copies)
+        writing.extend(copies_of(variables))
         placeholders.overwriting(writing)
 
     def is_new(variables: Iterable[Variable]) -> bool:
-        return placeholders.has_made(copy for variable in variables for part in variable.parts for copy in part.copies)
+        return placeholders.has_made(copies_of(variables))
 
     def chain() -> Chain:
         return replace(make_chain(), is_disposable=is_new)

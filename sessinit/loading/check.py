@@ -87,7 +87,7 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
 
 
 def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, spool: Spool) -> Plan:
-    """A session's variables are read on demand, so those that this load may overwrite are read now."""
+    """A session's and PyTorch's variables are read on demand, so those that this load may overwrite are read now."""
     source, plan = opened.sources[position], plans[position]
     if not source.unread:
         return plan
@@ -272,6 +272,11 @@ def digest(jobs: list[Job]) -> int:
     """A fingerprint of what would be written, whatever the order."""
     total = 0
     for job in jobs:
-        value = np.ascontiguousarray(job.stored_value())
+        if not job.variable.is_spread:
+            value = np.ascontiguousarray(job.stored_value())
+        elif job.parts[0] is job.variable.parts[0]:
+            value = np.ascontiguousarray(job.first_rows())  # each process reads other parts, and all read these
+        else:
+            continue
         total += crc32c(b"".join(value.flat) if value.dtype.hasobject else dtypes.as_bytes(value))
     return total

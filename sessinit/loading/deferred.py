@@ -4,11 +4,9 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import Layer, Model, Variable
+from sessinit.core.live import Layer, Model, Native
 from sessinit.loading import check, immediate, late_slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
@@ -18,6 +16,7 @@ from sessinit.report.report import Report
 from sessinit.targets import backends, handles, session
 from sessinit.targets.first_use import Watch
 from sessinit.targets.new_variables import Growing
+from sessinit.targets.variables import copies_of
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
 
@@ -55,7 +54,7 @@ class _OnCreation:
         self.watch = Watch(self.on_use)
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
-        self.used_unloaded: dict[int, tf.Variable] = {}
+        self.used_unloaded: dict[int, Native] = {}
         self.forecasts: dict[int, Forecast] = {}
         self.growing: Growing
 
@@ -77,7 +76,7 @@ class _OnCreation:
         self.forecasts = {position: Forecast(plan, load.target.model) for position, plan in load.plans.items()}
         return load.target.model
 
-    def part_round(self, plain: tf.Variable) -> Model | None:
+    def part_round(self, plain: Native) -> Model | None:
         """Load only the variable's own module, if every source knows what it has for that."""
         module = self.growing.owner_of(plain)
         if module is None or self.load.target.part is None:
@@ -86,11 +85,11 @@ class _OnCreation:
         part.model.layer_kinds |= self.load.target.model.layer_kinds
         plans = {at: plan for at, forecast in self.forecasts.items() if (plan := forecast.plan_for(module, part.model))}
         dealt_with = [v for plan in plans.values() for v in (*plan.filled(), *plan.left_alone)]
-        if len(plans) < len(self.forecasts) or not any(copy is plain for v in dealt_with for copy in _copies(v)):
+        if len(plans) < len(self.forecasts) or not any(copy is plain for copy in copies_of(dealt_with)):
             return None
         return part.model if self.load.part_round(part, plans) else None
 
-    def on_use(self, plain: tf.Variable) -> None:
+    def on_use(self, plain: Native) -> None:
         # Keras 3 swallows an error while it builds a layer, and tries again. So the error stays.
         if self.error:
             raise self.error
@@ -102,7 +101,7 @@ class _OnCreation:
             raise
         growing = {variable for node in model.unbuilt if isinstance(node, Layer) for variable in node.own}
         for variable in model.variables:
-            copies = _copies(variable)
+            copies = copies_of([variable])
             if variable.identity in self.load.settled:
                 for copy in copies:
                     self.watch.release(copy)
@@ -121,7 +120,8 @@ class _OnCreation:
         late = [
             variable.shown
             for variable in load.target.model.variables
-            if variable.identity in load.settled and any(id(copy) in self.used_unloaded for copy in _copies(variable))
+            if variable.identity in load.settled
+            and any(id(copy) in self.used_unloaded for copy in copies_of([variable]))
         ]
         if late:
             cause = f"{some(late)} could be matched only after a first use, which computed with the initial value"
@@ -130,7 +130,3 @@ class _OnCreation:
             raise load.refusal()
         late_slots.fill_on_creation(load)
         load.log()
-
-
-def _copies(variable: Variable) -> list[tf.Variable]:
-    return [copy for part in variable.parts for copy in part.copies]

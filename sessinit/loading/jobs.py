@@ -18,6 +18,7 @@ from sessinit.sources.tensors import Tensor, region_shape
 from sessinit.targets.target import Buffer, Writer
 
 _TILE = 128
+_SAMPLE = 1 << 14  # elements
 
 
 class Job:
@@ -101,6 +102,16 @@ class Job:
         part = self.parts[0]
         value = np.empty(self._shape_of(part), dtypes.to_numpy(self.tensor.dtype))
         self.tensor.read_into(value, part.region)
+        return value
+
+    def first_rows(self) -> np.ndarray:
+        """A small sample of the value before the cast."""
+        count, *others = self.shape
+        shape = min(count, max(1, _SAMPLE // math.prod(others))), *others
+        if not self.tensor or self.tensor.shape != self.shape:
+            return self._whole()[: shape[0]]
+        value = np.empty(shape, dtypes.to_numpy(self.tensor.dtype))
+        self.tensor.read_into(value, tuple(slice(0, size) for size in shape))
         return value
 
     def fill(self) -> None:

@@ -32,9 +32,9 @@ class Site(NamedTuple):
 
     def holding(self, array: np.ndarray) -> dict[int, Change]:
         """The change that puts another value here."""
-        tensor = layer_calls.as_tensor(array.astype(self.value.array.dtype))
 
         def change(call: LayerCall) -> object:
+            tensor = layer_calls.as_tensor(array.astype(self.value.array.dtype), call.layer)
             if self.part == "given":
                 return call.with_input(tensor).proceed()
             return vars(call.layer)["activation"](tensor) if self.part == "plain" else tensor

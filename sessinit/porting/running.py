@@ -20,6 +20,7 @@ from sessinit.sources.python.mapping import as_array
 from sessinit.targets import backends, layer_calls, libraries, snapshot
 from sessinit.targets.layer_calls import LayerCall
 from sessinit.targets.protocols import KerasLayer
+from sessinit.targets.variables import copies_of
 
 
 class Runner:
@@ -29,7 +30,7 @@ class Runner:
         if not libraries.is_layer(model):
             raise SessInitError(f"The {what} must be a Keras 3 or tf_keras model, not {type(model).__name__}.")
         self.model, self.padding, self._what = cast(KerasLayer, model), padding, what
-        self._inputs = inputs.map(lambda value: layer_calls.as_tensor(as_array(value)))
+        self._inputs = inputs.map(lambda value: layer_calls.as_tensor(as_array(value), model))
         self._is_watched = False
         self._list()
         if self.target.model.unbuilt or not self.model.built:
@@ -166,7 +167,7 @@ class Runner:
 
 
 def _kept(variables: list[Variable]) -> contextlib.AbstractContextManager[None]:
-    return snapshot.values_kept(copy for variable in variables for part in variable.parts for copy in part.copies)
+    return snapshot.values_kept(copies_of(variables))
 
 
 def _keeping(

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sessinit.core.errors import require
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.report.report import Report
-from sessinit.targets import libraries
+from sessinit.targets import frameworks, libraries
 
 if TYPE_CHECKING:
+    from sessinit.targets.session_hook import LoadHook
     from sessinit.trainers.keras_callback import LoadWeights
-    from sessinit.trainers.monitored import LoadHook
 
 M = TypeVar("M")
 
@@ -102,6 +102,9 @@ class SessionInit:
         ...     lazy(tf.zeros((1, 4))).numpy().tolist()
         [[1.0, 2.0]]
         """
+        from sessinit.targets import backends
+
+        frameworks.require_tensorflow(backends.first_in(target), "deferred()", "Build the model, then call init().")
         from sessinit.loading.deferred import restore_on_creation
 
         return restore_on_creation(chain_of(self), target)
@@ -139,7 +142,8 @@ class SessionInit:
         ...         float(session.run(w))
         2.0
         """
-        from sessinit.trainers.monitored import LoadHook
+        frameworks.require_installed("as_hook()")
+        from sessinit.targets.session_hook import LoadHook
 
         return LoadHook(self)
 

@@ -23,6 +23,7 @@ from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
 from sessinit.transforms.torch_layout import is_matrix
+from sessinit.targets import frameworks
 
 _TRAINING_NAME = re.compile(
     r"/((Adam|Adadelta|RMSProp)(_1)?|Momentum|Adagrad|AccumGrad)$|(^|/)EMA/|^(AccumGrad|apply_gradients)"
@@ -273,21 +274,17 @@ def dump_session_params(path: files.PathLike) -> None:
     >>> list(load_checkpoint_vars("model.npz"))
     ['w']
     """
-    import tensorflow as tf
+    frameworks.require_installed("dump_session_params")
+    from sessinit.targets import graphs
 
-    from sessinit.targets.graphs import graph_variables
-
-    session = tf.compat.v1.get_default_session()
-    if session is None:
-        raise SessInitError("There is no default session. Call this inside `with sess.as_default():`.")
-    keys = tf.compat.v1.GraphKeys
+    session, variables = graphs.model_in_default_session()
     tensors = {
         variable.name: Computed(
             tuple(variable.shape.as_list()),
             variable.dtype.base_dtype.name,
             functools.partial(_fetch, session, variable),
         )
-        for variable in graph_variables(session.graph, (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES))
+        for variable in variables
     }
     _write(files.as_path(path), tensors)
 

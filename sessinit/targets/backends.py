@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
-
-import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Container, Holder, Model, Variable
-from sessinit.targets import flat_state, graphs, keras_layers, libraries, optimizers, saveables, session, variables
-from sessinit.targets.eager import EagerWriter
+from sessinit.targets import flat_state, frameworks, keras_layers, libraries, optimizers, variables
 from sessinit.targets.naming import Position
 from sessinit.targets.objects import Scan
-from sessinit.targets.target import Backend, Target, Writer
+from sessinit.targets.target import Target, Writer
 
 
 class WithOptimizer(NamedTuple):
@@ -22,14 +19,30 @@ class WithOptimizer(NamedTuple):
     model: object
 
 
+class _Kind(NamedTuple):
+    description: str
+    recognises: Callable[[object], bool]
+    open: Callable[[object], Target]
+
+
 def model_in(subject: object) -> object:
     """The Keras model that a port runs: the subject itself, or the only one in a checkpoint."""
-    held = vars(subject).values() if isinstance(subject, tf.train.Checkpoint) else ()
+    held = vars(subject).values() if libraries.is_tensorflow(subject, "Checkpoint") else ()
     layers = [item for item in held if libraries.is_layer(item)]
     return layers[0] if len(layers) == 1 else subject
 
 
+def is_session(subject: object) -> bool:
+    if frameworks.name_of(subject) != frameworks.TENSORFLOW:
+        return False
+    from sessinit.targets import session
+
+    return session.raw_session(subject) is not None
+
+
 def _open_session(subject: object) -> Target:
+    from sessinit.targets import graphs, saveables, session
+
     raw = session.raw_session(subject)
     model = graphs.list_variables(graphs.graph_variables(raw.graph))
     model.variables += saveables.list_saveables(raw)
@@ -42,15 +55,17 @@ def _holds_partitions(subject: object) -> bool:
 
 
 def _open_partitions(subject: object) -> Target:
+    from sessinit.targets import graphs
+
     assert isinstance(subject, (list, tuple))
     model = graphs.list_variables(list(subject))
-    return Target(model, _writer_for(model))
+    return Target(model, _writer_for(model, subject))
 
 
 def _open_objects(subject: object, training_state: bool = True, within: Position | None = None) -> Target:
     scan = Scan(subject, training_state, within)
     objects, positions = scan.objects, scan.positions
-    writer = _writer_for(scan.model)
+    writer = _writer_for(scan.model, subject)
     target = Target(scan.model, writer, scan.objects)
     target.part = lambda module: _open_objects(objects[module], False, positions[module])
     if writer.is_eager:
@@ -68,15 +83,13 @@ def _after_load(
 
 def _open_keras(subject: object) -> Target:
     model = subject.model if isinstance(subject, WithOptimizer) else subject
-    _require_tensorflow(model)
     return _open_objects(model, training_state=model is not subject)
 
 
 def _open_container(subject: object) -> Target:
     assert isinstance(subject, (list, tuple, Mapping))
     for item in subject.values() if isinstance(subject, Mapping) else subject:
-        _require_tensorflow(item)
-        if session.raw_session(item) or not any(backend.recognises(item) for backend in BACKENDS):
+        if not variables.is_variable(item) and (is_session(item) or not any(k.recognises(item) for k in _KINDS)):
             raise _wrong_type(item, f" in a {type(subject).__name__}")
     target = _open_objects(subject)
     # Names are all that says what a bare variable is for.
@@ -87,51 +100,52 @@ def _open_container(subject: object) -> Target:
 
 
 def _is_trackable(subject: object) -> bool:
-    return isinstance(subject, tf.__internal__.tracking.Trackable)
+    return libraries.is_tensorflow(subject, "Trackable") or libraries.is_optimizer(subject)
 
 
-BACKENDS = (
-    Backend("a session", lambda subject: session.raw_session(subject) is not None, _open_session),
-    Backend("a variable", variables.is_variable, lambda subject: open_target([subject])),
-    Backend("a Keras model or layer", lambda s: libraries.is_layer(s) or isinstance(s, WithOptimizer), _open_keras),
-    Backend("", _holds_partitions, _open_partitions),
-    Backend("a list or dict of variables", lambda s: isinstance(s, (list, tuple, Mapping)), _open_container),
-    Backend("a tf.Module or a tf.train.Checkpoint", _is_trackable, _open_objects),
+_KINDS = (
+    _Kind("a session", is_session, _open_session),
+    _Kind("a variable", variables.is_variable, lambda subject: open_target([subject])),
+    _Kind("a Keras model or layer", lambda s: libraries.is_layer(s) or isinstance(s, WithOptimizer), _open_keras),
+    _Kind("", _holds_partitions, _open_partitions),
+    _Kind("a list or dict of variables", lambda s: isinstance(s, (list, tuple, Mapping)), _open_container),
+    _Kind("a tf.Module or a tf.train.Checkpoint", _is_trackable, _open_objects),
 )
 
 
 def open_target(subject: object) -> Target:
-    for backend in BACKENDS:
-        if backend.recognises(subject):
-            return backend.open(subject)
+    for kind in _KINDS:
+        if kind.recognises(subject):
+            return kind.open(subject)
     raise _wrong_type(subject, "")
 
 
-@contextlib.contextmanager
-def outside_traces(subject: object) -> Iterator[None]:
-    """Make the session's graph the default, or leave any tf.function, so that no weight lands in a trace."""
-    raw = session.raw_session(subject)
-    with raw.graph.as_default() if raw else tf.init_scope():
-        yield
+def outside_traces(subject: object) -> contextlib.AbstractContextManager[object]:
+    """Make the session's graph the default, or leave any traced function, so that no weight lands in a trace."""
+    first = first_in(subject)
+    return frameworks.of(first).outside_traces(subject) if frameworks.name_of(first) else contextlib.nullcontext()
 
 
-def _require_tensorflow(subject: object) -> None:
-    if libraries.is_layer(subject) and not _is_trackable(subject):
-        raise SessInitError("This Keras model does not run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
+def first_in(subject: object) -> object:
+    """The subject, or the first model or variable in a list or dict, which shows the back end."""
+    while isinstance(subject, (list, tuple, Mapping)):
+        items = subject.values() if isinstance(subject, Mapping) else subject
+        subject = next((item for item in items if not isinstance(item, (list, tuple, Mapping)) or len(item)), None)
+    return subject
 
 
 def _wrong_type(subject: object, where: str) -> SessInitError:
-    kinds = ", ".join(backend.description for backend in BACKENDS if backend.description)
+    kinds = ", ".join(kind.description for kind in _KINDS if kind.description)
     return SessInitError(f"Cannot load into a {type(subject).__name__}{where}. Pass one of these: {kinds}.")
 
 
-def _writer_for(model: Model) -> Writer:
-    if not any(variables.is_in_graph(variable.parts[0].copies[0]) for variable in model.variables if variable.parts):
-        return EagerWriter()
-    default = tf.compat.v1.get_default_session()
-    if default is None:
-        raise SessInitError(
-            "These variables belong to a graph, and there is no default session. Pass the session as the "
-            "target, or load inside `with sess.as_default():`."
-        )
-    return session.SessionWriter(default)
+def _writer_for(model: Model, subject: object) -> Writer:
+    plain = (
+        v.storage[0].copies[0] if isinstance(v.storage, tuple) else v.storage for v in model.variables if v.is_tensor
+    )
+    one_of_each = {type(copy): copy for copy in plain}.values() or [first_in(subject)]
+    found = {frameworks.of(copy) for copy in one_of_each}
+    if len(found) > 1:
+        names = " and ".join(sorted(backend.NAME for backend in found))
+        raise SessInitError(f"The target has variables of {names}. Load those of each in a call of their own.")
+    return found.pop().writer_for(model)

@@ -1,9 +1,8 @@
-"""Writing to variables eagerly, wherever they live."""
+"""Writing to TensorFlow's variables eagerly, wherever they live."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,18 +14,14 @@ from sessinit.core import dtypes
 from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Shape
 from sessinit.targets import fast_paths, host_buffers, variables
-from sessinit.targets.target import Buffer
+from sessinit.targets.target import Buffer, EagerWrites
 
 ToTensor = Callable[[np.ndarray, tf.DType], tf.Tensor]
 _STRIP_BYTES = 8 << 20
 _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
 
 
-class EagerWriter:
-    is_eager = True
-    batch_bytes = 4 << 20
-    batch_jobs = 2000
-
+class EagerWriter(EagerWrites):
     def obstacle(self, variable: Variable) -> str:
         return "a variant cannot be assigned from a file" if variable.dtype == dtypes.VARIANT else ""
 
@@ -35,9 +30,6 @@ class EagerWriter:
         if worthwhile and (own := host_buffers.memory_of(part.copies[0], shape)):
             return Buffer(part, own[1], own[0])
         return Buffer(part, np.empty(shape, dtypes.to_numpy(dtype)))
-
-    def expecting(self, batches: Iterable[list[Part]]) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
         by_device: dict[str, list[int]] = {}
@@ -55,20 +47,21 @@ class EagerWriter:
             context.async_wait()  # or every batch would wait in memory for its turn
 
     def read(self, variable: Variable) -> np.ndarray:
-        pieces = [
-            [np.asarray(copy.read_value()) for copy in part.copies[: None if part.summed else 1]]
-            for part in variable.parts
-        ]
-        return variables.assemble(variable, pieces)
+        return _assembled(variable, _pieces(variable))
 
-    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
-        return [self.read(variable) for variable in wanted]
+    def snapshot(self, variable: Variable) -> Callable[[], np.ndarray]:
+        pieces = _pieces(variable)
+        if len(pieces) == len(pieces[0]) == 1:
+            return pieces[0][0].numpy
+        return functools.partial(_assembled, variable, pieces)
 
-    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
-        return []
 
-    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
-        return {}
+def _pieces(variable: Variable) -> list[list[tf.Tensor]]:
+    return [[copy.read_value() for copy in part.copies[: None if part.summed else 1]] for part in variable.parts]
+
+
+def _assembled(variable: Variable, pieces: list[list[tf.Tensor]]) -> np.ndarray:
+    return variables.assemble(variable, [list(map(np.asarray, copies)) for copies in pieces])
 
 
 def _assign(buffer: Buffer, device: str, to_tensor: ToTensor) -> None:

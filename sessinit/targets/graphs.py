@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from sessinit.core import live, roles
+from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Name, Steps, Variable
 from sessinit.targets import flat_state, variables
 
@@ -115,3 +116,11 @@ def read_by_initialiser(variable: Variable) -> list[str]:
             seen.update(fresh)
             queue += fresh
     return list(dict.fromkeys(read))
+
+
+def model_in_default_session() -> tuple[tf.compat.v1.Session, list[tf.Variable]]:
+    """The session, with its graph's trainable and model variables."""
+    session, keys = tf.compat.v1.get_default_session(), tf.compat.v1.GraphKeys
+    if session is None:
+        raise SessInitError("There is no default session. Call this inside `with sess.as_default():`.")
+    return session, graph_variables(session.graph, (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES))

@@ -58,11 +58,12 @@ def _unshared(variable: tf.Variable) -> tuple[tf.Tensor, np.ndarray]:
 def _works() -> bool:
     """Whether, in this TensorFlow, a write reaches the variable and spares an earlier snapshot."""
     try:
-        handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[64], shared_name="sessinit_probe")
-        snapshot = tf.fill([64], 1.0)
-        tf.raw_ops.AssignVariableOp(resource=handle, value=snapshot)
-        _unshared(types.SimpleNamespace(handle=handle, dtype=tf.float32))[1][:] = 2
-        now = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+        with tf.device("/job:localhost/device:CPU:0"):  # elsewhere the write would go to a copy
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[64], shared_name="sessinit_probe")
+            snapshot = tf.fill([64], 1.0)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=snapshot)
+            _unshared(types.SimpleNamespace(handle=handle, dtype=tf.float32))[1][:] = 2
+            now = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
         return bool((snapshot.numpy() == 1).all() and (now.numpy() == 2).all())
     except (AttributeError, tf.errors.OpError):
         return False

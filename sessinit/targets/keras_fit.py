@@ -4,18 +4,16 @@ import contextlib
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from sessinit.core.errors import SessInitError, require
-from sessinit.targets import keras_callbacks, keras_layers, libraries
+from sessinit.targets import frameworks, keras_callbacks, keras_layers, libraries, nests, pipelines, variables
 from sessinit.targets.keras_callbacks import CallbackList
 
 Model = Any  # of Keras 3 or tf_keras
 StepFunction = Callable[[Any], Any]  # takes an iterator, and returns logs
-BACKEND = "tensorflow"
 _EVENTS = [
     f"on_{stage}_{edge}"
     for stage in ("train", "epoch", "train_batch", "test", "test_batch")
@@ -28,8 +26,11 @@ _RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Mul
 def arguments_by_name(model: Model, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> dict[str, Any]:
     """The arguments of a call of `fit`, with the epochs filled in. The data is always called x."""
     require(libraries.is_keras(model, "Model"), f"fit takes a Keras model first, not a {type(model).__name__}.")
-    if model.distribute_strategy._should_use_with_coordinator:
+    if frameworks.name_of(model) == frameworks.TENSORFLOW and model.distribute_strategy._should_use_with_coordinator:
         raise SessInitError("fit cannot save a job under ParameterServerStrategy. Use as_callback() there.")
+    if frameworks.name_of(model) == frameworks.JAX:
+        variables.take_back_state(model)
+        variables.require_held_here(variables.describe(v) for v in model.variables if variables.unwrap(v) is not None)
     signatures = [inspect.signature(vars(cls)["fit"]) for cls in type(model).__mro__ if "fit" in vars(cls)]
     parameters = next(
         signature.parameters
@@ -50,12 +51,12 @@ def version(model: Model) -> str:
 
 def given_callbacks(arguments: Mapping[str, Any]) -> list[Any]:
     given: Any = arguments.get("callbacks")
-    return list(given.callbacks) if libraries.is_keras(given, "CallbackList") else tf.nest.flatten(given or [])
+    return list(given.callbacks) if libraries.is_keras(given, "CallbackList") else nests.flatten(given or [])
 
 
 def has_only_arrays(arguments: Mapping[str, Any]) -> bool:
     """Whether the data has no state that outlasts the call."""
-    items = tf.nest.flatten([arguments.get("x"), arguments.get("validation_data")])
+    items = nests.flatten([arguments.get("x"), arguments.get("validation_data")])
     return all(item is None or hasattr(item, "__array__") or isinstance(item, (int, float, str)) for item in items)
 
 
@@ -102,7 +103,7 @@ def replaced(model: Model, job: str, replacement: Callable[[StepFunction, Any], 
     name = f"{job}_function"
     getattr(model, f"make_{name}")()
     function = getattr(model, name)
-    ours = functools.partial(replacement, function)
+    ours = _as_keras_calls_it(model, job, functools.partial(replacement, _as_step_function(model, job, function)))
     model.__dict__[name] = ours
     try:
         yield
@@ -111,18 +112,72 @@ def replaced(model: Model, job: str, replacement: Callable[[StepFunction, Any], 
             model.__dict__[name] = function
 
 
+def train_step(model: Model, iterator: Any) -> Any:
+    return _as_step_function(model, "train", model.train_function)(iterator)
+
+
+def _as_step_function(model: Model, job: str, function: Callable[..., Any]) -> StepFunction:
+    """Keras's function takes an iterator on TensorFlow, a list on PyTorch, and the state and an iterator on JAX."""
+
+    def on_jax(iterator: Any) -> Any:
+        logs, state = function(_state_of(model, job), iterator)
+        _put_state(model, job, state)
+        return logs
+
+    ways = {frameworks.JAX: on_jax, frameworks.TORCH: lambda iterator: function(list(iterator))}
+    return ways.get(frameworks.name_of(model), function)
+
+
+def _as_keras_calls_it(model: Model, job: str, function: StepFunction) -> Callable[..., Any]:
+    def on_jax(state: Any, iterator: Any) -> Any:
+        _put_state(model, job, state)
+        logs, state = function(iterator), _state_of(model, job)
+        for variable in nests.flatten(_groups(model, job)):
+            variable._value = None  # as Keras leaves them, since the next step uses the arrays up
+        model._jax_state_synced = False
+        return logs, state
+
+    ways: dict[str, Callable[..., Any]] = {
+        frameworks.JAX: on_jax,
+        frameworks.TORCH: lambda batches: function(batch for batch in batches),
+    }
+    return ways.get(frameworks.name_of(model), function)
+
+
+def _groups(model: Model, job: str) -> list[list[Any]]:
+    """The variables behind the state of a step on JAX."""
+    slots = [model.optimizer.variables] if job == "train" else []
+    return [model.trainable_variables, model.non_trainable_variables, *slots, model.metrics_variables]
+
+
+def _state_of(model: Model, job: str) -> tuple[list[Any], ...]:
+    return tuple([variable.value for variable in group] for group in _groups(model, job))
+
+
+def _put_state(model: Model, job: str, state: Any) -> None:
+    for group, values in zip(_groups(model, job), state, strict=True):
+        for variable, value in zip(group, values, strict=True):
+            variable._direct_assign(value)
+    model._jax_state_synced = True
+
+
 class DryRun:
     """Takes a step's batches and traces its function, which creates its variables, but does not run it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._is_keras_3 = keras_layers.is_keras_3(model)
-        self._is_eager = bool(model.run_eagerly) or tf.config.functions_run_eagerly()
+        self._backend = frameworks.name_of(model)
+        self._is_eager = self._backend != frameworks.TENSORFLOW or _runs_eagerly(model)
         self._traced: set[tuple[str, str]] = set()
         self._held: list[object] = []
         self.random_operations: set[str] = set()
 
     def _steps(self) -> int:
+        """How many items one call takes from its iterator."""
+        trainer = sys.modules.get("keras.src.backend.jax.trainer") if self._backend == frameworks.JAX else None
+        if hasattr(trainer, "_build_multi_step_scan"):  # since then, the batches come stacked
+            return 1
         steps = self._model.steps_per_execution if self._is_keras_3 else self._model._steps_per_execution.numpy()
         return int(steps)
 
@@ -136,12 +191,17 @@ class DryRun:
 
     def peek(self, function: StepFunction, iterator: Any) -> None:
         """Trace the training step, and leave the data where it is for `rest_of`."""
-        if not self._traced:
+        if self._backend == frameworks.TORCH:  # there Keras's loop takes the batches, so none waits for a later step
+            self._held = list(iterator)
+            self._trace("train", function, iterator, self._held[0])
+        elif not self._traced:
             self._held = [next(iterator)] if self._is_keras_3 or self._is_eager else []
             self._trace("train", function, iterator, next(iter(self._held), None))
 
     def rest_of(self, iterator: Any) -> Any:
         held, self._held = self._held, []
+        if self._backend == frameworks.TORCH:
+            return iter(list(iterator) or held)
         return itertools.chain(held, iterator) if held else iterator
 
     def _trace(self, job: str, function: Any, iterator: Any, batch: object) -> None:
@@ -154,6 +214,8 @@ class DryRun:
         if self._is_eager:
             self._build_eagerly(job, function, batch)
             return
+        import tensorflow as tf
+
         if self._is_keras_3:
             traced = tf.function(lambda data: function(iter([data])), autograph=False).get_concrete_function(batch)
         else:
@@ -169,31 +231,50 @@ class DryRun:
                 getattr(vars(layer).get("_random_generator"), "_rng_type", "") == "legacy_stateful" for layer in layers
             ):
                 self.random_operations.add("Dropout")
-        if job != "train":
+        if job != "train" or self._backend == frameworks.JAX:  # whose steps cannot make variables
             return
         if not self._is_keras_3 or not libraries.defined_by_keras(self._model, "train_step"):
-            function(itertools.repeat(batch))  # only running it makes its variables, and the save overwrites them all
-        elif self._model._distribute_strategy is None:  # under a strategy, fit has done this
+            # Only running it makes its variables, and the save overwrites them all.
+            function(itertools.repeat(batch, self._steps()))
+        elif self._backend == frameworks.TENSORFLOW and self._model._distribute_strategy is None:  # or fit has done it
             self._model._symbolic_build(data_batch=batch)
 
 
+def _runs_eagerly(model: Model) -> bool:
+    import tensorflow as tf
+
+    return bool(model.run_eagerly or tf.config.functions_run_eagerly())
+
+
 def _tensors(batch: object) -> list[object]:
+    import tensorflow as tf
+
     return list(tf.nest.flatten(batch, expand_composites=True))
 
 
-def sources_of_chance(arguments: Mapping[str, Any]) -> list[str]:
+def sources_of_chance(model: Model, arguments: Mapping[str, Any]) -> list[str]:
     """What may draw other random numbers after a restart, apart from the training step."""
     causes = []
     data = arguments.get("x")
     settings = vars(data) if libraries.is_keras(data, "PyDataset") else {f"_{k}": v for k, v in arguments.items()}
-    if settings.get("_use_multiprocessing") or settings.get("_workers", 1) > 1:
+    if settings.get("_use_multiprocessing") or settings.get("_workers", 1) > 1 or getattr(data, "num_workers", 0):
         causes.append("the data loader has worker processes or threads, whose random draws no save can hold")
-    if tf.config.get_visible_devices("GPU") and not _is_deterministic():
+    if frameworks.name_of(model) != frameworks.TENSORFLOW:
+        if libraries.is_tensorflow(data, "DatasetV2") and pipelines.is_shuffled_without_seed(data):
+            causes.append("the dataset is shuffled without a seed")
+        if any(_is_on_accelerator(variable.value) for variable in model.weights):
+            causes.append("some operations on accelerators are nondeterministic")
+    elif _has_nondeterministic_gpu():
         causes.append("some GPU operations are nondeterministic without tf.config.experimental.enable_op_determinism()")
     return causes
 
 
-def _is_deterministic() -> bool:
+def _has_nondeterministic_gpu() -> bool:
+    import tensorflow as tf
     from tensorflow.python.framework.config import is_op_determinism_enabled
 
-    return bool(is_op_determinism_enabled())
+    return bool(tf.config.get_visible_devices("GPU")) and not is_op_determinism_enabled()
+
+
+def _is_on_accelerator(value: Any) -> bool:
+    return not value.is_cpu if hasattr(value, "is_cpu") else any(each.platform != "cpu" for each in value.devices())

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import tensorflow as tf
 
 from sessinit.core.live import Flattened
-from sessinit.targets import libraries
+from sessinit.targets import libraries, nests
 
 
 class _Tensor(NamedTuple):
@@ -104,7 +103,7 @@ def _symbols(layer: object, side: str) -> list:
 
 
 def _symbolic(nest: object) -> list:
-    return [each for each in tf.nest.flatten(nest) if getattr(each, "_keras_history", None)]
+    return [each for each in nests.flatten(nest) if getattr(each, "_keras_history", None)]
 
 
 def _first_call(layer: object) -> Any:

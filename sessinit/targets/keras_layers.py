@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import cast
 
 import numpy as np
-import tensorflow as tf
 
+from sessinit.core.errors import SessInitError, some
 from sessinit.core.leaf_names import SWITCHES
-from sessinit.core.live import OLD_HARD_SIGMOID, Adapter, Holder, Layer, Quantisation, Style, Variable
-from sessinit.targets import libraries, variables
+from sessinit.core.live import OLD_HARD_SIGMOID, Adapter, Holder, Layer, Native, Quantisation, Style, Variable
+from sessinit.targets import frameworks, libraries, variables
 from sessinit.targets.protocols import KerasLayer
 
 _BOOKKEEPING = re.compile(
@@ -19,7 +19,8 @@ _BOOKKEEPING = re.compile(
     r"variables|(in|out)put_(layers|coordinates)|(in|out)bound_nodes(_value)?|metrics|seed_generators|losses\w*|"
     r"compile\w*|(train|test|predict)_counter|steps_per_execution|loss_tracker|layer_call_argspecs|training_state|"
     r"checkpoint|tracked|created_nodes|updates|callable_losses|build_shapes_dict|call_\w+|tensor_usage_count|"
-    r"obj_reference_counts_dict|auto_track_sub_layers|thread_local|metrics_lock|serialized_attributes)|"
+    r"obj_reference_counts_dict|auto_track_sub_layers|thread_local|metrics_lock|serialized_attributes|"
+    r"jax_state|torch_params|modules|parameters|buffers)|ddp_model|"
     r"compiled_(loss|metrics)|loss|history|call_signature_parameters|layer(_with_weights)?-\d+"
 )
 _SETTINGS = ("equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled", *SWITCHES)
@@ -35,6 +36,12 @@ _WEIGHTLESS = re.compile(
 
 def is_keras_3(layer: object) -> bool:
     return "_trainable_weights" not in vars(layer)
+
+
+def fields_of(layer: object) -> dict[str, Native]:
+    """Its attributes. On PyTorch, those that are layers are kept apart from the others."""
+    fields = vars(layer)
+    return {**fields, **fields["_modules"]} if libraries.is_torch(layer) else fields
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,16 +62,29 @@ def without_bookkeeping(layer: object, attributes: dict[str, object]) -> dict[st
 
 
 def describe(layer: KerasLayer) -> Layer:
+    variables.take_back_state(layer)
+    require_no_buffers(layer)
     style = next((style for name, style in _STYLES.items() if libraries.is_keras(layer, name)), Style.LAYER)
     node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style, keras_3=is_keras_3(layer))
     node.settings = {name: value for name in _SETTINGS if (value := vars(layer).get(name)) is not None}
-    if gate := vars(layer).get("recurrent_activation"):
-        node.settings["recurrent_activation"] = _gate_activation(gate)
+    if gate := fields_of(layer).get("recurrent_activation"):
+        node.settings["recurrent_activation"] = _gate_activation(gate, layer)
     node.quantisation = _quantisation(layer)
     return node
 
 
-def _gate_activation(function: Callable[[tf.Tensor], tf.Tensor]) -> str:
+def require_no_buffers(layer: Native) -> None:
+    """Keras lists a wrapped module's parameters as variables, and not its buffers, which would be passed over."""
+    if libraries.is_keras(layer, "TorchModuleWrapper"):
+        state = layer.module.state_dict(keep_vars=True)
+        if buffers := [name for name, tensor in state.items() if type(tensor).__name__ != "Parameter"]:
+            raise SessInitError(
+                f"The layer {layer.name} wraps a torch.nn.Module with buffers ({some(buffers)}), which are no Keras "
+                "variables. Use Keras's own layers there, or load and save this model with Keras's own methods."
+            )
+
+
+def _gate_activation(function: Callable[[Native], Native], layer: KerasLayer) -> str:
     """Its name, by what it computes, since users write the old one anew."""
     if getattr(function, "__name__", "") == "sigmoid" and function.__module__.startswith(libraries.KERAS):
         return "sigmoid"
@@ -76,8 +96,9 @@ def _gate_activation(function: Callable[[tf.Tensor], tf.Tensor]) -> str:
         "the hard_sigmoid of Keras 3": np.clip(x / 6 + 0.5, 0, 1),
         OLD_HARD_SIGMOID: np.clip(x / 5 + 0.5, 0, 1),
     }
-    with contextlib.suppress(Exception), tf.__internal__.eager_context.eager_mode():
-        y = np.asarray(function(tf.constant(x)))
+    backend = frameworks.of(layer)
+    with contextlib.suppress(Exception), backend.running_eagerly():
+        y = np.asarray(backend.as_array(function(backend.as_tensor(x))))
         return next(name for name, values in known.items() if np.allclose(y, values, atol=1e-2))
     return "another function"
 
@@ -108,19 +129,19 @@ def _spans_zero(version: str) -> bool:
 
 def sublayers(layer: KerasLayer) -> list[KerasLayer]:
     if libraries.is_keras(layer, "Bidirectional"):
-        return [vars(layer)["forward_layer"], vars(layer)["backward_layer"]]
+        return [fields_of(layer)["forward_layer"], fields_of(layer)["backward_layer"]]
     is_graph = libraries.is_keras(layer, "Functional", "Sequential")
     found = layer.layers if is_graph else layer._flatten_layers(include_self=False, recursive=False)
     return [inner for inner in found if libraries.is_layer(inner) and not libraries.is_keras(inner, "InputLayer")]
 
 
-def own_variables(layer: KerasLayer) -> list[tf.Variable]:
+def own_variables(layer: KerasLayer) -> list[Native]:
     fields, word = vars(layer), "variables" if is_keras_3(layer) else "weights"
     listed = [*fields.get(f"_trainable_{word}", ()), *fields.get(f"_non_trainable_{word}", ())]
     return list({id(variable): variable for variable in listed if variables.is_variable(variable)}.values())
 
 
-def lora_factors(layer: object) -> list[tf.Variable]:
+def lora_factors(layer: object) -> list[Native]:
     fields = vars(layer)
     names = (f"lora_{base}_{side}" for base in ("kernel", "embeddings") for side in "ab")
     return [fields[name] for name in names if fields.get("lora_enabled") and name in fields]
@@ -133,7 +154,8 @@ def adapter_of(layer: KerasLayer, node: Layer) -> Adapter | None:
     if len(listed) != 2 or not isinstance(base, Variable):
         return None
     rank = vars(layer)["lora_rank"]
-    has_effect = tf.executing_eagerly() and all(factor.numpy().any() for factor in reversed(factors))
+    is_readable = not frameworks.of(layer).is_tracing(())
+    has_effect = is_readable and all(v.is_spread or v.original.numpy().any() for v in reversed(listed))
     return Adapter(base, listed[0], listed[1], (vars(layer).get("lora_alpha") or rank) / rank, has_effect)
 
 
@@ -186,4 +208,5 @@ def retrace(models: list[KerasLayer]) -> None:
         for job in ("train", "test", "predict"):
             function = vars(model).get(f"{job}_function")
             if function is not None and not getattr(function, "loading", False):
+                frameworks.of(model).forget_traces()
                 getattr(model, f"make_{job}_function")(force=True)

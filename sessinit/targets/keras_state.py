@@ -8,20 +8,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from sessinit.core.layer_names import automatic_kind, kind_of
-from sessinit.core.live import ASSETS, Model, State, Vocabulary
-from sessinit.targets import host_buffers, keras_layers, libraries, optimizers, variables
+from sessinit.core.live import ASSETS, Model, Native, State, Vocabulary
+from sessinit.targets import frameworks, keras_layers, libraries, optimizers, variables
 from sessinit.targets.protocols import KerasModel
 
 METRICS, KERAS_SEED, TENSORFLOW_SEED = "metrics/", "global/keras_seed", "global/tensorflow_seed"
 _NO_STATE = re.compile(
     r"_self_\w+|_(in|out)bound_nodes\w*|_obj_reference_counts_dict|_steps_per_execution|_compiled_trainable_state|"
-    r"_checkpoint|_eval_\w+|_training_state|history"
+    r"_checkpoint|_eval_\w+|_training_state|history|_jax_state|_torch_params|ddp_model"
 )
 _KERAS_HOLDERS = ("SeedGenerator", "RandomGenerator", "Container", "Loss", "LearningRateSchedule")
-_LIBRARIES = {"tensorflow", "keras", "tf_keras", "numpy", *sys.stdlib_module_names} - {"types", "__main__"}
+_LIBRARIES = {"tensorflow", "keras", "tf_keras", "jax", "jaxlib", "torch", "numpy", *sys.stdlib_module_names}
+_LIBRARIES -= {"types", "__main__"}
 _DEEPEST = 100
 _NO_SETTING = {"name", "seed", "shared_object_id", "module", "registered_name", "jit_compile"}
 
@@ -30,7 +30,7 @@ class TrainingState:
     """A model's variables, layers and optimizers. Layers go by position, since automatic names are counters."""
 
     def __init__(self, model: KerasModel) -> None:
-        self.variables: dict[str, tf.Variable] = {}
+        self.variables: dict[str, Native] = {}
         self.layers: dict[str, Any] = {}
         self.optimizers: dict[str, Any] = {}
         self._seen: dict[int, object] = {}
@@ -48,6 +48,8 @@ class TrainingState:
         if id(layer) not in self._seen:
             self._seen[id(layer)] = layer
             self.layers[key] = layer
+            variables.take_back_state(layer)
+            keras_layers.require_no_buffers(layer)
             self._visit(keras_layers.own_variables(layer), f"{key}/vars")
             for index, inner in enumerate(keras_layers.sublayers(layer)):
                 self._add_layer(inner, f"{key}/layers/{index}")
@@ -111,7 +113,7 @@ def _may_hold_variables(obj: object) -> bool:
         return False
     if libraries.is_keras(obj, "Callback") or libraries.is_tensorflow(obj, "DatasetV2", "Function", "ConcreteFunction"):
         return False
-    if libraries.is_optimizer(obj) or libraries.is_metric(obj) or libraries.is_keras(obj, *_KERAS_HOLDERS):
+    if libraries.is_optimizer(obj) or libraries.is_metric(obj) or libraries.is_keras(obj, "Layer", *_KERAS_HOLDERS):
         return True
     return libraries.is_tensorflow(obj, "Trackable") or type(obj).__module__.partition(".")[0] not in _LIBRARIES
 
@@ -142,7 +144,9 @@ def _global_seeds() -> dict[str, object]:
     state = sys.modules.get("keras.src.backend.common.global_state")
     generators = {
         KERAS_SEED: state and state.get_global_attribute("global_seed_generator"),
-        TENSORFLOW_SEED: sys.modules["tensorflow.python.ops.stateful_random_ops"].global_generator,
+        TENSORFLOW_SEED: getattr(
+            sys.modules.get("tensorflow.python.ops.stateful_random_ops"), "global_generator", None
+        ),
     }
     return {key: generator.state for key, generator in generators.items() if generator}
 
@@ -151,13 +155,23 @@ def create_global_seeds(keys: Mapping[str, object]) -> None:
     if KERAS_SEED in keys and "keras.src.backend.common.global_state" in sys.modules:
         importlib.import_module("keras.src.random.seed_generator").global_seed_generator()
     if TENSORFLOW_SEED in keys:
-        tf.random.get_global_generator()
+        importlib.import_module("tensorflow").random.get_global_generator()
 
 
 def python_generator(model: KerasModel) -> Any:
     """The `random.Random` that tf_keras draws its seeds from, if there is one."""
     backend = sys.modules.get(f"{libraries.keras_of(model).__name__}.src.backend")
     return getattr(getattr(backend, "_SEED_GENERATOR", None), "generator", None)
+
+
+def torch_generators(model: KerasModel) -> dict[str, Any]:
+    """PyTorch's default generators, if the model runs there."""
+    if frameworks.name_of(model) != frameworks.TORCH:
+        return {}
+    import torch
+
+    on_gpus = {f"torch cuda:{index}": generator for index, generator in enumerate(torch.cuda.default_generators)}
+    return {"torch": torch.default_generator, **on_gpus}
 
 
 def tables(model: Model) -> list[State]:
@@ -171,53 +185,40 @@ def tables(model: Model) -> list[State]:
     ]
 
 
-def identity(variable: tf.Variable) -> int:
+def identity(variable: Native) -> int:
     return variables.identity_of(variables.unwrap(variable))
 
 
-def shape_and_dtype(variable: tf.Variable) -> tuple[tuple[int | None, ...] | None, str]:
+def shape_and_dtype(variable: Native) -> tuple[tuple[int | None, ...] | None, str]:
     described = variables.describe(variable)
     return described.shape, described.dtype
 
 
-def differs_by_replica(variable: tf.Variable) -> bool:
+def differs_by_replica(variable: Native) -> bool:
     inner = variables.unwrap(variable)
     if not libraries.is_tensorflow(inner, "DistributedVariable"):
         return False
     return inner.synchronization.name == "ON_READ" or (inner.aggregation.name == "NONE" and inner.dtype.is_integer)
 
 
-def read(variable: tf.Variable) -> list[np.ndarray]:
-    """The value, or each local replica's if they differ. Later steps do not change it.
-
-    On the host this copies nothing: TensorFlow copies a buffer that is still held when it next writes to it.
-    """
+def read(variable: Native) -> list[np.ndarray]:
+    """The value, or each local replica's if they differ. Later steps do not change it."""
     copies = variables.plain_variables(variable)
-    tensors = [copy.read_value() for copy in (copies if differs_by_replica(variable) else copies[:1])]
-    is_shared = host_buffers.is_local_host(copies[0].device) and copies[0].dtype in (tf.float32, tf.float16, tf.float64)
-    return [
-        np.asarray(memoryview(t)) if is_shared and t.shape.rank else np.asarray(t.numpy(), _dtype(t)) for t in tensors
-    ]
+    return [frameworks.of(copy).to_host(copy) for copy in (copies if differs_by_replica(variable) else copies[:1])]
 
 
-def _dtype(tensor: tf.Tensor) -> type:
-    return tensor.dtype.as_numpy_dtype
-
-
-def combined(variable: tf.Variable, replicas: np.ndarray) -> np.ndarray:
+def combined(variable: Native, replicas: np.ndarray) -> np.ndarray:
     """The variable's value, from that of each replica."""
     how = variables.unwrap(variable).aggregation.name
     value = replicas.sum(0) if how == "SUM" else replicas.mean(0) if how == "MEAN" else replicas[0]
     return np.asarray(value, replicas.dtype)
 
 
-def assign(variable: tf.Variable, value: np.ndarray, replicas: np.ndarray | None = None) -> None:
+def assign(variable: Native, value: np.ndarray, replicas: np.ndarray | None = None) -> None:
     """`replicas`: the value of each local replica, where they differ."""
     part = variables.describe(variable).parts[0]
     for index, copy in enumerate(part.copies):
         own = value if replicas is None else replicas[index]
         if replicas is None and part.summed and (index or not part.has_first):
             own = np.zeros_like(value)
-        tensor = tf.constant(own, copy.dtype)
-        with tf.device(copy.device):
-            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tensor)
+        frameworks.of(copy).from_host(copy, own)

@@ -1,13 +1,13 @@
 """What a Keras model keeps for its training: the compiled optimizer, and the epoch that `fit` starts at."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from sessinit.core.errors import SessInitError
+from sessinit.core.live import Native
 from sessinit.core.slots import INNER_OPTIMIZER
-from sessinit.targets import callers, libraries
+from sessinit.targets import callers, frameworks, libraries, variables
 from sessinit.targets.protocols import KerasModel
 
 _KERAS_3_EPOCH = "_initial_epoch"
@@ -19,8 +19,34 @@ def is_compiled(model: object) -> bool:
 
 
 def steps_taken(model: KerasModel) -> int:
-    with tf.init_scope():
-        return int(tf.convert_to_tensor(getattr(getattr(model, "optimizer", None), "iterations", 0)))
+    variables.take_back_state(model)
+    with frameworks.of(model).outside_traces(model):
+        steps: Native = getattr(getattr(model, "optimizer", None), "iterations", 0)
+        return int(steps.numpy() if variables.is_variable(steps) else steps)
+
+
+def callback_class() -> Native:
+    """Keras's Callback, from the generation that the program most likely uses."""
+    import keras
+
+    if keras.backend.backend() != frameworks.TENSORFLOW:
+        return keras.callbacks.Callback
+    import tensorflow as tf
+
+    return tf.keras.callbacks.Callback
+
+
+def can_load_in_first_batch(model: KerasModel, job: str) -> bool:
+    """On PyTorch only `predict` begins with an unbuilt model, and on JAX nothing does."""
+    if frameworks.name_of(model) == frameworks.TENSORFLOW:
+        return not type(model.distribute_strategy).__name__.startswith("ParameterServer")
+    return frameworks.name_of(model) == frameworks.TORCH and job == "predict"
+
+
+def build_on(model: KerasModel, batch: object) -> None:
+    """Make a Keras 3 model's variables, without computing anything."""
+    inputs = libraries.keras_of(model).utils.unpack_x_y_sample_weight(batch)[0]
+    sys.modules["keras.src.backend"].compute_output_spec(model, inputs)
 
 
 def has_loss_scale(model: KerasModel) -> bool:
@@ -46,6 +72,12 @@ def build_optimizer(model: KerasModel) -> None:
     """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
     if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):
         return
+    if frameworks.name_of(model) != frameworks.TENSORFLOW:
+        if not vars(model.optimizer)["built"]:
+            model.optimizer.build(model.trainable_variables)
+        return
+    import tensorflow as tf
+
     optimizer = vars(model.optimizer).get("_trackable", model.optimizer)  # Keras 2's loss scale delegates
     with model.distribute_strategy.scope():
         if hasattr(optimizer, "_create_all_weights"):

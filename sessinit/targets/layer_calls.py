@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
 
-from sessinit.core.live import Layer
-from sessinit.targets import libraries
+from sessinit.core.live import Layer, Native
+from sessinit.targets import frameworks, keras_layers, libraries, nests
 from sessinit.targets.protocols import KerasLayer
 
 
@@ -34,8 +33,8 @@ class LayerCall:
     @property
     def input_shape(self) -> tuple[int, ...]:
         """That of its first argument, if that is a tensor."""
-        first = next(iter(self.arguments[0]), None)
-        return tuple(first.shape) if isinstance(first, tf.Tensor) else ()
+        first: Native = next(iter(self.arguments[0]), None)
+        return tuple(first.shape) if frameworks.of(self.layer).is_tensor(first) else ()
 
     def before_activation(self) -> tuple[object, object]:
         """Make the call. Returns what its own activation was given, if it has one, and then its result."""
@@ -62,19 +61,20 @@ def intercepted(layers: Mapping[Layer, KerasLayer], handle: Callable[[LayerCall]
     """In the block, `handle` makes each eager call of these layers. Each gets an attribute `call` for the time."""
 
     def wrap(node: Layer, layer: KerasLayer) -> Callable[..., object]:
+        backend = frameworks.of(layer)
         own = _over_all_steps(layer) if libraries.is_keras(layer, "TimeDistributed") else layer.call
 
         @functools.wraps(own)
         def call(*arguments: object, **keywords: object) -> object:
-            if not tf.executing_eagerly():
+            if backend.is_tracing((arguments, keywords)):
                 return own(*arguments, **keywords)
             return handle(LayerCall(node, layer, (arguments, keywords), own))
 
-        return tf.autograph.experimental.do_not_convert(call)
+        return backend.untraced(call)
 
     with contextlib.ExitStack() as undo:
-        undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-        tf.config.run_functions_eagerly(True)
+        for backend in {frameworks.of(layer) for layer in layers.values()}:
+            undo.enter_context(backend.running_eagerly())
         for node, layer in layers.items():
             fields = vars(layer)
             if "call" in fields:
@@ -87,14 +87,15 @@ def intercepted(layers: Mapping[Layer, KerasLayer], handle: Callable[[LayerCall]
 
 def _over_all_steps(wrapper: KerasLayer) -> Callable[..., object]:
     """Keras 3 calls the wrapped layer once for each step. One call on all steps, as others make it, gives the same."""
-    own = wrapper.call
+    own, backend = wrapper.call, frameworks.of(wrapper)
 
     @functools.wraps(own)
-    def call(inputs: object, *arguments: object, **keywords: object) -> object:
-        if not isinstance(inputs, tf.Tensor) or keywords.get("mask") is not None:
+    def call(inputs: Native, *arguments: object, **keywords: object) -> object:
+        if not backend.is_tensor(inputs) or keywords.get("mask") is not None:
             return own(inputs, *arguments, **keywords)
-        outputs = vars(wrapper)["layer"](tf.reshape(inputs, (-1, *inputs.shape[2:])), training=False)
-        return tf.nest.map_structure(lambda output: tf.reshape(output, (*inputs.shape[:2], *output.shape[1:])), outputs)
+        steps = backend.reshape(inputs, (-1, *inputs.shape[2:]))
+        outputs = keras_layers.fields_of(wrapper)["layer"](steps, training=False)
+        return nests.map_leaves(lambda output: backend.reshape(output, (*inputs.shape[:2], *output.shape[1:])), outputs)
 
     return call
 
@@ -105,14 +106,16 @@ def arrays_in(value: object) -> list[np.ndarray]:
         return [
             array for item in (value.values() if isinstance(value, Mapping) else value) for array in arrays_in(item)
         ]
-    if isinstance(value, tf.RaggedTensor):
-        return arrays_in(value.flat_values)
-    is_number = isinstance(value, (tf.Tensor, np.ndarray)) and value.dtype not in (tf.string, object)
-    return [np.asarray(value)] if is_number else []
+    if isinstance(value, np.ndarray):
+        return [] if value.dtype.hasobject else [value]
+    array = frameworks.of_tensor(value).as_array(value)
+    return [] if array is None else [array]
 
 
-def as_tensor(array: np.ndarray) -> tf.Tensor:
-    return tf.constant(array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array)
+def as_tensor(array: np.ndarray, model: object) -> Native:
+    return frameworks.of(model).as_tensor(
+        array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
+    )
 
 
 def narrow_dtype(model: KerasLayer) -> str:
@@ -135,7 +138,7 @@ def float32_twin(model: KerasLayer) -> KerasLayer:
     }
     config = {**library.utils.serialize_keras_object(model), "compile_config": None}
     # The config comes from a live model and not from a file, so its Lambda layers are the user's own code.
-    return library.utils.deserialize_keras_object(tf.nest.map_structure(widened, config), classes, safe_mode=False)
+    return library.utils.deserialize_keras_object(nests.map_leaves(widened, config), classes, safe_mode=False)
 
 
 def has_keras_call(cls: type[KerasLayer]) -> bool:

@@ -46,8 +46,13 @@ def is_backbone(obj: object) -> bool:
     return _descends(obj, ("keras_hub", "keras_nlp"), "Backbone")
 
 
+def is_torch(obj: object) -> bool:
+    """A torch.nn.Module, which every Keras layer on PyTorch is too."""
+    return _descends(obj, ("torch",), "Module")
+
+
 def is_torch_module(obj: object) -> bool:
-    return _descends(obj, ("torch",), "Module") and not is_layer(obj)
+    return is_torch(obj) and not is_layer(obj)
 
 
 def is_sonnet(obj: object) -> bool:

@@ -6,22 +6,30 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import cast
 
-import tensorflow as tf
-
 from sessinit.core import roles
-from sessinit.core.live import ASSETS, Container, Holder, Layer, Model, Module, Optimizer, Slot, State, Steps, Variable
+from sessinit.core.live import (
+    ASSETS,
+    Container,
+    Holder,
+    Layer,
+    Model,
+    Module,
+    Native,
+    Optimizer,
+    Slot,
+    State,
+    Steps,
+    Variable,
+)
 from sessinit.core.slots import AVERAGE_SLOTS, is_step
-from sessinit.targets import keras_graphs, keras_layers, libraries, loaders, naming, optimizers, variables
+from sessinit.targets import keras_graphs, keras_layers, libraries, loaders, naming, nests, optimizers, variables
 from sessinit.targets.protocols import KerasLayer
-
-_Trackable = tf.__internal__.tracking.Trackable
-_AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
 
 @functools.lru_cache(maxsize=4096)
 def _may_hold_state(cls: type) -> bool:
-    known = ("Variable", "KerasVariable", "PartitionedVariable", "Metric", "BaseOptimizer")
-    return issubclass(cls, (_Trackable, list, tuple, Mapping)) or any(base.__name__ in known for base in cls.__mro__)
+    known = ("Trackable", "Variable", "KerasVariable", "PartitionedVariable", "Layer", "Metric", "BaseOptimizer")
+    return issubclass(cls, (list, tuple, Mapping)) or any(base.__name__ in known for base in cls.__mro__)
 
 
 class Scan:
@@ -41,7 +49,7 @@ class Scan:
         root = found if isinstance(found, Holder) else Holder(children={"state": found} if found else {})
         while role := next((role for role, queue in self._queues.items() if queue), None):
             self._expand(self._queues[role].popleft(), role)
-        is_checkpoint = isinstance(subject, tf.train.Checkpoint)
+        is_checkpoint = libraries.is_tensorflow(subject, "Checkpoint")
         if is_checkpoint:
             root = _with_its_root(root)
         self._add_slots()
@@ -67,7 +75,7 @@ class Scan:
             if (node := self._describe(obj)) is None:
                 return None
             self._nodes[id(obj)], self.objects[node] = node, obj
-            is_state = libraries.is_metric(obj) or isinstance(obj, tf.random.Generator)
+            is_state = libraries.is_metric(obj) or libraries.is_tensorflow(obj, "Generator")
             self._queues[roles.OPTIMIZER if isinstance(node, Optimizer) else roles.STATE if is_state else role].append(
                 node
             )
@@ -87,13 +95,13 @@ class Scan:
             return Holder(type(obj)) if self._metrics else None
         if libraries.is_layer(obj):
             return keras_layers.describe(cast(KerasLayer, obj))
-        if isinstance(obj, tf.Module):
+        if libraries.is_tensorflow(obj, "Module"):
             return Module(type(obj), name=str(vars(obj).get("_name") or ""))
         if libraries.is_tensorflow(obj, "DatasetV2", "Function", "ConcreteFunction"):
             return None
-        return Holder(type(obj)) if isinstance(obj, _Trackable) else None
+        return Holder(type(obj)) if libraries.is_tensorflow(obj, "Trackable") else None
 
-    def _variable(self, obj: tf.Variable, role: str) -> Variable | None:
+    def _variable(self, obj: Native, role: str) -> Variable | None:
         inner = variables.unwrap(obj)
         if inner is None:
             return None
@@ -104,9 +112,11 @@ class Scan:
         return self._variables[identity]
 
     def _state(self, obj: object, role: str) -> Variable:
+        from sessinit.targets.trackables import StateLoader
+
         if id(obj) not in self._variables:
-            role = role if isinstance(obj, tf.saved_model.experimental.TrackableResource) else roles.STATE
-            loader = loaders.StateLoader(obj)
+            role = role if libraries.is_tensorflow(obj, "TrackableResource") else roles.STATE
+            loader = StateLoader(obj)
             self._variables[id(obj)] = State("", None, "state", (), id(obj), role, original=obj, loader=loader)
         return self._variables[id(obj)]
 
@@ -133,7 +143,7 @@ class Scan:
         held: set[Holder | Variable | None] = set(node.children.values())
         for child in node.children.values():
             if isinstance(child, Container):  # not expanded yet
-                items = tf.nest.flatten(list(_attributes(self.objects[child]).values()))
+                items = nests.flatten(list(_attributes(self.objects[child]).values()))
                 held.update(self._variable(item, role) for item in items if variables.is_variable(item))
         for weight in keras_layers.own_variables(layer):
             if own := self._variable(weight, role):
@@ -198,22 +208,24 @@ class Scan:
         return frozenset(kinds)
 
 
-def _attributes(obj: object) -> dict[str, object]:
+def _attributes(obj: Native) -> dict[str, object]:
     if isinstance(obj, Mapping):
         return {str(key): item for key, item in obj.items()}
     if isinstance(obj, (list, tuple)):
         return dict(zip(map(str, getattr(obj, "_fields", range(len(obj)))), obj, strict=True))
-    if isinstance(obj, tf.train.Checkpoint):
+    if libraries.is_tensorflow(obj, "Checkpoint"):
         counter = obj.save_counter  # made on first use
         private = ("_self_", "_save", "_attached")
         found = {label: value for label, value in vars(obj).items() if not label.startswith(private)}
         if isinstance(found.get("root"), weakref.ref):
             found["root"] = found["root"]()
         return {**found, "save_counter": counter}
-    if not isinstance(obj, _AutoTrackable) and not libraries.is_keras(obj, "Metric", "BaseOptimizer"):
-        return dict(obj._trackable_children())  # type: ignore[attr-defined]
+    if not libraries.is_tensorflow(obj, "AutoTrackable") and not libraries.is_keras(
+        obj, "Layer", "Metric", "BaseOptimizer"
+    ):
+        return dict(obj._trackable_children())
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
-    found = {label: value for label, value in vars(obj).items() if not label.startswith("_self_")}
+    found = {label: value for label, value in keras_layers.fields_of(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})
     return {**found, **{label: value for label, value in tracked.items() if label and label not in found}}
 

@@ -4,16 +4,14 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias
 
-import tensorflow as tf
-
 from sessinit.core import roles
-from sessinit.core.live import Variable
+from sessinit.core.live import Native, Variable
 from sessinit.core.slots import AVERAGE_SLOTS, INNER_OPTIMIZER, OwnersByName
-from sessinit.targets import libraries, variables
+from sessinit.targets import frameworks, libraries, variables
 
 _BOOKKEEPING = {"_variables", "_trainable_variables", "_weights", "_slots", "_non_slot_dict", "_hyper"}
-Optimizer: TypeAlias = tf.compat.v1.train.Optimizer  # or any of the other families, which share no base class
-Slots = Iterator[tuple[str, tf.Variable, tuple[Variable, ...]]]
+Optimizer: TypeAlias = Native  # of any of the families, which share no base class
+Slots = Iterator[tuple[str, Native, tuple[Variable, ...]]]
 _HOOKS = "_sessinit_unhook"
 
 
@@ -36,7 +34,7 @@ def may_create_slots(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "build") and not (vars(optimizer).get("built") or vars(optimizer).get("_built"))
 
 
-def _slot_lists(optimizer: Optimizer) -> dict[str, list[tf.Variable]]:
+def _slot_lists(optimizer: Optimizer) -> dict[str, list[Native]]:
     return {
         label: value
         for label, value in vars(optimizer).items()
@@ -92,7 +90,9 @@ def trained_by(optimizer: Optimizer, weights: list[Variable]) -> dict[int, Varia
     trained = {}
     for weight in weights:
         for candidate in (weight.original, weight.parts[0].copies[0]):
-            if hasattr(variables.unwrap(candidate), "_unique_id") and optimizer._var_key(candidate) in positions:
+            inner = variables.unwrap(candidate)
+            has_key = hasattr(inner, "_unique_id") or libraries.is_keras_variable(inner)
+            if has_key and optimizer._var_key(candidate) in positions:
                 trained[positions[optimizer._var_key(candidate)]] = weight
                 break
     return trained
@@ -111,10 +111,10 @@ def restart_averages(optimizer: Optimizer, loaded: Collection[Variable]) -> None
             and len(owners) == 1
             and variables.identity_of(variables.unwrap(slot)) not in identities
         ):
-            slot.assign(variables.unwrap(owners[0].original).read_value())
+            slot.assign(frameworks.of(slot).copy_of(variables.unwrap(owners[0].original)))
 
 
-def in_order(optimizer: Optimizer) -> list[tf.Variable]:
+def in_order(optimizer: Optimizer) -> list[Native]:
     """Its own variables, as a Keras file lists them."""
     return list(vars(optimizer).get("_weights" if _keeps_slots_by_name(optimizer) else "_variables", ()))
 
@@ -126,16 +126,16 @@ def after_slot_creation(
     unhook(optimizer)
     method = _creating_method(optimizer)
     original = getattr(optimizer, method)
-    replaced = vars(optimizer).get(method)
+    fields: Native = vars(optimizer)
+    replaced = fields.get(method)
     count = [-1]
 
     def undo() -> None:
-        del vars(optimizer)[method], vars(optimizer)[_HOOKS]
+        del fields[method], fields[_HOOKS]
         if replaced:
-            vars(optimizer)[method] = replaced
+            fields[method] = replaced
         release()
 
-    @tf.autograph.experimental.do_not_convert
     def hooked(*args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         # Legacy optimizers come here at every step, mostly without making anything.
@@ -146,7 +146,7 @@ def after_slot_creation(
                 unhook(optimizer)
         return result
 
-    vars(optimizer).update({method: hooked, _HOOKS: (owner, undo)})
+    fields.update({method: frameworks.of(optimizer).untraced(hooked), _HOOKS: (owner, undo)})
 
 
 def unhook(optimizer: Optimizer, unless: object = None) -> None:

@@ -1,16 +1,18 @@
 """What a `tf.data` pipeline is made of, and the state of its iterator where that is all of the pipeline's state."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from sessinit.core.errors import SessInitError
+from sessinit.targets import libraries, nests
 
 _MOST_BYTES = 256 << 20  # of buffered elements. Training stands still while they are copied.
 _UNKNOWN_BYTES = 16 << 10  # a guess for a string, or an element of unknown shape
+_INFINITE, _UNKNOWN = -1, -2  # tf.data's cardinalities
 _SEEDED = ("_ShuffleDataset", "_ShuffleAndRepeatDataset", "_RandomDataset")
 _SEED_STATE = b"epoch_num_random_samples"
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -22,7 +24,7 @@ class Pipeline:
         self._datasets = list(_datasets(vars(iterator)["_dataset"])) if self._is_local else []
         self._read_functions()
         self.can_be_saved = self._is_local and not self._hides_state
-        self.cardinality = int(self._datasets[0].cardinality()) if self._is_local else tf.data.UNKNOWN_CARDINALITY
+        self.cardinality = int(self._datasets[0].cardinality()) if self._is_local else _UNKNOWN
 
     def _read_functions(self) -> None:
         functions = [wrapper.function for dataset in self._datasets for wrapper in dataset._functions()]
@@ -35,17 +37,17 @@ class Pipeline:
         self._repeats_itself = not (is_stateful or is_opaque or self._seeded())
         self.captured = {id(tensor) for tensor in captured}  # which are the identities of its variables
         self.runs_python = not self._is_local or bool(operations & _PYTHON_OPS)
-        self._hides_state = any(tensor.dtype == tf.variant for tensor in captured) or any(
+        self._hides_state = any(tensor.dtype.name == "variant" for tensor in captured) or any(
             "Dataset" in name and name.startswith(("Shuffle", "Random")) for name in operations
         )
 
     @property
     def is_endless(self) -> bool:
-        return bool(self.cardinality == tf.data.INFINITE_CARDINALITY)
+        return bool(self.cardinality == _INFINITE)
 
     @property
     def has_unseeded_shuffle(self) -> bool:
-        return any(not int(dataset._seed) and not int(dataset._seed2) for dataset in self._seeded())
+        return self._is_local and is_shuffled_without_seed(self._datasets[0])
 
     def _seeded(self) -> list[Any]:
         return [dataset for dataset in self._datasets if type(dataset).__name__ in _SEEDED]
@@ -60,7 +62,7 @@ class Pipeline:
                 count = int(dataset._buffer_size)
                 if (length := int(dataset.cardinality())) >= 0 and "Repeat" not in type(dataset).__name__:
                     count = min(count, length) if count >= 0 else length
-            total += math.inf if count < 0 else count * sum(map(_bytes, tf.nest.flatten(dataset.element_spec)))
+            total += math.inf if count < 0 else count * sum(map(_bytes, nests.flatten(dataset.element_spec)))
         return total
 
     def state(self, iterator: Any, is_new: bool) -> np.ndarray | None:
@@ -70,6 +72,8 @@ class Pipeline:
         self.can_be_saved = self.can_be_saved and self._buffered_bytes() <= _MOST_BYTES
         if not self.can_be_saved:
             return None
+        import tensorflow as tf
+
         policy = tf.data.experimental.ExternalStatePolicy.FAIL.value
         try:
             state = tf.raw_ops.SerializeIterator(
@@ -84,20 +88,27 @@ class Pipeline:
         return np.frombuffer(data, np.uint8) if data.count(_SEED_STATE) == len(self._seeded()) else None
 
 
+def is_shuffled_without_seed(data: Any) -> bool:
+    seeded = (dataset for dataset in _datasets(data) if type(dataset).__name__ in _SEEDED)
+    return any(not int(dataset._seed) and not int(dataset._seed2) for dataset in seeded)
+
+
 def outline(data: object) -> list[str]:
     """What the data is made of, to tell whether a saved state is of this pipeline."""
     parts = []
-    for item in tf.nest.flatten(data):
-        if isinstance(item, tf.data.Dataset):
+    for item in nests.flatten(data):
+        if libraries.is_tensorflow(item, "DatasetV2"):
             parts += [f"{type(dataset).__name__} {int(dataset.cardinality())}" for dataset in _datasets(item)]
         else:
             parts.append(str(item if isinstance(item, (int, float)) else getattr(item, "shape", type(item).__name__)))
-    return [tf.__version__, *parts[:1000]]
+    return [getattr(sys.modules.get("tensorflow"), "__version__", ""), *parts[:1000]]
 
 
 def restore(iterator: Any, state: np.ndarray) -> None:
     if not state.size:
         return
+    import tensorflow as tf
+
     try:
         serialized = tf.io.parse_tensor(state.tobytes(), tf.variant)
         tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
@@ -115,6 +126,10 @@ def _datasets(dataset: Any) -> Iterator[Any]:
 
 
 def _bytes(spec: Any) -> int:
-    if not isinstance(spec, tf.TensorSpec) or spec.dtype == tf.string or not spec.shape.is_fully_defined():
+    if (
+        not libraries.is_tensorflow(spec, "TensorSpec")
+        or spec.dtype.name == "string"
+        or not spec.shape.is_fully_defined()
+    ):
         return _UNKNOWN_BYTES
     return int(spec.shape.num_elements() * spec.dtype.size)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
-import tensorflow as tf
+
+from sessinit.core.live import Native
 
 
 class KerasLayer(Protocol):
     name: str
     built: bool
     trainable: bool
-    weights: list[tf.Variable]
+    weights: list[Native]
     layers: list["KerasLayer"]  # of a model
 
     def __call__(self, *arguments: object, **keywords: object) -> object: ...
@@ -30,13 +31,13 @@ class LookupLayer(KerasLayer, Protocol):
 
 
 class KerasOptimizer(Protocol):
-    iterations: tf.Variable
+    iterations: Native
 
-    def build(self, variables: Sequence[tf.Variable]) -> None: ...
+    def build(self, variables: Sequence[Native]) -> None: ...
 
 
 class KerasModel(KerasLayer, Protocol):
     optimizer: KerasOptimizer | None
-    trainable_variables: list[tf.Variable]
-    distribute_strategy: tf.distribute.Strategy
+    trainable_variables: list[Native]
+    distribute_strategy: Native
     train_function: Callable[..., object]

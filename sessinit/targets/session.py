@@ -52,6 +52,9 @@ class SessionWriter:
         self._session = session
         self._prepared: deque[Future] = deque()
 
+    def snapshot(self, variable: Variable) -> None:
+        return None
+
     def obstacle(self, variable: Variable) -> str:
         if variable.dtype == dtypes.VARIANT:
             return "a variant cannot be assigned from a file"

@@ -6,22 +6,33 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
 
-from sessinit.targets import libraries, variables
+from sessinit.core.live import Native
+from sessinit.targets import frameworks, libraries, variables
 
-_LIBRARIES = ("tensorflow", "keras", "tf_keras", "builtins", "numpy", "threading", "logging", "weakref", "inspect")
+_LIBRARIES = (
+    "tensorflow",
+    "keras",
+    "tf_keras",
+    "jax",
+    "jaxlib",
+    "builtins",
+    "numpy",
+    "threading",
+    "logging",
+    "weakref",
+    "inspect",
+)
 
 
 @contextlib.contextmanager
-def values_kept(copies: Iterable[tf.Variable]) -> Iterator[None]:
-    before = [(copy, copy.read_value()) for copy in copies]  # shares the buffer until one side changes
+def values_kept(copies: Iterable[Native]) -> Iterator[None]:
+    before = [(copy, frameworks.of(copy).copy_of(copy)) for copy in copies]
     try:
         yield
     finally:
         for copy, value in before:
-            with tf.device(copy.device):
-                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+            frameworks.of(copy).set_value(copy, value)
 
 
 @contextlib.contextmanager
@@ -42,7 +53,7 @@ def _keep(obj: object, undo: contextlib.ExitStack) -> list[object]:
             undo.enter_context(values_kept(variables.plain_variables(obj)))
         return []
     if libraries.is_tensorflow(obj, "MutableHashTable", "DenseHashTable"):
-        table: tf.lookup.experimental.MutableHashTable = obj
+        table: Native = obj
         undo.callback(table._restore_from_tensors, table._serialize_to_tensors())
         return []
     if isinstance(obj, np.ndarray):

@@ -1,19 +1,18 @@
-"""What the engine needs of any kind of model."""
+"""What the engine needs of any kind of model, and of the framework that it runs on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from sessinit.core.live import Holder, Model, Module, Part, Variable
+from sessinit.core.live import Holder, Model, Module, Native, Part, Variable
 from sessinit.core.stored import Shape
 
-if TYPE_CHECKING:
-    import tensorflow as tf
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Buffer(NamedTuple):
@@ -21,7 +20,7 @@ class Buffer(NamedTuple):
 
     part: Part
     array: np.ndarray
-    tensor: tf.Tensor | None = None  # set when `array` is the variable's own memory
+    tensor: Native = None  # set when `array` is the variable's own memory
 
 
 class Writer(Protocol):
@@ -49,6 +48,9 @@ class Writer(Protocol):
     def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
         """The same for several at once."""
 
+    def snapshot(self, variable: Variable) -> Callable[[], np.ndarray] | None:
+        """A function that gives the present value whatever is assigned later, if keeping that costs nothing."""
+
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         """Those of them that have no value."""
 
@@ -67,10 +69,86 @@ class Target:
     part: Callable[[Module], Target] | None = None
 
 
-@dataclass(frozen=True)
-class Backend:
-    """One kind of model."""
+class Cluster(Protocol):
+    """The processes that hold a model together, which may be just this one. All must make the same calls."""
 
-    description: str
-    recognises: Callable[[object], bool]
-    open: Callable[[object], Target]
+    size: int
+    index: int
+    replicas: int
+
+    def gather_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        """A row of int64 from each process."""
+
+    def totals(self, numbers: list[int]) -> list[int]:
+        """The sums over all replicas. It raises ConnectionError if a process does not answer."""
+
+
+class Backend(Protocol):
+    """A framework: one of the modules `on_*`. A `plain` variable is one that `variables.plain_variables` gives."""
+
+    NAME: str
+
+    def writer_for(self, model: Model) -> Writer: ...
+
+    def storage_of(self, inner: Native) -> tuple[str, tuple[Part, ...]]:
+        """The dtype and the parts of an unwrapped variable."""
+
+    def copy_of(self, plain: Native) -> Native:
+        """A tensor with the present value, which no later change reaches."""
+
+    def set_value(self, plain: Native, tensor: Native) -> None: ...
+
+    def to_host(self, plain: Native) -> np.ndarray:
+        """As `copy_of`, but an array that must only be read."""
+
+    def from_host(self, plain: Native, array: np.ndarray) -> None: ...
+
+    def as_tensor(self, array: np.ndarray) -> Native: ...
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        """None unless it is one of the framework's tensors, and holds numbers."""
+
+    def reshape(self, tensor: Native, shape: Shape) -> Native: ...
+
+    def is_tensor(self, value: object) -> bool: ...
+
+    def is_tracing(self, arguments: object) -> bool:
+        """Whether a call with these arguments is being recorded, and computes no values."""
+
+    def outside_traces(self, subject: object) -> AbstractContextManager[object]:
+        """A block in which variables are read and written at once, even while a function is traced."""
+
+    def running_eagerly(self) -> AbstractContextManager[object]:
+        """A block in which a model's code runs as Python, call by call."""
+
+    def untraced(self, function: F) -> F:
+        """The function, kept from any compiler of Python code."""
+
+    def forget_traces(self) -> None:
+        """Drop what the framework has compiled apart from a model's own functions."""
+
+    def cluster_of(self, parts: Sequence[Part], model: object = None) -> Cluster | None:
+        """The processes that share these parts, or that train this Keras model. None: there is one replica."""
+
+
+class EagerWrites:
+    """What the writers have in common that need no session."""
+
+    is_eager = True
+    batch_bytes = 4 << 20
+    batch_jobs = 2000
+
+    def expecting(self, batches: Iterable[list[Part]]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def read(self, variable: Variable) -> np.ndarray:
+        raise NotImplementedError
+
+    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
+        return [self.read(variable) for variable in wanted]
+
+    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
+        return []
+
+    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
+        return {}

@@ -1,4 +1,7 @@
-"""From any kind of TensorFlow or Keras variable to the plain ones that hold its memory."""
+"""From any kind of TensorFlow or Keras variable to the plain ones that hold its memory.
+
+On JAX and PyTorch, the plain variable is Keras's own.
+"""
 
 import functools
 import itertools
@@ -6,34 +9,39 @@ import sys
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.framework.ops import SymbolicTensor
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from sessinit.core import roles
-from sessinit.core.errors import SessInitError
-from sessinit.core.live import Model, Part, Variable
+from sessinit.core.errors import SessInitError, some
+from sessinit.core.live import Model, Native, Part, Variable
 from sessinit.core.stored import Region
-from sessinit.targets import libraries
+from sessinit.targets import callers, frameworks, libraries
+
+_USUAL = "ResourceVariable"
 
 
 def is_variable(obj: object) -> bool:
-    if type(obj) is ResourceVariable:  # the usual case, and the checks below are slow
-        return True
-    return isinstance(obj, tf.Variable) or libraries.is_keras_variable(obj) or _is_sharded(obj)
+    return _is_variable_class(type(obj))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_variable_class(cls: type) -> bool:
+    names = ("Variable", "KerasVariable", "ShardedVariableMixin", "PartitionedVariable")
+    return any(b.__name__ in names and b.__module__.partition(".")[0] in ("tensorflow", "keras") for b in cls.__mro__)
 
 
 def _is_sharded(obj: object) -> bool:
     return libraries.is_tensorflow(obj, "ShardedVariableMixin", "PartitionedVariable")
 
 
-def unwrap(variable: tf.Variable) -> tf.Variable:
+def unwrap(variable: Native) -> Native:
     """The variable inside Keras's and tf.distribute's wrappers. None if Keras has yet to create it."""
-    while type(variable) is not ResourceVariable:
+    while type(variable).__name__ != _USUAL:
         if libraries.is_keras_variable(variable):
+            if variable._value is None and variable._initializer is None:
+                _take_back_from_fit(variable)
+            if variable._value is not None and not is_variable(variable._value):
+                break
             variable = variable._value
-            if variable is not None and not is_variable(variable):
-                raise SessInitError("This Keras model does not run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
         elif type(variable).__name__.startswith("AutoCast"):
             variable = variable._variable
         elif libraries.is_tensorflow(variable, "AggregatingVariable", "CachingVariable"):
@@ -43,13 +51,43 @@ def unwrap(variable: tf.Variable) -> tf.Variable:
     return variable
 
 
-def identity_of(inner: tf.Variable) -> int:
+def take_back_state(model: Native) -> None:
+    """On JAX, `fit`, `evaluate` and `predict` take the values out of the variables for as long as they run."""
+    if vars(model).get("_jax_state_synced") is False:
+        model.jax_state_sync()
+
+
+def _take_back_from_fit(variable: Native) -> None:
+    for caller in (frame.get("self") for frame in callers.frames()):
+        if libraries.is_keras(caller, "Model"):
+            take_back_state(caller)
+    if variable._value is None:
+        raise SessInitError(
+            f"{variable.path} has no value, since a fit, evaluate or predict on JAX holds it or was interrupted. "
+            "Pass the whole model that was running. If that does not help, build the model again."
+        )
+
+
+def require_held_here(listed: Iterable[Variable]) -> None:
+    if spread := [variable.shown for variable in listed if variable.is_spread]:
+        raise SessInitError(
+            f"Cannot read or save {some(spread)}: each process holds only a part. "
+            "Save such a model with Keras's own OrbaxCheckpoint or save_weights."
+        )
+
+
+def copies_of(listed: Iterable[Variable]) -> list[Native]:
+    """The plain variables behind these."""
+    return [copy for variable in listed for part in variable.parts for copy in part.copies]
+
+
+def identity_of(inner: Native) -> int:
     """Two objects with one handle are one variable."""
     fields = getattr(inner, "__dict__", {})
     return id(fields.get("_handle", inner))
 
 
-def find(model: Model, given: Iterable[tf.Variable]) -> Iterator[tuple[tf.Variable, Variable | None]]:
+def find(model: Model, given: Iterable[Native]) -> Iterator[tuple[Native, Variable | None]]:
     """Each of the user's own variables, with the model's that it is or is a part of."""
     listed = {identity_of(copy): v for v in model.variables for part in v.parts for copy in part.copies}
     names = {name: variable for variable in model.variables for name in variable.aliases()} if model.is_session else {}
@@ -61,43 +99,43 @@ def find(model: Model, given: Iterable[tf.Variable]) -> Iterator[tuple[tf.Variab
         yield variable, found
 
 
-def own_name(variable: tf.Variable) -> str:
+def own_name(variable: Native) -> str:
     if libraries.is_keras_variable(variable):
         return str(variable.path)
     return roles.bare(str(variable.name))
 
 
-def is_in_graph(copy: tf.Variable) -> bool:
-    return isinstance(vars(copy).get("_handle", vars(copy).get("_variable")), SymbolicTensor)
+def is_in_graph(copy: Native) -> bool:
+    return libraries.is_tensorflow(vars(copy).get("_handle", vars(copy).get("_variable")), "SymbolicTensor")
 
 
-def _part(variable: tf.Variable, region: Region | None = None) -> Part:
+def _part(variable: Native, region: Region | None = None) -> Part:
     variable = unwrap(variable)
     if not libraries.is_tensorflow(variable, "DistributedVariable"):
         return Part(region, (variable,))
     strategy = variable.distribute_strategy
-    summed = variable.synchronization == tf.VariableSynchronization.ON_READ and variable.aggregation.name == "SUM"
+    summed = variable.synchronization.name == "ON_READ" and variable.aggregation.name == "SUM"
     has_first = getattr(strategy.extended, "_id_in_cluster", 0) == 0
     return Part(region, tuple(map(unwrap, variable.values)), summed, has_first, strategy)
 
 
-def plain_variables(variable: tf.Variable) -> list[tf.Variable]:
+def plain_variables(variable: Native) -> list[Native]:
     inner = unwrap(variable)
     return [copy for shard in _shards(inner) for copy in _part(shard).copies]
 
 
-def _shards(variable: tf.Variable) -> list[tf.Variable]:
+def _shards(variable: Native) -> list[Native]:
     if not _is_sharded(variable):
         return [variable]
     return list(variable.variables if hasattr(variable, "variables") else variable)
 
 
-def region_of(shard: tf.Variable) -> Region:
+def region_of(shard: Native) -> Region:
     info = unwrap(shard)._save_slice_info
     return tuple(slice(start, start + size) for start, size in zip(info.var_offset, info.var_shape, strict=True))
 
 
-def _parts(inner: tf.Variable) -> tuple[Part, ...]:
+def parts_of(inner: Native) -> tuple[Part, ...]:
     if libraries.is_tensorflow(inner, "ShardedVariableMixin"):
         stops = itertools.accumulate(shard.shape[0] for shard in inner.variables)
         columns = [slice(0, size) for size in inner.shape[1:]]
@@ -108,18 +146,22 @@ def _parts(inner: tf.Variable) -> tuple[Part, ...]:
     return (_part(inner),)
 
 
-def describe(variable: tf.Variable) -> Variable:
+def describe(variable: Native) -> Variable:
     inner = first = storage = unwrap(variable)
     name = own_name(variable)
-    if type(inner) is not ResourceVariable:
-        storage = _parts(inner)
+    if type(inner).__name__ == _USUAL:
+        dtype = dtype_name(inner.dtype)
+    else:
+        dtype, storage = frameworks.of(inner).storage_of(inner)
         first = storage[0].copies[0]
         name = name.removesuffix("/part_0") if storage[0].region else name
     shape = inner.shape
+    if not isinstance(shape, tuple):
+        shape = None if shape.rank is None else tuple(shape.as_list())
     return Variable(
         name,
-        None if shape.rank is None else _shared(tuple(shape.as_list())),
-        _dtype_name(inner.dtype),
+        shape and _shared(shape),
+        dtype,
         storage,
         identity=identity_of(inner),
         leaf=sys.intern(name.rpartition("/")[2]),
@@ -135,11 +177,11 @@ def _shared(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
 
 
 @functools.cache
-def _dtype_name(dtype: tf.DType) -> str:
+def dtype_name(dtype: Native) -> str:
     return str(dtype.base_dtype.name)
 
 
-def merge_partitions(variables: list[tf.Variable]) -> list[Variable]:
+def merge_partitions(variables: list[Native]) -> list[Variable]:
     """Describe plain variables, with the partitions of one as one."""
     described: list[Variable] = []
     wholes: dict[str, Variable] = {}
@@ -150,7 +192,7 @@ def merge_partitions(variables: list[tf.Variable]) -> list[Variable]:
             continue
         name = roles.bare(info.full_name)
         if name not in wholes:
-            dtype, leaf = _dtype_name(variable.dtype), name.rpartition("/")[2]
+            dtype, leaf = dtype_name(variable.dtype), name.rpartition("/")[2]
             wholes[name] = Variable(name, tuple(map(int, info.full_shape)), dtype, (), id(variable), leaf=leaf)
             wholes[name].trainable = variable.trainable
             described.append(wholes[name])

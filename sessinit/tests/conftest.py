@@ -61,3 +61,12 @@ def torch():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where a GPU is expected, a GPU test that skips has failed."""
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and os.environ.get("SESSINIT_REQUIRE_GPU"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[-1]}, and SESSINIT_REQUIRE_GPU is set"
+    return report

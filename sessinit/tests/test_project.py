@@ -87,6 +87,18 @@ def test_imports_run_one_way(package):
     assert used <= set(LAYERS[: LAYERS.index(package) + 1])
 
 
+def test_only_targets_imports_a_framework():
+    """Apart from it, TensorFlow serves as a file system, and a port runs its original in that one's own library."""
+    frameworks = {"tensorflow", "keras", "tf_keras", "jax", "torch"}
+    allowed = ("targets/", "sources/remote/stores.py", "porting/torch_", "porting/graphs/tensorflow_")
+    for file in (file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        if not file.relative_to(ROOT / "sessinit").as_posix().startswith(allowed):
+            assert not frameworks & {module.partition(".")[0] for module in modules}, file
+
+
 def test_only_the_table_makes_warnings():
     """mypy holds that for reports. This holds it for the log, and finds rows that nothing uses."""
     files = [file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")]

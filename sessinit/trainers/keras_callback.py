@@ -4,19 +4,18 @@ import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-
-import tensorflow as tf
+from typing import Any
 
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
-from sessinit.loading import deferred, immediate
+from sessinit.loading import immediate
 from sessinit.loading.chain import Chain
 from sessinit.report.render import warn
 from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
 from sessinit.resuming.checkpoint_callbacks import USE_FIT, Fit
 from sessinit.sources import files
-from sessinit.targets import backends, keras_callbacks, keras_layers, keras_training
+from sessinit.targets import backends, frameworks, keras_callbacks, keras_layers, keras_training
 
 
 @dataclass
@@ -43,7 +42,7 @@ _runs: weakref.WeakKeyDictionary[object, _RunInProgress] = weakref.WeakKeyDictio
 _histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
 
 
-class LoadWeights(tf.keras.callbacks.Callback):
+class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
     """Loads before the first batch of `evaluate`, `predict`, or a fresh model's `fit`. `report` holds the outcome."""
 
     # What tf_keras asks of a callback, so that this one serves whichever Keras `tf.keras` is not.
@@ -96,7 +95,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
         if self._is_fitting:
             history.in_fit.add(self._init)
 
-    def _begin(self, has_its_function: bool = False) -> None:
+    def _begin(self, job: str, has_its_function: bool = False) -> None:
         """Load now, or leave the chain waiting. `has_its_function`: the call will use the trace that it has."""
         self._waiting = None
         chain = self._chain_to_load()
@@ -108,9 +107,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
                 "Call init(model) before evaluate."
             )
         listed = backends.open_target(self.model).model
-        may_wait = not has_its_function and not type(self.model.distribute_strategy).__name__.startswith(
-            "ParameterServer"
-        )
+        may_wait = not has_its_function and keras_training.can_load_in_first_batch(self.model, job)
         # Steps that run elsewhere cannot be waited for. Then the load says how to build first.
         if (listed.variables and not listed.unbuilt) or chain.builds_the_model or not may_wait:
             self.report, chain = immediate.load_newest(chain, lambda: self._placed(self._make_chain()), self.model)
@@ -167,9 +164,16 @@ class LoadWeights(tf.keras.callbacks.Callback):
         model, function = self.model, getattr(self.model, f"{job}_function")
 
         # Wrapping the call, rather than spanning two callbacks, closes the block even if the batch fails.
-        def first_batch(*arguments: object, **keywords: object) -> object:
+        def first_batch(*arguments: Any, **keywords: object) -> object:
             setattr(model, f"{job}_function", function)
-            with deferred.restore_on_creation(chain, model) as self.report:
+            if frameworks.name_of(model) == frameworks.TENSORFLOW:
+                from sessinit.loading import deferred
+
+                with deferred.restore_on_creation(chain, model) as self.report:
+                    result = function(*arguments, **keywords)
+            else:
+                keras_training.build_on(model, arguments[0][0])
+                self.report = immediate.load(chain, model, assign=True)
                 result = function(*arguments, **keywords)
             self._remember()
             return result
@@ -181,7 +185,7 @@ class LoadWeights(tf.keras.callbacks.Callback):
         # A BackupAndRestore before us has shown itself by now; one after us overwrites what we load.
         self._fitted, self._is_first_epoch = self.model, True
         try:
-            self._begin()
+            self._begin("train")
         except BaseException:
             self._fitted = None
             raise
@@ -211,10 +215,10 @@ class LoadWeights(tf.keras.callbacks.Callback):
 
     def on_test_begin(self, logs: object = None) -> None:
         if not self._is_fitting:
-            self._begin(has_its_function=not keras_layers.is_keras_3(self.model))
+            self._begin("test", has_its_function=not keras_layers.is_keras_3(self.model))
             self._load_in_first_batch("test")
 
     def on_predict_begin(self, logs: object = None) -> None:
         if not self._is_fitting:
-            self._begin()
+            self._begin("predict")
             self._load_in_first_batch("predict")

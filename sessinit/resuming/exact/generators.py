@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and tf_keras, as JSON holds them."""
+"""The global random generators of Python, NumPy, tf_keras and PyTorch, as JSON holds them."""
 
 import contextlib
 import random
@@ -30,7 +30,11 @@ class Generators:
         for name, generator in self._pythons().items():
             version, words, gauss = generator.getstate()
             states[name] = [version, list(words), gauss]
-        return states
+        return {**states, **self._torch_states()}
+
+    def _torch_states(self) -> States:
+        generators = keras_state.torch_generators(self._model)
+        return {name: generator.get_state().numpy().tobytes().hex() for name, generator in generators.items()}
 
     def set(self, states: States) -> None:
         if "numpy" in states:
@@ -39,6 +43,9 @@ class Generators:
             if name in states:
                 version, words, gauss = states[name]
                 generator.setstate((version, tuple(words), gauss))
+        for name, generator in keras_state.torch_generators(self._model).items():
+            if name in states:
+                generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(states[name]))))
 
     @contextlib.contextmanager
     def recording(self, event: str, is_needed: bool) -> Iterator[None]:
@@ -46,12 +53,17 @@ class Generators:
         yield
         if is_needed and (changed := self.changed_since(before)):
             self.history[event] = changed
+        # Steps and the data's shuffling draw from the same generator there, and winding runs no steps.
+        if event.startswith("begin") and (states := self._torch_states()):
+            self.history[event] = {**self.history.get(event, {}), **states}
 
     def replay(self, event: str) -> None:
         self.set(self.history.get(event, {}))
 
     def changed_since(self, before: States) -> States:
-        return {name: state for name, state in self.get().items() if state != before.get(name)}
+        """PyTorch's are left out: no thread reads ahead with them."""
+        changed = {name: state for name, state in self.get().items() if state != before.get(name)}
+        return {name: state for name, state in changed.items() if not name.startswith("torch")}
 
 
 def _as_json(state: Any) -> Any:

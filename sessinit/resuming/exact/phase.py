@@ -18,7 +18,7 @@ from sessinit.resuming.exact.state import NEW_FOLDER, Position, Restorer
 from sessinit.resuming.exact.store import Choice, Save, Store
 from sessinit.resuming.exact.training import Training
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import keras_callbacks, keras_fit, libraries
+from sessinit.targets import frameworks, keras_callbacks, keras_fit, libraries
 from sessinit.targets.keras_fit import Model
 from sessinit.targets.keras_state import TrainingState
 from sessinit.targets.workers import Team
@@ -39,9 +39,9 @@ class Phase:
         """Returns the History, and the run's number of steps if the phase has come to its end."""
         callbacks = keras_fit.given_callbacks(arguments)
         _require_sound_call(arguments, callbacks)
-        team, store = Team(model.distribute_strategy), Store(self.folder, self.keep)
+        team, store = Team(model), Store(self.folder, self.keep)
         call = {
-            "backend": keras_fit.BACKEND,
+            "backend": frameworks.name_of(model),
             "keras": keras_fit.version(model),
             "replicas": team.replicas,
             "phase": self.number,
@@ -134,7 +134,7 @@ class Phase:
         restorer.describe(report)
         report.sources.append(SourceUse(save.source.path, save.source.format, "position", len(report.loaded)))
         report.applied = True
-        causes = keras_fit.sources_of_chance(arguments)
+        causes = keras_fit.sources_of_chance(training.model, arguments)
         if operations := rewinding.dry_run.random_operations:
             causes.append(
                 f"the model has stateful random operations ({some(sorted(operations))}), as tf_keras's dropout does, "

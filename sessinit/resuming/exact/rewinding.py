@@ -127,7 +127,7 @@ class Rewinding:
         self._training.on_epoch_begin(self._forwards["on_epoch_begin"], self._epoch)
         self._training.watching.close()  # this iterator has begun, so it is too late for a bookmark
         self._forwards["on_train_batch_begin"](0)
-        return self._model.train_function(self.dry_run.rest_of(iterator))
+        return keras_fit.train_step(self._model, self.dry_run.rest_of(iterator))
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._progress.update(batch + 1 - self._batch)

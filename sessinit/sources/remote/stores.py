@@ -192,9 +192,10 @@ def store_for(path: str) -> Store:
         return S3(path) if _PACKAGES.get(scheme) == "s3fs" else Fsspec(path)
     except (ImportError, ValueError) as error:
         cause = urls.without_secrets_of(path, str(error))
-    import tensorflow as tf
+    with contextlib.suppress(ImportError):
+        import tensorflow as tf
 
-    if scheme in tf.io.gfile.get_registered_schemes():  # what TensorFlow's own loaders read needs no plug-in
-        return Gfile()
+        if scheme in tf.io.gfile.get_registered_schemes():  # what TensorFlow's own loaders read needs no plug-in
+            return Gfile()
     plug_in = _PACKAGES.get(scheme, f"and its plug-in for {scheme}://")
     raise file_error(path, f"cannot be read: {cause}", f"It needs: pip install fsspec {plug_in}")

@@ -13,7 +13,7 @@ second = strategy.cluster_resolver.task_id == 1
 good, damaged = sys.argv[1:]
 with strategy.scope():
     total = tf.Variable(
-        0,
+        np.int64(0),  # a GPU cannot all-reduce an int32
         synchronization=tf.VariableSynchronization.ON_READ,
         aggregation=tf.VariableAggregation.SUM,
         trainable=False,

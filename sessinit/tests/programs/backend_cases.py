@@ -1,0 +1,366 @@
+"""One table of cases for every back end of Keras 3. It prints each failure, and exits with their number.
+
+    KERAS_BACKEND=jax python backend_cases.py FOLDER [--gpu] [CASE ...]
+
+Back ends that are given the same folder also read each other's files. On JAX and PyTorch, TensorFlow cannot be
+imported here.
+"""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import pathlib
+import sys
+import time
+import traceback
+
+BACKEND, WANTS_GPU = os.environ["KERAS_BACKEND"], "--gpu" in sys.argv
+if BACKEND != "tensorflow":
+    sys.modules["tensorflow"] = None
+os.environ.update(JAX_NUM_CPU_DEVICES="4", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_DEFAULT_MATMUL_PRECISION="highest")
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+from keras import layers  # noqa: E402
+
+import sessinit  # noqa: E402
+from sessinit import AutoResume, ChainInit, PortFrom, SessInitError, SmartInit  # noqa: E402
+from sessinit.cli.main import main  # noqa: E402
+
+SHARED = pathlib.Path(sys.argv[1]).absolute()
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(2, 16, 4)).astype("f4")
+CASES = {}
+
+
+def case(*backends):
+    def enter(function):
+        if not backends or BACKEND in backends:
+            CASES[function.__name__] = function
+
+    return enter
+
+
+def noise(*shape):
+    return RANDOM.uniform(0.1, 1, shape).astype("f4")
+
+
+def filled(model):
+    for variable in model.weights:
+        variable.assign(noise(*variable.shape))
+    return model
+
+
+def values(variables):
+    return [np.array(keras.ops.convert_to_numpy(variable)) for variable in getattr(variables, "weights", variables)]
+
+
+def same(one, other):
+    for a, b in zip(values(one), values(other), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def stack(*inner):
+    inner = inner or [layers.Dense(4, name="a"), layers.Dense(4, name="b")]
+    return filled(keras.Sequential([keras.Input((4,)), *inner]))
+
+
+class Net(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.norm = [layers.Dense(4), layers.Dense(4)], layers.BatchNormalization()
+        self.heads = {"left": layers.Dense(4)}
+
+    def call(self, x):
+        return self.heads["left"](self.norm(self.blocks[1](self.blocks[0](x))))
+
+
+def net():
+    model = Net()
+    model(X)
+    return filled(model)
+
+
+@case()
+def files_and_live_sources():
+    saved = net()
+    saved.save_weights(SHARED / f"{BACKEND}.weights.h5")
+    np.savez(SHARED / f"{BACKEND}-values.npz", *values(saved))
+    for name in ("own.safetensors", "own.npz"):
+        assert "blocks/1/kernel" in sessinit.export(saved, name).written
+    for source in (saved, "own.safetensors", "own.npz"):
+        model = net()
+        assert len(SmartInit(source, strict=True).init(model).loaded) == 10
+        same(model, saved)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        tf.train.Checkpoint(model=saved).write(SHARED / "tensorflow.ckpt")
+    for path in [*SHARED.glob("*.weights.h5"), *(index.with_suffix("") for index in SHARED.glob("*.index"))]:
+        model = net()
+        SmartInit(path).init(model)
+        same(model, np.load(SHARED / f"{path.name.partition('.')[0]}-values.npz").values())
+
+
+@case()
+def plans_and_refusals_change_nothing():
+    model = stack()
+    before = values(model)
+    assert list(SmartInit({"a/bias": noise(4)}).plan(model).loaded) == ["a/bias"]
+    with pytest.raises(SessInitError, match="b/bias"):
+        SmartInit({"a/bias": noise(4), "b/bias": noise(5)}).init(model)
+    with pytest.raises(SessInitError, match="does not fit"):
+        SmartInit({"n": np.int64(1 << 40)}).init({"n": keras.Variable(0, dtype="int32", trainable=False)})
+    same(model, before)
+
+
+@case()
+def chains_options_and_build():
+    first, bias = stack(), noise(4)
+    model, report = ChainInit([SmartInit(first), SmartInit({"b/bias": bias})]).build(stack)
+    same(model, [*values(first)[:3], bias])
+    kept = values(model)[0]
+    other = stack()
+    SmartInit(other, ignore=[model.weights[0]]).init(model)
+    same(model, [kept, *values(other)[1:]])
+    assert not report.missing
+
+
+@case()
+def large_values_dtypes_and_a_swap():
+    shapes = {"a": (2100, 2100), "b": (2100, 2100), "half": (3,), "brain": (3,), "count": (), "flags": (2,)}
+    kinds = {"half": "float16", "brain": "bfloat16", "count": "int32", "flags": "bool"}
+    layer = layers.Layer()
+    for name, shape in shapes.items():
+        setattr(layer, name, layer.add_weight(shape, "zeros", kinds.get(name), trainable=name < "br", name=name))
+    stored = {"a": noise(2100, 2100), "b": noise(2100, 2100), "half": [1.5, 2, 3], "brain": [4.0, 5, 6.5], "count": 7}
+    stored["flags"] = [True, False]
+    places = [str(variable.value.device) for variable in layer.weights]
+    SmartInit(stored, strict=True).init(layer)
+    same(layer, stored.values())
+    SmartInit(layer, rename=lambda name: {"a": "b", "b": "a"}.get(name, name), only=["a", "b"]).init(layer)
+    same([layer.a, layer.b], [stored["b"], stored["a"]])
+    assert [str(variable.value.device) for variable in layer.weights] == places
+
+
+@case()
+def compiled_functions_see_the_load():
+    def make():
+        return stack(layers.Normalization(name="n"), layers.Dense(4, name="a"))
+
+    model, saved = make(), make()
+    saved.layers[0].finalize_state()
+    saved.save_weights("n.weights.h5")
+    model.compile("sgd", "mse")
+    model.evaluate(X, Y, verbose=0)
+    SmartInit("n.weights.h5").init(model)
+    expected = np.mean((values([saved(X)])[0] - Y) ** 2)
+    np.testing.assert_allclose(model.evaluate(X, Y, verbose=0), expected, rtol=1e-4)
+
+
+@case()
+def the_callback():
+    saved = stack()
+    lazy = keras.Sequential([layers.Dense(4, name="a"), layers.Dense(4, name="b")])
+    outputs = lazy.predict(X, verbose=0, callbacks=[SmartInit(saved).as_callback()])
+    np.testing.assert_allclose(outputs, values([saved(X)])[0], rtol=1e-5)
+    model = keras.Sequential([layers.Dense(4, name="a"), layers.Dense(4, name="b")])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(X, Y, verbose=0, callbacks=[SmartInit(saved).as_callback()])
+    same(model, saved)
+
+
+@case()
+def loading_and_saving_in_the_middle_of_fit():
+    model, saved, seen = stack(), stack(), []
+
+    def after(batch, logs):
+        if batch == 0:
+            SmartInit(saved, only="a").init(model)
+        elif batch == 1:
+            SmartInit(saved.layers[1]).init(model.layers[1])
+        else:
+            sessinit.export(model, "during.npz")
+            seen[:] = np.load("during.npz").values()
+
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(X, Y, batch_size=4, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=after)])
+    same(model, saved)
+    same(seen, saved)
+
+
+@case()
+def resuming_an_optimizer_from_a_keras_file():
+    def make():
+        model = stack()
+        model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=BACKEND == "tensorflow")
+        return model
+
+    saved, model = make(), make()
+    saved.fit(X, Y, verbose=0, callbacks=[keras.callbacks.ModelCheckpoint("keras-run/{epoch}.keras")])
+    AutoResume("keras-run").init(model)
+    same([*model.weights, *model.optimizer.variables], [*saved.weights, *saved.optimizer.variables])
+
+
+class Crash(keras.callbacks.Callback):
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if (self.epoch, batch) == self.at:
+            raise InterruptedError
+
+
+def job(folder=None, crash=None, every=1, steps=1, rewind_data=True):
+    keras.utils.set_random_seed(1)
+    inner = [layers.Dense(4, name="a"), layers.Dropout(0.3), layers.BatchNormalization(name="n")]
+    model = keras.Sequential([keras.Input((4,)), *inner])
+    model.compile(keras.optimizers.Adam(0.1), "mse", steps_per_execution=steps, run_eagerly=BACKEND == "tensorflow")
+    options = {
+        "batch_size": 4,
+        "epochs": 3,
+        "verbose": 0,
+        "validation_data": (X[:4], Y[:4]),
+        "callbacks": [Crash(crash)],
+    }
+    if folder is None:
+        return model, model.fit(X, Y, **options).history
+    run = AutoResume(folder, save_every=every, rewind_data=rewind_data)
+    return model, run.fit(model, X, Y, **options).history
+
+
+def resumes_exactly(folder, **options):
+    plain, history = job(**options)
+    for crash in ((1, 2), (2, 0)):
+        with pytest.raises(InterruptedError):
+            job(folder, crash, **options)
+    for _ in range(2):
+        model, resumed = job(folder, **options)
+        same([*model.variables, *model.optimizer.variables], [*plain.variables, *plain.optimizer.variables])
+        assert resumed == history
+    return plain
+
+
+@case()
+def fit_resumes_exactly():
+    np.savez(SHARED / f"run-{BACKEND}.npz", *values(resumes_exactly(SHARED / f"run-{BACKEND}")))
+    for folder in (path.with_suffix("") for path in SHARED.glob("run-*.npz")):
+        model = stack(layers.Dense(4, name="a"), layers.BatchNormalization(name="n"))
+        SmartInit(folder).init(model)
+        same(model, np.load(f"{folder}.npz").values())
+        if folder.name != f"run-{BACKEND}":
+            with pytest.raises(SessInitError, match=f"cannot be resumed on {BACKEND}"):
+                job(folder)
+
+
+@case("jax", "torch")
+def fit_resumes_with_several_steps_per_call():
+    resumes_exactly("steps", steps=2, every=2)
+
+
+@case("jax", "torch")
+def fit_without_rewinding():
+    with pytest.raises(InterruptedError):
+        job("afresh", (1, 0), every=None)
+    model, history = job("afresh", every=None, rewind_data=False)
+    assert (int(model.optimizer.iterations), len(history["loss"])) == (12, 3)
+
+
+@case()
+def ports_between_keras_models():
+    def make(*names):
+        return stack(
+            layers.Dense(4, "tanh", name=names[0]), layers.LayerNormalization(), layers.Dense(4, name=names[1])
+        )
+
+    original, model = make("a", "b"), make("b", "a")
+    assert sessinit.compare(original, model, X).first == "b"
+    PortFrom(original, X).init(model)
+    assert sessinit.compare(original, model, X).ok
+    same(model, original)
+    other = stack(layers.Dense(4, "relu"), layers.LayerNormalization(), layers.Dense(4))
+    before = values(other)
+    with pytest.raises(SessInitError, match="tanh"):
+        PortFrom(original, X).init(other)
+    same(other, before)
+
+
+@case("torch")
+def ports_from_pytorch():
+    import torch
+
+    original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
+    model = stack(layers.Dense(4, "tanh"), layers.Dense(4))
+    parameters = list(model.parameters())
+    PortFrom(original, torch.tensor(X)).init(model)
+    same(model, [tensor.detach().t() for tensor in original.parameters()])
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    wrapper = layers.TorchModuleWrapper(torch.nn.BatchNorm1d(4))
+    with pytest.raises(SessInitError, match="running_mean"):
+        sessinit.export(wrapper, "wrapper.npz")
+
+
+@case("jax", "torch")
+def what_only_tensorflow_has():
+    init = SmartInit({"a/bias": noise(4)})
+    for call in (lambda: init.deferred(stack()), init.as_hook):
+        with pytest.raises(SessInitError, match="exists only on TensorFlow"):
+            call()
+
+
+@case("jax")
+def sharded_variables():
+    from sessinit.sources.tensors import Raw
+
+    saved = stack()
+    sessinit.export(saved, "whole.safetensors")
+    mesh = keras.distribution.DeviceMesh((2, 2), ["batch", "model"], keras.distribution.list_devices("cpu"))
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["a/kernel"], layouts["b/kernel"] = (None, "model"), ("batch", "model")
+    with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        model, shapes, read_into = stack(), [], Raw.read_into
+        before = [variable.value.sharding for variable in model.weights]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Raw, "read_into", lambda *given: shapes.append(given[1].shape) or read_into(*given))
+            SmartInit("whole.safetensors", strict=True).init(model)
+        assert sorted(shapes) == [(2, 2)] * 4 + [(4,)] * 2 + [(4, 2)] * 2, shapes
+        assert [variable.value.sharding for variable in model.weights] == before
+        same(model, saved)
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        AutoResume("sharded").fit(model, X, Y, verbose=0)
+    SmartInit("sharded").init(saved)
+    same(model, saved)
+
+
+@case()
+def doctor():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["doctor", "--json"]) == 0, output.getvalue()
+    found = json.loads(output.getvalue())
+    assert found["backend"] == BACKEND
+    assert len(found["devices"]) >= (4 if BACKEND == "jax" else 1)
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    (SHARED / BACKEND).mkdir(parents=True)
+    os.chdir(SHARED / BACKEND)
+    place = str(keras.Variable(np.zeros(1, "f4")).value.device)
+    assert not WANTS_GPU or "cpu" not in place.lower(), f"Keras puts its variables on {place}"
+    failures = 0
+    for name in [name for name in sys.argv[2:] if name != "--gpu"] or CASES:
+        start = time.process_time()
+        try:
+            CASES[name]()
+        except BaseException:
+            failures += 1
+            traceback.print_exc(limit=-7, file=sys.stdout)
+        print(f"{name}: {time.process_time() - start:.1f} s", flush=True)
+    sys.exit(failures)
