@@ -65,7 +65,9 @@ def main(backends: list[str]) -> None:
             runs = [{side: in_fresh_process(backend, side, path) for side in SIDES} for _ in range(count)]
             for side in SIDES:
                 seconds, extra = (statistics.median(run[side][key] for run in runs) for key in ("seconds", "MiB"))
-                print(f"{backend} on {runs[0][side]['device']}, {side}: {seconds:.2f} s, {extra:.0f} MiB more", flush=True)
+                print(
+                    f"{backend} on {runs[0][side]['device']}, {side}: {seconds:.2f} s, {extra:.0f} MiB more", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -113,10 +113,12 @@ class Trace:
         usual = self.outputs.tensors
         if not layer.given or not layer.given.is_float:
             return set(usual)
-        poison = as_tensor(np.full_like(layer.given.array, np.nan))
+        poison = np.full_like(layer.given.array, np.nan)
         try:
             outputs = self.repeat(
-                layer.index, {layer.index: lambda c: c.with_input(poison).proceed()}, lambda *_: False
+                layer.index,
+                {layer.index: lambda c: c.with_input(as_tensor(poison, c.layer)).proceed()},
+                lambda *_: False,
             )
         except SessInitError:  # an index computed from NaN, say
             return set(usual)

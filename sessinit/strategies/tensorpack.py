@@ -22,8 +22,8 @@ from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
-from sessinit.transforms.torch_layout import is_matrix
 from sessinit.targets import frameworks
+from sessinit.transforms.torch_layout import is_matrix
 
 _TRAINING_NAME = re.compile(
     r"/((Adam|Adadelta|RMSProp)(_1)?|Momentum|Adagrad|AccumGrad)$|(^|/)EMA/|^(AccumGrad|apply_gradients)"

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-
 from sessinit.core.live import Flattened
 from sessinit.targets import libraries, nests
 
