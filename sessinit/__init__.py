@@ -27,7 +27,7 @@ from sessinit.strategies.tensorpack import (
     save_chkpt_vars,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AutoResume",

@@ -8,6 +8,7 @@ from sessinit.core import roles
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Holder, Layer, Style, Variable
 from sessinit.targets import keras_layers
+from sessinit.targets.libraries import KERAS
 
 
 class Freezer:
@@ -18,6 +19,8 @@ class Freezer:
         layers = [node for node in objects if isinstance(node, Layer)]
         identities = set(loaded) if layers else set()
         whole = {layer for layer in layers if _is_loaded(layer, identities)}
+        # Keras's own container at the top stays trainable, so that a layer's flag can be set again by itself.
+        whole -= {top for top in layers[:1] if top.is_graph and not top.own and _is_keras_own(top)}
         inner = {each for layer in whole for each in layer.layers}
         self._has_layers = bool(layers)
         self._layers = [weakref.ref(objects[layer]) for layer in layers if layer in whole and layer not in inner]
@@ -52,6 +55,10 @@ class Freezer:
                 fields["_compiled_trainable_state"] = model._get_trainable_state()  # type: ignore[attr-defined]
             if fields.get("train_function") is not None:
                 fields["train_function"] = None
+
+
+def _is_keras_own(layer: Layer) -> bool:
+    return layer.cls.__module__.partition(".")[0] in KERAS
 
 
 def _is_loaded(layer: Layer, loaded: Set[int]) -> bool:
