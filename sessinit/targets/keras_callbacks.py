@@ -1,9 +1,11 @@
 """The callbacks of a `fit`: finding them, and taking and giving back their state."""
 
+import contextlib
 import copy
 import csv
+import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sessinit.core.errors import SessInitError
@@ -33,6 +35,16 @@ def calling_list() -> CallbackList | None:
 
 def of_kind(callbacks: Iterable[Callback], *kinds: str) -> list[Callback]:
     return [callback for callback in callbacks if libraries.is_keras(callback, *kinds)]
+
+
+@contextlib.contextmanager
+def finalizing_averages(callbacks: Iterable[Callback], around: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+    """SwapEMAWeights overwrites the trained weights as the last epoch ends. In this block `around` gets that call."""
+    with contextlib.ExitStack() as undo:
+        for callback in of_kind(callbacks, "SwapEMAWeights"):
+            vars(callback)["_finalize_ema_values"] = functools.partial(around, callback._finalize_ema_values)
+            undo.callback(vars(callback).pop, "_finalize_ema_values")
+        yield
 
 
 def are_averages_swapped(callbacks: Iterable[Callback]) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ _EVENTS = [
     for edge in ("begin", "end")
 ]
 _SHAPES_TRACED = 8
-_RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+_RANDOM_OPS = re.compile(r"(?!Stateless).*(Random|TruncatedNormal|Multinomial|CandidateSampler|SampleDistorted).*")
 
 
 def arguments_by_name(model: Model, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -222,7 +223,7 @@ class DryRun:
             traced = function.get_concrete_function(iterator)
         graph = traced.graph.as_graph_def()
         nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-        self.random_operations.update(node.op for node in nodes if node.op.startswith(_RANDOM_OPS))
+        self.random_operations.update(node.op for node in nodes if _RANDOM_OPS.fullmatch(node.op))
 
     def _build_eagerly(self, job: str, function: StepFunction, batch: object) -> None:
         if not self._is_keras_3:

@@ -158,6 +158,12 @@ def create_global_seeds(keys: Mapping[str, object]) -> None:
         importlib.import_module("tensorflow").random.get_global_generator()
 
 
+def operation_seeds() -> Any:
+    """The `random.Random` that seeds each eager random operation and each new shuffle, after `tf.random.set_seed`."""
+    context = sys.modules.get("tensorflow.python.eager.context")
+    return getattr(context and context.context_safe(), "_rng", None)
+
+
 def python_generator(model: KerasModel) -> Any:
     """The `random.Random` that tf_keras draws its seeds from, if there is one."""
     backend = sys.modules.get(f"{libraries.keras_of(model).__name__}.src.backend")

@@ -16,6 +16,7 @@ _INFINITE, _UNKNOWN = -1, -2  # tf.data's cardinalities
 _SEEDED = ("_ShuffleDataset", "_ShuffleAndRepeatDataset", "_RandomDataset")
 _SEED_STATE = b"epoch_num_random_samples"
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_STATE_OPS = ("Variable", "Rng", "Random", "TruncatedNormal", "Multinomial", "SampleDistorted", "PyFunc")
 
 
 class Pipeline:
@@ -34,6 +35,9 @@ class Pipeline:
         operations.update(node.op for graph in graphs for inner in graph.library.function for node in inner.node_def)
         is_stateful = any(op._is_stateful for function in functions for op in function.graph.get_operations())
         is_opaque = any("Variant" in type(d).__name__ or "Adapter" in type(d).__name__ for d in self._datasets)
+        # tf.data sees such state only in the parts that have begun, and so not in the second half of a concatenation.
+        stateful = [name for name in operations if not name.startswith("Stateless")]
+        self._has_outside_state = any(word in name for name in stateful for word in _STATE_OPS)
         self._repeats_itself = not (is_stateful or is_opaque or self._seeded())
         self.captured = {id(tensor) for tensor in captured}  # which are the identities of its variables
         self.runs_python = not self._is_local or bool(operations & _PYTHON_OPS)
@@ -67,6 +71,7 @@ class Pipeline:
 
     def state(self, iterator: Any, is_new: bool) -> np.ndarray | None:
         """None if it cannot be had now, and empty if a new iterator needs none. `is_new`: it has given no batch."""
+        self.can_be_saved = self.can_be_saved and not self._has_outside_state
         if self.can_be_saved and self._repeats_itself and is_new:
             return np.zeros(0, np.uint8)
         self.can_be_saved = self.can_be_saved and self._buffered_bytes() <= _MOST_BYTES

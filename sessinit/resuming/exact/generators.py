@@ -23,6 +23,7 @@ class Generators:
 
     def _pythons(self) -> dict[str, Any]:
         found = {"python": random, "keras": keras_state.python_generator(self._model)}
+        found["tensorflow"] = keras_state.operation_seeds()
         return {name: generator for name, generator in found.items() if generator}
 
     def get(self) -> States:

@@ -43,8 +43,14 @@ class Rewinding:
         self._is_over = position.at == "end" or bool(position.stopped) or is_last
         self.winds = rewinds_data and not (self._is_over and keras_fit.has_only_arrays(arguments))
         self.bookmark = self._usable_bookmark(arguments)
+        training.first_pass = save.record.get("first_pass")
+        self._teaching_epoch = None
         if self.winds:
             self.first_epoch = self.bookmark.epoch if self.bookmark else arguments["initial_epoch"]
+            is_learned = training.first_pass and not save.record["steps_per_epoch"]
+            if is_learned and self.first_epoch > arguments["initial_epoch"]:
+                # Keras takes an unknown length from its first pass. An epoch of idle steps tells it that again.
+                self._teaching_epoch = self.first_epoch = self.first_epoch - 1
         else:
             self.first_epoch = position.epoch if self._is_over else position.finished_epochs
         self._epoch, self._batch, self._validated = self.first_epoch, 0, False
@@ -114,6 +120,11 @@ class Rewinding:
             self.dry_run.peek(function, iterator)
             if self._epoch > self._goal.epoch:
                 return self._begin_next_epoch(iterator)
+        elif self._epoch == self._teaching_epoch:
+            if self._batch == self._training.first_pass:
+                raise StopIteration
+            if not self._batch:  # tracing builds the metrics, which Keras reads as the epoch ends
+                self.dry_run.consume("train", function, iterator)
         elif bookmark is None or (self._epoch, self._batch) >= (bookmark.epoch, bookmark.batch):
             if bookmark and (self._epoch, self._batch) == (bookmark.epoch, bookmark.batch):
                 pipelines.restore(iterator, bookmark.training)
@@ -145,9 +156,10 @@ class Rewinding:
 
     def _validation_step(self, function: StepFunction, iterator: Any) -> Logs:
         self._training.bookmarks.see("test", iterator)
-        if self.bookmark and self.bookmark.validation is not None and not self._validated:
-            pipelines.restore(iterator, self.bookmark.validation)
-        self._validated = True
+        bookmark = self.bookmark
+        if bookmark and bookmark.validation is not None and self._epoch >= bookmark.epoch and not self._validated:
+            pipelines.restore(iterator, bookmark.validation)
+            self._validated = True
         self.dry_run.consume("test", function, iterator)
         return {}
 

@@ -15,7 +15,7 @@ from sessinit.resuming.exact.state import Position
 from sessinit.resuming.exact.store import Store
 from sessinit.resuming.exact.termination import Termination
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import keras_callbacks, keras_fit
+from sessinit.targets import keras_callbacks, keras_fit, keras_state
 from sessinit.targets.keras_fit import Model, StepFunction
 from sessinit.targets.workers import Team
 
@@ -77,6 +77,8 @@ class Training:
         self.unsaved: set[str] = set()  # attributes of the user's callbacks that change, and that no save holds
         self.watching = contextlib.ExitStack()  # holds what waits for the next step's iterator
         self.validating = contextlib.ExitStack()  # and what waits for the validation's
+        self.first_pass: int | None = None  # how many batches the phase's first epoch had
+        self._overwritten: dict[str, np.ndarray] = {}  # by a callback, only because the epoch was the last
         self._is_validation_new = False
         self._call, self._store = call, store
         self._first_values: dict[tuple[int, str], object] = {}
@@ -120,7 +122,9 @@ class Training:
     def on_train_batch_end(self, forward: Forward, batch: int, logs: Logs = None) -> None:
         forward(batch, logs)
         _, epoch, before, step, _ = self.position
-        done = min(batch + 1, self.callbacks.params.get("steps") or batch + 1)
+        # Keras 3 counts the last execution as a whole one, and tf_keras lets a Sequence outgrow its first length.
+        length = self.callbacks.params.get("steps") or 0
+        done = min(batch + 1, int(length)) if before < length else batch + 1
         self.logs["batch"] = logs
         self.position = Position("batch", epoch, done, step + done - before)
         if not self.model.stop_training:  # or else the epoch's end comes next
@@ -137,18 +141,29 @@ class Training:
         self.validating.close()
         self._is_validation_new = False
         self.bookmarks.end_epoch()
-        with self.generators.recording(f"end {epoch}", self.bookmarks.runs_python):
+        self.first_pass = self.first_pass or self.position.batch
+        finalizing = keras_callbacks.finalizing_averages(self.callbacks.callbacks, self._keep_overwritten)
+        with self.generators.recording(f"end {epoch}", self.bookmarks.runs_python), finalizing:
             forward(epoch, logs)
         stopped: Literal["", "batch", "epoch"] = self.position.stopped or ("epoch" if self.model.stop_training else "")
         self.logs["epoch"], self.position = logs, self.position._replace(at="epoch", stopped=stopped)
         if not self.is_abandoned:
-            self._save_if_due(range(0))
+            if not self._overwritten:  # only the final save, which comes next, can hold those values
+                self._save_if_due(range(0))
             self.note_epoch_end()
+
+    def _keep_overwritten(self, finalize: Callable[[], None]) -> None:
+        live = state.TrainingState(self.model).variables
+        before = {key: keras_state.read(variable)[0] for key, variable in live.items()}
+        finalize()
+        self._overwritten = {k: v for k, v in before.items() if v.tobytes() != keras_state.read(live[k])[0].tobytes()}
 
     def note_epoch_end(self) -> None:
         """The end of `fit` puts averages or the best weights in place. More epochs go on from before that."""
         if not self.position.stopped and self.position.epoch + 1 >= self.callbacks.params.get("epochs", 0):
             self._before_end = self._capture()
+            if self.team.is_chief:
+                self._before_end["variables"].update(self._overwritten)
 
     def on_train_end(self, forward: Forward, logs: Logs = None) -> None:
         forward(self.logs["epoch"])
@@ -186,6 +201,7 @@ class Training:
             **self._call,
             "position": self.position._asdict(),
             "steps_per_epoch": self.callbacks.params.get("steps") and int(self.callbacks.params["steps"]),
+            "first_pass": self.first_pass,
             "data_outline": self.bookmarks.outline,
             "optimizers_now": state.TrainingState(self.model).settings()["optimizers"],
             "unsaved": sorted(self.unsaved),

@@ -146,6 +146,67 @@ def test_the_data_goes_on_at_its_batch(library, kind, request):
     assert kind == "arrays" or has_bookmark == (kind in ("finite", "repeated", "unknown"))
 
 
+def growing(keras):
+    class Growing(keras.utils.Sequence):
+        count = 2
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, index):
+            return X[index : index + 2], Y[index : index + 2]
+
+        def on_epoch_end(self):
+            self.count += 2
+
+    return Growing()
+
+
+def of_varying_length(keras):
+    parts = [rows().take(3), rows().skip(3)]
+    options = {"stop_on_empty_dataset": True, "rerandomize_each_iteration": True}
+    return tf.data.Dataset.sample_from_datasets(parts, **options).batch(1)
+
+
+def augmented_in_its_second_half(keras):
+    layer = keras.layers.GaussianNoise(0.3)
+    return rows().batch(7).concatenate(rows().batch(7).map(lambda x, y: (layer(x, training=True), y)))
+
+
+@pytest.mark.parametrize(
+    ("library", "data", "kill", "epochs"),
+    [("keras2", growing, 11, 3), ("keras3", of_varying_length, 22, 8), ("keras3", augmented_in_its_second_half, 11, 3)],
+)
+def test_data_whose_epochs_differ(library, data, kill, epochs, request):
+    keras = request.getfixturevalue(library)
+
+    def job(fit, killer):
+        model = network(keras)
+        return model, fit(model, data(keras), epochs=epochs, verbose=0, callbacks=[killer]).history
+
+    assert compare(keras, job, kill, save_every=5).report.resumed.step == (kill - 1) // 5 * 5
+
+
+def test_eager_random_operations_go_on(newest_keras):
+    def job(fit, killer):
+        model = network(newest_keras)
+        draw = newest_keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: tf.random.normal([2]))
+        fit(model, X, Y, epochs=2, shuffle=False, verbose=0, callbacks=[draw, killer])
+        return model, float(tf.random.normal([]))
+
+    compare(newest_keras, job, 2)
+
+
+def test_more_epochs_go_on_from_the_weights_that_swapped_averages_replaced(keras3):
+    def train(fit, epochs):
+        model = network(keras3, keras3.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
+        fit(model, X, Y, epochs=epochs, shuffle=False, verbose=0, callbacks=[keras3.callbacks.SwapEMAWeights(True)])
+        return everything(model)
+
+    train(AutoResume("run").fit, 2)
+    assert_same(train(AutoResume("run").fit, 4), train(keras3.Model.fit, 4))
+
+
 def test_two_phases_with_callbacks(newest_keras):
     keras = newest_keras
 
