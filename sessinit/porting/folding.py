@@ -1,0 +1,145 @@
+"""Batch norms that one side has folded into the layer before them. The recording is rewritten to suit the model.
+
+Where the original has one folded, the model's kernel takes the folded kernel, and its norm only adds the folded bias.
+This only proposes: the search and the proof then treat the new uses like any others.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from sessinit.core.conversions import Fill
+from sessinit.core.errors import some
+from sessinit.core.live import Variable
+from sessinit.core.value import Derived, Value, convert, known_shape
+from sessinit.porting.layer_trace import Trace
+from sessinit.porting.recording import Recording, Use
+from sessinit.porting.running import Runner
+from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance
+from sessinit.transforms.torch_values import reshaped
+
+_PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
+_LOOK_AROUND = 8  # how many layers may be called between a product and its norm
+
+
+def suit(recording: Recording, runner: Runner) -> None:
+    epsilons = {
+        node: (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
+        for node in runner.layers
+        for variable in runner.variables_of(node)
+        if variable.leaf == "moving_variance"
+    }
+    surplus = Counter(width for width, _ in epsilons.values())  # by width: how many more norms the model has
+    surplus.subtract(map(_size, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
+    if not any(surplus.values()):
+        return
+    ours, theirs = _products_of(Trace(runner)), dict[int, list[Use]]()
+    for use in recording.uses:
+        if use.settings.get("kind") in _PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
+            theirs.setdefault(_size(use.values["weight"]), []).append(use)
+    changed: dict[Use, list[Use]] = {}
+    for size, uses in theirs.items():
+        # Layers of one size are told apart by their order, unless the model treats them all alike.
+        alike = ours.get(size, [])
+        for use, epsilon in zip(uses, alike[:1] * len(uses) if len(set(alike)) == 1 else alike, strict=False):
+            norm = _norm_after(use, recording)
+            if epsilon is not None and not norm and "bias" in use.values and surplus[_size(use.values["bias"])] > 0:
+                changed[use] = _unfolded(use, epsilon, recording)
+            elif epsilon is None and norm and "variance" in norm.values and surplus[_size(norm.values["variance"])] < 0:
+                changed.update(_folded(use, norm))
+    for use in recording.uses:
+        if use.settings.get("is_affine") and surplus[width := _size(use.values["weight"])] > 0:
+            epsilon = next(epsilon for other, epsilon in epsilons.values() if other == width)
+            changed[use] = [replace(use, values={**use.values, **_without_statistics(width, epsilon)})]
+    recording.uses = [new for use in recording.uses for new in changed.get(use, [use])]
+
+
+def notes(values: Mapping[Variable, Value]) -> Iterator[str]:
+    lost = [v for v, value in values.items() if isinstance(value, Derived) and type(value.conversion) is LostVariance]
+    if lost:
+        yield (
+            f"The original has the batch norms {some(variable.layer.name for variable in lost if variable.layer)} "
+            "folded, so their statistics are lost. They are left with trainable=False, which keeps them in inference mode."
+        )
+
+
+def _size(value: Value) -> int:
+    return math.prod(known_shape(value))
+
+
+def _products_of(trace: Trace) -> dict[int, list[float | None]]:
+    """By the size of their kernels, in order: the epsilon of the batch norm that follows each layer, if one does."""
+    layers, found = [layer for layer in trace.layers if layer.variables], dict[int, list[float | None]]()
+    for index, layer in enumerate(layers):
+        kernels = [variable for variable in layer.variables if variable.leaf.endswith("kernel")]
+        if not kernels or layer.settings.get("kind") not in _PRODUCTS:
+            continue
+        epsilons = (
+            float(later.settings["epsilon"])
+            for later in layers[index + 1 : index + _LOOK_AROUND]
+            if later.settings.get("norm") == "batch" and later.given and layer.plain
+            if np.array_equal(later.given.array, layer.plain.array)
+        )
+        found.setdefault(math.prod(kernels[-1].sizes), []).append(next(epsilons, None))
+    return found
+
+
+def _norm_after(use: Use, recording: Recording) -> Use | None:
+    start = recording.uses.index(use) + 1
+    for other in recording.uses[start : start + _LOOK_AROUND]:
+        is_norm = "variance" in other.values or other.settings.get("is_affine")
+        if is_norm and use.output and other.inputs and not use.output.distance(other.inputs[0]):
+            return other
+    return None
+
+
+def _filled(number: float, width: int) -> Value:
+    return convert(Fill(number, (width,), "float32"))
+
+
+def _without_statistics(width: int, epsilon: float) -> dict[str, Value]:
+    return {"mean": _filled(0, width), "variance": convert(LostVariance(1 - epsilon, (width,), "float32"))}
+
+
+def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
+    bias, between = use.values["bias"], None
+    if use.output:
+        is_first = bool(use.inputs) and use.inputs[0].array.shape in recording.convolved and "stride" in use.settings
+        axes = (1,) * (use.output.array.ndim - 2) if is_first else ()
+        between = recording.padding.activation(use.output.array - recording.compute(bias).reshape(-1, *axes))
+    norm = Use(
+        f"the norm in {use.name}",
+        {"bias": bias, **_without_statistics(_size(bias), epsilon)},
+        use.time,
+        use.is_torch,
+        [between] if between else [],
+        use.output,
+        {"kind": "norm", "norm": "batch"},
+    )
+    return [replace(use, values={"weight": use.values["weight"]}, output=between), norm]
+
+
+def _folded(use: Use, norm: Use) -> dict[Use, list[Use]]:
+    kernel, kind = use.values["weight"], use.settings["kind"]
+    shape, width = known_shape(kernel), _size(norm.values["variance"])
+    if use.is_torch:
+        outputs = [1 if kind == "transposed convolution" else 0]
+    else:
+        outputs = {"transposed convolution": [-2], "depthwise convolution": [-2, -1]}.get(kind, [-1])
+    channels = tuple(size if {axis, axis - len(shape)} & {*outputs} else 1 for axis, size in enumerate(shape))
+    given = [use.values.get("bias"), *map(norm.values.get, ("weight", "bias", "mean", "variance"))]
+    if "epsilon" not in norm.settings or {math.prod(channels), *(_size(each) for each in given if each)} != {width}:
+        return {}
+    bias, scale, offset, mean, variance = (
+        reshaped(value, (width,)) if value else _filled(default, width)
+        for value, default in zip(given, (0, 1, 0, 0, 1), strict=True)
+    )
+    epsilon = float(norm.settings["epsilon"])
+    values: dict[str, Value] = {
+        "weight": convert(FoldKernel(epsilon, channels), kernel, scale, variance),
+        "bias": convert(FoldBias(epsilon), bias, scale, offset, mean, variance),
+    }
+    return {use: [replace(use, values=values, output=norm.output)], norm: []}
