@@ -21,7 +21,9 @@ from sessinit.report.folding import folded
 from sessinit.report.report import Report
 from sessinit.sources.spool import Spool
 from sessinit.targets import backends, keras_training, workers
+from sessinit.targets.freezing import Freezer
 from sessinit.targets.target import Target
+from sessinit.transforms.folded_norms import is_lost_variance
 
 Wanted = Callable[[Variable], bool]
 Notice = Callable[[Iterable[Variable]], None]
@@ -104,6 +106,7 @@ class Load:
             raise self.refusal()
         self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
+        _freeze_folded_norms(checked.plans, target)
         if self.settled:
             self.settled.update(results)
         else:
@@ -166,6 +169,13 @@ class Load:
         error.report, error.written = self.report, written
         error.comparison = self.report.comparison
         return error
+
+
+def _freeze_folded_norms(plans: Plans, target: Target) -> None:
+    """A batch norm without its statistics computes the original's function in inference mode alone."""
+    assignments = (assignment for plan in plans.values() for assignment in plan.assignments)
+    if layers := [each.variable.layer for each in assignments if is_lost_variance(each.value)]:
+        Freezer(target.objects, (v.identity for layer in layers if layer for v in layer.own)).freeze()
 
 
 def _key(handover: Handover) -> object:

@@ -14,7 +14,7 @@ from sessinit.core.errors import require, some
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert, known_shape
 from sessinit.mappings.versions import stored_fields
-from sessinit.transforms import encodings, surgery  # noqa: F401  (defining a conversion enters it in KINDS)
+from sessinit.transforms import encodings, folded_norms, surgery  # noqa: F401  (defining a conversion enters it in KINDS)
 
 # A value may hold this many numbers at once on its way, or this many times as many as its variable or its tensors.
 FREE_NUMBERS, GROWTH = 1 << 21, 8

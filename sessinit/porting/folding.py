@@ -14,11 +14,11 @@ import numpy as np
 from sessinit.core.conversions import Fill
 from sessinit.core.errors import some
 from sessinit.core.live import Variable
-from sessinit.core.value import Derived, Value, convert, known_shape
+from sessinit.core.value import Value, convert, known_shape
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.recording import Recording, Use
 from sessinit.porting.running import Runner
-from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance
+from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.torch_values import reshaped
 
 _PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
@@ -58,11 +58,10 @@ def suit(recording: Recording, runner: Runner) -> None:
 
 
 def notes(values: Mapping[Variable, Value]) -> Iterator[str]:
-    lost = [v for v, value in values.items() if isinstance(value, Derived) and type(value.conversion) is LostVariance]
-    if lost:
+    if lost := [v.layer.name for v, value in values.items() if v.layer and is_lost_variance(value)]:
         yield (
-            f"The original has the batch norms {some(variable.layer.name for variable in lost if variable.layer)} "
-            "folded, so their statistics are lost. They are left with trainable=False, which keeps them in inference mode."
+            f"The original has the batch norms {some(lost)} folded, so their statistics are lost. "
+            "They are left with trainable=False, which keeps them in inference mode."
         )
 
 

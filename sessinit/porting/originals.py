@@ -1,7 +1,8 @@
 """Choosing the recorder for an original, and checking that its run can prove anything."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.loading import signals
 from sessinit.porting import keras_original, torch_original
 from sessinit.porting.activations import Padding
+from sessinit.porting.graphs.original import GraphOriginal
 from sessinit.porting.inputs import Inputs, padding_of, require_variety
 from sessinit.porting.recording import Recording, Replaced
 from sessinit.targets import libraries
@@ -20,13 +22,20 @@ Recorder = Callable[[Any, Inputs, Padding, Replaced], Recording]
 RECORDERS: list[tuple[Callable[[object], bool], Recorder]] = [
     (libraries.is_torch_module, torch_original.record),
     (libraries.is_layer, keras_original.record),
+    (lambda original: isinstance(original, GraphOriginal), GraphOriginal.record),
 ]
 
 
-def example_for(original: object, inputs: object) -> Inputs:
-    """The inputs, with the names that the original has for its arguments."""
+def opened(
+    original: object, inputs: object, outputs: Sequence[str] | None, cleanup: contextlib.ExitStack
+) -> tuple[object, Inputs]:
+    """The original as its recorder takes it, and the inputs with the names that it has for them."""
+    if not libraries.is_torch_module(original) and not libraries.is_layer(original):
+        graph = GraphOriginal(original, inputs, outputs, cleanup)
+        return graph, graph.example
     forward = getattr(original, "forward", None)
-    return Inputs.of(inputs, tuple(inspect.signature(forward).parameters) if inspect.ismethod(forward) else ())
+    names = tuple(inspect.signature(forward).parameters) if inspect.ismethod(forward) else ()
+    return original, Inputs.of(inputs, names)
 
 
 def record(original: object, example: Inputs, replaced: Replaced | None = None) -> Recording:

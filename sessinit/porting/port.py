@@ -6,6 +6,7 @@
 4. If equal tensors leave a pair open, both steps are repeated on an original in which those tensors differ.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from sessinit.core.value import substitute
 from sessinit.loading import signals
 from sessinit.mappings.digests import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
-from sessinit.porting import model_inputs, originals, rivals
+from sessinit.porting import folding, model_inputs, originals, rivals
 from sessinit.porting.proof import Proof, Prover
 from sessinit.porting.recording import Recording, Replaced
 from sessinit.sources.source import Source
@@ -38,12 +39,14 @@ class Port:
     tolerance: float
 
     def open(self) -> Source:
-        self._example = originals.example_for(self.original, self.inputs)
-        self._recording = self._record({})
+        with contextlib.ExitStack() as cleanup:
+            self._original, self._example = originals.opened(self.original, self.inputs, self.outputs, cleanup)
+            self._recording = self._record({})
+            cleanup.pop_all()  # the load closes the source
         return self._recording.source
 
     def _record(self, replaced: Replaced) -> Recording:
-        recording = originals.record(self.original, self._example, replaced)
+        recording = originals.record(self._original, self._example, replaced)
         floats = (entry for entry in recording.source.weights() if dtypes.kind(entry.dtype) == "float")
         recording.source.digests = {entry: digest(recording.compute(entry)) for entry in floats}
         return recording
@@ -57,6 +60,7 @@ class Port:
         del self._recording  # its activations are large
         with signals.postponed():
             try:
+                folding.suit(recording, self._runner)
                 proof = self._prover(recording, request).prove()
                 if proof.ties:
                     proof = self._with_ties_broken(proof.ties, recording, request)
@@ -70,7 +74,7 @@ class Port:
         pairing.causes = dict.fromkeys(request.model.weights(), _UNREACHED)
         pairing.causes.update({listed[variable.identity]: _NO_COUNTERPART for variable in proof.visited})
         pairing.pairs = [Pair(listed[variable.identity], value, RUN) for variable, value in proof.values.items()]
-        pairing.notes = proof.notes
+        pairing.notes = [*proof.notes, *folding.notes(proof.values)]
         return pairing
 
     def _prover(self, recording: Recording, request: Request) -> Prover:
@@ -80,7 +84,9 @@ class Port:
         """An untrained original has equal tensors. Any of them gives the right values, but a mapping must be a fact."""
         entries = recording.source.entries
         for _ in range(_MOST_REPEATS):
-            proof = self._prover(self._record(rivals.made_distinct(ties, recording)), request).prove()
+            distinct = self._record(rivals.made_distinct(ties, recording))
+            folding.suit(distinct, self._runner)
+            proof = self._prover(distinct, request).prove()
             if not proof.ties:
                 break
             ties |= {entries[entry.name] for entry in proof.ties}

@@ -1,9 +1,12 @@
 """PortFrom, compare and export."""
 
+import contextlib
 import numbers
+import os
 from collections.abc import Sequence
 
 from sessinit.core.errors import SessInitError, require, some
+from sessinit.derived.live_models import is_live
 from sessinit.loading.chain import Chain, Link
 from sessinit.mappings.mapping import WeightMapping, as_mapping
 from sessinit.matching.options import make_options
@@ -12,17 +15,16 @@ from sessinit.report.outcome import Exported
 from sessinit.report.render import warn
 from sessinit.sources import files
 from sessinit.strategies.base import SessionInit
-from sessinit.targets import libraries
 
 Outputs = str | int | Sequence[str | int] | None
 _PORT_OPTIONS = {"ignore", "strict", "progress", "weights_only", "ignore_mismatch"}
 
 
 def _require_runnable(original: object, tolerance: float) -> None:
-    if not libraries.is_torch_module(original) and not libraries.is_layer(original):
+    if not isinstance(original, (str, os.PathLike)) and not is_live(original):
         raise SessInitError(
-            f"The original must be a torch.nn.Module or a Keras model, not {type(original).__name__}. "
-            "A file cannot be run: load it into its own model first, or use SmartInit."
+            "The original must be a torch.nn.Module, a Keras model, a loaded SavedModel, a session or the path of a "
+            f"file that holds its graph, not {type(original).__name__}. For weights alone, use SmartInit."
         )
     require(isinstance(tolerance, numbers.Real) and tolerance >= 0, f"tolerance must be a number, not {tolerance!r}.")
 
@@ -42,11 +44,12 @@ class PortFrom(SessionInit):
     It succeeds only if the outputs agree. Otherwise the error's `comparison` says where they part, and why.
 
     Args:
-        original: A torch.nn.Module, or a Keras 3 or tf_keras model.
-        inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
+        original: A torch.nn.Module, a Keras 3 or tf_keras model, a loaded SavedModel, a session, or the path of an
+            ONNX file, a SavedModel, a frozen graph or a checkpoint with its .meta.
+        inputs: What the original takes: one tensor, a tuple of arguments, or a dict by keyword or tensor name.
         model_inputs: What the model takes. By default the same values, under its names and in its order of axes.
         outputs: Which of the original's values the model's outputs must equal, in order: keys or positions of its
-            outputs, or names of its modules. By default outputs are paired by key or position.
+            outputs, or names of its modules or tensors. By default outputs are paired by key or position.
         tolerance: The largest difference allowed, over the largest output that is no mask or outlier.
         **options: `ignore`, `strict` and `progress`, as for SmartInit.
 
@@ -93,12 +96,13 @@ def compare(
     """Run a model beside its original, and find the first layer that differs and the cause. It changes neither.
 
     Args:
-        original: A torch.nn.Module, or a Keras 3 or tf_keras model.
+        original: A torch.nn.Module, a Keras 3 or tf_keras model, a loaded SavedModel, a session, or the path of an
+            ONNX file, a SavedModel, a frozen graph or a checkpoint with its .meta.
         model: A Keras 3 or tf_keras model, however it was loaded.
-        inputs: What the original takes: one tensor, a tuple of arguments, or a dict of keywords.
+        inputs: What the original takes: one tensor, a tuple of arguments, or a dict by keyword or tensor name.
         model_inputs: What the model takes. By default the same values, under its names and in its order of axes.
         outputs: Which of the original's values the model's outputs must equal, in order: keys or positions of its
-            outputs, or names of its modules. By default outputs are paired by key or position.
+            outputs, or names of its modules or tensors. By default outputs are paired by key or position.
         tolerance: The largest difference allowed, over the largest output that is no mask or outlier.
 
     >>> original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
@@ -107,15 +111,18 @@ def compare(
     (False, 'fc')
     """
     from sessinit.loading import signals
-    from sessinit.porting import comparing, originals
+    from sessinit.porting import comparing, folding, originals
     from sessinit.porting.model_inputs import runner_for
     from sessinit.targets import backends
 
     _require_runnable(original, tolerance)
-    names, example = _as_names(outputs), originals.example_for(original, inputs)
-    with backends.outside_traces(model), signals.postponed():
-        recording = originals.record(original, example)
-        return comparing.compared(runner_for(model, recording, example, model_inputs), recording, names, tolerance)
+    names = _as_names(outputs)
+    with backends.outside_traces(model), signals.postponed(), contextlib.ExitStack() as cleanup:
+        opened, example = originals.opened(original, inputs, names, cleanup)
+        recording = originals.record(opened, example)
+        runner = runner_for(model, recording, example, model_inputs)
+        folding.suit(recording, runner)
+        return comparing.compared(runner, recording, names, tolerance)
 
 
 def export(

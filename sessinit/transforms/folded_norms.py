@@ -8,6 +8,7 @@ import numpy as np
 from sessinit.core.conversions import Conversion, Fill, computable
 from sessinit.core.errors import require
 from sessinit.core.stored import Shape
+from sessinit.core.value import Derived, Value
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class LostVariance(Fill):
 
     def describe(self) -> str:
         return "1 - epsilon, since the original has this norm folded; the layer is left with trainable=False"
+
+
+def is_lost_variance(value: Value) -> bool:
+    return isinstance(value, Derived) and isinstance(value.conversion, LostVariance)
 
 
 @dataclass(frozen=True)

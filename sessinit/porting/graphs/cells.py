@@ -41,12 +41,14 @@ def of_tensorflow(parameters: Sequence[Value], features: int, forget_bias: float
             left.remove(found)
         return found
 
-    while kernel := next((value for value in left if len(known_shape(value)) == 2), None):
+    # A GRU's bias may have two rows, so a kernel is also known by having a row for each feature.
+    while kernels := [value for value in left if len(known_shape(value)) == 2 and known_shape(value)[0] >= features]:
+        kernel = min(kernels, key=lambda value: known_shape(value)[0] == 2 != features)
         left.remove(kernel)
         rows, width = known_shape(kernel)
         units = rows - features
         if not units:
-            recurrent = take(*((width // gates, width) for gates in (4, 3, 1)))
+            recurrent = take(*((width // gates, width) for gates in (4, 3, 1) if width % gates == 0))
             if recurrent is None:
                 return []
             cell = {"weight": kernel, "recurrent_kernel": recurrent}

@@ -58,7 +58,9 @@ class _Chooser:
             if len(needed) != len(values) == len(declared):
                 needed = declared
             if len(needed) != len(values):
-                raise self._unclear(f"its outputs need {len(needed)} inputs, and the example has {len(values)}", outputs)
+                raise self._unclear(
+                    f"its outputs need {len(needed)} inputs, and the example has {len(values)}", outputs
+                )
             needed.sort(key=lambda tensor: declared.index(tensor) if tensor in declared else len(declared))
             given = dict(zip(needed, values, strict=True))
         feeds = {tensor: self._as_declared(tensor, value) for tensor, value in given.items()}
@@ -87,7 +89,9 @@ class _Chooser:
         array, (shape, dtype) = as_array(value), self._graph.spec(tensor)
         path, key = self._graph.source.path, self._keys.get(tensor, tensor)
         if shape is not None:
-            differing = [axis for axis, (a, b) in enumerate(zip(shape, array.shape, strict=False)) if a not in (b, None)]
+            differing = [
+                axis for axis, (a, b) in enumerate(zip(shape, array.shape, strict=False)) if a not in (b, None)
+            ]
             if differing == [0] and len(shape) == array.ndim:
                 cause = f"{key!r} has a fixed batch size of {shape[0]}, and the example has {len(array)}"
                 raise file_error(path, cause, f"Pass an example of the shape {(shape[0], *array.shape[1:])}.")
@@ -119,7 +123,9 @@ class _Chooser:
         graph = self._graph
         candidates = dict(outputs or self._signature.outputs)
         if not outputs:
-            candidates.update({tensor: tensor for tensor in graph.likely_outputs() if tensor not in candidates.values()})
+            candidates.update(
+                {tensor: tensor for tensor in graph.likely_outputs() if tensor not in candidates.values()}
+            )
         if not candidates:
             return file_error(graph.source.path, f"{cause}, and it computes nothing from an input", "Use SmartInit.")
         chosen = list(outputs) or list(candidates)[:1]

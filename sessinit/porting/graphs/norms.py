@@ -42,9 +42,12 @@ def _by_own_statistics(flow: Dataflow, node: Node) -> Norm | None:
         return None
     (scale,) = parameters
     values, nodes = {"weight": scale}, [node]
-    if flow.arrays[moving[0]].size < flow.arrays[inputs[0]].size:  # it scales the statistics, which meet the input later
+    if (
+        flow.arrays[moving[0]].size < flow.arrays[inputs[0]].size
+    ):  # it scales the statistics, which meet the input later
         nodes += _until_joined(flow, node)
-        values.update({"bias": value for later in nodes[1:] for value in flow.parameters_of(later)})
+        if offsets := [value for later in nodes[1:] for value in flow.parameters_of(later)]:
+            values["bias"] = offsets[0]
     if "bias" not in values and (found := flow.added_next(nodes[-1].outputs[0], size_of(scale))):
         nodes.append(found[0])
         values["bias"] = next(iter(flow.parameters_of(found[0])))

@@ -226,9 +226,15 @@ def _translated(message: Message, onnx: Any) -> Node:
         node.settings = {"equation": given["equation"].decode().replace(" ", "")}
     elif op is Op.CONVOLUTION:
         node.attributes.update(channels_first=True, is_torch=True)
-        node.settings = {"kind": "transposed convolution" if name == "ConvTranspose" else "convolution", **_window(given)}
+        node.settings = {
+            "kind": "transposed convolution" if name == "ConvTranspose" else "convolution",
+            **_window(given),
+        }
     elif op is Op.NORM:
-        node.settings = {**settings.kind_of([name.replace("SimplifiedLayer", "RMS")]), "epsilon": given.get("epsilon", 1e-5)}
+        node.settings = {
+            **settings.kind_of([name.replace("SimplifiedLayer", "RMS")]),
+            "epsilon": given.get("epsilon", 1e-5),
+        }
     elif op is Op.RECURRENT:
         node.attributes["gates"] = {"LSTM": 4, "GRU": 3, "RNN": 1}[name]
         node.settings = {"reset_after": bool(given.get("linear_before_reset"))} if name == "GRU" else {}
@@ -238,7 +244,10 @@ def _translated(message: Message, onnx: Any) -> Node:
 
 
 def _window(given: Mapping[str, Any]) -> settings.Settings:
-    stated: settings.Settings = {"stride": tuple(given.get("strides", (1,))), "dilation": tuple(given.get("dilations", (1,)))}
+    stated: settings.Settings = {
+        "stride": tuple(given.get("strides", (1,))),
+        "dilation": tuple(given.get("dilations", (1,))),
+    }
     if "kernel_shape" in given:
         stated["size"] = tuple(given["kernel_shape"])
     pads = tuple(given.get("pads", (0, 0)))

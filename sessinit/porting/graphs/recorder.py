@@ -29,7 +29,9 @@ def record(run: Run, outputs: Mapping[str, str], recording: Recording) -> Record
         if output and output.is_float:
             recording.inner[node.outputs[0]] = output
             if node.op is Op.STEP:
-                recording.operations.append(Operation(node.name, node.settings, flow.activation(node.inputs[0]), output))
+                recording.operations.append(
+                    Operation(node.name, node.settings, flow.activation(node.inputs[0]), output)
+                )
     integers = (entry for entry in recording.source.weights() if dtypes.kind(entry.dtype) == "int")
     recording.integers = {entry.name: entry for entry in integers if len(entry.shape) > 1}
     return recording
@@ -88,7 +90,9 @@ class _Recorder:
             return False
         if self._unrolled(node):
             return True
-        kernel = reshaped(kernel, (*known_shape(kernel), 1)[:2] if len(known_shape(kernel)) < 3 else known_shape(kernel)[-2:])
+        kernel = reshaped(
+            kernel, (*known_shape(kernel), 1)[:2] if len(known_shape(kernel)) < 3 else known_shape(kernel)[-2:]
+        )
         is_turned = node.attributes["turned"][side] == bool(side)  # whether it is (outputs, inputs)
         if isinstance(kernel, Derived) and isinstance(kernel.conversion, Transpose):
             kernel, is_turned = kernel.inputs[0], not is_turned
@@ -146,19 +150,29 @@ class _Recorder:
         flow = self._flow
         feeders = (flow.producers[tensor] for tensor in node.inputs if tensor in flow.producers)
         sequences = [each.inputs[0] for each in feeders if each.op is Op.SEQUENCE]
-        for tensor in [*sequences, *flow.moving_inputs(node)]:
-            array = flow.arrays.get(tensor)
-            if array is not None and array.ndim == 3 and array.dtype.kind == "f":
-                found = cells.of_tensorflow(list(flow.parameters_of(node)), array.shape[-1], self._forget_bias)
-                self._add_cells(node, found, tensor)
-                return bool(found)
+        arrays = {tensor: flow.arrays[tensor] for tensor in [*sequences, *flow.moving_inputs(node)] if tensor in flow.arrays}
+        sequence = next((tensor for tensor, array in arrays.items() if array.ndim == 3 and array.dtype.kind == "f"), "")
+        if not sequence:
+            return False
+        parameters = list(flow.parameters_of(node))
+        # With a fixed batch size, the first state is a constant matrix of zeros.
+        without_states = [p for p in parameters if len(known_shape(p)) < 2 or self._recording.compute(p).any()]
+        for own in (parameters, without_states):
+            if found := cells.of_tensorflow(own, arrays[sequence].shape[-1], self._forget_bias):
+                self._add_cells(node, found, sequence)
+                return True
         return False
 
     def _unrolled(self, first: Node) -> bool:
-        """A TensorFlow 1 cell outside a loop. At each step it multiplies the input and the state, joined, by a kernel."""
+        """A TensorFlow 1 cell outside a loop. Each step multiplies the joined input and state by a kernel."""
         flow = self._flow
         joined = flow.producers.get(first.inputs[0])
-        if joined is None or joined.op is not Op.CONCAT or len(joined.inputs) != 2 or joined.inputs[0] not in flow.moving:
+        if (
+            joined is None
+            or joined.op is not Op.CONCAT
+            or len(joined.inputs) != 2
+            or joined.inputs[0] not in flow.moving
+        ):
             return False
         if len(flow.takers[first.inputs[1]]) < 2 or first.inputs[1] not in flow.values:
             return False

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 
 v1 = tf.compat.v1
+_UPDATES = re.compile(r"Assign|Apply")
 _BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 
@@ -69,7 +70,9 @@ class TensorFlowGraph:
             with contextlib.suppress(ValueError, tf.errors.OpError):  # an operator that TensorFlow lacks
                 shape = self._imported(self.nodes.part([tensor])).get_tensor_by_name(tensor).shape
         is_plain = dtype is not None and dtype.is_numpy_compatible
-        return Spec(None if shape.rank is None else tuple(shape), np.dtype(dtype.as_numpy_dtype) if dtype and is_plain else None)
+        return Spec(
+            None if shape.rank is None else tuple(shape), np.dtype(dtype.as_numpy_dtype) if dtype and is_plain else None
+        )
 
     def inputs_of(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
         def is_input(tensor: str) -> bool:
@@ -84,31 +87,36 @@ class TensorFlowGraph:
 
     def likely_outputs(self) -> list[str]:
         """The last floats that are computed from parameters and data, before any labels come in."""
-        nodes, loops = self.nodes, self.nodes.loops()
-        data: dict[str, frozenset[str]] = {}  # by tensor: the inputs of the graph that it is computed from
-        depth: dict[str, int] = {}
-        for node in nodes.part(name for name in nodes if not _BACKWARD.search(name)).values():
-            kind, inputs = ALLOWED.get(node.op), [each for each in data_inputs(node) if each in data]
-            for tensor in (f"{node.name}:{index}" for index in range(len(typed_outputs(node)) or 1)):
-                if INPUTS.fullmatch(node.op) and self._dtype(tensor) != tf.string and self.spec(tensor).shape != ():
-                    data[tensor], depth[tensor] = frozenset([tensor]), 0
-                elif inputs and kind is not Op.SHAPE and not _BACKWARD.search(node.name) and "Assign" not in node.op:
-                    data[tensor] = frozenset().union(*(data[each] for each in inputs))
-                    depth[tensor] = 1 + max(depth[each] for each in inputs)
+        nodes, loops, takers = self.nodes, self.nodes.loops(), self.nodes.takers()
+
+        def outputs_of(name: str) -> list[str]:
+            return [f"{name}:{index}" for index in range(len(typed_outputs(nodes[name])) or 1)]
+
+        def onward(tensor: str) -> Iterator[str]:
+            for node in map(nodes.__getitem__, takers[node_of(tensor)]):
+                is_forward = not _BACKWARD.search(node.name) and not _UPDATES.search(node.op)
+                if tensor in node.input and is_forward and ALLOWED.get(node.op) is not Op.SHAPE:
+                    yield from outputs_of(node.name)
 
         def is_result(tensor: str) -> bool:
             node, dtype = nodes[node_of(tensor)], self._dtype(tensor)
             is_main = tensor.endswith(":0") or node.op == "IdentityN"
-            is_inner = node.name in loops or node.op.startswith(("Apply", "ResourceApply", "Switch", "TensorArray"))
-            return is_main and not is_inner and depth[tensor] > 0 and (dtype is None or dtype.is_floating)
+            is_inner = node.name in loops or node.op.startswith(("Switch", "TensorArray"))
+            return is_main and not is_inner and (dtype is None or dtype.is_floating)
 
-        results = [tensor for tensor in data if is_result(tensor)]
+        data: dict[str, tuple[str, ...]] = {}  # by tensor: the inputs of the graph that it is computed from
+        for given in (t for name, node in nodes.items() if INPUTS.fullmatch(node.op) for t in outputs_of(name)):
+            if self.spec(given).shape != ():
+                for tensor in filter(is_result, reachable(onward(given), onward)):
+                    data[tensor] = (*data.get(tensor, ()), given)
         ends: list[str] = []
-        for sources in dict.fromkeys(data[tensor] for tensor in results):
-            alike = [tensor for tensor in results if data[tensor] == sources]
+        for sources in dict.fromkeys(data.values()):
+            alike = [tensor for tensor in data if data[tensor] == sources]
             earlier = nodes.part(each for tensor in alike for each in nodes[node_of(tensor)].input)
             ends += [tensor for tensor in alike if node_of(tensor) not in earlier]
-        return sorted(ends, key=lambda tensor: (self.spec(tensor).shape == (), -depth[tensor] / len(data[tensor])))
+        if len(ends) > 1:
+            ends.sort(key=lambda tensor: (self.spec(tensor).shape == (), -len(nodes.part([tensor])) / len(data[tensor])))
+        return ends
 
     def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run:
         nodes = self.nodes.part(outputs, feeds)
@@ -154,7 +162,9 @@ class TensorFlowGraph:
         variables = [name for name, node in nodes.items() if node.op in VARIABLES]
         if absent := [name for name in variables if name not in self.variables]:
             cause = f"it has no value for the variables {some(absent)}, which its outputs need"
-            raise file_error(self.source.path, cause, "Pass the checkpoint that was saved with this graph, or feed them.")
+            raise file_error(
+                self.source.path, cause, "Pass the checkpoint that was saved with this graph, or feed them."
+            )
         found = {name: self.variables[name] for name in variables}
         for name, node in nodes.items():
             if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
@@ -189,7 +199,9 @@ class TensorFlowGraph:
                 node = tensorflow_operators.translated(message, tensors)
             else:
                 node = whole[loops[name]]
-                node.inputs += [each for each in message.input[:1] if message.op in ENTERS and node_of(each) not in loops]
+                node.inputs += [
+                    each for each in message.input[:1] if message.op in ENTERS and node_of(each) not in loops
+                ]
                 tensors = tensors if message.op == "Exit" else []
                 node.outputs += tensors
             producers.update(dict.fromkeys(tensors, node))
@@ -219,7 +231,9 @@ class TensorFlowGraph:
                 feeds[tensor] = replaced[value.entries[0].name]
         initial = {}
         for name in [name for name, node in nodes.items() if node.op in VARIABLES]:
-            array = compute(self.variables[name], lambda e: replaced[e.name] if e.name in replaced else self.source.read(e.name))
+            array = compute(
+                self.variables[name], lambda e: replaced[e.name] if e.name in replaced else self.source.read(e.name)
+            )
             initial[name] = array
             nodes.update(_with_initialiser(nodes[name], array))
         config = v1.ConfigProto(device_count={"GPU": 0})  # a GPU may round products to 19 bits

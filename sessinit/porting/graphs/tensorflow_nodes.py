@@ -129,7 +129,9 @@ class Nodes(dict[str, NodeDef]):
             if name in bound:
                 return bound[name]
             inner = self.functions.get(body[name].op)
-            results = [a.name for a in inner.signature.output_arg] if inner else [r for r, _ in typed_outputs(body[name])]
+            results = (
+                [a.name for a in inner.signature.output_arg] if inner else [r for r, _ in typed_outputs(body[name])]
+            )
             return f"{scope}{name}:{(results.index(result[0]) if results else 0) + int(result[1])}"
 
         for name, node in body.items():
@@ -179,7 +181,9 @@ class Nodes(dict[str, NodeDef]):
                 operator = node.op.replace("Switch", "Identity")
                 self[name] = make_node(operator, name, node.input[:1], T={"type": node.attr["T"].type})
             elif node is not None:
-                self._inline(node, node.attr["then_branch" if taken else "else_branch"].func.name, data_inputs(node)[1:])
+                self._inline(
+                    node, node.attr["then_branch" if taken else "else_branch"].func.name, data_inputs(node)[1:]
+                )
         self.rename({f"{name}:1": f"{name}:0" for name in switches})
         self.inline_calls()
 
@@ -204,6 +208,8 @@ class Nodes(dict[str, NodeDef]):
                 del self[name]
             elif any(map(is_dead, node.input)):  # where the branches join
                 alive = [each for each in data_inputs(node) if not is_dead(each)]
-                self[name] = make_node("Merge" if alive[1:] else "Identity", name, alive, T={"type": node.attr["T"].type})
+                self[name] = make_node(
+                    "Merge" if alive[1:] else "Identity", name, alive, T={"type": node.attr["T"].type}
+                )
                 if alive[1:]:
                     self[name].attr["N"].i = len(alive)
