@@ -1,4 +1,4 @@
-"""Checkpoints with the names of tf-slim's ResNet and of Google's BERT, loaded into Keras by a few rules.
+"""Checkpoints with the names of tf-slim's ResNet and of Google's BERT, ported into Keras without a rule.
 
 The two TensorFlow 1 graphs are small stand-ins with the published names. Each load is checked against its graph.
 """
@@ -10,23 +10,10 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from sessinit import SaverRestoreRelaxed
+from sessinit import PortFrom
 
 v1 = tf.compat.v1
 
-SLIM_RULES = {
-    r"^resnet_v1_\d+/|bottleneck_v1/": "",
-    r"/(?=unit|conv|shortcut|BatchNorm)": "_",
-    r"weights$": "kernel",
-    r"biases$": "bias",
-}
-BERT_RULES = {
-    r"^bert/(embeddings|encoder)/": "",
-    r"_embeddings$": "/embeddings",
-    r"attention/self/": "attention/",
-    r"attention/output/dense": "attention/attention_output",
-    r"(attention/output|output|intermediate)/(dense|LayerNorm)": lambda match: match[0].replace("/", "_"),
-}
 
 
 def variable(name, *shape):
@@ -120,20 +107,19 @@ class Bert(keras.Model):
         return x
 
 
-def check(graph, model, rules, inputs):
+def check(graph, model, inputs):
     with tempfile.TemporaryDirectory() as folder:
         with tf.Graph().as_default(), v1.Session() as session:
-            outputs = graph(tf.constant(inputs))
+            outputs = graph(v1.placeholder(inputs.dtype, (None, *inputs.shape[1:]), "inputs"))
             session.run(v1.global_variables_initializer())
-            expected, checkpoint = session.run(outputs), v1.train.Saver().save(session, folder + "/model.ckpt")
-        model(inputs)
-        # Relaxed, because the attention kernels are stored flat and need their heads.
-        report = SaverRestoreRelaxed(checkpoint, rename=rules, strict=True).init(model)
+            expected = session.run(outputs, {"inputs:0": inputs})
+            checkpoint = v1.train.Saver().save(session, folder + "/model.ckpt")
+        report = PortFrom(checkpoint, inputs, strict=True).init(model)
     error = np.abs(model(inputs) - expected).max() / np.abs(expected).max()
     assert error < 1e-5, error
-    print(f"{graph.__name__}: {len(report.loaded)} variables by {len(rules)} rules, and the outputs agree")
+    print(f"{graph.__name__}: {len(report.loaded)} variables, and the outputs agree")
 
 
 rng = np.random.default_rng(0)
-check(slim_graph, keras_resnet(), SLIM_RULES, rng.normal(size=(2, 8, 8, 3)).astype("float32"))
-check(bert_graph, Bert(), BERT_RULES, rng.integers(20, size=(2, 5)).astype("int32"))
+check(slim_graph, keras_resnet(), rng.normal(size=(2, 8, 8, 3)).astype("float32"))
+check(bert_graph, Bert(), rng.integers(20, size=(2, 5)).astype("int32"))

@@ -2,24 +2,25 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from sessinit.advice.hints import size_of
 from sessinit.core import roles
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
+from sessinit.core.stored import Listing, Shape
 from sessinit.matching.plan import Plan
+from sessinit.sources import files, registry
 
 _NUMBER = re.compile(r"[0-9]+(?=[/._]|$)")
 _ROWS = 6
 _WIDTH = 64
 _ADVICE = (
-    "Names and shapes do not say which of these belong together. If the original model can be run, "
-    "PortFrom(original, inputs) pairs them by running both. Otherwise state the pairs with rename=."
+    "Names and shapes do not say which of these belong together. {} pairs them by running both. "
+    "Otherwise state the pairs with rename=."
 )
 
 
-def table(plans: Iterable[Plan], missing: Collection[Variable]) -> list[str]:
+def table(plans: Collection[Plan], missing: Collection[Variable]) -> list[str]:
     """A sentence and the rows, or nothing unless some unused value has the size of some missing weight."""
     stored = (
         [(e.shown(), e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT]
@@ -32,7 +33,18 @@ def table(plans: Iterable[Plan], missing: Collection[Variable]) -> list[str]:
         return []
     left, right = ([title, *_rows(side)] for title, side in (("In the source", stored), ("In the model", wanted)))
     width = max(map(len, left))
-    return [_ADVICE, *(f"{a:{width}}  |  {b}".rstrip() for a, b in itertools.zip_longest(left, right, fillvalue=""))]
+    advice = _ADVICE.format(_port_of([plan.listing for plan in plans]))
+    return [advice, *(f"{a:{width}}  |  {b}".rstrip() for a, b in itertools.zip_longest(left, right, fillvalue=""))]
+
+
+def _port_of(listings: list[Listing]) -> str:
+    path, format = listings[0].path, listings[0].format
+    has_meta = format in registry.TENSORFLOW_CHECKPOINTS and files.is_available(path + ".meta")
+    if len(listings) > 1 or not (has_meta or format in ("ONNX", "frozen GraphDef", registry.SAVED_MODEL)):
+        return "If the original model can be run, PortFrom(original, inputs)"
+    if format == registry.SAVED_MODEL:
+        path = re.sub(r"[/\\]variables[/\\]variables$", "", path)
+    return f"The file carries its graph, so PortFrom({path!r}, inputs)"
 
 
 def _rows(side: list[tuple[str, Shape]]) -> list[str]:

@@ -15,7 +15,7 @@ from sessinit.tests.helpers import ROOT, assert_close, noise, python
     [
         ("keras_fit", [], "computes what the saved one did"),
         ("preempted_fit", [], "step 18, and the weights are bit-equal"),
-        ("tf1_names", [], "bert_graph: 37 variables by 5 rules, and the outputs agree"),
+        ("tf1_names", [], "bert_graph: 37 variables, and the outputs agree"),
         ("multi_worker", [], "Both workers hold"),
         ("tensorpack_trainer", ["tensorpack"], "after one step"),
         ("gat_restore", ["tf_geometric"], "logits are identical"),
@@ -65,6 +65,12 @@ def test_minilm(torch):
     given = torch.from_numpy(tokens).long()
     expected = transformers.AutoModel.from_pretrained(example["NAME"])(given, given > 0).last_hidden_state
     agree(example["pretrained"]()(tokens).numpy()[tokens > 0], expected[given > 0])
+
+
+@pytest.mark.download
+def test_minilm_from_onnx():
+    pytest.importorskip("onnxruntime")
+    assert "Loaded 101 of 101" in python(ROOT / "examples/published/minilm_onnx.py").stdout
 
 
 @pytest.mark.download

@@ -89,7 +89,8 @@ def as_in_tensorflow_1():
 def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
     x, other, live, model = centred(2, 5, 5, 2), centred(2, 5, 5, 2), small_net(), small_net()
     feed = {"image": x, "rate:0": 0.0}
-    with style(), new_session() as session:
+    session = v1.Session(graph=tf.Graph())
+    with style(), session.graph.as_default():
         training_graph(session)
         saver = v1.train.Saver({f"renamed/{v.op.name}": v for v in v1.global_variables()})
         first = saver.save(session, str(tmp_path / "model"), 1)
@@ -97,8 +98,9 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
         session.run("GradientDescent", {"image:0": x, "rate:0": 0, "labels:0": noise(2, 3)})
         saver.save(session, str(tmp_path / "model"), 2)
         later, before = session.run("logits:0", {"image:0": other, "rate:0": 0}), session.graph_def
-        PortFrom(session, feed, outputs="logits").init(live)
-        assert session.graph_def == before
+    PortFrom(session, feed, outputs="logits").init(live)
+    assert session.graph_def == before
+    session.close()
     assert_computes(live, other, later)
     meta = v1.MetaGraphDef.FromString((tmp_path / "model-1.meta").read_bytes())
     for node in meta.graph_def.node:
@@ -115,6 +117,9 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
     with pytest.raises(SessInitError, match=r"'image:0' \(None, 5, 5, 2\).*'logits:0' \(None, 3\)") as error:
         PortFrom(first, x).init(model)
     assert f"PortFrom({first!r}, {{'image:0': ..., 'rate:0': ...}}, outputs='logits:0')" in str(error.value)
+    with pytest.raises(SessInitError) as error:
+        SmartInit(first).init(model)
+    assert f"PortFrom({first!r}, inputs)" in str(error.value)
     with pytest.raises(SessInitError, match="also need 'rate:0'"):
         PortFrom(first, {"image": x}, outputs="logits").init(model)
     os.remove(first + ".meta")
