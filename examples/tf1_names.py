@@ -15,7 +15,6 @@ from sessinit import PortFrom
 v1 = tf.compat.v1
 
 
-
 def variable(name, *shape):
     centre = 1.0 if name.endswith(("gamma", "variance")) else 0.0
     return v1.get_variable(name, shape, initializer=v1.random_uniform_initializer(centre - 0.4, centre + 0.4))

@@ -70,16 +70,16 @@ def _size(value: Value) -> int:
 
 
 def _products_of(trace: Trace) -> dict[int, list[float | None]]:
-    """By the size of their kernels, in order: the epsilon of the batch norm that follows each layer, if one does."""
+    """By the size of their kernels, in order: the epsilon of the norm that follows each layer, if one does."""
     layers, found = [layer for layer in trace.layers if layer.variables], dict[int, list[float | None]]()
     for index, layer in enumerate(layers):
         kernels = [variable for variable in layer.variables if variable.leaf.endswith("kernel")]
         if not kernels or layer.settings.get("kind") not in _PRODUCTS:
             continue
         epsilons = (
-            float(later.settings["epsilon"])
+            float(later.settings.get("epsilon", 0))
             for later in layers[index + 1 : index + _LOOK_AROUND]
-            if later.settings.get("norm") == "batch" and later.given and layer.plain
+            if later.settings.get("kind") == "norm" and later.given and layer.plain
             if np.array_equal(later.given.array, layer.plain.array)
         )
         found.setdefault(math.prod(kernels[-1].sizes), []).append(next(epsilons, None))
@@ -89,7 +89,7 @@ def _products_of(trace: Trace) -> dict[int, list[float | None]]:
 def _norm_after(use: Use, recording: Recording) -> Use | None:
     start = recording.uses.index(use) + 1
     for other in recording.uses[start : start + _LOOK_AROUND]:
-        is_norm = "variance" in other.values or other.settings.get("is_affine")
+        is_norm = "variance" in other.values or other.settings.get("kind") == "norm"
         if is_norm and use.output and other.inputs and not use.output.distance(other.inputs[0]):
             return other
     return None

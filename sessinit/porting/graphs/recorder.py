@@ -150,7 +150,9 @@ class _Recorder:
         flow = self._flow
         feeders = (flow.producers[tensor] for tensor in node.inputs if tensor in flow.producers)
         sequences = [each.inputs[0] for each in feeders if each.op is Op.SEQUENCE]
-        arrays = {tensor: flow.arrays[tensor] for tensor in [*sequences, *flow.moving_inputs(node)] if tensor in flow.arrays}
+        arrays = {
+            tensor: flow.arrays[tensor] for tensor in [*sequences, *flow.moving_inputs(node)] if tensor in flow.arrays
+        }
         sequence = next((tensor for tensor, array in arrays.items() if array.ndim == 3 and array.dtype.kind == "f"), "")
         if not sequence:
             return False

@@ -17,7 +17,6 @@ from sessinit.porting.graphs.graph import Node, Op, Run, Signature, Spec, reacha
 from sessinit.porting.graphs.tensorflow_nodes import (
     ENTERS,
     Nodes,
-    data_inputs,
     definition,
     full_name,
     make_node,
@@ -115,7 +114,9 @@ class TensorFlowGraph:
             earlier = nodes.part(each for tensor in alike for each in nodes[node_of(tensor)].input)
             ends += [tensor for tensor in alike if node_of(tensor) not in earlier]
         if len(ends) > 1:
-            ends.sort(key=lambda tensor: (self.spec(tensor).shape == (), -len(nodes.part([tensor])) / len(data[tensor])))
+            ends.sort(
+                key=lambda tensor: (self.spec(tensor).shape == (), -len(nodes.part([tensor])) / len(data[tensor]))
+            )
         return ends
 
     def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run:

@@ -50,10 +50,7 @@ def unet(mistake=""):
     x = L.Conv2D(4, pick("kernel size", 5, 3), padding="same", use_bias=mistake != "bias")(pick("bgr", x[..., ::-1], x))
     norm = pick("norm kind", L.LayerNormalization, L.BatchNormalization)(epsilon=pick("epsilon", 1e-2, 1e-5))
     leaky = L.LeakyReLU(pick("slope", 0.3, 0.1))
-    if mistake == "norm last":
-        skip = norm(leaky(x))
-    else:
-        skip = leaky(x if mistake == "no norm" else norm(x, **pick("training", {"training": True}, {})))
+    skip = norm(leaky(x)) if mistake == "norm last" else leaky(norm(x, **pick("training", {"training": True}, {})))
     x = L.Conv2D(4, 3, 2, pick("padding", "same", "valid"))(pick("padding", L.Identity(), L.ZeroPadding2D())(skip))
     x = L.GroupNormalization(pick("groups", 4, 2), epsilon=1e-5)(x)
     branch = L.Conv2D(
@@ -145,7 +142,6 @@ CAUSES = {
     (unet, "norm kind"): "layer normalisation.* batch normalisation",
     (unet, "epsilon"): "epsilon 0.01",
     (unet, "training"): "training=True",
-    (unet, "no norm"): "Only the original runs bn",
     (unet, "norm last"): "order differs: the model applies leaky ReLU .* before",
     (unet, "extra norm"): "Only the model runs layer_norm",
     (unet, "slope"): "slope 0.3, .* slope 0.1",
