@@ -4,9 +4,13 @@ import contextlib
 import copy
 import csv
 import functools
+import itertools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from sessinit.core.errors import SessInitError
 from sessinit.sources import files, writers
@@ -14,6 +18,7 @@ from sessinit.targets import callers, libraries
 
 Callback = Any  # of Keras 3 or tf_keras
 CallbackList = Any
+_SAMPLES = 64
 _SWAPPED = "_ema_weights_in_model"
 # Each generation of Keras has some of these.
 _ATTRIBUTES = {
@@ -42,8 +47,8 @@ def finalizing_averages(callbacks: Iterable[Callback], around: Callable[[Callabl
     """SwapEMAWeights overwrites the trained weights as the last epoch ends. In this block `around` gets that call."""
     with contextlib.ExitStack() as undo:
         for callback in of_kind(callbacks, "SwapEMAWeights"):
-            vars(callback)["_finalize_ema_values"] = functools.partial(around, callback._finalize_ema_values)
-            undo.callback(vars(callback).pop, "_finalize_ema_values")
+            callback.__dict__["_finalize_ema_values"] = functools.partial(around, callback._finalize_ema_values)
+            undo.callback(callback.__dict__.pop, "_finalize_ema_values")
         yield
 
 
@@ -51,7 +56,7 @@ def are_averages_swapped(callbacks: Iterable[Callback]) -> bool:
     return any(vars(callback).get(_SWAPPED) for callback in of_kind(callbacks, "SwapEMAWeights"))
 
 
-def _has_protocol(callback: Callback) -> bool:
+def has_protocol(callback: Callback) -> bool:
     found = [callable(getattr(callback, name, None)) for name in ("get_state", "set_state")]
     if any(found) and not all(found):
         raise SessInitError(f"The callback {type(callback).__name__} needs both get_state() and set_state(state).")
@@ -67,7 +72,7 @@ def with_state(callbacks: Iterable[Callback]) -> dict[str, Callback]:
     found: dict[str, Callback] = {}
     counts: Counter[str] = Counter()
     for callback in callbacks:
-        if _attributes(callback) or _has_protocol(callback):
+        if _attributes(callback) or has_protocol(callback):
             words = [type(callback).__name__, getattr(callback, "monitor", "")]
             words.append("best" if getattr(callback, "save_best_only", False) else "")
             key = "-".join(str(word) for word in words if word)
@@ -85,7 +90,7 @@ def get_state(callback: Callback) -> dict[str, Any]:
     if libraries.is_keras(callback, "CSVLogger"):
         state["has_rows"] = callback.writer is not None
         state["log"] = read_log(callback) if callback.append or state["has_rows"] else b""
-    if _has_protocol(callback):
+    if has_protocol(callback):
         state["own"] = copy.deepcopy(callback.get_state())
     return state
 
@@ -105,7 +110,7 @@ def set_state(callback: Callback, state: dict[str, Any], is_running: bool) -> No
     for name in _attributes(callback):
         if name in state["attributes"]:
             setattr(callback, name, _containers_copied(state["attributes"][name]))
-    if "own" in state and _has_protocol(callback):
+    if "own" in state and has_protocol(callback):
         callback.set_state(copy.deepcopy(state["own"]))
 
 
@@ -137,12 +142,29 @@ def unsaved_values(callbacks: Iterable[Callback]) -> dict[tuple[int, str], objec
     """A summary of the plain attributes of the user's callbacks that no save holds, to see whether they change."""
     found: dict[tuple[int, str], object] = {}
     for index, callback in enumerate(callbacks):
-        if type(callback).__module__.partition(".")[0] in (*libraries.KERAS, "sessinit") or _has_protocol(callback):
+        if is_of_library(type(callback)) or has_protocol(callback):
             continue
         for name in vars(callback).keys() - {*_attributes(callback), "params"}:
-            value, key = vars(callback)[name], (index, f"{type(callback).__name__}.{name}")
-            if isinstance(value, (int, float, str)):
-                found[key] = repr(value)
-            elif isinstance(value, (list, dict, set)):
-                found[key] = len(value)
+            if (value := summary(vars(callback)[name])) is not None:
+                found[index, f"{type(callback).__name__}.{name}"] = value
     return found
+
+
+def summary(value: object, depth: int = 2) -> object:
+    """Something small that changes with plain data, or None for any other object. Large data is sampled."""
+    if isinstance(value, (int, float, str, np.generic)):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.flat[:: value.size // _SAMPLES + 1].tobytes())
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, (list, tuple, dict, set)):
+        items = list(itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLES if depth else 0))
+        return len(value), [summary(item, depth - 1) for item in items]
+    return None
+
+
+def is_of_library(definition: Any) -> bool:
+    """Whether a class or function is not the user's."""
+    module = str(definition.__module__)
+    return module.partition(".")[0] in (*libraries.KERAS, "tensorflow") or module.startswith("sessinit.trainers")

@@ -18,7 +18,7 @@ from sessinit.resuming.exact.generators import Generators
 from sessinit.resuming.exact.store import Save, Snapshot
 from sessinit.sources.saves import contents, values
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import backends, keras_callbacks, keras_layers, keras_state
+from sessinit.targets import backends, callback_reach, keras_callbacks, keras_layers, keras_state
 from sessinit.targets.keras_fit import Model
 from sessinit.targets.keras_state import TrainingState
 from sessinit.targets.workers import Team
@@ -38,9 +38,20 @@ class Position(NamedTuple):
         return self.epoch + (self.at != "batch")
 
 
-def capture(model: Model, callbacks: list[Any], generators: Generators, team: Team) -> dict[str, Any]:
-    """All that changes as the job trains. Only the chief's result is whole."""
-    live = TrainingState(model).variables
+def held_variables(model: Model, callbacks: list[Any]) -> dict[str, Any]:
+    return callback_reach.held_variables(callbacks, TrainingState(model).variables.values())
+
+
+def is_wound(variable: Any, captured: Collection[int]) -> bool:
+    """Whether the data moves it on by itself, as augmentation does its seeds."""
+    return keras_state.identity(variable) in captured and "int" in keras_state.shape_and_dtype(variable)[1]
+
+
+def capture(
+    model: Model, callbacks: list[Any], held: dict[str, Any], generators: Generators, team: Team
+) -> dict[str, Any]:
+    """All that changes as the job trains. `held`: the callbacks' variables. Only the chief's result is whole."""
+    live = {**TrainingState(model).variables, **held}
     by_replica = {key: np.stack(keras_state.read(v)) for key, v in live.items() if keras_state.differs_by_replica(v)}
     replicas = _of_all_workers(by_replica, team)
     own = json.dumps({"now": generators.get(), "history": generators.history})
@@ -114,6 +125,7 @@ class Restorer:
             for part in save.record["tensors"].values()
             for name, tensor in part.items()
         }
+        self._wound: Collection[int] = ()
         self.generators = state["generators"][team.index % len(state["generators"])]
 
     def check(self, is_built: bool) -> None:
@@ -175,10 +187,10 @@ class Restorer:
 
     def restore_variables(self, wound: Collection[int]) -> None:
         """`wound`: the identities of variables that the data has moved on by itself, as augmentation does its seeds."""
+        self._wound = wound
         keras_state.create_global_seeds(self._state["variables"])
         for key, variable in TrainingState(self._model).variables.items():
-            is_wound = keras_state.identity(variable) in wound and "int" in keras_state.shape_and_dtype(variable)[1]
-            if key in self._state["variables"] and not is_wound:
+            if key in self._state["variables"] and not is_wound(variable, wound):
                 keras_state.assign(variable, self._value(key), self._local_replicas(key))
 
     def _local_replicas(self, key: str) -> np.ndarray | None:
@@ -187,6 +199,13 @@ class Restorer:
         return np.split(self._save.decode(self._state["replicas"][key]), self._team.size)[self._team.index]
 
     def restore_callbacks(self, callbacks: list[Any], is_running: bool) -> None:
+        for key, variable in held_variables(self._model, callbacks).items():
+            if key in self._state["variables"]:
+                value, (shape, _) = self._value(key), keras_state.shape_and_dtype(variable)
+                if shape is not None and None not in shape and shape != value.shape:
+                    cause = f"is of another job: a callback's {_shown(variable)} was {value.shape} and is {shape}"
+                    raise file_error(self._save.path, cause, NEW_FOLDER)
+                keras_state.assign(variable, value, self._local_replicas(key))
         for key, callback in keras_callbacks.with_state(callbacks).items():
             if key in self._state["callbacks"]:
                 state = self._save.decode(self._state["callbacks"][key])
@@ -194,7 +213,10 @@ class Restorer:
                 keras_callbacks.set_state(callback, state, is_running and self._team.is_chief)
 
     def new_callbacks(self, callbacks: list[Any]) -> list[str]:
-        return [key for key in keras_callbacks.with_state(callbacks) if key not in self._state["callbacks"]]
+        new = [key for key in keras_callbacks.with_state(callbacks) if key not in self._state["callbacks"]]
+        held = held_variables(self._model, callbacks).items()
+        lost = [key for key, v in held if key not in self._state["variables"] and not is_wound(v, self._wound)]
+        return new + sorted(set(map(callback_reach.shown, lost)))
 
     def describe(self, report: Report) -> None:
         """Enter the variables in the report."""

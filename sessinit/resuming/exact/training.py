@@ -10,12 +10,12 @@ import numpy as np
 
 from sessinit.resuming.exact import state
 from sessinit.resuming.exact.bookmarks import Bookmarks
-from sessinit.resuming.exact.generators import Generators
 from sessinit.resuming.exact.state import Position
+from sessinit.resuming.exact.steering import Steering
 from sessinit.resuming.exact.store import Store
 from sessinit.resuming.exact.termination import Termination
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import keras_callbacks, keras_fit, keras_state
+from sessinit.targets import callback_reach, keras_callbacks, keras_fit, keras_state
 from sessinit.targets.keras_fit import Model, StepFunction
 from sessinit.targets.workers import Team
 
@@ -72,7 +72,7 @@ class Training:
         self.callbacks: keras_callbacks.CallbackList = None
         self.position = Position("batch", arguments["initial_epoch"], 0, step)
         self.logs: dict[str, Logs] = {"batch": {}, "epoch": {}}  # the last of each
-        self.generators, self.bookmarks = Generators(model), Bookmarks(arguments)
+        self.generators, self.bookmarks = Steering(model, arguments), Bookmarks(arguments)
         self.termination, self.schedule = Termination(), Schedule(every, team)
         self.unsaved: set[str] = set()  # attributes of the user's callbacks that change, and that no save holds
         self.watching = contextlib.ExitStack()  # holds what waits for the next step's iterator
@@ -82,7 +82,9 @@ class Training:
         self._is_validation_new = False
         self._call, self._store = call, store
         self._first_values: dict[tuple[int, str], object] = {}
+        self._first_variables: set[str] = set()
         self._before_end: dict[str, Any] | None = None
+        self.generators.watch(state.held_variables(model, keras_fit.given_callbacks(arguments)))
 
     @property
     def is_abandoned(self) -> bool:
@@ -99,6 +101,13 @@ class Training:
         with self.generators.recording("train begin", True):
             forward(logs)
         self._first_values = keras_callbacks.unsaved_values(self.callbacks.callbacks)
+        self._first_variables = set(self._held_variables())
+
+    def _held_variables(self) -> dict[str, Any]:
+        """Without the seeds and counters that the data moves on, since winding does that again."""
+        wound = {identity for pipeline in self.bookmarks.pipelines.values() for identity in pipeline.captured}
+        held = state.held_variables(self.model, self.callbacks.callbacks)
+        return {key: variable for key, variable in held.items() if not state.is_wound(variable, wound)}
 
     def on_epoch_begin(self, forward: Forward, epoch: int, logs: Logs = None) -> None:
         self.position = Position("batch", epoch, 0, self.position.step)
@@ -185,7 +194,7 @@ class Training:
 
     def _capture(self) -> dict[str, Any]:
         keras_fit.finish_batch_events(self.callbacks)
-        return state.capture(self.model, self.callbacks.callbacks, self.generators, self.team)
+        return state.capture(self.model, self.callbacks.callbacks, self._held_variables(), self.generators, self.team)
 
     def _save(self) -> None:
         with self.team.together():
@@ -197,6 +206,9 @@ class Training:
         callbacks, is_final = self.callbacks.callbacks, self.position.at == "end"
         values = keras_callbacks.unsaved_values(callbacks)
         self.unsaved.update(key[1] for key, value in values.items() if self._first_values.get(key) != value)
+        # A restart has nowhere to put the variables that a callback makes as it goes.
+        late = {key for key in now["variables"] if key.startswith(callback_reach.HELD)} - self._first_variables
+        self.unsaved.update(map(callback_reach.shown, late))
         record = {
             **self._call,
             "position": self.position._asdict(),

@@ -1,0 +1,99 @@
+"""How callbacks steer the data, as a curriculum does. Winding calls no callback, so it repeats what they have set."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sessinit.resuming.exact.generators import Generators, States
+from sessinit.targets import callback_reach, keras_callbacks, keras_state, libraries
+from sessinit.targets.keras_callbacks import Callback
+from sessinit.targets.keras_fit import Model
+
+_DATA = ("x", "validation_data")
+_UNREPEATABLE = "unrepeatable"
+_PLAIN = (type(None), bool, int, float, str)
+_MOST_NUMBERS = 16  # in a variable that counts as a setting
+
+
+class Steering(Generators):
+    """The generators, and the settings that a callback has changed: a loader's plain attributes, and small variables.
+
+    Other settings stay as this start has made them, so that the data may have moved to another folder.
+    """
+
+    def __init__(self, model: Model, arguments: Mapping[str, Any]) -> None:
+        self.history = {}
+        self._data = {name: arguments.get(name) for name in _DATA}
+        self._loaders = {name: d for name, d in self._data.items() if libraries.is_keras(d, "PyDataset", "Sequence")}
+        self._variables: dict[str, Any] = {}
+        self._left: States = {}  # the settings as the callbacks last left them
+        self._moving: set[str] = set()  # a loader's own, such as a cursor, which its thread may change at any time
+        super().__init__(model)
+
+    def watch(self, held: Mapping[str, Any]) -> None:
+        """`held`: the variables that the callbacks refer to."""
+        shapes = {key: keras_state.shape_and_dtype(variable) for key, variable in held.items()}
+        self._variables = {
+            key: held[key]
+            for key, (shape, dtype) in shapes.items()
+            if shape is not None and None not in shape and np.prod(np.array(shape)) <= _MOST_NUMBERS
+            if dtype.startswith(("float", "int", "uint", "bool"))
+        }
+
+    def _attributes(self) -> dict[str, object]:
+        return {f"{name}.{k}": v for name, loader in self._loaders.items() for k, v in list(vars(loader).items())}
+
+    def _settings(self) -> States:
+        values = {key: keras_state.read(variable)[0].tolist() for key, variable in self._variables.items()}
+        values.update({key: value for key, value in self._attributes().items() if isinstance(value, _PLAIN)})
+        return {key: json.dumps(value) for key, value in values.items()}
+
+    def _others(self) -> dict[str, object]:
+        return {k: keras_callbacks.summary(v) for k, v in self._attributes().items() if not isinstance(v, _PLAIN)}
+
+    def get(self) -> States:
+        changed = {name for event, states in self.history.items() if event != _UNREPEATABLE for name in states}
+        return {**super().get(), **{key: value for key, value in self._settings().items() if key in changed}}
+
+    def set(self, states: States) -> None:
+        super().set(states)
+        for key, text in states.items():
+            name, _, attribute = key.partition(".")
+            if key in self._variables:
+                keras_state.assign(self._variables[key], np.array(json.loads(text), _dtype(self._variables[key])))
+            elif name in self._loaders:
+                vars(self._loaders[name])[attribute] = json.loads(text)
+                self._left[key] = text
+
+    @contextlib.contextmanager
+    def recording(self, event: str, is_needed: bool) -> Iterator[None]:
+        settings, others = self._settings(), self._others()
+        self._moving |= (_changed(self._left, settings) & self._left.keys()) - self._variables.keys()
+        with super().recording(event, is_needed):
+            yield
+        self._left = self._settings()
+        changed = _changed(settings, self._left)
+        self._add(event, {key: self._left[key] for key in changed - self._moving})
+        self._add(_UNREPEATABLE, dict.fromkeys((changed & self._moving) | _changed(others, self._others()), ""))
+
+    def _add(self, event: str, states: States) -> None:
+        if states:
+            self.history[event] = {**self.history.get(event, {}), **states}
+
+    def sources_of_chance(self, callbacks: list[Callback]) -> list[str]:
+        """What callbacks do to the data, and winding cannot repeat."""
+        causes = [f"a callback changes the data's {name}" for name in sorted(self.history.get(_UNREPEATABLE, {}))]
+        for name in callback_reach.shared_shuffles(callbacks, self._data.values()):
+            causes.append(f"each time that {name} is read, it shuffles the data anew. Give it a dataset of its own")
+        return causes
+
+
+def _changed(before: States, after: States) -> set[str]:
+    return {key for key, value in after.items() if value != before.get(key)}
+
+
+def _dtype(variable: Any) -> str:
+    return keras_state.shape_and_dtype(variable)[1]

@@ -1,0 +1,111 @@
+"""AutoResume.fit with callbacks that change something outside the model, against one plain fit."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sessinit import AutoResume
+from sessinit.tests.helpers import KERASES, assert_same, noise, values_of
+
+X, Y = noise(12, 4), noise(12, 1)
+keras = next(iter(KERASES.values()))
+
+
+class KilledError(Exception):
+    pass
+
+
+def train(fit, data, callback, loss="mse", dies_at=None):
+    keras.utils.set_random_seed(0)
+    model, steps = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]), []
+    model.compile("sgd", loss)
+
+    class Killer(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            steps.append(batch)
+            if len(steps) == dies_at:
+                raise KilledError
+
+    fit(model, data, epochs=4, callbacks=[callback, Killer()], verbose=0)
+    return values_of(model)
+
+
+def resumed(job, folder):
+    """The job is killed in its third epoch. Returns its result and the report's notes."""
+    with pytest.raises(KilledError):
+        job(AutoResume(folder, save_every=1).fit, 8)
+    run = AutoResume(folder, save_every=1)
+    return job(run.fit, None), run.report.notes[1:]
+
+
+def plain_fit(model, *arguments, **keywords):
+    return model.fit(*arguments, **keywords)
+
+
+def test_variables_outside_the_model(tmp_path):
+    def job(fit, dies_at):
+        beta, shift = tf.Variable(1.0), tf.Variable(0)
+
+        class Annealing(keras.callbacks.Callback):
+            def on_train_begin(self, logs=None):
+                self.sums = [tf.Variable(w) for w in self.model.get_weights()]
+
+            def on_epoch_begin(self, epoch, logs=None):
+                beta.assign(beta * 0.5)
+
+            def on_epoch_end(self, epoch, logs=None):
+                shift.assign_add(1)
+
+            def on_train_batch_end(self, batch, logs=None):
+                self.sums[0].assign_add(self.model.get_weights()[0])
+
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(4).map(lambda x, y: (x, y + tf.cast(shift, y.dtype)))
+        weights = train(fit, data.prefetch(2), callback := Annealing(), lambda a, b: beta * (a - b) ** 2, dies_at)
+        return [*weights, callback.sums[0].numpy(), beta.numpy()]
+
+    actual, notes = resumed(job, tmp_path)
+    assert_same(actual, job(plain_fit, None))
+    assert not notes
+
+
+class Batches(keras.utils.Sequence):
+    def __init__(self):
+        super().__init__()
+        self.level, self.weights = 0, np.ones(3)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return X[4 * index : 4 * index + 4], Y[4 * index : 4 * index + 4] + self.level
+
+
+def test_a_curriculum(tmp_path):
+    def job(fit, dies_at):
+        class Curriculum(keras.callbacks.Callback):
+            def on_epoch_begin(self, epoch, logs=None):
+                data.level += 1
+
+        data = Batches()
+        return [*train(fit, data, Curriculum(), dies_at=dies_at), np.array(data.level)]
+
+    actual, notes = resumed(job, tmp_path)
+    assert_same(actual, job(plain_fit, None))
+    assert not notes
+
+
+def test_what_no_save_holds_is_named(tmp_path):
+    def job(fit, dies_at):
+        class Averages(keras.callbacks.Callback):
+            def __init__(self):
+                super().__init__()
+                self.mean = [np.zeros(1)]
+
+            def on_epoch_end(self, epoch, logs=None):
+                self.mean[0] += 1
+                self.late = tf.Variable(1.0)
+
+        return train(fit, Batches(), Averages(), dies_at=dies_at)
+
+    (note,) = resumed(job, tmp_path)[1]
+    assert "Averages.mean" in note and "late" in note
