@@ -146,6 +146,7 @@ class Phase:
             causes.append("the dataset is shuffled without a seed")
         if save.record["replicas"] != training.team.replicas:
             causes.append(f"it was saved with {save.record['replicas']} replicas, and has {training.team.replicas}")
+        causes += training.generators.sources_of_chance(training.callbacks.callbacks)
         if training.unsaved:
             causes.append(f"{some(sorted(training.unsaved))} start again, for lack of get_state() and set_state()")
         if new := restorer.new_callbacks(training.callbacks.callbacks):

@@ -109,3 +109,17 @@ def test_what_no_save_holds_is_named(tmp_path):
 
     (note,) = resumed(job, tmp_path)[1]
     assert "Averages.mean" in note and "late" in note
+
+
+def test_a_callback_that_disturbs_the_data_is_named(tmp_path):
+    def reading(fit, dies_at):
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12, 1).batch(4)
+        return train(fit, data, keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: list(data)), dies_at=dies_at)
+
+    def changing(fit, dies_at):
+        data = Batches()
+        callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: data.weights.fill(2))
+        return train(fit, data, callback, dies_at=dies_at)
+
+    assert "shuffles the data anew" in resumed(reading, tmp_path / "a")[1][0]
+    assert "changes the data's x.weights" in resumed(changing, tmp_path / "b")[1][0]
