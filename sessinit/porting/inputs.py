@@ -68,7 +68,9 @@ def padding_of(inputs: Inputs) -> Padding:
     masks = []
     for name, value in inputs.named().items():
         is_keras_mask = name.endswith(MASK) and meaning_of(name).endswith(MASK) and TOKENS in " ".join(inputs.keywords)
-        if value is not None and (name.endswith("attention_mask") or is_keras_mask):
+        # Longformer's `global_attention_mask` marks the few tokens that attend to all others.
+        is_attention_mask = name.endswith("attention_mask") and not name.endswith("global_attention_mask")
+        if value is not None and (is_attention_mask or is_keras_mask):
             masks.append(as_array(value))
     return Padding([mask for mask in masks if np.isin(mask, (0, 1)).all()])
 

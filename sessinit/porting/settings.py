@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 from sessinit.core.errors import some
@@ -13,6 +14,7 @@ class Row(NamedTuple):
     keras: tuple[str, ...] = ()  # the attributes that hold it
     torch: tuple[str, ...] = ()  # the attributes, or the arguments of a function
     shown: str = ""  # how a difference is worded. Without this, the setting is not compared as it stands.
+    only: type = object  # a layer of one's own may use the name for something else, such as `dropout=True`
 
 
 TABLE = {
@@ -24,6 +26,7 @@ TABLE = {
         ("num_heads", "_num_heads", "num_query_heads", "n_heads", "n_head", "heads"),
         ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads"),
         "{} attention heads",
+        only=int,
     ),
     "pooling": Row(shown="{} pooling"),
     "norm": Row(shown="{} normalisation"),
@@ -40,8 +43,10 @@ TABLE = {
     "padding": Row(("padding",), ("padding",)),
     "count_include_pad": Row((), ("count_include_pad",)),
     "equation": Row(("equation",)),
-    "momentum": Row(("momentum",), ("momentum",)),  # in Keras's sense: the share of the old statistics
-    "dropout": Row(("rate", "dropout", "_dropout"), ("dropout", "attention_dropout", "drop_prob", "dropout_p")),
+    "momentum": Row(("momentum",), ("momentum",), only=Real),  # in Keras's sense: the share of the old statistics
+    "dropout": Row(
+        ("rate", "dropout", "_dropout"), ("dropout", "attention_dropout", "drop_prob", "dropout_p"), only=float
+    ),
 }
 # The kinds of layer, by their class or function in any library. The first that matches counts.
 _KINDS = {
@@ -64,8 +69,8 @@ def kind_of(class_names: list[str]) -> Settings:
     """The kind of a layer or function, and the settings that its name implies. The most general class comes first."""
     for name in (name.replace("_", "").lower() for name in class_names):
         kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), None)
-        if kind == "norm":
-            return {"kind": kind, "norm": re.findall(_KINDS[kind], name)[0]}
+        if kind == "norm":  # Keras has instance normalisation as a group for each channel
+            return {"kind": kind, "norm": re.findall(_KINDS[kind], name)[0].replace("instance", "group")}
         if kind == "pooling" and (how := re.search("max|sum|avg|average|mean", name)):
             return {"kind": kind, "pooling": how[0] if how[0] in ("max", "sum") else "average"}
         if kind:
@@ -79,6 +84,8 @@ def read(fields: Mapping[str, object], library: str) -> Settings:
     for setting, row in TABLE.items():
         for name in getattr(row, library):
             value = fields.get(name)
+            if not isinstance(value, row.only):
+                continue
             if isinstance(value, (int, float, str, tuple, list)):
                 settings[setting] = tuple(value) if isinstance(value, list) else value
             elif callable(value) and hasattr(value, "__name__"):

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,11 @@ from sessinit.porting.activations import Activation, Padding
 from sessinit.porting.inputs import Inputs
 from sessinit.porting.recording import Operation, Outputs, Recording, Replaced, Use, role_of
 from sessinit.porting.settings import Settings
+from sessinit.porting.torch_state import Tensor, borrowed, tensors_in, watching
 from sessinit.sources.python.mapping import as_array
 from sessinit.transforms import factors
 from sessinit.transforms.regroup import split_value
 from sessinit.transforms.torch_values import reshaped
-
-Tensor = Any
-Handler = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]], object]
 
 _RECURRENT = re.compile(r"((?:weight|bias)_[ih]h)(_l\d+(?:_reverse)?)?")
 _STEM = re.compile(r"(.+)_(weight|bias)")
@@ -52,7 +50,7 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
     rounded = [
         n for n, t in module.named_buffers() if t.is_floating_point() and t.element_size() < 4 and n not in saved
     ]
-    with _evaluating(module), _in_float32(module, replaced), recorder.hooks(), torch.no_grad():
+    with borrowed(module, replaced), recorder.hooks(), torch.no_grad():
         like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
 
         def as_tensor(value: object) -> Tensor:
@@ -62,70 +60,13 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
             return tensor.to(like.device, torch.int64 if tensor.dtype == torch.int32 else tensor.dtype)
 
         given = inputs.map(as_tensor)
-        with _watching(recorder.call):
+        with watching(recorder.call):
             result = module(*given.arguments, **given.keywords)
-        recording = recorder.finish(result)
+        outputs = Outputs.of(result, recorder.returned)
+    recording = recorder.finish(outputs)
     recording.rounded = rounded
     recording.convolved = {u.inputs[0].array.shape for u in recording.uses if "stride" in u.settings and u.inputs}
     return recording
-
-
-@contextlib.contextmanager
-def _in_float32(module: TorchModule, replaced: Replaced) -> Iterator[None]:
-    """In the block, its tensors have copies of at least 32 bits. Their own memory is never written."""
-    import torch
-
-    own = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
-    try:
-        for tensor, data in own.items():
-            if data.element_size() < 4:
-                tensor.data = data.float()
-        for name, tensor in module.state_dict(keep_vars=True).items():
-            if name in replaced:
-                tensor.data = torch.tensor(replaced[name].astype(np.float64)).to(tensor.data)
-        yield
-    finally:
-        for tensor, data in own.items():
-            if tensor.data_ptr() != data.data_ptr():
-                tensor.data = data
-
-
-@contextlib.contextmanager
-def _evaluating(module: TorchModule) -> Iterator[None]:
-    modes = {inner: inner.training for inner in module.modules()}
-    try:
-        module.eval()
-        for inner in modes:
-            inner.training = False  # some classes keep a part training
-        yield
-    finally:
-        for inner, mode in modes.items():
-            inner.training = mode
-
-
-def _watching(handle: Handler) -> contextlib.AbstractContextManager[object]:
-    """In the block, `handle` makes each call of a torch function."""
-    from torch.overrides import TorchFunctionMode
-
-    class Mode(TorchFunctionMode):
-        def __torch_function__(
-            self,
-            func: Callable[..., object],
-            types: object,
-            args: tuple[object, ...] = (),
-            kwargs: dict[str, object] | None = None,
-        ) -> object:
-            return handle(func, args, kwargs or {})
-
-    return Mode()
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif hasattr(value, "requires_grad") and hasattr(value, "_version"):
-        yield value
 
 
 class _Call(NamedTuple):
@@ -149,16 +90,18 @@ class _Recorder:
     ) -> object:
         """Note which parameters it reads, since one may be used outside its own module, and record an operation."""
         name = getattr(function, "__name__", "").strip("_")
-        parameters, first = _parameters_of(name), next(_tensors(arguments[:1]), None)
-        read = [self._names[id(tensor)] for tensor in _tensors((arguments, keywords)) if id(tensor) in self._names]
+        parameters, first = _parameters_of(name), next(tensors_in(arguments[:1]), None)
+        read = [self._names[id(tensor)] for tensor in tensors_in((arguments, keywords)) if id(tensor) in self._names]
         is_kept = first is not None and (_key(first) in self._seen or first.numel() <= _LARGE)
         given = self.activations_in(first) if parameters is not None and is_kept and not read else []
         result = function(*arguments, **keywords)
-        if next(_tensors(result), None) is not None:  # asking for a shape or a dtype is no use
+        if next(tensors_in(result), None) is not None:  # asking for a shape or a dtype is no use
             for parameter in read:
                 self._first_use.setdefault(parameter, next(self._clock))
         if given and given[0].is_float and (outputs := self.activations_in(result)):
             stated = {**dict(zip(parameters or (), arguments[1:], strict=False)), **keywords}
+            if name == "instance_norm":
+                stated["num_groups"] = given[0].array.shape[1]
             owner = self._modules[self._running[-1][0]] if self._running else ""
             shown = f"{name} in {owner}" if owner else name
             self._recording.operations.append(Operation(shown, _function_settings(name, stated), given[0], outputs[0]))
@@ -166,7 +109,7 @@ class _Recorder:
 
     def activations_in(self, value: object) -> list[Activation]:
         found = []
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             if id(tensor) not in self._names and tensor.numel() and not tensor.is_sparse and not tensor.is_complex():
                 if _key(tensor) not in self._seen:  # a later operation may change it in place, so it is copied now
                     self._seen[_key(tensor)] = tensor, self._recording.padding.activation(as_array(tensor).copy())
@@ -195,9 +138,9 @@ class _Recorder:
                     stack.enter_context(module.register_forward_hook(after))
             yield
 
-    def finish(self, result: object) -> Recording:
+    def finish(self, outputs: Outputs) -> Recording:
         recording = self._recording
-        recording.outputs = Outputs.of(result, lambda leaf: self.activations_in(leaf if hasattr(leaf, "shape") else ()))
+        recording.outputs = outputs
         by_module, stated = self._values_by_module(), {self._root: _module_settings(self._root, {})}
         for module, name in self._modules.items():
             stated.update({child: _module_settings(child, stated[module]) for child in module.children()})
@@ -216,6 +159,12 @@ class _Recorder:
         recording.uses.sort(key=lambda use: use.time)
         recording.integers = dict(self._integers())
         return recording
+
+    def returned(self, leaf: Tensor) -> list[Activation]:
+        if id(leaf) in self._names:  # a parameter itself, such as the log_std of a policy
+            self._first_use.setdefault(self._names[id(leaf)], next(self._clock))
+            leaf = leaf.detach()
+        return self.activations_in(leaf if hasattr(leaf, "shape") else ())
 
     def _values_by_module(self) -> dict[str, dict[str, Value]]:
         source = self._recording.source
@@ -312,9 +261,17 @@ def _module_settings(module: TorchModule, parent: Settings) -> Settings:
         stated = {"gate": "sigmoid", "state_activation": "tanh", "reset_after": True, **stated}
     if "momentum" in stated:
         stated["momentum"] = 1 - stated["momentum"]
+    if "_InstanceNorm" in classes:
+        stated["groups"] = module.num_features
+    if "_ConvNd" in classes and settings.plain(stated.get("padding")) in (0, "valid"):
+        stated.pop("padding_mode", None)
+        if not type(module).forward.__module__.startswith(
+            "torch.nn"
+        ):  # its own code may pad, as timm's Conv2dSame does
+            del stated["padding"]
     if isinstance(module, torch.nn.LayerNorm) and type(module).forward is torch.nn.LayerNorm.forward:
         stated["axes"] = tuple(range(-len(module.normalized_shape), 0))
-    elif stated.get("norm") in ("batch", "group", "instance"):
+    elif stated.get("norm") in ("batch", "group"):
         stated["axes"] = (1,)
     return stated
 
