@@ -95,14 +95,24 @@ def files_and_live_sources():
         model = net()
         assert len(SmartInit(source, strict=True).init(model).loaded) == 10
         same(model, saved)
+    for path in SHARED.glob("*.weights.h5"):
+        model = net()
+        SmartInit(path, strict=True).init(model)
+        same(model, np.load(SHARED / f"{path.name.partition('.')[0]}-values.npz").values())
+
+
+@case()
+def a_checkpoint_of_tensorflow():
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        tf.train.Checkpoint(model=saved).write(SHARED / "tensorflow.ckpt")
-    for path in [*SHARED.glob("*.weights.h5"), *(index.with_suffix("") for index in SHARED.glob("*.index"))]:
-        model = net()
-        SmartInit(path).init(model)
-        same(model, np.load(SHARED / f"{path.name.partition('.')[0]}-values.npz").values())
+        saved = stack()  # TensorFlow would leave out the layers that a Net keeps in a list
+        tf.train.Checkpoint(model=saved).write(SHARED / "ckpt")
+        np.savez(SHARED / "ckpt-values.npz", *values(saved))
+    if (SHARED / "ckpt.index").exists():
+        model = stack()
+        SmartInit(SHARED / "ckpt").init(model)
+        same(model, np.load(SHARED / "ckpt-values.npz").values())
 
 
 @case()
