@@ -333,7 +333,7 @@ def sharded_variables():
     sessinit.export(saved, "whole.safetensors")
     mesh = keras.distribution.DeviceMesh((2, 2), ["batch", "model"], keras.distribution.list_devices("cpu"))
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["a/kernel"], layouts["b/kernel"] = (None, "model"), ("batch", "model")
+    layouts[".*a/kernel"], layouts[".*b/kernel"] = (None, "model"), ("batch", "model")
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
         model, shapes, read_into = stack(), [], Raw.read_into
         before = [variable.value.sharding for variable in model.weights]

@@ -22,7 +22,7 @@ from sessinit import AutoResume, SessInitError, SmartInit, export  # noqa: E402
 keras.utils.set_random_seed(0)
 mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], keras.distribution.list_devices())
 layouts = keras.distribution.LayoutMap(mesh)
-layouts["fc/kernel"] = (None, "model")
+layouts[".*fc/kernel"] = (None, "model")
 keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, name="fc")])
 kernel, bias = np.arange(12, dtype="f4").reshape(3, 4), np.arange(4, dtype="f4")
