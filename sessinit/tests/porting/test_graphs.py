@@ -130,7 +130,7 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
 def many_kinds(library):
     layers, tokens = library.layers, library.Input((6,), dtype="int32")
     x = layers.Conv1D(4, 3, padding="causal", dilation_rate=2)(layers.Embedding(9, 4)(tokens))
-    x = layers.GroupNormalization(2)(layers.PReLU()(layers.BatchNormalization()(x)))
+    x = layers.PReLU()(layers.GroupNormalization(2)(layers.BatchNormalization()(x)))
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2)(x, x))
     x = layers.Bidirectional(layers.LSTM(4, return_sequences=True))(layers.Dense(4)(x))
     return library.Model(tokens, layers.Dense(2)(layers.GRU(3)(x)))
