@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +11,7 @@ from tensorflow.python.eager import context
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part
 from sessinit.core.stored import Shape
-from sessinit.targets import host_buffers, session, variables
+from sessinit.targets import host_buffers, libraries, session, variables
 from sessinit.targets.eager import EagerWriter
 from sessinit.targets.target import F, Writer
 
@@ -78,9 +79,19 @@ def is_tracing(arguments: object) -> bool:
     return not tf.executing_eagerly()
 
 
-def outside_traces(subject: object) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def outside_traces(subject: object) -> Iterator[None]:
     raw = session.raw_session(subject)
-    return raw.graph.as_default() if raw else tf.init_scope()
+    with raw.graph.as_default() if raw else tf.init_scope():
+        # Within a session's own `with` block, the default graph would capture an eager model's variables.
+        is_held_up = not raw and not tf.executing_eagerly() and _is_eager_layer(subject)
+        with context.eager_mode() if is_held_up else contextlib.nullcontext():
+            yield
+
+
+def _is_eager_layer(subject: Any) -> bool:
+    weights = subject.weights[:1] if libraries.is_layer(subject) and subject.built else []
+    return any(not variables.is_in_graph(plain) for weight in weights for plain in variables.plain_variables(weight))
 
 
 @contextlib.contextmanager

@@ -98,6 +98,7 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
         session.run("GradientDescent", {"image:0": x, "rate:0": 0, "labels:0": noise(2, 3)})
         saver.save(session, str(tmp_path / "model"), 2)
         later, before = session.run("logits:0", {"image:0": other, "rate:0": 0}), session.graph_def
+        PortFrom(session, feed, outputs="logits").init(live)
     PortFrom(session, feed, outputs="logits").init(live)
     assert session.graph_def == before
     session.close()

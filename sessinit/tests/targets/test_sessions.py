@@ -65,7 +65,9 @@ def test_a_variable_never_shares_the_callers_array():
 def test_a_copy_that_keeps_its_old_value_is_reported(caplog):
     def build():
         weight = v1.Variable(noise(3), name="w")
-        v1.Variable(weight.read_value(), name="target", trainable=False)
+        with tf.control_dependencies([weight.initializer]):
+            value = weight.read_value()
+        v1.Variable(value, name="target", trainable=False)
         v1.train.AdamOptimizer().minimize(tf.reduce_sum(weight))
 
     with session_of(build) as (session, _):
