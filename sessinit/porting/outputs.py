@@ -62,7 +62,7 @@ def plain_key(key: str) -> str:
     key = key.removeprefix("decoder_")
     for ours, theirs in _SAME_KEYS.items():
         key = key.replace(ours, theirs)
-    return re.sub(r"[^a-z0-9/]", "", key.lower())
+    return re.sub(r"[^\w/]|_", "", key.lower())
 
 
 class OutputMatcher:
