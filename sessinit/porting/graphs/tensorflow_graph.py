@@ -63,15 +63,32 @@ class TensorFlowGraph:
             # Early versions wrote an unknown shape like that of a scalar.
             if node.attr["shape"].shape.dim or self._versions.producer > 21:
                 shape = tf.TensorShape(node.attr["shape"].shape)
-        elif "_output_shapes" in node.attr and index < len(node.attr["_output_shapes"].list.shape):
-            shape = tf.TensorShape(node.attr["_output_shapes"].list.shape[index])
+        elif "_output_shapes" in node.attr:
+            shape = _declared_shape(node, index)
         else:
-            with contextlib.suppress(ValueError, tf.errors.OpError):  # an operator that TensorFlow lacks
-                shape = self._imported(self.nodes.part([tensor])).get_tensor_by_name(tensor).shape
+            with contextlib.suppress(LookupError, ValueError, tf.errors.OpError):  # an operator that TensorFlow lacks
+                shape = self._inferred_shape(tensor)
         is_plain = dtype is not None and dtype.is_numpy_compatible
         return Spec(
             None if shape.rank is None else tuple(shape), np.dtype(dtype.as_numpy_dtype) if dtype and is_plain else None
         )
+
+    def _inferred_shape(self, tensor: str) -> tf.TensorShape:
+        """TensorFlow runs operators to infer a shape, ReadFile among them. So placeholders stand for unlisted ones."""
+        nodes, stand_ins = self.nodes.part([tensor]), {}
+        for name, node in list(nodes.items()):
+            within = Nodes(nodes.path, [node], nodes.functions).with_function_bodies()
+            if all(each.op in ALLOWED or each.op in nodes.functions or each.op == "Placeholder" for each in within):
+                continue
+            del nodes[name]
+            stand_ins[f"^{name}"] = ""
+            for index, (_, dtype) in enumerate(typed_outputs(node)):
+                own, shape = f"{name}/unlisted_{index}", _declared_shape(node, index).as_proto()
+                nodes[own] = make_node("Placeholder", own, dtype={"type": dtype}, shape={"shape": shape})
+                stand_ins[f"{name}:{index}"] = f"{own}:0"
+        nodes.rename(stand_ins)
+        tensor = stand_ins.get(tensor, tensor)
+        return self._imported(nodes.part([tensor])).get_tensor_by_name(tensor).shape
 
     def inputs_of(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
         def is_input(tensor: str) -> bool:
@@ -244,6 +261,13 @@ class TensorFlowGraph:
             values = {f"{name}/stored:0": array for name, array in initial.items()}
             session.run([f"{name}/restore" for name in initial], values)
             return dict(zip(fetches, map(np.asarray, session.run(fetches, feeds)), strict=True))
+
+
+def _declared_shape(node: NodeDef, index: int) -> tf.TensorShape:
+    for key in ("_output_shapes", "output_shapes"):  # the second is an iterator's
+        if key in node.attr and index < len(node.attr[key].list.shape):
+            return tf.TensorShape(node.attr[key].list.shape[index])
+    return tf.TensorShape(None)
 
 
 def _placeholder(name: str, array: np.ndarray) -> NodeDef:
