@@ -6,16 +6,18 @@ This only proposes: the search and the proof then treat the new uses like any ot
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from sessinit.core.conversions import Fill
 from sessinit.core.errors import some
 from sessinit.core.live import Variable
-from sessinit.core.value import Value, convert, known_shape
-from sessinit.porting.layer_trace import Trace
+from sessinit.core.value import Value, conversions_in, convert, known_shape
+from sessinit.porting.activations import TIGHT
+from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.porting.recording import Recording, Use
 from sessinit.porting.running import Runner
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
@@ -25,7 +27,18 @@ _PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convo
 _LOOK_AROUND = 8  # how many layers may be called between a product and its norm
 
 
-def suit(recording: Recording, runner: Runner) -> None:
+Ignores = Callable[[Value | Variable], bool]
+
+
+class _Product(NamedTuple):
+    """A layer of the model."""
+
+    epsilon: float | None  # of the norm that follows it, if one does
+    takes_offset: bool  # whether that norm, or else its own bias, can be given a value
+
+
+def suit(recording: Recording, runner: Runner, ignores: Ignores = lambda _: False, is_loaded: bool = False) -> None:
+    """`is_loaded`: the model keeps its values, so a layer that gives the original's output is left alone."""
     epsilons = {
         node: (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
         for node in runner.layers
@@ -36,7 +49,9 @@ def suit(recording: Recording, runner: Runner) -> None:
     surplus.subtract(map(_size, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
     if not any(surplus.values()):
         return
-    ours, theirs = _products_of(Trace(runner)), dict[int, list[Use]]()
+    trace = Trace(runner)
+    ours, theirs = _products_of(trace, ignores), dict[int, list[Use]]()
+    outputs = [layer.plain for layer in trace.layers if is_loaded and _kernels(layer) and layer.plain]
     for use in recording.uses:
         if use.settings.get("kind") in _PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
             theirs.setdefault(_size(use.values["weight"]), []).append(use)
@@ -44,8 +59,14 @@ def suit(recording: Recording, runner: Runner) -> None:
     for size, uses in theirs.items():
         # Layers of one size are told apart by their order, unless the model treats them all alike.
         alike = ours.get(size, [])
-        for use, epsilon in zip(uses, alike[:1] * len(uses) if len(set(alike)) == 1 else alike, strict=False):
+        if len(set(alike)) == 1:
+            alike = alike[:1] * len(uses)
+        for use, (epsilon, takes_offset) in zip(uses, alike, strict=False):
             norm = _norm_after(use, recording)
+            if not takes_offset or (norm and any(map(ignores, norm.values.values()))):
+                continue
+            if use.output and any(use.output.distance(output) <= TIGHT for output in outputs):
+                continue
             if epsilon is not None and not norm and "bias" in use.values and surplus[_size(use.values["bias"])] > 0:
                 changed[use] = _unfolded(use, epsilon, recording)
             elif epsilon is None and norm and "variance" in norm.values and surplus[_size(norm.values["variance"])] < 0:
@@ -61,7 +82,14 @@ def notes(values: Mapping[Variable, Value]) -> Iterator[str]:
     if lost := [v.layer.name for v, value in values.items() if v.layer and is_lost_variance(value)]:
         yield (
             f"The original has the batch norms {some(lost)} folded, so their statistics are lost. "
-            "They are left with trainable=False, which keeps them in inference mode."
+            "They are left with trainable=False, which keeps them in inference mode. "
+            "Setting trainable=True on the model undoes that, so set theirs to False again afterwards."
+        )
+    kernels = (v for v, value in values.items() if any(isinstance(step, FoldKernel) for step in conversions_in(value)))
+    if bare := [v.layer.name for v in kernels if v.layer]:
+        yield (
+            f"The original has a batch norm after {some(bare)}, and the model has none, so it is folded into the "
+            "weights. They agree in inference alone: to train as the original did, add the norm and port again."
         )
 
 
@@ -69,20 +97,28 @@ def _size(value: Value) -> int:
     return math.prod(known_shape(value))
 
 
-def _products_of(trace: Trace) -> dict[int, list[float | None]]:
-    """By the size of their kernels, in order: the epsilon of the norm that follows each layer, if one does."""
-    layers, found = [layer for layer in trace.layers if layer.variables], dict[int, list[float | None]]()
+def _kernels(layer: LayerTrace) -> list[Variable]:
+    kernels = [variable for variable in layer.variables if variable.leaf.endswith("kernel")]
+    return kernels if kernels and layer.settings.get("kind") in _PRODUCTS else []
+
+
+def _products_of(trace: Trace, ignores: Ignores) -> dict[int, list[_Product]]:
+    """By the size of their kernels, in order."""
+    layers, found = [layer for layer in trace.layers if layer.variables], dict[int, list[_Product]]()
     for index, layer in enumerate(layers):
-        kernels = [variable for variable in layer.variables if variable.leaf.endswith("kernel")]
-        if not kernels or layer.settings.get("kind") not in _PRODUCTS:
+        if not (kernels := _kernels(layer)):
             continue
-        epsilons = (
-            float(later.settings.get("epsilon", 0))
+        norms = (
+            later
             for later in layers[index + 1 : index + _LOOK_AROUND]
             if later.settings.get("kind") == "norm" and later.given and layer.plain
             if np.array_equal(later.given.array, layer.plain.array)
         )
-        found.setdefault(math.prod(kernels[-1].sizes), []).append(next(epsilons, None))
+        if norm := next(norms, None):
+            product = _Product(float(norm.settings.get("epsilon", 0)), not any(map(ignores, norm.variables)))
+        else:
+            product = _Product(None, any(variable.leaf.endswith("bias") for variable in layer.variables))
+        found.setdefault(math.prod(kernels[-1].sizes), []).append(product)
     return found
 
 

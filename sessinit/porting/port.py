@@ -60,7 +60,7 @@ class Port:
         del self._recording  # its activations are large
         with signals.postponed():
             try:
-                folding.suit(recording, self._runner)
+                folding.suit(recording, self._runner, request.ignores)
                 proof = self._prover(recording, request).prove()
                 if proof.ties:
                     proof = self._with_ties_broken(proof.ties, recording, request)
@@ -85,7 +85,7 @@ class Port:
         entries = recording.source.entries
         for _ in range(_MOST_REPEATS):
             distinct = self._record(rivals.made_distinct(ties, recording))
-            folding.suit(distinct, self._runner)
+            folding.suit(distinct, self._runner, request.ignores)
             proof = self._prover(distinct, request).prove()
             if not proof.ties:
                 break

@@ -121,7 +121,7 @@ def compare(
         opened, example = originals.opened(original, inputs, names, cleanup)
         recording = originals.record(opened, example)
         runner = runner_for(model, recording, example, model_inputs)
-        folding.suit(recording, runner)
+        folding.suit(recording, runner, is_loaded=True)
         return comparing.compared(runner, recording, names, tolerance)
 
 
