@@ -22,7 +22,7 @@ from sessinit.core.stored import (
     Structure,
 )
 from sessinit.sources import structure
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.mapping import address_of, as_array
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 from sessinit.targets import libraries, variables
@@ -77,6 +77,7 @@ def of_torch(module: TorchModule) -> Source:
             first[id(tensor)] = source.add(
                 name, Computed(tuple(tensor.shape), dtype, functools.partial(as_array, tensor))
             )
+            source.addresses[first[id(tensor)]] = address_of(tensor)
     structure.infer(source)
     return source
 

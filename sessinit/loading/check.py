@@ -53,7 +53,7 @@ class Checked:
 def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_write: bool) -> Checked:
     show, checked = opened.chain.show_progress, {}
     if will_write:
-        plans = {position: _with_live_values_kept(opened, position, plans, spool) for position in plans}
+        plans = {position: _with_live_values_kept(opened, position, plans, writer, spool) for position in plans}
     stages, overridden = [Stage()], []
     latest: dict[Variable, Job] = {}
     for position, link in enumerate(opened.chain.links):
@@ -86,15 +86,19 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
     return Checked(checked, stages)
 
 
-def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, spool: Spool) -> Plan:
+def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, writer: Writer, spool: Spool) -> Plan:
     """A session's and PyTorch's variables are read on demand, so those that this load may overwrite are read now."""
     source, plan = opened.sources[position], plans[position]
-    if not source.unread:
+    if not source.unread and not source.addresses:
         return plan
-    written = {variable.identity for each in plans.values() for variable in each.filled()}
+    written = {variable.identity: variable for each in plans.values() for variable in each.filled()}
+    needed = (entry for assignment in plan.assignments for entry in assignment.value.entries)
+    addresses = {entry: source.addresses.get(entry, 0) for entry in needed}
+    overwritten = writer.addresses_within(written.values(), addresses.values())
     try:
-        for entry in dict.fromkeys(entry for assignment in plan.assignments for entry in assignment.value.entries):
-            if entry in source.unread and (source.unread[entry] in written or opened.chain.foreign):
+        for entry, address in addresses.items():
+            may_change = entry in source.unread and (source.unread[entry] in written or opened.chain.foreign)
+            if may_change or address in overwritten:
                 source.tensors[entry.name] = spool.keep(source.read(entry.name), entry.dtype)
     except SessInitError as error:
         return replace(plan, assignments=(), faults=(*plan.faults, unreadable(error)))

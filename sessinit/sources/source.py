@@ -44,6 +44,7 @@ class Source(Listing):
     tensors: dict[str, Tensor] = field(default_factory=dict)
     assets: dict[str, Tensor] = field(default_factory=dict)  # files for a layer, such as a vocabulary, as bytes
     unread: dict[Entry, int] = field(default_factory=dict)  # read late from a session's variable of this identity
+    addresses: dict[Entry, int] = field(default_factory=dict)  # read late from the caller's memory at this address
     needs_a_model: str = ""  # why its tensors, read one by one, are not yet the weights
     files: list[File] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)

@@ -79,6 +79,7 @@ def _after_load(
     for optimizer in found:
         optimizers.restart_averages(optimizer, loaded)
     keras_layers.refresh(objects, loaded, handed_over)
+    variables.renew_state(objects.values())
 
 
 def _open_keras(subject: object) -> Target:

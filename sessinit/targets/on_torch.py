@@ -1,13 +1,15 @@
 """The back end for Keras 3 on PyTorch. Each variable keeps its Parameter, which optimizers and wrappers also hold."""
 
+import bisect
 import contextlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 
 from sessinit.core import dtypes
-from sessinit.core.errors import SessInitError
+from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Native, Part, Variable
 from sessinit.core.stored import Shape
 from sessinit.targets import fast_paths, nests
@@ -17,8 +19,25 @@ NAME = "torch"
 
 
 class _Writer(EagerWrites):
+    def __init__(self, model: Model) -> None:
+        self._by_address: dict[int, list[Variable]] = defaultdict(list)
+        for variable, value in _in_memory(model.variables):
+            self._by_address[value.data_ptr()].append(variable)
+
     def obstacle(self, variable: Variable) -> str:
+        for _, value in _in_memory([variable]):
+            sharing = self._by_address[value.data_ptr()]
+            if others := [other.shown for other in sharing if other.identity != variable.identity]:
+                return f"it shares its memory with {some(others)}; make each variable from a clone of the tensor"
         return _obstacle(variable.parts[0].copies[0]._value)
+
+    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
+        ordered, found = sorted(addresses), set()
+        for _, value in _in_memory(written):
+            storage = value.untyped_storage()
+            start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+            found.update(ordered[bisect.bisect_left(ordered, start) : bisect.bisect_left(ordered, stop)])
+        return found
 
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         value = part.copies[0]._value
@@ -42,7 +61,13 @@ class _Writer(EagerWrites):
 
 
 def writer_for(model: Model) -> _Writer:
-    return _Writer()
+    return _Writer(model)
+
+
+def _in_memory(listed: Iterable[Variable]) -> list[tuple[Variable, torch.Tensor]]:
+    """Those that take up memory, with their Parameters."""
+    values = ((variable, variable.parts[0].copies[0]._value) for variable in listed if variable.is_tensor)
+    return [(variable, value) for variable, value in values if not _obstacle(value) and value.numel()]
 
 
 def _obstacle(value: torch.Tensor) -> str:

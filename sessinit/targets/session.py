@@ -55,6 +55,9 @@ class SessionWriter:
     def snapshot(self, variable: Variable) -> None:
         return None
 
+    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
+        return set()
+
     def obstacle(self, variable: Variable) -> str:
         if variable.dtype == dtypes.VARIANT:
             return "a variant cannot be assigned from a file"

@@ -51,6 +51,9 @@ class Writer(Protocol):
     def snapshot(self, variable: Variable) -> Callable[[], np.ndarray] | None:
         """A function that gives the present value whatever is assigned later, if keeping that costs nothing."""
 
+    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
+        """Those of the addresses whose memory changes when these variables are assigned."""
+
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         """Those of them that have no value."""
 
@@ -146,6 +149,9 @@ class EagerWrites:
 
     def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
         return [self.read(variable) for variable in wanted]
+
+    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
+        return set()
 
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         return []

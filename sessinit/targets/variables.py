@@ -53,8 +53,26 @@ def unwrap(variable: Native) -> Native:
 
 def take_back_state(model: Native) -> None:
     """On JAX, `fit`, `evaluate` and `predict` take the values out of the variables for as long as they run."""
-    if vars(model).get("_jax_state_synced") is False:
+    if vars(model).get("_jax_state_synced") is not False:
+        return
+    if model.variables and all(variable._value is not None for variable in model.variables):
+        model._jax_state_synced = True  # a failed call took nothing, and its record of an earlier step may be outdated
+    else:
         model.jax_state_sync()
+
+
+def renew_state(objects: Iterable[Native]) -> None:
+    """On JAX a model keeps the results of its last step, and returns to them when the data ends or a step fails.
+
+    Give it the present values, whether it is among these objects or is calling us.
+    """
+    if frameworks.of_keras() != frameworks.JAX:
+        return
+    candidates: list[Native] = [*objects, *(frame.get("self") for frame in callers.frames())]
+    for model in candidates:
+        if libraries.is_keras(model, "Model") and vars(model).get("_jax_state"):
+            take_back_state(model)
+            model._jax_state = {group: model._get_jax_state(**{group: True})[0] for group in model._jax_state}
 
 
 def _take_back_from_fit(variable: Native) -> None:
@@ -82,8 +100,10 @@ def copies_of(listed: Iterable[Variable]) -> list[Native]:
 
 
 def identity_of(inner: Native) -> int:
-    """Two objects with one handle are one variable."""
+    """Two objects with one handle, or with one of PyTorch's Parameters, are one variable."""
     fields = getattr(inner, "__dict__", {})
+    if type(fields.get("_value")).__name__ == "Parameter":
+        return id(fields["_value"])
     return id(fields.get("_handle", inner))
 
 

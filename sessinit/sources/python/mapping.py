@@ -18,6 +18,10 @@ def _is_torch(value: Any) -> bool:
     return any(cls.__module__ == "torch" for cls in type(value).__mro__)
 
 
+def _is_keras_variable(value: Any) -> bool:
+    return any(cls.__module__ == "keras.src.backend.common.variables" for cls in type(value).__mro__)
+
+
 def as_array(value: Any) -> np.ndarray:
     """`value` as an array of a dtype that a variable can have, without a copy if possible."""
     if _is_torch(value):
@@ -37,6 +41,15 @@ def as_array(value: Any) -> np.ndarray:
     return array.view(dtypes.to_numpy(dtype)) if array.dtype.names else array
 
 
+def address_of(value: Any) -> int:
+    """Where the values of an array, a PyTorch tensor or a Keras variable over one begin. Anything else gives 0."""
+    if isinstance(value, np.ndarray):
+        return int(value.ctypes.data)
+    if _is_keras_variable(value):
+        value = value.value
+    return int(value.data_ptr()) if _is_torch(value) else 0
+
+
 def _array(path: str, name: str, value: Any) -> np.ndarray:
     try:
         return as_array(value)
@@ -50,9 +63,11 @@ def _array(path: str, name: str, value: Any) -> np.ndarray:
 
 def in_memory(path: str, name: str, value: Any, holder: Mapping | None = None, key: Any = None) -> Tensor:
     """With a `holder`, the value is fetched from it again when needed, so a lazy mapping stays lazy."""
-    if hasattr(value, "read_value") or hasattr(getattr(value, "value", None), "read_value"):
-        # A snapshot, which costs nothing: the load may overwrite this very variable.
-        value, holder = (value if hasattr(value, "read_value") else value.value).read_value(), None
+    # The load may overwrite this very variable. On TensorFlow and JAX, its present value can be kept at no cost.
+    if _is_keras_variable(value):
+        value, holder = value.value, None
+    if hasattr(value, "read_value"):
+        value, holder = value.read_value(), None
     array = _array(path, name, value)
     shape, dtype = array.shape, str(dtypes.from_numpy(array.dtype))
     if holder is not None:
@@ -77,6 +92,7 @@ def read(source: Source, mapping: Mapping) -> None:
                 others.append(name)  # nested settings, as in what torch.load returns
                 continue
             entry = source.add(name, tensor)
+            source.addresses[entry] = address_of(value)
             entry.untyped = plain or type(value) in (int, float)
             if _is_torch(value):
                 source.written_by = TORCH

@@ -156,6 +156,43 @@ def large_values_dtypes_and_a_swap():
     assert [str(variable.value.device) for variable in layer.weights] == places
 
 
+@case("jax", "torch")
+def a_source_in_the_memory_of_the_target():
+    target = {name: keras.Variable(noise(2100, 2100)) for name in "abc"}  # too large to be read all at once
+    views = [lambda variable: variable, lambda variable: variable.value]
+    if BACKEND == "torch":
+        views.append(lambda variable: variable.value.detach().numpy())
+    for view in views:
+        a, b, c = values(target.values())
+        source = {name: view(target[other]) for name, other in ("ab", "bc", "ca")}
+        SmartInit(source, layout="tensorflow").init(target)
+        same(target.values(), [b, c, a])
+
+
+@case("torch")
+def a_module_in_the_memory_of_the_target():
+    import torch
+
+    module = torch.nn.ParameterDict({name: torch.nn.Parameter(torch.tensor(noise(2100, 2100))) for name in "ab"})
+    target = {"a": keras.Variable(module["b"]), "b": keras.Variable(module["a"])}
+    a, b = values(target.values())
+    SmartInit(module, layout="tensorflow").init(target)
+    same(target.values(), [b, a])
+
+
+@case("torch")
+def variables_in_one_memory():
+    import torch
+
+    before, stored = noise(4), {"a": noise(4), "b": noise(4)}
+    tensor = torch.tensor(before)
+    first = keras.Variable(tensor)
+    for second, cause in ((keras.Variable(tensor), "shares its memory"), (keras.Variable(first.value), "is shared")):
+        with pytest.raises(SessInitError, match=cause):
+            SmartInit(stored).init({"a": first, "b": second})
+        same([first], [before])
+
+
 @case()
 def compiled_functions_see_the_load():
     def make():
@@ -200,6 +237,28 @@ def loading_and_saving_in_the_middle_of_fit():
     model.fit(X, Y, batch_size=4, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=after)])
     same(model, saved)
     same(seen, saved)
+
+
+@case("jax")
+def a_load_after_the_last_batch_of_a_generator():
+    model, saved = stack(), stack()
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    for source, target in ((saved.layers[0], model.layers[0]), (saved, model)):
+        load = SmartInit(source).init
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: load(target))  # noqa: B023
+        model.fit((batch for batch in [(X, Y)]), shuffle=False, verbose=0, callbacks=[callback])
+        same(target, source)
+
+
+@case("jax")
+def a_failed_call_brings_back_no_old_values():
+    model, saved = stack(), stack()
+    model.predict_on_batch(X)
+    model.set_weights(saved.get_weights())
+    with pytest.raises(ValueError, match="shape"):
+        model.predict_on_batch(X[:, :3])
+    SmartInit(saved).plan(model)
+    same(model, saved)
 
 
 @case()
