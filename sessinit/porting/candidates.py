@@ -84,6 +84,7 @@ class CandidateFinder:
         plain: list[Candidate] = []
         if visit.is_leaf and not taken:
             plain = [*layouts.for_recurrent(visit.variables, use), *layouts.by_role(visit.variables, use)]
+            plain += layouts.with_another_bias(visit.variables, use)
         both_convolve = "stride" in use.settings and len(visit.variables[0].sizes) > 2
         if not visit.kernel or (plain and both_convolve):
             return iter(plain)

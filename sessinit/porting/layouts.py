@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -283,6 +283,17 @@ def for_recurrent(variables: Sequence[Variable], use: Use) -> Iterator[Candidate
             values[bias] = add(bias.sizes, use.values["bias_ih"], use.values["bias_hh"]) if has_bias else _zeros(bias)
         if all(value.shape == variable.sizes for variable, value in values.items()):
             yield Candidate(values, (Claim(use),))
+
+
+def with_another_bias(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:
+    """In a graph's loop, a GRU's two-row bias looks like a kernel for two features, or like one for two units."""
+    bias = use.values.get("bias")
+    if bias is None or "recurrent_kernel" not in use.values:
+        return
+    roles = [role for role, value in use.values.items() if value.shape == bias.shape]
+    for values in itertools.islice(itertools.permutations(use.values[role] for role in roles), 1, None):
+        exchanged = replace(use, values={**use.values, **dict(zip(roles, values, strict=True))})
+        yield from (Candidate(candidate.values, (Claim(use),)) for candidate in by_role(variables, exchanged))
 
 
 def cells_of(variables: Sequence[Variable]) -> list[list[Variable]]:

@@ -55,7 +55,7 @@ class _Chooser:
         else:
             values = inputs if isinstance(inputs, tuple) else (inputs,)
             needed, declared = graph.inputs_of(tensors, ()), list(self._signature.inputs.values())
-            if len(needed) != len(values) == len(declared):
+            if len(values) == len(declared) and not graph.inputs_of(tensors, declared):
                 needed = declared
             if len(needed) != len(values):
                 raise self._unclear(
@@ -100,6 +100,9 @@ class _Chooser:
                 raise file_error(path, cause, "Pass it as the graph takes it, and the model's own as model_inputs=.")
         if dtype is None:
             return array
+        if dtype.kind == "O" and array.dtype.kind in "fiub":
+            way_out = "Feed the tensor that it parses them into, by its name in a dict of inputs."
+            raise file_error(path, f"{key!r} takes strings, and the example has numbers", way_out)
         if dtype.kind in "iub" and not np.array_equal(array.astype(dtype), array):
             raise file_error(path, f"{key!r} takes {dtype}, which cannot hold the example's values", "Convert them.")
         return array.astype(dtype)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sessinit.core import dtypes, roles, urls
 from sessinit.core.errors import file_error
 from sessinit.porting.activations import Padding
-from sessinit.porting.graphs import endpoints, recorder
+from sessinit.porting.graphs import constants, endpoints, recorder
 from sessinit.porting.graphs.graph import Graph
 from sessinit.porting.inputs import Inputs
 from sessinit.porting.recording import Recording, Replaced
@@ -28,6 +28,7 @@ class GraphOriginal:
     ) -> None:
         self._graph, shown = _open(original, cleanup)
         self.source = self._graph.source
+        self._listed = set(self.source.entries)  # a run adds the constants that it finds
         with parsing(self.source.path, "the graph"):
             self._endpoints = endpoints.choose(self._graph, shown, inputs, outputs)
 
@@ -41,6 +42,7 @@ class GraphOriginal:
     def record(self, example: Inputs, padding: Padding, replaced: Replaced) -> Recording:
         feeds, _, outputs = self._endpoints
         run = self._graph.run(feeds, list(outputs.values()), replaced)
+        constants.avoid_unlisted(run, self.source, self._listed)
         parameters = {entry for value in run.stored.values() for entry in value.entries}
         for entry in self.source.weights():
             if entry not in parameters and len(entry.shape) < (1 if dtypes.kind(entry.dtype) == "float" else 2):
