@@ -131,7 +131,7 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
 def many_kinds(library):
     layers, tokens = library.layers, library.Input((6,), dtype="int32")
     x = layers.Conv1D(4, 3, padding="causal", dilation_rate=2)(layers.Embedding(9, 4)(tokens))
-    x = layers.PReLU()(layers.GroupNormalization(2)(layers.BatchNormalization()(x)))
+    x = layers.PReLU()(layers.GroupNormalization(2, name="groups")(layers.BatchNormalization()(x)))
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2)(x, x))
     x = layers.Bidirectional(layers.LSTM(4, return_sequences=True))(layers.Dense(4)(x))
     return library.Model(tokens, layers.Dense(2)(layers.GRU(3)(x)))
@@ -140,6 +140,7 @@ def many_kinds(library):
 @pytest.mark.parametrize("library", KERASES)
 def test_a_saved_model_of_either_keras(library, tmp_path):
     original, model = randomise(many_kinds(KERASES[library])), many_kinds(keras)
+    original.get_layer("groups").beta.assign(-noise(4))  # only negative inputs show the PReLU's weights
     x, other = np.random.default_rng(0).integers(0, 9, (2, 3, 6), "int32")
     original.export(str(tmp_path))
     report = PortFrom(tmp_path, x).init(model)
