@@ -85,10 +85,10 @@ def init_by_object_graph(folder: str, count: int) -> dict:
 
 def hints(folder: str, count: int) -> dict:
     from sessinit.advice.hints import suggest
+    from sessinit.backends.kinds import open_target
     from sessinit.matching.options import Options
     from sessinit.matching.planner import make_plan
     from sessinit.sources.weights import origin_of
-    from sessinit.targets.backends import open_target
 
     variables = Module([(2,)] * count).variables
     model = open_target({f"net/block{i // 2}/{('kernel', 'bias')[i % 2]}": v for i, v in enumerate(variables)}).model

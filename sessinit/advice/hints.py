@@ -10,6 +10,7 @@ from typing import Any
 from sessinit.advice import surgery
 from sessinit.advice.places import Size
 from sessinit.advice.renames import Inference
+from sessinit.conventions import state_names
 from sessinit.core import live, roles
 from sessinit.core.conversions import Average, Transpose
 from sessinit.core.faults import Kind
@@ -121,7 +122,7 @@ class _Advisor:
         if self.options.layout is None and not self.torch and any(_TORCH_LEAF.search(e.label) for e in self.unused):
             base = {"layout": "torch"}
             yield base
-        if not self.options.ema and any(roles.shadowed(entry.label) for entry in self.unused):
+        if not self.options.ema and any(state_names.shadowed(entry.label) for entry in self.unused):
             yield {**base, "ema": True}
         if len(self.plan.prefixes) == 1:
             yield {"prefix": self.plan.prefixes[0]}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sessinit.core.leaf_names import spellings_of
+from sessinit.conventions.leaf_names import spellings_of
 
 
 class Size(NamedTuple):

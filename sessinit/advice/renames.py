@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from sessinit.advice import places
 from sessinit.advice.places import Names, Size
-from sessinit.core.layer_names import automatic_kind
-from sessinit.core.leaf_names import spellings_of
+from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.leaf_names import spellings_of
 
 _SEPARATORS = (".", "__", ":", "-")
 _IDIOMS = {

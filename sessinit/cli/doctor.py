@@ -9,10 +9,10 @@ import sys
 import numpy as np
 
 import sessinit
+from sessinit.backends import diagnosis
 from sessinit.cli.output import FINDING, Result, table
 from sessinit.core.errors import SessInitError
 from sessinit.report.render import GREEN, RED
-from sessinit.targets import diagnosis
 
 _PACKAGES = ("tensorflow", "keras", "tf_keras", "numpy", "h5py", "jax", "torch", "fsspec", "huggingface_hub")
 _TITLES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}

@@ -2,6 +2,7 @@
 
 import argparse
 
+from sessinit.conventions import state_names
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Entry
@@ -17,7 +18,9 @@ class Ignored:
 
     def __init__(self, patterns: list[str]) -> None:
         self._patterns = ScopePatterns(make_options({"ignore": patterns}).ignore)
-        self._idle = dict.fromkeys(pattern for pattern in self._patterns.all if not roles.names_training_state(pattern))
+        self._idle = dict.fromkeys(
+            pattern for pattern in self._patterns.all if not state_names.names_training_state(pattern)
+        )
 
     def leave_out(self, names: list[str]) -> bool:
         hits = self._patterns.matching(names)

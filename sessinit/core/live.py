@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 import numpy as np
 
 from sessinit.core import roles
-from sessinit.core.layer_names import kind_of
 from sessinit.core.stored import Region, Shape
 
 Native: TypeAlias = Any  # a framework's own object, which only `targets` looks into
@@ -290,6 +289,7 @@ class Layer(Module):
     """A Keras layer or model."""
 
     style: Style = Style.LAYER
+    kind: str = ""  # its class, in the one spelling of `conventions.layer_names.kind_of`
     keras_3: bool = True
     layers: list[Layer] = field(default_factory=list)
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
@@ -299,10 +299,6 @@ class Layer(Module):
     numbered: list[Layer] | None = None  # of a KerasHub backbone: its layers as a .lora.h5 file counts them
     settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean
     quantisation: Quantisation | None = None
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.cls.__name__)
 
     @property
     def is_graph(self) -> bool:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.backends import libraries
+from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved, Structure
 from sessinit.matching.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, Refused, Tensor, region_shape
 from sessinit.sources.weights import Origin
-from sessinit.targets import libraries
 
 _STRIP_VALUES = 1 << 20
 

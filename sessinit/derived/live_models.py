@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sessinit.backends import libraries
+from sessinit.backends.target import Target
+from sessinit.backends.tensorflow import variables
 from sessinit.core import dtypes, live
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary
@@ -25,8 +28,6 @@ from sessinit.sources import structure
 from sessinit.sources.python.mapping import address_of, as_array
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
-from sessinit.targets import libraries, variables
-from sessinit.targets.target import Target
 
 TorchModule = Any  # torch is optional, so its types cannot be named
 
@@ -47,7 +48,8 @@ class LiveModel:
     def open(self) -> Source:
         if libraries.is_torch_module(self.model):
             return of_torch(self.model)
-        from sessinit.targets import backends, keras_training
+        from sessinit.backends import kinds as backends
+        from sessinit.backends.keras import keras_training
 
         with backends.outside_traces(self.model):
             is_wanted = self.with_optimizer and keras_training.is_compiled(self.model)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from sessinit.backends import frameworks
+from sessinit.backends.tensorflow.variables import copies_of
 from sessinit.core.live import Native, Variable
 from sessinit.loading import immediate
 from sessinit.loading.chain import Chain
 from sessinit.report.report import Report
-from sessinit.targets import frameworks
-from sessinit.targets.variables import copies_of
 
 M = TypeVar("M")
 
@@ -19,7 +19,7 @@ def build(make_chain: Callable[[], Chain], make_model: Callable[[], M]) -> tuple
     if backend is None or backend.NAME != frameworks.TENSORFLOW:  # only there can a variable's first use be noticed
         model = make_model()
         return model, immediate.load_newest(make_chain(), make_chain, model)[0]
-    from sessinit.targets.placeholders import Placeholders
+    from sessinit.backends.keras.placeholders import Placeholders
 
     placeholders = Placeholders()
     writing: list[Native] = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from sessinit.backends.target import Writer
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import Fault, Kind, misfit, unreadable
@@ -24,7 +25,6 @@ from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c
 from sessinit.sources.spool import Spool
-from sessinit.targets.target import Writer
 from sessinit.transforms.encodings import CheckWidth
 
 _HELD_BYTES, _HELD_JOBS = 32 * MIB, 20_000

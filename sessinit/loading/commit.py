@@ -6,6 +6,8 @@ from collections.abc import Collection, Generator
 
 import numpy as np
 
+from sessinit.backends import optimizers
+from sessinit.backends.target import Target, Writer
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Optimizer, Variable
@@ -17,8 +19,6 @@ from sessinit.loading.jobs import Job, in_groups
 from sessinit.report import render
 from sessinit.report.folding import folded
 from sessinit.sources.source import Source
-from sessinit.targets import optimizers
-from sessinit.targets.target import Target, Writer
 
 _RECHECK_BYTES = 32 << 20
 

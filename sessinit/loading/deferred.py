@@ -4,6 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
+from sessinit.backends import kinds
+from sessinit.backends.tensorflow import handles, session
+from sessinit.backends.tensorflow.first_use import Watch
+from sessinit.backends.tensorflow.new_variables import Growing
+from sessinit.backends.tensorflow.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Model, Native
@@ -13,10 +18,6 @@ from sessinit.loading.rounds import Load
 from sessinit.matching.one_layer import Forecast
 from sessinit.matching.pairing import Request
 from sessinit.report.report import Report
-from sessinit.targets import backends, handles, session
-from sessinit.targets.first_use import Watch
-from sessinit.targets.new_variables import Growing
-from sessinit.targets.variables import copies_of
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
 
@@ -61,8 +62,8 @@ class _OnCreation:
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
         load = self.load
-        with backends.outside_traces(load.subject):
-            model = backends.open_target(load.subject).model
+        with kinds.outside_traces(load.subject):
+            model = kinds.open_target(load.subject).model
             for position, source in load.opened.sources.items():
                 request = Request(source, model, load.opened.link(position).options)
                 wanted = [entry for entry in source.entries.values() if not request.ignores(entry)]
@@ -94,7 +95,7 @@ class _OnCreation:
         if self.error:
             raise self.error
         try:
-            with backends.outside_traces(self.load.subject):
+            with kinds.outside_traces(self.load.subject):
                 model = self.part_round(plain) or self.whole_round()
         except BaseException as error:
             self.error = error
@@ -115,7 +116,7 @@ class _OnCreation:
 
     def finish(self) -> None:
         load = self.load
-        with backends.outside_traces(load.subject):
+        with kinds.outside_traces(load.subject):
             load.round()
         late = [
             variable.shown

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable
 
+from sessinit.backends import kinds
 from sessinit.core.errors import SessInitError
 from sessinit.loading import late_slots, rounds
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.report.report import Report
-from sessinit.targets import backends
 
 _RETRIES = 3
 
@@ -17,8 +17,8 @@ def _nobody(variables: object) -> None:
 
 
 def load(chain: Chain, subject: object, assign: bool, before_writing: rounds.Notice = _nobody) -> Report:
-    with backends.outside_traces(subject), contextlib.closing(OpenChain(chain)) as opened:
-        opened.prepare(backends.model_in(subject))
+    with kinds.outside_traces(subject), contextlib.closing(OpenChain(chain)) as opened:
+        opened.prepare(kinds.model_in(subject))
         state = rounds.Load(opened, subject, before_writing)
         if assign:
             late_slots.create_now(state)

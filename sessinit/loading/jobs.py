@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from sessinit.backends.target import Buffer, Writer
 from sessinit.core import dtypes
 from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Entry, Shape
@@ -15,7 +16,6 @@ from sessinit.core.value import Value, compute
 from sessinit.matching.plan import Assignment
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Tensor, region_shape
-from sessinit.targets.target import Buffer, Writer
 
 _TILE = 128
 _SAMPLE = 1 << 14  # elements

@@ -2,13 +2,14 @@
 
 from typing import cast
 
+from sessinit.backends import kinds, optimizers
+from sessinit.backends.keras import keras_training
+from sessinit.backends.keras.protocols import KerasModel
 from sessinit.core import roles
 from sessinit.core.live import Variable
 from sessinit.loading.match import match
 from sessinit.loading.rounds import Load
 from sessinit.report import render
-from sessinit.targets import backends, keras_training, optimizers
-from sessinit.targets.protocols import KerasModel
 
 
 def fill_on_creation(load: Load) -> None:
@@ -27,7 +28,7 @@ def fill_on_creation(load: Load) -> None:
         return variable.role == roles.OPTIMIZER and variable.identity not in known
 
     def on_slots(optimizer: object) -> bool:
-        with backends.outside_traces(load.subject):
+        with kinds.outside_traces(load.subject):
             load.round(final=False, wanted=is_new_slot)
         if load.is_logged:
             for warning in load.report.warnings:
@@ -44,7 +45,7 @@ def fill_on_creation(load: Load) -> None:
 def create_now(load: Load) -> None:
     """Before a Keras model resumes, so that slots which do not fit are refused before any weight changes."""
     if load.has_optimizer and not load.opened.faults:
-        target = backends.open_target(backends.WithOptimizer(load.subject))
+        target = kinds.open_target(kinds.WithOptimizer(load.subject))
         if not target.model.unbuilt and any(plan.waiting for plan in match(load.opened, target, False, True).values()):
             keras_training.build_optimizer(cast(KerasModel, load.subject))
         target.model.let_go()

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from sessinit.backends.target import Target
+from sessinit.backends.tensorflow import variables
 from sessinit.core.conversions import computable
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind, unreadable
@@ -17,8 +19,6 @@ from sessinit.matching.pairing import Request
 from sessinit.matching.plan import Plan
 from sessinit.matching.planner import make_plan, plan_for
 from sessinit.sources.source import Source
-from sessinit.targets import variables
-from sessinit.targets.target import Target
 
 Plans = dict[int, Plan]  # by position in the chain
 _LONG_CHAIN = 4

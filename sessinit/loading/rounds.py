@@ -6,6 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from sessinit.backends import kinds, workers
+from sessinit.backends.keras import keras_training
+from sessinit.backends.keras.freezing import Freezer
+from sessinit.backends.target import Target
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
@@ -20,9 +24,6 @@ from sessinit.report import render
 from sessinit.report.folding import folded
 from sessinit.report.report import Report
 from sessinit.sources.spool import Spool
-from sessinit.targets import backends, keras_training, workers
-from sessinit.targets.freezing import Freezer
-from sessinit.targets.target import Target
 from sessinit.transforms.folded_norms import is_lost_variance
 
 Wanted = Callable[[Variable], bool]
@@ -49,7 +50,7 @@ class Load:
         self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
     ) -> None:
         """Load every variable that is not loaded yet, or none. `together`: all workers make this call."""
-        self.target = backends.open_target(backends.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
+        self.target = kinds.open_target(kinds.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
             plans = match(self.opened, self.target, not final, self.has_optimizer)
             plans = lora.without_old_updates(plans, self.target.model)

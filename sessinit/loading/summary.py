@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from sessinit.advice import hints, sides
+from sessinit.backends.keras.freezing import Freezer
+from sessinit.backends.target import Target
+from sessinit.conventions import state_names
+from sessinit.conventions.leaf_names import scope_of
 from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.hint import Hint
-from sessinit.core.leaf_names import scope_of
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.core.text import counted
@@ -29,8 +32,6 @@ from sessinit.report.folding import folded
 from sessinit.report.outcome import Loaded, Problem, SourceUse
 from sessinit.report.report import Report
 from sessinit.report.sections import fold_faults
-from sessinit.targets.freezing import Freezer
-from sessinit.targets.target import Target
 
 
 @dataclass(slots=True)
@@ -294,7 +295,7 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
             if not has_faults:  # which may be why its variable is not loaded
                 remedy = "Mend or remove it; a pattern matches whole names."
                 report.add_faults([Fault(Kind.OPTION, f"{cause} that is loaded", remedy)])
-        elif option == "ignore" and roles.names_training_state(pattern):
+        elif option == "ignore" and state_names.names_training_state(pattern):
             continue
         elif option == "ignore" and all(pattern in p.options.may_be_idle for p in plans if pattern in p.options.ignore):
             report.warnings.append(Warn.IDLE_NAME(name=pattern))

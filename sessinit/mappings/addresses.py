@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, require, some
-from sessinit.core.layer_names import automatic_kind, split_counter
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.mappings.mapping import Section, WeightMapping

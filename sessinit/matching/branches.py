@@ -6,8 +6,8 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
+from sessinit.conventions.layer_names import automatic_kind, family_of, split_counter
 from sessinit.core import roles
-from sessinit.core.layer_names import automatic_kind, family_of, split_counter
 from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Entry, Naming, Saved, Shape
 from sessinit.core.value import Value

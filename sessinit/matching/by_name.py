@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core import live, roles
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, known_shape

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core import live
 from sessinit.core.faults import Fault
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Container, Variable
 from sessinit.core.value import Value
 from sessinit.matching.branches import Leaf, Survey

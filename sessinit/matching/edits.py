@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.core.layer_names import family_of
+from sessinit.conventions.layer_names import family_of
 from sessinit.matching.branches import Branch, is_weight, plain_label, shape_of
 
 # Even a much-edited layer is a simpler story than one removed and another added.

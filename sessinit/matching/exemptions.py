@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
+from sessinit.conventions.leaf_names import scope_of
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.leaf_names import scope_of
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.matching import matchers

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from enum import Enum
 
-from sessinit.core.layer_names import automatic_kind, split_counter
+from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.core.stored import Naming
 from sessinit.matching.branches import Branch, Leaf, Order
 

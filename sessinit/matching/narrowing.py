@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from sessinit.core.layer_names import automatic_kind
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Listing
 from sessinit.matching.options import Options

@@ -5,8 +5,8 @@ An earlier plan for the whole model says which entries the layer can expect. The
 
 from dataclasses import replace
 
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.faults import Kind
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Model, Module
 from sessinit.core.stored import Entry, Listing
 from sessinit.matching.decoding.interpreter import interpret

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from sessinit.conventions import state_names
+from sessinit.conventions.slots import SlotName, split_slot_name
 from sessinit.core import roles
 from sessinit.core.live import Model, Variable
-from sessinit.core.slots import SlotName, split_slot_name
 from sessinit.core.stored import Entry
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import PLACE, STATED, Pair, Pairing, Request
@@ -97,7 +98,7 @@ def _settings(model: Model) -> set[Variable]:
 def _kinds(slots: Iterable[SlotName], has_powers: bool) -> Kinds:
     """The kind of optimizer of each slot. One with a name of its own is known by what it keeps."""
     own = (name for name in slots if name.tail not in _OF_AN_AVERAGE)
-    kinds = {name: roles.optimizer_named_in(f"{name.lead}/{name.tail}") for name in own}
+    kinds = {name: state_names.optimizer_named_in(f"{name.lead}/{name.tail}") for name in own}
     tails: dict[str, set[str]] = {}
     for name, kind in kinds.items():
         if not kind:

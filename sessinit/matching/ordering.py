@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from sessinit.core.layer_names import family_of
+from sessinit.conventions.layer_names import family_of
 from sessinit.matching import edits
 from sessinit.matching.branches import Branch, Order
 

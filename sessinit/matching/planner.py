@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from sessinit.conventions import state_names
 from sessinit.core import roles
 from sessinit.core.conversions import Average
 from sessinit.core.errors import some
@@ -238,9 +239,9 @@ def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
 def _takes_plain_weights(plan: Plan) -> bool:
     """Whether it fills weights, and none from an average. Some have none by design, such as a batch norm's mean."""
     for assignment in plan.assignments:
-        is_lone_shadow = any(roles.shadowed(entry.label) for entry in assignment.value.entries)
+        is_lone_shadow = any(state_names.shadowed(entry.label) for entry in assignment.value.entries)
         if Average() in conversions_in(assignment.value) or (
-            is_lone_shadow and not roles.shadowed(assignment.variable.name)
+            is_lone_shadow and not state_names.shadowed(assignment.variable.name)
         ):
             return False
     return any(variable.role == roles.WEIGHT for variable in plan.filled())
@@ -249,7 +250,7 @@ def _takes_plain_weights(plan: Plan) -> bool:
 def _without_averages(listing: Listing, may_hold_some: bool) -> Fault:
     if listing.averages:
         cause = "ema=True, but its moving averages are of none of the weights that are loaded"
-    elif may_hold_some or any(map(roles.mentions_an_average, listing.entries)):
+    elif may_hold_some or any(map(state_names.mentions_an_average, listing.entries)):
         cause = "ema=True, but nothing shows which of its tensors average which weight"
     else:
         cause = "ema=True, but it holds no moving averages under the usual names"

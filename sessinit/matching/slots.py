@@ -5,9 +5,10 @@ A slot's own name is not enough, because a rule for `fc/W` does not rename `fc/W
 
 from collections import Counter
 
+from sessinit.conventions import state_names
+from sessinit.conventions.slots import SlotName, is_step, split_slot_name
 from sessinit.core import roles
 from sessinit.core.live import Model, State, Variable
-from sessinit.core.slots import SlotName, is_step, split_slot_name
 from sessinit.core.stored import Entry, Listing
 from sessinit.matching import optimizer_kinds
 from sessinit.matching.pairing import NAME, PLACE, Handover, Pair, Pairing, Request
@@ -77,7 +78,7 @@ def _counterpart(name: SlotName, stored: dict[Entry, SlotName], is_alone: bool) 
         return same[0]
     if len(alike) == 1 and is_alone and name.tail:
         ((entry, lead),) = alike.items()
-        return entry if roles.optimizer_named_in(lead) == roles.optimizer_named_in(name.lead) else None
+        return entry if state_names.optimizer_named_in(lead) == state_names.optimizer_named_in(name.lead) else None
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from sessinit.conventions import state_names
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.stored import Entry
@@ -60,7 +61,7 @@ def _spell(request: Request, naming: str, names: dict[Entry, str], wrapper: str)
     stored = list(listing.aliases.items())
     if options.ema:
         # A shadow that was saved without its weight also answers to that weight's name.
-        lone = [(roles.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
+        lone = [(state_names.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
         stored += [(name, entry) for name, entry in lone if name]
     entries = [*names, *(entry for _, entry in stored)]
     before = [name.removeprefix(wrapper) for name in (*names.values(), *(name for name, _ in stored))]

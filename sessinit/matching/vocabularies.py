@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.core.errors import SessInitError
-from sessinit.core.layer_names import automatic_kind, split_counter
 from sessinit.core.live import Loader, Model, Variable, Vocabulary
 from sessinit.core.stored import SavedVocabulary
 from sessinit.core.value import conversions_in

@@ -4,10 +4,10 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Naming, SavedState
 from sessinit.core.value import Value
 from sessinit.matching import edits, reshuffles

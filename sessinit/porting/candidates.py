@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.backends.keras import layer_calls
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
+from sessinit.originals.activations import LOOSE, Activation, is_reordered
+from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
-from sessinit.porting.activations import LOOSE, Activation, is_reordered
 from sessinit.porting.claims import RIVALS, Claims, without_numbers
 from sessinit.porting.layouts import Candidate, Kernel
-from sessinit.porting.recording import Use
-from sessinit.targets import layer_calls
 
 _MOST_JOINED = 6
 

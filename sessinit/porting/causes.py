@@ -14,19 +14,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.backends.keras.layer_calls import arrays_in
 from sessinit.core.errors import some
 from sessinit.core.value import known_shape
-from sessinit.porting import relations, settings
-from sessinit.porting.activations import Activation, aligned, fits, layer_error
+from sessinit.originals import settings
+from sessinit.originals.activations import Activation, aligned, fits, layer_error
+from sessinit.originals.recording import Operation, Use, role_of
+from sessinit.originals.settings import Settings
+from sessinit.porting import relations
 from sessinit.porting.candidates import CandidateFinder
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_of, family_of_layer
 from sessinit.porting.experiments import Gap, Site
 from sessinit.porting.layer_trace import Change, LayerTrace
-from sessinit.porting.recording import Operation, Use, role_of
 from sessinit.porting.relations import NO_ACTIVATION
-from sessinit.porting.settings import Settings
-from sessinit.targets.layer_calls import arrays_in
 
 MEND = "Make the model do as the original does there."
 _MERGES = {"adds": operator.add, "multiplies": operator.mul, "averages": lambda a, b: (a + b) / 2}

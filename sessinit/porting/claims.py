@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core.value import Value
-from sessinit.porting.activations import LOOSE, Activation
+from sessinit.originals.activations import LOOSE, Activation
+from sessinit.originals.recording import Recording, Use
 from sessinit.porting.layouts import Claim, Piece
-from sessinit.porting.recording import Recording, Use
 
 RIVALS = 8  # how many uses may share one input
 _HORIZON = 64  # how far ahead a use may be, where its input does not show it

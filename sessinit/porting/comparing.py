@@ -3,20 +3,20 @@
 import math
 from collections.abc import Collection, Sequence
 
+from sessinit.backends.keras import layer_calls
 from sessinit.core.errors import some
 from sessinit.core.live import Layer
+from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
+from sessinit.originals.recording import Recording
+from sessinit.originals.running import Runner
 from sessinit.porting import causes
-from sessinit.porting.activations import LOOSE, Activation, fits, layer_error, output_error
 from sessinit.porting.candidates import expected_output
 from sessinit.porting.causes import Finding
 from sessinit.porting.counterparts import PairedLayer, pair_layers
 from sessinit.porting.experiments import Gap
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
-from sessinit.porting.recording import Recording
-from sessinit.porting.running import Runner
 from sessinit.report.comparison import Comparison, LayerError, OutputError
-from sessinit.targets import layer_calls
 
 _NOISE = 2e-5  # no error below this is taken for a difference
 _JUMP = 10

@@ -9,12 +9,12 @@ import numpy as np
 
 from sessinit.core.live import Layer
 from sessinit.core.value import Value
-from sessinit.porting.activations import LOOSE, TIGHT, Activation, layer_error
+from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
+from sessinit.originals.recording import Recording, Use
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import RIVALS, Claims
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.porting.layouts import Candidate
-from sessinit.porting.recording import Recording, Use
 
 _SAMPLE = 4096
 _MOST_SHUFFLED = 24

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from sessinit.core.conversions import Fill, Reshape
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import conversions_in
-from sessinit.porting.activations import LOOSE, TIGHT, Activation, value_error
+from sessinit.originals.activations import LOOSE, TIGHT, Activation, value_error
+from sessinit.originals.recording import Use
+from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate
-from sessinit.porting.recording import Use
-from sessinit.porting.trial import Trial
 
 _NOISIEST = 3e-3  # rounding errors never put fingerprints further apart
 _LOOK_BACK = 80  # decisions

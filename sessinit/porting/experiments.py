@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.backends.keras import layer_calls
+from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
-from sessinit.porting.activations import LOOSE, Activation, fits, is_reordered, layer_error, value_error
+from sessinit.originals.activations import LOOSE, Activation, fits, is_reordered, layer_error, value_error
+from sessinit.originals.recording import Recording
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace
-from sessinit.porting.recording import Recording
-from sessinit.targets import layer_calls
-from sessinit.targets.layer_calls import LayerCall
 
 _LOOK_BACK = 5  # layers with weights
 _MOST_RUNS = 40

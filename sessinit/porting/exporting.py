@@ -9,10 +9,13 @@ from typing import cast
 
 import numpy as np
 
+from sessinit.backends.keras import layer_calls
+from sessinit.backends.keras.protocols import KerasLayer
+from sessinit.backends.target import Target
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
 from sessinit.core.errors import SessInitError, file_error, require, some
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import TORCH, Entry
 from sessinit.core.value import Derived, Value, conversions_in
@@ -27,9 +30,6 @@ from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.tensors import Computed, Tensor
-from sessinit.targets import layer_calls
-from sessinit.targets.protocols import KerasLayer
-from sessinit.targets.target import Target
 from sessinit.transforms.surgery import MergeLora
 
 

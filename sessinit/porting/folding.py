@@ -16,10 +16,10 @@ from sessinit.core.conversions import Fill
 from sessinit.core.errors import some
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
-from sessinit.porting.activations import TIGHT
+from sessinit.originals.activations import TIGHT
+from sessinit.originals.recording import Recording, Use
+from sessinit.originals.running import Runner
 from sessinit.porting.layer_trace import LayerTrace, Trace
-from sessinit.porting.recording import Recording, Use
-from sessinit.porting.running import Runner
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.torch_values import reshaped
 

@@ -12,9 +12,9 @@ from sessinit.core.conversions import Repeat, SkipRows, Slice, Stack, Sum, Trans
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, conversions_in, convert, known_shape
+from sessinit.originals.recording import Recording, Use
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate, Claim, Piece, pieces
-from sessinit.porting.recording import Recording, Use
 from sessinit.transforms.surgery import Overlap
 from sessinit.transforms.torch_values import reshaped
 

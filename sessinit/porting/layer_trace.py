@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.backends.keras.layer_calls import LayerCall, as_tensor
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
-from sessinit.porting.activations import Activation
-from sessinit.porting.recording import Outputs
-from sessinit.porting.running import Runner
-from sessinit.porting.settings import Settings
-from sessinit.targets.layer_calls import LayerCall, as_tensor
+from sessinit.originals.activations import Activation
+from sessinit.originals.recording import Outputs
+from sessinit.originals.running import Runner
+from sessinit.originals.settings import Settings
 
 Change = Callable[[LayerCall], object]  # makes a call in another way
 Watcher = Callable[[int, LayerCall], bool]  # hears of each call before it is made. True ends the run.

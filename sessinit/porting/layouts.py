@@ -13,7 +13,7 @@ from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Shift
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, chain, convert, known_shape
-from sessinit.porting.recording import Use, role_of
+from sessinit.originals.recording import Use, role_of
 from sessinit.transforms import einsum, torch_values
 from sessinit.transforms.torch_values import reshaped
 

@@ -7,16 +7,16 @@ from typing import cast
 
 import numpy as np
 
+from sessinit.backends import libraries
+from sessinit.backends.keras.layer_calls import LayerCall
+from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.core.errors import SessInitError
 from sessinit.core.stored import Shape
-from sessinit.porting.activations import TIGHT
-from sessinit.porting.inputs import MASK, SEGMENTS, TOKENS, Inputs, meaning_of
-from sessinit.porting.recording import Recording
-from sessinit.porting.running import Runner
+from sessinit.originals.activations import TIGHT
+from sessinit.originals.inputs import MASK, SEGMENTS, TOKENS, Inputs, meaning_of
+from sessinit.originals.recording import Recording
+from sessinit.originals.running import Runner
 from sessinit.sources.python.mapping import as_array
-from sessinit.targets import libraries
-from sessinit.targets.layer_calls import LayerCall
-from sessinit.targets.protocols import KerasLayer
 
 _MOST_ORDERS = 24
 

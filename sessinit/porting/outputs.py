@@ -11,10 +11,10 @@ import numpy as np
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Layer
 from sessinit.core.value import known_shape
-from sessinit.porting.activations import LOOSE, Activation, fits, output_error
+from sessinit.originals.activations import LOOSE, Activation, fits, output_error
+from sessinit.originals.recording import Outputs, Recording, Use
+from sessinit.originals.running import Runner
 from sessinit.porting.layer_trace import Trace
-from sessinit.porting.recording import Outputs, Recording, Use
-from sessinit.porting.running import Runner
 from sessinit.report.comparison import OutputError
 
 # KerasHub's keys, and those of transformers.

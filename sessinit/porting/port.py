@@ -18,9 +18,10 @@ from sessinit.core.value import substitute
 from sessinit.loading import signals
 from sessinit.mappings.digests import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
-from sessinit.porting import folding, model_inputs, originals, rivals
+from sessinit.originals import recorders
+from sessinit.originals.recording import Recording, Replaced
+from sessinit.porting import folding, model_inputs, rivals
 from sessinit.porting.proof import Proof, Prover
-from sessinit.porting.recording import Recording, Replaced
 from sessinit.sources.source import Source
 
 _UNREACHED = "the example never reaches it"
@@ -40,13 +41,13 @@ class Port:
 
     def open(self) -> Source:
         with contextlib.ExitStack() as cleanup:
-            self._original, self._example = originals.opened(self.original, self.inputs, self.outputs, cleanup)
+            self._original, self._example = recorders.opened(self.original, self.inputs, self.outputs, cleanup)
             self._recording = self._record({})
             cleanup.pop_all()  # the load closes the source
         return self._recording.source
 
     def _record(self, replaced: Replaced) -> Recording:
-        recording = originals.record(self._original, self._example, replaced)
+        recording = recorders.record(self._original, self._example, replaced)
         floats = (entry for entry in recording.source.weights() if dtypes.kind(entry.dtype) == "float")
         recording.source.digests = {entry: digest(recording.compute(entry)) for entry in floats}
         return recording

@@ -9,26 +9,26 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sessinit.backends.keras.layer_calls import LayerCall
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, known_shape
+from sessinit.originals.activations import TIGHT, layer_error, output_error
+from sessinit.originals.recording import Recording, Use
+from sessinit.originals.running import Runner
+from sessinit.originals.trial import Trial
 from sessinit.porting import comparing, free_parameters, training_settings
-from sessinit.porting.activations import TIGHT, layer_error, output_error
 from sessinit.porting.candidates import CandidateFinder, expected_output
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, Choices, Decision, Evidence
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error, plain_key
-from sessinit.porting.recording import Recording, Use
 from sessinit.porting.rivals import Rivals
-from sessinit.porting.running import Runner
 from sessinit.porting.search import Search
-from sessinit.porting.trial import Trial
 from sessinit.report.comparison import OutputError
-from sessinit.targets.layer_calls import LayerCall
 from sessinit.transforms.surgery import Overlap
 
 _INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off

@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, compute
-from sessinit.porting.activations import LOOSE, Activation, output_error, value_error
+from sessinit.originals.activations import LOOSE, Activation, output_error, value_error
+from sessinit.originals.recording import Recording
+from sessinit.originals.trial import Trial
 from sessinit.porting.claims import without_numbers
 from sessinit.porting.decisions import Decision, Evidence
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import Check
-from sessinit.porting.recording import Recording
-from sessinit.porting.trial import Trial
-from sessinit.targets.layer_calls import LayerCall
 
 _EACH_SORT = 2  # how many other layouts, and how many other tensors, are run for one layer
 _SHALLOW = 16  # layers

@@ -15,19 +15,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Shape
-from sessinit.porting.activations import LOOSE, Activation
+from sessinit.originals.activations import LOOSE, Activation
+from sessinit.originals.recording import Outputs
+from sessinit.originals.running import Runner
+from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import Visit
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, BlockPosition, Choices, Decision, Decisions, Evidence
 from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import OutputMatcher, are_permuted, largest_error
-from sessinit.porting.recording import Outputs
-from sessinit.porting.running import Runner
-from sessinit.porting.trial import Trial
-from sessinit.targets.layer_calls import LayerCall
 
 _PATIENCE = 8  # so many layers in a row without a counterpart end the search
 _ROUNDING = 1e-4  # an error of the outputs that needs no wrong choice to explain it

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from sessinit.core.errors import some
-from sessinit.porting.activations import Activation
+from sessinit.originals.activations import Activation
+from sessinit.originals.recording import Operation, Recording
 from sessinit.porting.decisions import Decision
 from sessinit.porting.layer_trace import Trace
-from sessinit.porting.recording import Operation, Recording
 
 _SAME_VALUE = 1e-3
 

@@ -3,9 +3,9 @@
 import contextlib
 import re
 
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Entry, SavedOptimizer
 from sessinit.sources.save_names import Name
 from sessinit.sources.source import Source

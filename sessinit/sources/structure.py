@@ -3,6 +3,7 @@
 A dict from `load_checkpoint_vars`, or a converted file, still has the keys or labels of a structured one.
 """
 
+from sessinit.conventions import state_names
 from sessinit.core import dtypes, roles
 from sessinit.core.stored import TORCH, Naming, Saved, SavedOptimizer, SavedSlot
 from sessinit.core.text import natural_key
@@ -37,12 +38,14 @@ def infer(source: Source) -> None:
 
 def _assign_roles(source: Source) -> None:
     entries = source.entries.values()
-    found = roles.roles_by_name(roles.Named(entry.label, entry.shape, entry.dtype) for entry in entries)
+    found = state_names.roles_by_name(state_names.Named(entry.label, entry.shape, entry.dtype) for entry in entries)
     by_label = {entry.label: entry for entry in entries}
     for entry in entries:
         entry.role = found.get(entry.label, entry.role)
         if entry.role == roles.AVERAGE:
-            source.averages.setdefault(by_label[str(roles.averaged_name(entry.label, by_label))], []).append(entry)
+            source.averages.setdefault(by_label[str(state_names.averaged_name(entry.label, by_label))], []).append(
+                entry
+            )
     # Beside a state dict, a loss or a score is no weight.
     homes: tuple[str, ...] = ("state_dict/", "model_state_dict/", "model_state/")
     if source.written_by == TORCH:
@@ -72,7 +75,7 @@ def _rebuild_objects(source: Source) -> None:
             *outer, leaf = path.split("/")
             if name.endswith(_VARIABLE):
                 *outer, leaf = (part.replace(".S", "/").replace("..", ".") for part in (*outer, leaf))
-                entry.role = roles.role_by_leaf(path, entry.shape, entry.dtype)
+                entry.role = state_names.role_by_leaf(path, entry.shape, entry.dtype)
             root.reach(outer).add(leaf, entry)
     optimizers = object_graph.describe_objects(source, root)
     for optimizer in optimizers:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sessinit.backends import frameworks, kinds, libraries
 from sessinit.core.errors import require
 from sessinit.loading.chain import Chain, Foreign
 from sessinit.report.report import Report
-from sessinit.targets import frameworks, libraries
 
 if TYPE_CHECKING:
-    from sessinit.targets.session_hook import LoadHook
+    from sessinit.backends.tensorflow.session_hook import LoadHook
     from sessinit.trainers.keras_callback import LoadWeights
 
 M = TypeVar("M")
@@ -46,9 +46,8 @@ class SessionInit:
         >>> SmartInit({"fc/bias": [1.0, 2.0]}).init(model).missing
         ['fc/kernel']
         """
-        from sessinit.targets import backends
 
-        with backends.outside_traces(sess):
+        with kinds.outside_traces(sess):
             self._setup_graph()
             report = self._run_init(sess)
         if not isinstance(report, Report):
@@ -102,9 +101,9 @@ class SessionInit:
         ...     lazy(tf.zeros((1, 4))).numpy().tolist()
         [[1.0, 2.0]]
         """
-        from sessinit.targets import backends
+        from sessinit.backends import kinds
 
-        frameworks.require_tensorflow(backends.first_in(target), "deferred()", "Build the model, then call init().")
+        frameworks.require_tensorflow(kinds.first_in(target), "deferred()", "Build the model, then call init().")
         from sessinit.loading.deferred import restore_on_creation
 
         return restore_on_creation(chain_of(self), target)
@@ -143,7 +142,7 @@ class SessionInit:
         2.0
         """
         frameworks.require_installed("as_hook()")
-        from sessinit.targets.session_hook import LoadHook
+        from sessinit.backends.tensorflow.session_hook import LoadHook
 
         return LoadHook(self)
 

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sessinit.backends import libraries
 from sessinit.core.errors import SessInitError, require
 from sessinit.derived import adapters, live_models
 from sessinit.derived.averages import Average
 from sessinit.sources.files import PathLike, as_path
 from sessinit.sources.locate import locate
 from sessinit.sources.weights import Origin, Weights, origin_of
-from sessinit.targets import libraries
 
 
 def _origin(source: object) -> Origin:

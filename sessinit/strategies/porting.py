@@ -5,6 +5,7 @@ import numbers
 import os
 from collections.abc import Sequence
 
+from sessinit.backends import kinds
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.derived.live_models import is_live
 from sessinit.loading.chain import Chain, Link
@@ -111,15 +112,15 @@ def compare(
     (False, 'fc')
     """
     from sessinit.loading import signals
-    from sessinit.porting import comparing, folding, originals
+    from sessinit.originals import recorders
+    from sessinit.porting import comparing, folding
     from sessinit.porting.model_inputs import runner_for
-    from sessinit.targets import backends
 
     _require_runnable(original, tolerance)
     names = _as_names(outputs)
-    with backends.outside_traces(model), signals.postponed(), contextlib.ExitStack() as cleanup:
-        opened, example = originals.opened(original, inputs, names, cleanup)
-        recording = originals.record(opened, example)
+    with kinds.outside_traces(model), signals.postponed(), contextlib.ExitStack() as cleanup:
+        opened, example = recorders.opened(original, inputs, names, cleanup)
+        recording = recorders.record(opened, example)
         runner = runner_for(model, recording, example, model_inputs)
         folding.suit(recording, runner, is_loaded=True)
         return comparing.compared(runner, recording, names, tolerance)
@@ -152,14 +153,14 @@ def export(
     >>> export(model, "back.safetensors", mapping=report.mapping).written
     ['fc.weight']
     """
+    from sessinit.backends import kinds
     from sessinit.porting import exporting
-    from sessinit.targets import backends
 
     require(names is None or mapping is not None, "names= adds to a mapping's names, so it needs mapping=.")
     require(layout is None or names is not None, "layout= is for the tensors in names=, and there are none.")
     destination = files.as_path(path)
-    with backends.outside_traces(model):
-        target = backends.open_target(model)
+    with kinds.outside_traces(model):
+        target = kinds.open_target(model)
         if mapping is None:
             result = exporting.export_as_named(target, model, destination)
         else:

@@ -102,8 +102,8 @@ class AutoResume(SessionInit):
         >>> AutoResume("run").fit(model, np.ones((8, 4)), np.ones((8, 2)), epochs=2, verbose=0).epoch
         [0, 1]
         """
+        from sessinit.backends.keras import keras_fit
         from sessinit.resuming.exact.phase import Phase
-        from sessinit.targets import keras_fit
 
         named = keras_fit.arguments_by_name(model, arguments, keywords)
         settings = (self.save_every, self.keep, self.rewind_data)
@@ -118,14 +118,14 @@ class AutoResume(SessionInit):
 
     def _start_afresh(self, model: object) -> list[object]:
         """Load `otherwise`. If the model is not built yet, return a callback that will."""
+        from sessinit.backends import kinds
         from sessinit.loading import immediate
-        from sessinit.targets import backends
         from sessinit.trainers.keras_callback import LoadWeights
 
         self._setup_graph()
         chain = self._fresh_chain()
         chain.listeners.append(self._announce)
-        listed = backends.open_target(model).model
+        listed = kinds.open_target(model).model
         if chain.links and not chain.faults and not chain.builds_the_model and (listed.unbuilt or not listed.variables):
             return [LoadWeights(self, lambda: chain)]
         immediate.load(chain, model, assign=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sessinit.backends import frameworks
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
@@ -22,7 +23,6 @@ from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
-from sessinit.targets import frameworks
 from sessinit.transforms.torch_layout import is_matrix
 
 _TRAINING_NAME = re.compile(
@@ -275,7 +275,7 @@ def dump_session_params(path: files.PathLike) -> None:
     ['w']
     """
     frameworks.require_installed("dump_session_params")
-    from sessinit.targets import graphs
+    from sessinit.backends.tensorflow import graphs
 
     session, variables = graphs.model_in_default_session()
     tensors = {

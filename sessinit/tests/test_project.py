@@ -21,15 +21,17 @@ from sessinit.tests.models import stack
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 LAYERS = [
     "core",
+    "conventions",
     "sources",
     "transforms",
     "mappings",
     "matching",
     "advice",
-    "targets",
+    "backends",
     "derived",
     "report",
     "loading",
+    "originals",
     "porting",
     "resuming",
     "trainers",
@@ -87,10 +89,10 @@ def test_imports_run_one_way(package):
     assert used <= set(LAYERS[: LAYERS.index(package) + 1])
 
 
-def test_only_targets_imports_a_framework():
+def test_only_backends_imports_a_framework():
     """Apart from it, TensorFlow serves as a file system, and a port runs its original in that one's own library."""
     frameworks = {"tensorflow", "keras", "tf_keras", "jax", "torch"}
-    allowed = ("targets/", "sources/remote/stores.py", "porting/torch_", "porting/graphs/tensorflow_")
+    allowed = ("backends/", "sources/remote/stores.py", "originals/torch_", "originals/graphs/tensorflow_")
     for file in (file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sessinit.backends import frameworks, kinds
+from sessinit.backends.keras import keras_callbacks, keras_layers, keras_training
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
 from sessinit.loading import immediate
@@ -15,7 +17,6 @@ from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
 from sessinit.resuming.checkpoint_callbacks import USE_FIT, Fit
 from sessinit.sources import files
-from sessinit.targets import backends, frameworks, keras_callbacks, keras_layers, keras_training
 
 
 @dataclass
@@ -106,7 +107,7 @@ class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
                 "tf_keras has already traced this evaluate, with constants that the load would change. "
                 "Call init(model) before evaluate."
             )
-        listed = backends.open_target(self.model).model
+        listed = kinds.open_target(self.model).model
         may_wait = not has_its_function and keras_training.can_load_in_first_batch(self.model, job)
         # Steps that run elsewhere cannot be waited for. Then the load says how to build first.
         if (listed.variables and not listed.unbuilt) or chain.builds_the_model or not may_wait:

@@ -1,8 +1,8 @@
 """Making a tensorpack trainer go on at the epoch of the save that it has resumed from."""
 
+from sessinit.backends import callers
 from sessinit.core.errors import file_error
 from sessinit.report.report import Report
-from sessinit.targets import callers
 
 
 def go_on(report: Report) -> None:

@@ -7,8 +7,8 @@ generations go through the attributes in different orders, so the model is laid 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.layer_names import automatic_kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
 from sessinit.core.stored import BACKBONE, KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
 from sessinit.matching.branches import Branch, is_weight, live_branch

@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from sessinit.core import roles
+from sessinit.conventions import state_names
+from sessinit.conventions.layer_names import kind_of, split_counter
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core.conversions import Fill
-from sessinit.core.layer_names import kind_of, split_counter
 from sessinit.core.live import Container, Layer, Optimizer, Style, Variable
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
 from sessinit.core.warnings import Warn
@@ -72,7 +72,7 @@ def _with_inner_ones(
 def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pairing) -> None:
     if not saved.loose or not live.ordered:
         return
-    then, now = roles.optimizer_named_in(saved.name), kind_of_optimizer(live)
+    then, now = state_names.optimizer_named_in(saved.name), kind_of_optimizer(live)
     if then and now and then != now:
         pairing.warnings.append(Warn.OTHER_OPTIMIZER(then=then, now=now))
         return

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
+from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.layer_names import automatic_kind, split_counter
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import TypeVar
 
+from sessinit.conventions import state_names
 from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.live import Optimizer, Slot, Variable
@@ -66,14 +67,14 @@ def _by_owner(
 
 
 def kind_of_optimizer(live: Optimizer) -> str:
-    return next(filter(None, (roles.optimizer_named_in(cls.__name__) for cls in live.cls.__mro__)), "")
+    return next(filter(None, (state_names.optimizer_named_in(cls.__name__) for cls in live.cls.__mro__)), "")
 
 
 def _start_afresh_if_another_kind(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> bool:
     """To another kind of optimizer, the same labels mean other things, and so does the same learning rate."""
     own = [*saved.values().values(), *saved.loose, *(slot.entry for slot in saved.slots[:1])]
     names = (entry.variable_name for entry in own if isinstance(entry, Entry))
-    then, now = next(filter(None, map(roles.optimizer_named_in, names)), ""), kind_of_optimizer(live)
+    then, now = next(filter(None, map(state_names.optimizer_named_in, names)), ""), kind_of_optimizer(live)
     if live.wraps_another or not now or not (then != now if then else _has_other_slots(saved, now)):
         return False
     its = set(live.children.values())

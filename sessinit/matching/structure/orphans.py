@@ -5,8 +5,8 @@ The names of their slots spell out their layers: `net_block0_dense_3_kernel_mome
 
 import re
 
+from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core import live, roles
-from sessinit.core.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core.live import Container, Holder, Layer, Variable
 from sessinit.core.stored import Entry, Saved
 from sessinit.matching.pairing import NAME, Pair, Pairing, Request

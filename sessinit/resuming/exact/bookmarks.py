@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sessinit.targets import pipelines
-from sessinit.targets.pipelines import Pipeline
+from sessinit.backends.tensorflow import pipelines
+from sessinit.backends.tensorflow.pipelines import Pipeline
 
 _TRIES = 8  # an endless pipeline may be between two rounds of its shuffle for the first few batches
 _ARGUMENTS = ("x", "validation_data", "batch_size", "validation_batch_size", "validation_split", "shuffle")

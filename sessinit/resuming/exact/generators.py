@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.targets import keras_state
-from sessinit.targets.keras_fit import Model
+from sessinit.backends.keras import keras_state
+from sessinit.backends.keras.keras_fit import Model
 
 States = dict[str, Any]
 

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from sessinit.backends import frameworks, libraries
+from sessinit.backends.keras import keras_callbacks, keras_fit
+from sessinit.backends.keras.keras_fit import Model
+from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.workers import Team
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.report import render
 from sessinit.report.outcome import Resumed, SourceUse
@@ -18,10 +23,6 @@ from sessinit.resuming.exact.state import NEW_FOLDER, Position, Restorer
 from sessinit.resuming.exact.store import Choice, Save, Store
 from sessinit.resuming.exact.training import Training
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import frameworks, keras_callbacks, keras_fit, libraries
-from sessinit.targets.keras_fit import Model
-from sessinit.targets.keras_state import TrainingState
-from sessinit.targets.workers import Team
 
 
 @dataclass

@@ -12,13 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sessinit.backends.keras import keras_fit
+from sessinit.backends.keras.keras_fit import StepFunction
+from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.resuming.exact.bookmarks import Bookmark
 from sessinit.resuming.exact.state import Position, Restorer
 from sessinit.resuming.exact.store import Save
 from sessinit.resuming.exact.training import Forward, Logs, Training
-from sessinit.targets import keras_fit, pipelines
-from sessinit.targets.keras_fit import StepFunction
 
 _OTHER_DATA = "Give it the data and batch size that it had, or pass rewind_data=False to start the data afresh."
 

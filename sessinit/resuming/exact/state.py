@@ -8,6 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from sessinit.backends import kinds as backends
+from sessinit.backends.keras import callback_reach, keras_callbacks, keras_layers, keras_state
+from sessinit.backends.keras.keras_fit import Model
+from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.workers import Team
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.live import State
@@ -18,10 +23,6 @@ from sessinit.resuming.exact.generators import Generators
 from sessinit.resuming.exact.store import Save, Snapshot
 from sessinit.sources.saves import contents, values
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import backends, callback_reach, keras_callbacks, keras_layers, keras_state
-from sessinit.targets.keras_fit import Model
-from sessinit.targets.keras_state import TrainingState
-from sessinit.targets.workers import Team
 
 NEW_FOLDER = "To start from its weights, use a new folder with otherwise=SmartInit(this folder)."
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sessinit.backends import libraries
+from sessinit.backends.keras import callback_reach, keras_callbacks, keras_state
+from sessinit.backends.keras.keras_callbacks import Callback
+from sessinit.backends.keras.keras_fit import Model
 from sessinit.resuming.exact.generators import Generators, States
-from sessinit.targets import callback_reach, keras_callbacks, keras_state, libraries
-from sessinit.targets.keras_callbacks import Callback
-from sessinit.targets.keras_fit import Model
 
 _DATA = ("x", "validation_data")
 _UNREPEATABLE = "unrepeatable"

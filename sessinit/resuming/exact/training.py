@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sessinit.backends.keras import callback_reach, keras_callbacks, keras_fit, keras_state
+from sessinit.backends.keras.keras_fit import Model, StepFunction
+from sessinit.backends.workers import Team
 from sessinit.resuming.exact import state
 from sessinit.resuming.exact.bookmarks import Bookmarks
 from sessinit.resuming.exact.state import Position
@@ -15,9 +18,6 @@ from sessinit.resuming.exact.steering import Steering
 from sessinit.resuming.exact.store import Store
 from sessinit.resuming.exact.termination import Termination
 from sessinit.sources.saves.marker import Record
-from sessinit.targets import callback_reach, keras_callbacks, keras_fit, keras_state
-from sessinit.targets.keras_fit import Model, StepFunction
-from sessinit.targets.workers import Team
 
 Forward = Callable[..., None]
 Logs = Any

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sessinit.core.layer_names import kind_of
-from sessinit.core.leaf_names import SWITCHES
+from sessinit.conventions.layer_names import kind_of
+from sessinit.conventions.leaf_names import SWITCHES
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core.live import OLD_HARD_SIGMOID, WORDS
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import Saved, SavedOptimizer, SavedVocabulary
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed

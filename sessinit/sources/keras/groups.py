@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from sessinit.conventions import state_names
+from sessinit.conventions.layer_names import kind_of, split_counter
+from sessinit.conventions.leaf_names import leaves_in_order
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core import roles
 from sessinit.core.errors import damaged
-from sessinit.core.layer_names import kind_of, split_counter
-from sessinit.core.leaf_names import leaves_in_order
 from sessinit.core.live import ASSETS
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, SavedVocabulary, Structure
 from sessinit.core.text import natural_key
 from sessinit.sources.keras import config as configs
@@ -119,7 +120,7 @@ def _is_optimizer(label: str, node: Saved) -> bool:
     """An optimizer begins with its step. So may a layer, so its name or its learning rate must bear that out."""
     first, second = node.children.get("vars/0"), node.children.get("vars/1")
     if isinstance(first, Entry):
-        is_named = "opt" in label.lower() or bool(roles.optimizer_named_in(f"{node.name}/{label}"))
+        is_named = "opt" in label.lower() or bool(state_names.optimizer_named_in(f"{node.name}/{label}"))
         has_rate = isinstance(second, Entry) and (second.shape, second.dtype) == ((), "float32")
         is_alike = has_rate and len(node.children) > 3 and not any(node.objects())
         return first.shape == () and (

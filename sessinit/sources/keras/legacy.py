@@ -7,10 +7,10 @@ import json
 import re
 from typing import TYPE_CHECKING
 
+from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core import roles
 from sessinit.core.errors import damaged
 from sessinit.core.live import OLD_HARD_SIGMOID
-from sessinit.core.slots import INNER_OPTIMIZER
 from sessinit.core.stored import KERAS_2, KERAS_3, THEANO, Entry, Saved, SavedOptimizer, SavedScopes, Structure
 from sessinit.sources.keras import config
 from sessinit.sources.keras.hdf5 import Groups

@@ -7,7 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from sessinit.core import dtypes, limits, roles
+from sessinit.conventions import state_names
+from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error, some
 from sessinit.core.stored import TORCH
 from sessinit.sources import archive
@@ -110,5 +111,5 @@ def _add_tensors(source: Source, root: Any, pickled: int, span_of: Callable[[str
 
 
 def _has_weights(source: Source) -> bool:
-    named = [roles.Named(entry.label, entry.shape, entry.dtype) for entry in source.entries.values()]
-    return len(roles.roles_by_name(named)) < len(named)
+    named = [state_names.Named(entry.label, entry.shape, entry.dtype) for entry in source.entries.values()]
+    return len(state_names.roles_by_name(named)) < len(named)

@@ -2,9 +2,9 @@
 
 import functools
 
+from sessinit.conventions.slots import AVERAGE_SLOTS
 from sessinit.core import roles
 from sessinit.core.errors import damaged
-from sessinit.core.slots import AVERAGE_SLOTS
 from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary, Structure
 from sessinit.sources import safetensors
 from sessinit.sources.saves import marker, values

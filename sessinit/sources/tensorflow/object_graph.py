@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection
 
+from sessinit.conventions import state_names
 from sessinit.core import limits, roles
 from sessinit.core.stored import (
     KERAS_3,
@@ -191,7 +192,7 @@ def _role(entry: Entry, holder: Saved, role: str, at_top: bool) -> str:
         return role if entry.name.endswith(("-keys", "-values")) else roles.STATE
     if at_top and entry.shape == () and entry.dtype.startswith("int"):
         return roles.COUNTER
-    return roles.role_by_leaf(entry.label, entry.shape, entry.dtype) if role == roles.WEIGHT else role
+    return state_names.role_by_leaf(entry.label, entry.shape, entry.dtype) if role == roles.WEIGHT else role
 
 
 def shown(leaf: str) -> str:
@@ -205,7 +206,7 @@ def _describe_export(source: Source, root: Saved, nodes: list[Saved | Entry]) ->
     source.structure, source.written_by = Structure.KERAS_NAMES, KERAS_3
     scopes = {nodes[number]: scope for number, scope in export_scopes.scopes_by_node(source).items()}
     for _, entry in root.reach(["variables"]).leaves():
-        entry.role = roles.role_by_leaf(entry.variable_name, None, entry.dtype)
+        entry.role = state_names.role_by_leaf(entry.variable_name, None, entry.dtype)
         if entry.role == roles.WEIGHT:
             *outer, leaf = export_scopes.completed(entry.variable_name, scopes.get(entry, []))
             tree.reach(outer).add(leaf, entry)

@@ -2,8 +2,8 @@
 
 import re
 
+from sessinit.conventions.slots import AVERAGE_SLOTS, OwnersByName
 from sessinit.core import roles
-from sessinit.core.slots import AVERAGE_SLOTS, OwnersByName
 from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedSlot
 from sessinit.sources.source import Source
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from sessinit import PortFrom, SessInitError, SmartInit, compare
-from sessinit.porting.activations import output_error
+from sessinit.originals.activations import output_error
 from sessinit.tests.helpers import KERASES, assert_close, assert_same, noise, refused, values_of
 
 torch = pytest.importorskip("torch")

@@ -1,0 +1,1 @@
+"""Keras's layers, callbacks and `fit`, in either generation and on any back end."""

@@ -1,0 +1,140 @@
+"""What a user's callbacks can change outside the model: the variables and the data that they refer to."""
+
+import dis
+import functools
+import types
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from sessinit.backends import libraries
+from sessinit.backends.keras import keras_callbacks, keras_state
+from sessinit.backends.keras.keras_callbacks import Callback
+from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.tensorflow import variables
+
+HELD = "global/callbacks/"
+_DEEPEST = 6
+_SHORT, _LONGEST = 16, 4096  # items in a list
+_PLAIN = (str, bytes, int, float)
+_GIVEN_BY_KERAS = {"model", "_model", "params"}
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+
+
+def held_variables(callbacks: Iterable[Callback], of_model: Iterable[Any]) -> dict[str, Any]:
+    """Those that are not the model's, such as the weight of a loss or a callback's averages, by keys that last.
+
+    A callback with `get_state` answers for its own.
+    """
+    taken, found = {keras_state.identity(variable) for variable in of_model}, {}
+    for key, obj in _reached(callback for callback in callbacks if not keras_callbacks.has_protocol(callback)):
+        for name, variable in _variables_in(obj).items():
+            if variables.unwrap(variable) is not None and keras_state.identity(variable) not in taken:
+                taken.add(keras_state.identity(variable))
+                found[HELD + key + name] = variable
+    return found
+
+
+def shown(key: str) -> str:
+    return ".".join(key.removeprefix(HELD).split("/")[:3])
+
+
+def _variables_in(obj: Any) -> dict[str, Any]:
+    if variables.is_variable(obj):
+        return {"": obj}
+    if libraries.is_keras(obj, "SeedGenerator") or libraries.is_tensorflow(obj, "Generator"):
+        return {"": obj.state}
+    if libraries.is_optimizer(obj) or libraries.is_metric(obj):
+        listed = obj.variables() if callable(obj.variables) else obj.variables
+        return {f"/{index}": variable for index, variable in enumerate(listed)}
+    if libraries.is_layer(obj):
+        return {f"/{key}": v for key, v in TrainingState(obj).variables.items() if not key.startswith("global/")}
+    return {}
+
+
+def shared_shuffles(callbacks: Iterable[Callback], data: Iterable[object]) -> list[str]:
+    """Where callbacks refer to a dataset that is shuffled with this data. Reading it moves the shuffle on."""
+    shuffles = {identity for each in data for identity in _shuffles(each)}
+    return [shown(key) for key, obj in _reached(callbacks) if shuffles.intersection(_shuffles(obj))]
+
+
+def _shuffles(dataset: Any) -> Iterator[int]:
+    if libraries.is_tensorflow(dataset, "DatasetV2"):
+        if vars(dataset).get("_reshuffle_each_iteration"):
+            yield id(dataset)
+        for source in dataset._inputs():
+            yield from _shuffles(source)
+
+
+def _reached(callbacks: Iterable[Callback]) -> Iterator[tuple[str, object]]:
+    counts: Counter[str] = Counter()
+    seen: dict[int, object] = {}
+    for callback in callbacks:
+        if not type(callback).__module__.startswith("sessinit.trainers"):
+            name = type(callback).__name__
+            counts[name] += 1
+            yield from _walk(callback, f"{name}-{counts[name]}", seen)
+
+
+def _walk(obj: object, key: str, seen: dict[int, object]) -> Iterator[tuple[str, object]]:
+    if isinstance(obj, (*_PLAIN, type, types.ModuleType)) or id(obj) in seen:
+        return
+    seen[id(obj)] = obj
+    yield key, obj
+    if key.count("/") < _DEEPEST:
+        for name, inner in _references(obj):
+            yield from _walk(inner, f"{key}/{name}", seen)
+
+
+def _references(obj: Any) -> list[tuple[object, object]]:
+    if isinstance(obj, (list, tuple)):
+        return [] if _is_data(obj) else list(enumerate(obj))
+    if isinstance(obj, dict):
+        items = list(obj.items()) if len(obj) <= _LONGEST else []
+        return [(label if isinstance(label, str) else index, item) for index, (label, item) in enumerate(items)]
+    if isinstance(obj, functools.partial):
+        return [("function", obj.func), *enumerate(obj.args), *obj.keywords.items()]
+    if isinstance(obj, types.MethodType):
+        return [("self", obj.__self__), ("function", obj.__func__)]
+    if isinstance(obj, types.FunctionType):
+        return [] if keras_callbacks.is_of_library(obj) else _used_by(obj)
+    if not hasattr(obj, "__dict__"):
+        return []
+    if not libraries.is_keras(obj, "Callback"):
+        # Of any other object only the variables, since a logger or a client leads to half of the program.
+        is_plain = not keras_callbacks.is_of_library(type(obj)) and not libraries.is_keras(obj, "Layer", "Metric")
+        if is_plain or libraries.is_tensorflow(obj, "ExponentialMovingAverage"):
+            return [(name, value) for name, value in sorted(vars(obj).items()) if _holds_variables(value)]
+        return []
+    attributes = {name: value for name, value in sorted(vars(obj).items()) if name not in _GIVEN_BY_KERAS}
+    if keras_callbacks.is_of_library(type(obj)):
+        return [(name, value) for name, value in attributes.items() if isinstance(value, _FUNCTIONS)]
+    members = [item for cls in type(obj).__mro__ for item in vars(cls).items()]
+    return [*attributes.items(), *((name, value) for name, value in members if not name.startswith("__"))]
+
+
+def _is_data(items: Sequence[object]) -> bool:
+    return len(items) > _LONGEST or (len(items) > _SHORT and isinstance(items[0], _PLAIN))
+
+
+def _holds_variables(value: object) -> bool:
+    """A list or dict is judged by its first item."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    return bool(_variables_in(next(iter(items), None)))
+
+
+def _used_by(function: types.FunctionType) -> list[tuple[object, object]]:
+    """The values of its defaults, and of the outer and global names in its code."""
+    used = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            used[name] = cell.cell_contents
+        except ValueError:  # it is not assigned yet
+            continue
+    return [*sorted(used.items()), *enumerate(function.__defaults__ or ())]
+
+
+@functools.lru_cache(256)
+def _names(code: types.CodeType) -> set[str]:
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}.union(*inner)

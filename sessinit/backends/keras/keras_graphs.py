@@ -1,0 +1,132 @@
+"""What the connections of a Functional or Sequential model say about a layer's weights."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sessinit.backends import libraries
+from sessinit.backends.keras import nests
+from sessinit.core.live import Flattened
+
+
+class _Tensor(NamedTuple):
+    symbol: Any
+    calls: tuple[Any, ...] = ()  # the nodes of the sub-models that the walk has entered
+
+    @property
+    def shape(self) -> tuple:
+        shape = self.symbol.shape
+        return () if getattr(shape, "rank", 0) is None else tuple(shape)
+
+
+class Graphs:
+    """Follows tensors upstream, into sub-models and out of them. A model must be added before its layers are asked."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[int, tuple[Any, int]] = {}  # by the id of an input layer: its model and position
+
+    def add(self, layer: object) -> None:
+        for position, given in enumerate(_symbols(layer, "inputs")):
+            self._inputs.setdefault(id(given._keras_history[0]), (layer, position))
+
+    def flattened_image(self, layer: object) -> Flattened | None:
+        """The image among the layer's inputs, if PyTorch would have flattened it in another order."""
+        node = _first_call(layer)
+        given = _inputs_of(node)[:1] if node else []
+        if not given or len(given[0].shape) != 2:
+            return None
+        width, queue, seen = given[0].shape[1], given, set()
+        for tensor in queue:
+            step, inputs = self._source(tensor)
+            if not inputs or _mixes(step):
+                continue
+            if len(inputs[0].shape) > 2 and _is(step, "flatten", "reshape"):
+                if (channels := self._channels(step, inputs[0])) is not None:
+                    return Flattened(width, channels if tensor.shape[1] == width else 0)
+                continue
+            for each in inputs:
+                is_passed_on = each.shape == tensor.shape or (_is(step, "concat", "concatenate") and each.shape)
+                if is_passed_on and id(each.symbol) not in seen:
+                    seen.add(id(each.symbol))
+                    queue.append(each)
+        return None
+
+    def _channels(self, flatten: object, image: _Tensor) -> int | None:
+        """How many channels come last, 0 for some other order, or None for PyTorch's order."""
+        sizes = image.shape[1:]
+        if None in sizes:
+            return None
+        data_format = self._data_format(image)
+        if getattr(flatten, "data_format", "") != "channels_first":
+            is_image = data_format == "channels_last" or (not data_format and len(sizes) > 2)
+            channels = sizes[-1] if is_image else 1
+        elif data_format == "channels_last":  # it moves the first axis last, which undoes the order of a sequence
+            return None if len(sizes) == 2 else 0
+        else:
+            channels = sizes[0]
+        return channels if 1 < channels < math.prod(sizes) else None
+
+    def _data_format(self, tensor: _Tensor) -> str:
+        """That of the nearest layer upstream which has one, or "" if there is none."""
+        for step in self._upstream(tensor):
+            if data_format := getattr(step, "data_format", ""):
+                return data_format
+            moves_axes = any(word in _name(step) for word in ("permute", "transpose"))
+            if moves_axes or _mixes(step) or libraries.is_keras(step, "RNN", "Bidirectional"):
+                return "rearranged"
+        return ""
+
+    def _upstream(self, tensor: _Tensor) -> Iterator[object]:
+        step, inputs = self._source(tensor)
+        while inputs:
+            yield step
+            step, inputs = self._source(inputs[0])
+
+    def _source(self, tensor: _Tensor) -> tuple[object, list[_Tensor]]:
+        """The layer that made a tensor, and what it was given. Sub-models are looked through."""
+        step, node_index, output = tensor.symbol._keras_history
+        if libraries.is_keras(step, "InputLayer"):
+            model, position = self._inputs.get(id(step), (None, 0))
+            node = tensor.calls[-1] if tensor.calls else _first_call(model)
+            outer = _inputs_of(node, tensor.calls[:-1])[position:] if node else []
+            return self._source(outer[0]) if outer else (step, [])
+        nodes = step._inbound_nodes[node_index:]
+        if nodes and (outputs := _symbols(step, "outputs")[output:]):
+            self.add(step)
+            return self._source(_Tensor(outputs[0], (*tensor.calls, nodes[0])))
+        return step, _inputs_of(nodes[0], tensor.calls) if nodes else []
+
+
+def _symbols(layer: object, side: str) -> list:
+    is_graph = libraries.is_keras(layer, "Functional", "Sequential")
+    return _symbolic(getattr(layer, side, None)) if is_graph else []
+
+
+def _symbolic(nest: object) -> list:
+    return [each for each in nests.flatten(nest) if getattr(each, "_keras_history", None)]
+
+
+def _first_call(layer: object) -> Any:
+    """A model may have a node of its own, which only joins its inputs to its outputs."""
+    own = {id(given._keras_history[0]) for given in _symbols(layer, "inputs")} | {id(layer)}
+    for node in getattr(layer, "_inbound_nodes", ()):
+        if any(id(given._keras_history[0]) not in own for given in _symbolic(node.input_tensors)):
+            return node
+    return None
+
+
+def _inputs_of(node: Any, calls: tuple = ()) -> list[_Tensor]:
+    return [_Tensor(symbol, calls) for symbol in _symbolic(node.input_tensors)]
+
+
+def _name(step: object) -> str:
+    """Its class, or the TensorFlow function that Keras 2 has wrapped."""
+    return str(getattr(step, "symbol", None) or type(step).__name__).lower()
+
+
+def _is(step: object, *names: str) -> bool:
+    return _name(step) in names or libraries.is_keras(step, *map(str.capitalize, names))
+
+
+def _mixes(layer: object) -> bool:
+    return libraries.is_keras(layer, "Dense", "EinsumDense")

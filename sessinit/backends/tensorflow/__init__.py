@@ -1,0 +1,1 @@
+"""TensorFlow's variables, sessions and pipelines, for `on_tensorflow.py`."""

@@ -1,0 +1,76 @@
+"""Opening a file, a loaded SavedModel or a session as an original."""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+
+from sessinit.backends import libraries
+from sessinit.core import dtypes, roles, urls
+from sessinit.core.errors import file_error
+from sessinit.originals.activations import Padding
+from sessinit.originals.graphs import constants, endpoints, recorder
+from sessinit.originals.graphs.graph import Graph
+from sessinit.originals.inputs import Inputs
+from sessinit.originals.recording import Recording, Replaced
+from sessinit.sources import files, registry
+from sessinit.sources.locate import locate
+from sessinit.sources.source import parsing
+
+_WITH_GRAPH = ("ONNX", "frozen GraphDef", *registry.TENSORFLOW_CHECKPOINTS)
+
+
+class GraphOriginal:
+    """A graph with its example. `cleanup` closes its source."""
+
+    def __init__(
+        self, original: object, inputs: object, outputs: Sequence[str] | None, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._graph, shown = _open(original, cleanup)
+        self.source = self._graph.source
+        self._listed = set(self.source.entries)  # a run adds the constants that it finds
+        with parsing(self.source.path, "the graph"):
+            self._endpoints = endpoints.choose(self._graph, shown, inputs, outputs)
+
+    @property
+    def example(self) -> Inputs:
+        """What a model would take of it: the arrays, without a dropout rate or a flag."""
+        feeds, keys, _ = self._endpoints
+        named = {re.sub(r"^serving_default_|:0$", "", keys[name]): array for name, array in feeds.items() if array.ndim}
+        return Inputs(tuple(named.values()), {}, tuple(named)) if len(named) == 1 else Inputs((), dict(named))
+
+    def record(self, example: Inputs, padding: Padding, replaced: Replaced) -> Recording:
+        feeds, _, outputs = self._endpoints
+        run = self._graph.run(feeds, list(outputs.values()), replaced)
+        constants.avoid_unlisted(run, self.source, self._listed)
+        parameters = {entry for value in run.stored.values() for entry in value.entries}
+        for entry in self.source.weights():
+            if entry not in parameters and len(entry.shape) < (1 if dtypes.kind(entry.dtype) == "float" else 2):
+                entry.role = roles.STATE  # an epsilon, a size or an axis, which no model is expected to have
+        return recorder.record(run, outputs, Recording(self.source, padding=padding, replaced=replaced))
+
+
+def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:
+    """The graph, and how a call would name it. Each translator is imported only when its runtime is needed."""
+    if not isinstance(original, (str, os.PathLike)):
+        from sessinit.originals.graphs import tensorflow_originals
+
+        if libraries.is_tensorflow(original, "Trackable"):
+            return tensorflow_originals.of_loaded(original, cleanup), "loaded"
+        return tensorflow_originals.of_session(original, cleanup), "session"
+    location, shown = locate(original), repr(urls.redacted(files.as_path(original)))
+    if location.format not in _WITH_GRAPH:
+        raise file_error(
+            location.shown or location.path,
+            f"a file of the format {location.format} holds no graph that could be run",
+            "Load it into its own model and pass that, or use SmartInit.",
+        )
+    source = cleanup.enter_context(location.open())
+    with parsing(source.path, "the graph"):
+        if location.format == "ONNX":
+            from sessinit.originals.graphs.onnx_graph import OnnxGraph
+
+            return OnnxGraph(source, location.path), shown
+        from sessinit.originals.graphs import tensorflow_originals
+
+        return tensorflow_originals.of_file(source, location.path), shown
