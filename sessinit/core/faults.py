@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry, Shape
+from sessinit.core.stored import Entry, Listing, Shape
 
 
 class Kind(Enum):
@@ -49,12 +49,18 @@ class Fault:
         return f"{subject}{self.reason().rstrip('.')}. {self.remedy}".rstrip()
 
 
-def misfit(variable: Variable, cause: str, entries: tuple[Entry, ...] = (), shape: Shape | None = None) -> Fault:
+def misfit(
+    variable: Variable,
+    cause: str,
+    entries: tuple[Entry, ...] = (),
+    shape: Shape | None = None,
+    listing: Listing | None = None,
+) -> Fault:
     remedy = "Use ignore= or ignore_mismatch=True to skip it, or transform= to convert it."
-    if shape is not None and math.prod(shape) == math.prod(variable.sizes):
+    if listing and shape is not None and math.prod(shape) == math.prod(variable.sizes):
         remedy = (
-            "It has the right size in another layout: convert it with layout= or transform=, or use PortFrom. "
-            "If its numbers are already in the right order, transforms.reshape() says so."
+            "It has the right size in another layout: convert it with layout= or transform=, or use "
+            f"{listing.port_call}. If its numbers are already in the right order, transforms.reshape() says so."
         )
     return Fault(Kind.MISFIT, cause, remedy, variable, entries, skippable=True, shape=shape)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -197,6 +199,15 @@ class Listing:
     names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
+    find_graph: Callable[[], str] = str  # looks for the file that holds its graph; empty if there is none
+
+    @functools.cached_property
+    def port_call(self) -> str:
+        """How a message offers a port. PortFrom takes no file of weights alone."""
+        if not self.find_graph():
+            return "PortFrom(original, inputs) with the model that it was saved from"
+        path = re.sub(r"[/\\]variables[/\\]variables$", "", self.path)
+        return f"PortFrom({path!r}, inputs)"
 
     def weights(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]

@@ -201,7 +201,7 @@ def _computed(job: Job, plan: Plan, spool: Spool) -> Fault | None:
         return Fault(Kind.TRANSFORM, str(error), variable=variable)
     except Exception as error:
         return Fault(Kind.TRANSFORM, f"its transform raised {error!r}", variable=variable)
-    outcome = fitted(variable, assignment.value, value.shape, dtype, plan.options)
+    outcome = fitted(variable, assignment.value, value.shape, dtype, plan.options, plan.listing)
     if isinstance(outcome, Fault):
         return outcome
     job.serve(replace(assignment, fit=outcome), tensor)

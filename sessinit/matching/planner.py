@@ -27,8 +27,7 @@ _BY_POSITION = (
     "model.set_weights(list(load_checkpoint_vars(path).values()))."
 )
 _NAME_THEM = (
-    "Nothing shows that Keras listed them for this model. Name them with rename= and state their layout=, "
-    "or use PortFrom."
+    "Nothing shows that Keras listed them for this model. Name them with rename= and state their layout=, or use {}."
 )
 _WITH_ITS_WEIGHT = "its weight was not loaded as stored"
 
@@ -56,7 +55,9 @@ def plan_for(request: Request, pairing: Pairing) -> Plan:
     return plan
 
 
-def fitted(variable: Variable, value: Value, shape: Shape, dtype: str, options: Options) -> Fit | Fault:
+def fitted(
+    variable: Variable, value: Value, shape: Shape, dtype: str, options: Options, listing: Listing
+) -> Fit | Fault:
     """How a value of this shape and dtype goes into the variable, or why it does not."""
     by_user = value.runs_user_code
     outcome = fit(shape, dtype, variable.shape, variable.dtype, options.exact and not by_user, value.untyped)
@@ -65,7 +66,9 @@ def fitted(variable: Variable, value: Value, shape: Shape, dtype: str, options: 
         return Fault(Kind.TRANSFORM, cause, variable=variable)
     if outcome.problem:
         after = f", after {', '.join(value.steps)}" if value.steps else ""
-        return misfit(variable, outcome.problem + after, value.entries, shape if shape != variable.shape else None)
+        return misfit(
+            variable, outcome.problem + after, value.entries, shape if shape != variable.shape else None, listing
+        )
     return outcome
 
 
@@ -158,7 +161,7 @@ class _Planner:
         if not fits or not all(step.only_moves() for step in steps):
             return _WITH_ITS_WEIGHT
         value = substitute(done.value, own.__getitem__)
-        outcome = fitted(slot, value, known_shape(value), value.dtype, self.request.options)
+        outcome = fitted(slot, value, known_shape(value), value.dtype, self.request.options, self.request.listing)
         if isinstance(outcome, Fault):
             return _WITH_ITS_WEIGHT
         self.assignments[slot] = Assignment(slot, value, pair.reason, outcome, (), done.transformed)
@@ -177,7 +180,7 @@ class _Planner:
             values.append(value)
         value, outcome = values[0], None
         if value.shape is not None and not value.runs_user_code:
-            outcome = fitted(variable, value, value.shape, value.dtype, self.request.options)
+            outcome = fitted(variable, value, value.shape, value.dtype, self.request.options, self.request.listing)
         if isinstance(outcome, Fault):
             return outcome
         return Assignment(variable, value, pairs[0].reason, outcome, tuple(values[1:]), transformed)
@@ -292,7 +295,7 @@ def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -
         return []
     if is_positional(unused):
         cause = "its arrays have positions (arr_0, arr_1, ...) in place of names, so nothing shows whose they are"
-        remedy = _BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM
+        remedy = _BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM.format(plan.listing.port_call)
         return [Fault(Kind.NO_MATCH, cause, remedy)]
     what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
     stored = some((entry.shown() for entry in unused or plan.listing.entries.values()), 3) or "nothing"

@@ -18,10 +18,9 @@ from sessinit.originals.graphs.tensorflow_graph import TensorFlowGraph
 from sessinit.originals.graphs.tensorflow_nodes import Nodes, full_name, make_node, node_of
 from sessinit.originals.graphs.tensorflow_operators import VARIABLES
 from sessinit.sources import files, registry
-from sessinit.sources.exported import saved_models
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import messages, object_graph
+from sessinit.sources.tensorflow import graph_files, messages, object_graph
 
 Message = Any
 _CALL = "__call__"
@@ -30,11 +29,12 @@ _CALL = "__call__"
 def of_file(source: Source, path: str) -> TensorFlowGraph:
     if source.format not in registry.TENSORFLOW_CHECKPOINTS:
         return TensorFlowGraph(source, _parsed(tf.compat.v1.GraphDef, source, path))
-    if source.format == registry.SAVED_MODEL:
-        metas = _parsed(SavedModel, source, saved_models.graph_beside(path)).meta_graphs
+    path = graph_files.beside(path)
+    if path.endswith(graph_files.SAVED_MODEL):
+        metas = _parsed(SavedModel, source, path).meta_graphs
         meta = min(metas, key=lambda each: ("train" in each.meta_info_def.tags, len(each.meta_info_def.tags)))
     else:
-        meta = _parsed(tf.compat.v1.MetaGraphDef, source, path.partition("-?????-of-")[0] + ".meta")
+        meta = _parsed(tf.compat.v1.MetaGraphDef, source, path)
     graph = TensorFlowGraph(source, meta.graph_def)
     graph.variables = {**_by_name(graph), **_as_restored(graph, meta.saver_def.restore_op_name)}
     for name, signature in sorted(meta.signature_def.items()):

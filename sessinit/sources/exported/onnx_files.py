@@ -1,5 +1,6 @@
 """The weights of an ONNX model: initialisers and constants, dense or sparse, in the graph and its subgraphs."""
 
+import functools
 import re
 from collections import Counter
 
@@ -28,6 +29,7 @@ def external_files(path: str) -> list[str]:
 
 
 def read(source: Source, path: str) -> None:
+    source.find_graph = functools.partial(str, path)
     graph = read_graph(source, path)
     takers: dict[str, list[Node]] = {}
     for node in graph.nodes:

@@ -1,27 +1,23 @@
 """SavedModels: their variables, or the constants of a graph that was frozen before it was saved."""
 
+import functools
 import math
 
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import SessInitError, some
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import bundle, messages, object_graph, protos
+from sessinit.sources.tensorflow import bundle, graph_files, messages, object_graph, protos
 from sessinit.sources.tensors import Tensor
 
 _VARIABLE_OPS = (b"VarHandleOp", b"Variable", b"VariableV2")
 _LOOKED_INTO_BYTES = 32 * limits.MIB  # a larger graph is not read for the sake of a note
 
 
-def graph_beside(prefix: str) -> str:
-    """`prefix`: FOLDER/variables/variables."""
-    return files.join(files.split(files.split(prefix)[0])[0], "saved_model.pb")
-
-
 def is_frozen(prefix: str) -> bool:
     """Whether the graph is sound and has no variables, so that their files are absent with good reason."""
     try:
-        with files.File(graph_beside(prefix)) as file:
+        with files.File(graph_files.beside(prefix)) as file:
             nodes = _nodes(file)
     except SessInitError:
         return False
@@ -29,7 +25,8 @@ def is_frozen(prefix: str) -> bool:
 
 
 def read(source: Source, prefix: str) -> None:
-    path = graph_beside(prefix)
+    path = graph_files.beside(prefix)
+    source.find_graph = functools.partial(graph_files.find, prefix)
     if files.is_file(prefix + ".index") or not is_frozen(prefix):
         bundle.read(source, prefix)
     if source.entries.keys() - {object_graph.KEY}:

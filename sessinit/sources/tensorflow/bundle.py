@@ -12,7 +12,7 @@ from sessinit.core.stored import Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span, crc32c
-from sessinit.sources.tensorflow import forget_bias, messages, protos, table
+from sessinit.sources.tensorflow import forget_bias, graph_files, messages, protos, table
 from sessinit.sources.tensorflow.varints import varint
 from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
 
@@ -54,7 +54,8 @@ def read(source: Source, prefix: str) -> None:
             name = messages.text(key)
             source.add(name, tensor(name, row, True))
     rows.clear()  # `tensor` refers to itself, so they would wait for the cycle collector
-    forget_bias.describe(source, prefix)
+    source.find_graph = functools.partial(graph_files.find, prefix)
+    forget_bias.describe(source)
 
 
 def shard_paths(prefix: str) -> list[str]:

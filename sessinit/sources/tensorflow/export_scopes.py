@@ -8,15 +8,15 @@ import re
 
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import messages
+from sessinit.sources.tensorflow import graph_files, messages
 
 _READS = {b"ReadVariableOp": 2, b"ResourceGather": 1}  # how many parts at the end of its name are the op's own
 
 
 def scopes_by_node(source: Source) -> dict[int, list[str]]:
     """For each node of the object graph that a function reads, the scope of the first read."""
-    path = files.join(files.split(files.split(source.path)[0])[0], "saved_model.pb")
-    if not source.files or not files.is_available(path):
+    path = source.find_graph()
+    if not path.endswith(graph_files.SAVED_MODEL):
         return {}
     scopes: dict[int, list[str]] = {}
     with files.File(path) as file, parsing(path, "the graph"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from sessinit.core import limits
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import messages, protos
+from sessinit.sources.tensorflow import graph_files, messages, protos
 from sessinit.sources.tensorflow.messages import Message
 
 _CELL = re.compile(r"lstm|rnn|cell", re.IGNORECASE)
@@ -19,14 +19,14 @@ _Settings = dict[str, float]
 _OTHER_ORDER: _Settings = {"has_other_order": True}
 
 
-def describe(source: Source, prefix: str) -> None:
+def describe(source: Source) -> None:
     """Note it on each cell's bias. Without a graph that can be read, a load asks the user for it."""
     biases = [e for name, e in source.entries.items() if name.endswith(("/bias", "/biases")) and _CELL.search(name)]
     if not biases:
         return
     found: dict[str, list[_Settings]] = {}
-    with contextlib.suppress(ValueError), parsing(prefix, "the graph"):
-        for variable, settings in [use for graph in _graphs(prefix) for use in _Body.of(graph).cells()]:
+    with contextlib.suppress(ValueError), parsing(source.path, "the graph"):
+        for variable, settings in [use for graph in _graphs(source.find_graph()) for use in _Body.of(graph).cells()]:
             found.setdefault(variable, []).append(settings)
     for entry in biases:
         uses = found.get(entry.name) or found.get(f"{entry.name}/part_0") or [{}]
@@ -36,15 +36,13 @@ def describe(source: Source, prefix: str) -> None:
             entry.settings = uses[0]
 
 
-def _graphs(prefix: str) -> list[Message]:
-    folder, name = files.split(prefix)
-    is_saved_model = name == "variables"
-    path = files.beside(folder, "saved_model.pb") if is_saved_model else prefix + ".meta"
-    if not files.is_available(path):
+def _graphs(path: str) -> list[Message]:
+    if not path:
         return []
     with files.File(path) as file:
         limits.require(path, "header size", file.size, limits.HEADER_BYTES)
         data = file.read(0, file.size)
+    is_saved_model = path.endswith(graph_files.SAVED_MODEL)
     metas = messages.parse("SavedModel", data).meta_graphs if is_saved_model else [messages.parse("MetaGraph", data)]
     return [meta.graph_def for meta in metas]
 

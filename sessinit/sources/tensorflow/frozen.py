@@ -1,5 +1,6 @@
 """The constants of a frozen GraphDef."""
 
+import functools
 import re
 
 from sessinit.core import dtypes
@@ -16,6 +17,7 @@ def looks_like(head: bytes) -> bool:
 
 
 def read(source: Source, path: str) -> None:
+    source.find_graph = functools.partial(str, path)
     file = source.open(path)
     for node in messages.parse("Graph", file.read(0, file.size)).node:
         if node.op != b"Const":

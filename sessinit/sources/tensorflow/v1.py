@@ -1,12 +1,13 @@
 """V1 checkpoints: one table per shard, with the values inside."""
 
+import functools
 import re
 
 from sessinit.core.errors import file_error
 from sessinit.core.stored import Region, Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import forget_bias, messages, protos, table
+from sessinit.sources.tensorflow import forget_bias, graph_files, messages, protos, table
 from sessinit.sources.tensors import Sliced, Tensor, region_shape
 
 SHARD = re.compile(r"(.*)-([0-9]{5}|\?{5})-of-([0-9]{5})", re.DOTALL)
@@ -33,7 +34,8 @@ def read(source: Source, path: str) -> None:
         if not tensor.holds(None):
             raise tensor.gap
         source.add(name, tensor)
-    forget_bias.describe(source, match[1] if (match := SHARD.fullmatch(path)) else path)
+    source.find_graph = functools.partial(graph_files.find, path)
+    forget_bias.describe(source)
 
 
 def _shards(path: str) -> list[str]:
