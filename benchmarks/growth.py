@@ -87,7 +87,7 @@ def hints(folder: str, count: int) -> dict:
     from sessinit.advice.hints import suggest
     from sessinit.backends.kinds import open_target
     from sessinit.matching.options import Options
-    from sessinit.matching.planner import make_plan
+    from sessinit.planning.planner import make_plan
     from sessinit.sources.weights import origin_of
 
     variables = Module([(2,)] * count).variables

@@ -20,8 +20,8 @@ from sessinit.core.stored import Entry, Shape, Structure
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns
-from sessinit.matching.plan import Plan
-from sessinit.matching.planner import is_positional, make_plan
+from sessinit.planning.plan import Plan
+from sessinit.planning.planner import is_positional, make_plan
 from sessinit.transforms import torch_layout
 from sessinit.transforms.steps import Step, transpose
 

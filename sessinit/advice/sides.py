@@ -8,7 +8,7 @@ from sessinit.advice.hints import size_of
 from sessinit.core import roles
 from sessinit.core.live import Variable
 from sessinit.core.stored import Listing, Shape
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 from sessinit.sources import files, registry
 
 _NUMBER = re.compile(r"[0-9]+(?=[/._]|$)")

@@ -17,10 +17,10 @@ from sessinit.core.stored import FLAX, LIKE_TORCH, THEANO, TORCH, Entry
 from sessinit.core.text import counted
 from sessinit.core.value import Value, compute, conversions_in, convert, known_shape
 from sessinit.core.warnings import Warn
+from sessinit.decoding import table
+from sessinit.decoding.codes import Codes, is_code
+from sessinit.decoding.siblings import Siblings
 from sessinit.derived.averages import Average
-from sessinit.matching.decoding import table
-from sessinit.matching.decoding.codes import Codes, is_code
-from sessinit.matching.decoding.siblings import Siblings
 from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate

@@ -14,7 +14,7 @@ from sessinit.conventions.layer_names import automatic_kind, kind_of, split_coun
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved, Structure
-from sessinit.matching.decoding import table
+from sessinit.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, Refused, Tensor, region_shape

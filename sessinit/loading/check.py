@@ -19,8 +19,8 @@ from sessinit.loading.chain import Foreign, OpenChain
 from sessinit.loading.jobs import Job
 from sessinit.loading.match import Plans
 from sessinit.matching.pairing import Handover
-from sessinit.matching.plan import Plan
-from sessinit.matching.planner import fitted
+from sessinit.planning.plan import Plan
+from sessinit.planning.planner import fitted
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c

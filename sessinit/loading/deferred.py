@@ -15,8 +15,8 @@ from sessinit.core.live import Layer, Model, Native
 from sessinit.loading import check, immediate, late_slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
-from sessinit.matching.one_layer import Forecast
 from sessinit.matching.pairing import Request
+from sessinit.planning.one_layer import Forecast
 from sessinit.report.report import Report
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it

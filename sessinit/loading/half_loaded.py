@@ -17,7 +17,7 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Model, Variable
 from sessinit.core.stored import Entry
 from sessinit.matching.patterns import with_scopes
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 from sessinit.report.folding import folded
 
 Path = tuple[str, ...]

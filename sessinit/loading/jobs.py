@@ -13,7 +13,7 @@ from sessinit.core import dtypes
 from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, compute
-from sessinit.matching.plan import Assignment
+from sessinit.planning.plan import Assignment
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Tensor, region_shape
 

@@ -6,9 +6,9 @@ from sessinit.core.conversions import Fill
 from sessinit.core.live import Model
 from sessinit.core.value import convert
 from sessinit.loading.match import Plans
-from sessinit.matching.fit import Fit
 from sessinit.matching.pairing import PLACE
-from sessinit.matching.plan import Assignment
+from sessinit.planning.fit import Fit
+from sessinit.planning.plan import Assignment
 
 _FRESH = "a LoRA factor, which keeps its value so that it can learn"
 _RESET = "set to zero, since the trained LoRA update was for another weight"

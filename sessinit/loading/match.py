@@ -13,11 +13,11 @@ from sessinit.core.live import Model
 from sessinit.core.stored import Averages
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import digests
-from sessinit.matching.narrowing import Narrowing
 from sessinit.matching.options import Named, Options
 from sessinit.matching.pairing import Request
-from sessinit.matching.plan import Plan
-from sessinit.matching.planner import make_plan, plan_for
+from sessinit.planning.narrowing import Narrowing
+from sessinit.planning.plan import Plan
+from sessinit.planning.planner import make_plan, plan_for
 from sessinit.sources.source import Source
 
 Plans = dict[int, Plan]  # by position in the chain

@@ -6,7 +6,7 @@ from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import ASSETS, Layer, Model, State, Steps, Variable, Vocabulary
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 from sessinit.report.folding import folded
 
 _AS_SAVED = (

@@ -19,7 +19,7 @@ from sessinit.loading.chain import OpenChain
 from sessinit.loading.commit import commit, write_values
 from sessinit.loading.match import Plans, match
 from sessinit.matching.pairing import Handover
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 from sessinit.report import render
 from sessinit.report.folding import folded
 from sessinit.report.report import Report

@@ -27,7 +27,7 @@ from sessinit.loading.match import Plans
 from sessinit.mappings.mapping import Item, Section, WeightMapping
 from sessinit.matching.pairing import Handover
 from sessinit.matching.patterns import with_scopes
-from sessinit.matching.plan import Assignment, Plan
+from sessinit.planning.plan import Assignment, Plan
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Loaded, Problem, SourceUse
 from sessinit.report.report import Report

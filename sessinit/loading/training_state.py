@@ -5,7 +5,7 @@ from dataclasses import replace
 from sessinit.core import roles
 from sessinit.core.live import Model, Steps, Variable
 from sessinit.loading.match import Plans
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 
 _OVERRIDDEN = "a later source sets its weight"
 _WITHOUT_MOMENTS = "some of its optimizer's moments start afresh, or are of another source"

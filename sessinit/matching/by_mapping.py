@@ -10,7 +10,7 @@ from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, convert, substitute
 from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, WeightMapping, repeated_names
-from sessinit.matching import lora, renaming
+from sessinit.matching import renaming
 from sessinit.matching.pairing import STATED, Pair, Pairing, Request
 
 _FLOATS = ("float", "bfloat")
@@ -49,8 +49,6 @@ def pair_by_mapping(request: Request) -> Pairing | None:
         return pairing
     for variable, item in wanted.items():
         _replay(request, variable, item, found, pairing)
-    if request.listing.adapters:
-        lora.check_mapped(request, pairing)
     return pairing
 
 

@@ -156,6 +156,11 @@ class Pairing:
         found = [pair.variable for pair in self.pairs] + [v for handover in self.handovers for v in handover.variables]
         return {variable for variable in found if variable.role == roles.WEIGHT and not variable.optional}
 
+    def names_of(self, entry: Entry) -> list[str]:
+        """What an entry answers to before the options rename it."""
+        names = stored_names(entry, self.wrapper)
+        return [*names, self.names[entry].before] if entry in self.names else names
+
     def exchange(self, found: dict[Variable, Pair | None]) -> None:
         """Give each of these variables this pair, or none."""
         self.pairs = [pair for pair in self.pairs if pair.variable not in found] + list(filter(None, found.values()))

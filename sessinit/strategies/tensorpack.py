@@ -13,7 +13,7 @@ from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
 from sessinit.core.stored import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core.warnings import Warn
-from sessinit.matching.fit import fit
+from sessinit.planning.fit import fit
 from sessinit.report.render import warn
 from sessinit.sources import files, writers
 from sessinit.sources.locate import Location, locate

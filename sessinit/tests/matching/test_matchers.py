@@ -9,7 +9,7 @@ from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.matching.options import make_options
-from sessinit.matching.planner import make_plan
+from sessinit.planning.planner import make_plan
 from sessinit.tests.helpers import python
 
 
@@ -67,7 +67,7 @@ def test_an_equal_shape_alone_is_no_evidence():
 
 
 def test_matching_imports_no_tensorflow():
-    python("-c", "import sys, sessinit.matching.planner, sessinit.advice.hints; sys.exit('tensorflow' in sys.modules)")
+    python("-c", "import sys, sessinit.planning.planner, sessinit.advice.hints; sys.exit('tensorflow' in sys.modules)")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The table of encodings, the manual's page and the tests name the same rows."""
 
-from sessinit.matching.decoding.table import ENCODINGS, REFUSALS
+from sessinit.decoding.table import ENCODINGS, REFUSALS
 from sessinit.tests.helpers import ROOT
 
 TESTS = {

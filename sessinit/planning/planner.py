@@ -12,15 +12,16 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing, Shape
 from sessinit.core.text import natural_key
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
-from sessinit.matching import lora, matchers, vocabularies
-from sessinit.matching.converter import Converter
-from sessinit.matching.decoding.interpreter import interpret
-from sessinit.matching.exemptions import Exemptions
-from sessinit.matching.fit import Fit, fit
+from sessinit.decoding import lora
+from sessinit.decoding.converter import Converter
+from sessinit.decoding.interpreter import interpret
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.patterns import ScopePatterns
-from sessinit.matching.plan import Assignment, Plan
+from sessinit.planning import matchers, vocabularies
+from sessinit.planning.exemptions import Exemptions
+from sessinit.planning.fit import Fit, fit
+from sessinit.planning.plan import Assignment, Plan
 
 _BY_POSITION = (
     "If they are the get_weights() of this very architecture, load them in order: "
@@ -39,6 +40,8 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
     if not pairing.interpreted:
         interpret(request, pairing)
         lora.pair_adapters(request, pairing)
+    elif listing.adapters:
+        lora.check_mapped(request, pairing)
     vocabularies.pair_the_rest(request, pairing)
     return plan_for(request, pairing)
 

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
 from sessinit.core.stored import BACKBONE, KERAS_2, KERAS_3, Entry, Naming, Saved, Shape
+from sessinit.decoding import keras_modes, quantising
 from sessinit.matching.branches import Branch, is_weight, live_branch
-from sessinit.matching.decoding import keras_modes, quantising
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
-from sessinit.matching.structure import keras_optimizers
-from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
 from sessinit.matching.walk import Meeting
+from sessinit.matching.walker import Walker, values_in
+from sessinit.walkers import keras_optimizers
 
 _LAYERS = "layers"
 _AS_SAVED = "Build the layer as it was saved (use_bias, scale, center), or ignore= it."
@@ -37,6 +38,7 @@ _WRITERS[""] = [_Writer(False, lambda labels: sorted(labels, reverse=True)), *_W
 
 class KerasGroups(Walker):
     knows_kinds = True
+    filled_by = staticmethod(quantising.filled_by)
 
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)

@@ -17,7 +17,7 @@ from sessinit.core.live import Loader, Model, Variable, Vocabulary
 from sessinit.core.stored import SavedVocabulary
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import NAME, ORDER, Handover, Pairing, Request
-from sessinit.matching.plan import Plan
+from sessinit.planning.plan import Plan
 
 
 def pair_the_rest(request: Request, pairing: Pairing) -> None:

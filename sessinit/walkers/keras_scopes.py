@@ -4,17 +4,18 @@ import re
 from collections import Counter
 
 from sessinit.conventions.layer_names import automatic_kind, split_counter
+from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value
+from sessinit.decoding import cells
 from sessinit.matching.branches import Branch, Leaf, Survey, plain_label, shape_of
-from sessinit.matching.decoding import cells
 from sessinit.matching.name_tree import Part, Path, trie
 from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
-from sessinit.matching.structure.base import layers_as_listed, values_in, variables_in
 from sessinit.matching.walk import Meeting, Walk
+from sessinit.matching.walker import values_in, variables_in
 
 _UNNAMED = re.compile(r"([Vv]ariable|param)(_\d+)?(#\d+)?")
 _KERAS_1 = re.compile(r".+_(W|b|U|gamma|beta|running_mean|running_std|alphas)(_[a-z])?(_\d+)?")

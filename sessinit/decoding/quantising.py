@@ -13,7 +13,7 @@ from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Layer, Quantisation, Variable
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
-from sessinit.matching.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
+from sessinit.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import CheckWidth, MatchWidth, NumberGroups, Pack4, Quantise
@@ -139,3 +139,12 @@ def _int4(geometry: Geometry, part: str, value: Value, how: Quantisation, dtype:
     turn = [Transpose((1, 0))] if geometry.is_table else []
     result = chain(reshaped(value, geometry.matrix), *turn, Quantise(part, 4, how.block, dtype, how.spans_zero), *turn)
     return convert(Pack4(geometry.packed_axis), result) if part == "codes" else result
+
+
+def filled_by(pair: Pair) -> tuple[list[Variable], bool]:
+    """The variables that a pair fills, and whether its shape fits. A float weight gives codes and their scales."""
+    variable, layer = pair.variable, pair.variable.layer
+    if layer and layer.quantisation and variable.dtype in ("int8", "uint8") and variable.dtype != pair.value.dtype:
+        parts = [each for each in layer.own if each.leaf.startswith(variable.leaf) or each.leaf == "g_idx"]
+        return parts, has_its_shape(pair)
+    return [variable], has_its_shape(pair)

@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 from sessinit.matching.by_mapping import pair_by_mapping
 from sessinit.matching.by_name import pair_by_name
+from sessinit.matching.by_structure import pair_by_structure
 from sessinit.matching.pairing import Pairing, Request
-from sessinit.matching.structure.places import pair_by_structure
+from sessinit.walkers import WALKERS
+
+
+def _by_structure(request: Request) -> Pairing | None:
+    walker = WALKERS.get(request.listing.structure)
+    return pair_by_structure(request, walker) if walker else None
+
 
 # A matcher answers None where it does not apply. The last one always applies.
-MATCHERS: tuple[Callable[[Request], Pairing | None], ...] = (
-    pair_by_mapping,
-    pair_by_structure,
-    pair_by_name,
-)
+MATCHERS: tuple[Callable[[Request], Pairing | None], ...] = (pair_by_mapping, _by_structure, pair_by_name)
 
 
 def choose(request: Request) -> Pairing:

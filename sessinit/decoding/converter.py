@@ -8,8 +8,7 @@ from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.stored import FLAX, Entry
 from sessinit.core.value import Value, convert, substitute
-from sessinit.matching.exemptions import names_of
-from sessinit.matching.layouts import choose_turn
+from sessinit.decoding.layouts import choose_turn
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.matching.patterns import Patterns
 from sessinit.transforms import torch_values
@@ -36,7 +35,7 @@ class Converter:
             return []
         pair = pair.in_floats or pair
         entries, renamed = pair.value.entries, self._pairing.names
-        stored = [name for entry in entries for name in names_of(entry, self._pairing)]
+        stored = [name for entry in entries for name in self._pairing.names_of(entry)]
         return [*pair.variable.aliases(), *pair.names, *stored, *(renamed[e].after for e in entries if e in renamed)]
 
     def _steps(self, pair: Pair) -> list[How]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.value import Value
-from sessinit.matching.decoding import keras_modes, torch_scales
-from sessinit.matching.decoding.codes import Codes
+from sessinit.decoding import keras_modes, torch_scales
+from sessinit.decoding.codes import Codes
 
 
 @dataclass(frozen=True)

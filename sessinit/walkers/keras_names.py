@@ -6,17 +6,21 @@ depends on the Keras that made it.
 
 from collections.abc import Iterator
 
+from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.core.live import Holder, Layer, Optimizer
 from sessinit.core.stored import KERAS_3, Naming, Saved, SavedScopes
+from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, live_branch
 from sessinit.matching.pairing import Pairing, Request
-from sessinit.matching.structure import keras_optimizers
-from sessinit.matching.structure.base import Walker, layers_as_listed, values_in
-from sessinit.matching.structure.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
 from sessinit.matching.walk import Meeting
+from sessinit.matching.walker import Walker, values_in
+from sessinit.walkers import keras_optimizers
+from sessinit.walkers.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
 
 
 class KerasNames(Walker):
+    filled_by = staticmethod(quantising.filled_by)
+
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
         self._order = {entry: index for index, entry in enumerate(request.listing.entries.values())}

@@ -9,10 +9,10 @@ from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Module
 from sessinit.core.stored import Entry, Listing
-from sessinit.matching.decoding.interpreter import interpret
+from sessinit.decoding.interpreter import interpret
 from sessinit.matching.pairing import Request
-from sessinit.matching.plan import Plan
-from sessinit.matching.planner import make_plan, plan_for
+from sessinit.planning.plan import Plan
+from sessinit.planning.planner import make_plan, plan_for
 
 
 class Forecast:

@@ -5,7 +5,7 @@ import math
 from sessinit.core.errors import require
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert
-from sessinit.matching.decoding.codes import Codes
+from sessinit.decoding.codes import Codes
 from sessinit.transforms.encodings import Dequantise, Exponent
 from sessinit.transforms.torch_values import reshaped
 

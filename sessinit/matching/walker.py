@@ -1,21 +1,22 @@
-"""What the walkers of the saved structures have in common."""
+"""What the search by structure needs to know of a file format. `sessinit.walkers` has a subclass for each."""
 
 import copy
 import functools
 from collections.abc import Iterator
 
-from sessinit.core.live import Container, Holder, Layer, Module, Variable
+from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Naming, Saved, SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Survey
-from sessinit.matching.pairing import Expected, Pairing, Request
+from sessinit.matching.pairing import Expected, Pair, Pairing, Request
 from sessinit.matching.walk import Meeting, Walk
 
 
 class Walker:
     """Shows a saved tree and a live model as branches, and pairs the leaves of those that meet."""
 
-    knows_kinds = False
+    knows_kinds = False  # the file says which class each layer has
+    by_attributes = False  # it names each object by its attribute, which the user chose
 
     def __init__(self, request: Request, tree: Saved) -> None:
         self.request, self.tree = request, tree
@@ -66,6 +67,10 @@ class Walker:
     def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
         raise NotImplementedError
 
+    def filled_by(self, pair: Pair) -> tuple[list[Variable], bool]:
+        """The variables that a pair would fill, and whether its shape suits them."""
+        raise NotImplementedError
+
     def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
         """Pair what follows from the weights, such as the slots of optimizers."""
 
@@ -101,20 +106,3 @@ def values_in(branch: Branch) -> dict[str, Value]:
 
 def variables_in(branch: Branch) -> dict[str, Variable]:
     return {label: leaf for label, leaf in branch.leaves.items() if isinstance(leaf, Variable)}
-
-
-def layers_as_listed(layer: Layer, by_keras_3: bool) -> list[Layer]:
-    """A layer's layers in the order in which that generation of Keras lists them. Keras 2 sorts a dict's by key."""
-    if layer.is_graph or layer.keras_3 == by_keras_3:
-        return layer.layers
-    found = [inner for child in layer.children.values() for inner in _layers_in(child, not by_keras_3, ())]
-    own = set(layer.layers)
-    return list(dict.fromkeys([*(inner for inner in found if inner in own), *layer.layers]))
-
-
-def _layers_in(node: Holder | Variable, sort: bool, outer: tuple[Holder, ...]) -> Iterator[Layer]:
-    if isinstance(node, Layer):
-        yield node
-    elif isinstance(node, Container) and node not in outer:
-        for key in sorted(node.children) if sort and not node.by_position else node.children:
-            yield from _layers_in(node.children[key], sort, (*outer, node))

@@ -7,8 +7,8 @@ from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
-from sessinit.matching.decoding import table
-from sessinit.matching.decoding.codes import is_code
+from sessinit.decoding import table
+from sessinit.decoding.codes import is_code
 from sessinit.matching.pairing import Pairing, Request
 
 _LORA = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")

@@ -10,9 +10,9 @@ from sessinit.core.live import Holder, Model, Optimizer, Variable
 from sessinit.core.stored import Averages, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
-from sessinit.matching.fit import Fit
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Expected, Handover, Renaming
+from sessinit.planning.fit import Fit
 
 
 @dataclass(frozen=True, slots=True)

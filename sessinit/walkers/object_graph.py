@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from sessinit.core.live import Container, Holder, Layer, Optimizer, State, Variable
 from sessinit.core.stored import KERAS_3, Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value
+from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, Leaf, Order, live_branch, plain_label
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
-from sessinit.matching.structure import optimizers, orphans
-from sessinit.matching.structure.base import Walker, values_in, variables_in
 from sessinit.matching.walk import Meeting, Walk
+from sessinit.matching.walker import Walker, values_in, variables_in
+from sessinit.walkers import optimizers, orphans
 
 _DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
 
 
 class ObjectGraph(Walker):
+    by_attributes = True
+    filled_by = staticmethod(quantising.filled_by)
+
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
         layers = [node for _, node in self.root.descend() if isinstance(node, Layer)]

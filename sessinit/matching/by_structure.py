@@ -8,22 +8,12 @@ from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
-from sessinit.core.stored import BACKBONE, SavedOptimizer, Structure
+from sessinit.core.stored import BACKBONE, SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Order, is_weight
-from sessinit.matching.decoding import quantising
-from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pair, Pairing, Request
-from sessinit.matching.structure.base import Walker
-from sessinit.matching.structure.keras_groups import KerasGroups
-from sessinit.matching.structure.keras_names import KerasNames
-from sessinit.matching.structure.object_graph import ObjectGraph
-from sessinit.matching.structure.tree_rename import RenamedTree, renamed_trees
-
-WALKERS: dict[Structure, type[Walker]] = {
-    Structure.OBJECT_GRAPH: ObjectGraph,
-    Structure.KERAS_GROUPS: KerasGroups,
-    Structure.KERAS_NAMES: KerasNames,
-}
+from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.tree_rename import RenamedTree, renamed_trees
+from sessinit.matching.walker import Walker
 
 
 class _Coverage(NamedTuple):
@@ -61,13 +51,13 @@ def _layers(top: Branch) -> list[Branch]:
     return [branch for branch in top.below() if any(map(is_weight, branch.leaves.values()))]
 
 
-def pair_by_structure(request: Request) -> Pairing | None:
+def pair_by_structure(request: Request, walker: type[Walker]) -> Pairing | None:
     """None if the file, the model or the options leave no structure to go by."""
     listing = request.listing
     start = _at_prefix(request.model, request.options.prefix)
-    if not listing.tree or not listing.structure or not start or request.torch:
+    if not listing.tree or not start or request.torch:
         return None
-    searches = [_Search(request, tree, start) for tree in renamed_trees(request, listing.tree)]
+    searches = [_Search(walker(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
     placings = [placing for search in searches for placing in search.placings()]
     if not placings:
         return None
@@ -79,17 +69,17 @@ def pair_by_structure(request: Request) -> Pairing | None:
             f'If the model is only the part \'{best.saved_path}\' of it, pass rename={{"^{best.saved_path}/": ""}}.'
         )
         whole.pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in whole.pairing.doubts]
-        return _with_its_place(request, whole)
+        return _with_its_place(request, walker, whole)
     if best.saved_path and not best.live_path:
         _add_neighbours(best, next(placing for placing in placings if placing.tree is best.tree))
     if not best.exact and (parts := next(s for s in searches if s.tree is best.tree).inner_places(best)):
         if len(parts) == 1 and _is_plainly_better(parts[0], best):
-            return _with_its_place(request, parts[0])
+            return _with_its_place(request, walker, parts[0])
         prefixes = [f"{request.options.prefix}/{part.live_path}".lstrip("/") for part in parts]
         if best.rests_on_order:
             return _inside_the_model(best, prefixes)
         best.pairing.prefixes = prefixes
-    return _with_its_place(request, best)
+    return _with_its_place(request, walker, best)
 
 
 def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
@@ -103,15 +93,6 @@ def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
     # With other shapes, order speaks for the whole model as much as for the part.
     is_named = any(pair.reason == NAME for pair in part.pairing.pairs)
     return part.exact or (part.has_the_same_layers and (is_named or not (rivals or whole.pairing.doubts)))
-
-
-def _filled_by(pair: Pair) -> tuple[list[Variable], bool]:
-    """The variables that a pair fills, and whether its shape fits. A float weight gives codes and their scales."""
-    variable, layer = pair.variable, pair.variable.layer
-    if layer and layer.quantisation and variable.dtype in ("int8", "uint8") and variable.dtype != pair.value.dtype:
-        parts = [each for each in layer.own if each.leaf.startswith(variable.leaf) or each.leaf == "g_idx"]
-        return parts, quantising.has_its_shape(pair)
-    return [variable], quantising.has_its_shape(pair)
 
 
 def _is_rival(other: _Placing, best: _Placing) -> bool:
@@ -172,7 +153,7 @@ def _inside_the_model(best: _Placing, prefixes: list[str]) -> Pairing:
     return Pairing(best.pairing.scheme, faults=[Fault(Kind.AMBIGUOUS, cause, remedy)], prefixes=prefixes)
 
 
-def _with_its_place(request: Request, best: _Placing) -> Pairing:
+def _with_its_place(request: Request, walker: type[Walker], best: _Placing) -> Pairing:
     pairing = best.pairing
     pairing.names = dict(best.tree.names)
     pairing.faults += best.tree.faults
@@ -183,7 +164,7 @@ def _with_its_place(request: Request, best: _Placing) -> Pairing:
         pairing.notes.append(f"Loaded into the target's '{best.live_path}'.")
     # Two checkpoints' labels are the user's own words; variable names must not paper over a difference.
     model, listing = request.model, request.listing
-    if model.is_bundle and listing.structure is Structure.OBJECT_GRAPH and not listing.names_only:
+    if model.is_bundle and walker.by_attributes and not listing.names_only:
         pairing.final = not request.options.rename and (bool(pairing.pairs) or model.is_checkpoint)
     return pairing
 
@@ -211,10 +192,8 @@ def _follow(node: Holder, parts: list[str]) -> Holder | None:
 
 
 class _Search:
-    def __init__(self, request: Request, tree: RenamedTree, start: Holder) -> None:
-        assert request.listing.structure
-        self.request, self.tree, self.start = request, tree, start
-        self.walker = WALKERS[request.listing.structure](request, tree.root)
+    def __init__(self, walker: Walker, tree: RenamedTree, start: Holder) -> None:
+        self.request, self.walker, self.tree, self.start = walker.request, walker, tree, start
         self.saved = self.walker.saved_view()
 
     def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Placing:
@@ -223,7 +202,7 @@ class _Search:
         ignores = self.request.ignores
         weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
-        filled = [_filled_by(pair) for pair in weights]
+        filled = [walker.filled_by(pair) for pair in weights]
         paired = {variable for variables, _ in filled for variable in variables}
         fitting = {variable for variables, fits in filled if fits for variable in variables}
         coverage = _Coverage(len(fitting) + others, len(paired) + others)
@@ -251,7 +230,7 @@ class _Search:
                         yield from self._below(label + "/", self.saved.keyed[label], label, live, best)
 
     def _below(self, above: str, top: Branch, live_path: str, live: Branch, best: float) -> Iterator[_Placing]:
-        by_attributes = self.request.listing.structure is Structure.OBJECT_GRAPH
+        by_attributes = self.walker.by_attributes
         paths = {top: above}
         for parent in top.below():
             for saved in parent.inner():

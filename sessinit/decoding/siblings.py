@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
-from sessinit.matching.decoding import keras_modes
-from sessinit.matching.decoding.codes import Codes, named_beside
+from sessinit.decoding import keras_modes
+from sessinit.decoding.codes import Codes, named_beside
 
 
 def split(label: str) -> tuple[str, str]:

@@ -9,18 +9,12 @@ from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
-from sessinit.matching import matchers
-from sessinit.matching.pairing import Pair, Pairing, Request, stored_names
+from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.matching.patterns import with_scopes
+from sessinit.planning import matchers
 
 TRAINING_STATE = "training state, and weights_only is set"
 _OUTSIDE = "outside only="
-
-
-def names_of(entry: Entry, pairing: Pairing) -> list[str]:
-    """What an entry answers to before the options rename it."""
-    names = stored_names(entry, pairing.wrapper)
-    return [*names, pairing.names[entry].before] if entry in pairing.names else names
 
 
 class Exemptions:
@@ -29,7 +23,7 @@ class Exemptions:
         self._as_stored: dict[Entry, list[str]] = {}
         self._taken_as_stored: set[Variable] = set()
         if request.ignore:
-            hits = ((e, request.ignore.matching(names_of(e, pairing))) for e in request.listing.entries.values())
+            hits = ((e, request.ignore.matching(pairing.names_of(e))) for e in request.listing.entries.values())
             self._as_stored = {entry: patterns for entry, patterns in hits if patterns}
         # A pattern that hits a stored name is aimed at it, and not at whatever a rule puts in that name's place.
         self._aimed_at_stored = {pattern for patterns in self._as_stored.values() for pattern in patterns}
@@ -67,7 +61,7 @@ class Exemptions:
         if only is None or only.takes(variable) or not self._taken_as_stored.isdisjoint(variable.follows):
             return True
         entries = (entry for pair in pairs for entry in pair.value.entries)
-        if any(only.stored.matching(names_of(entry, self._pairing)) for entry in entries):
+        if any(only.stored.matching(self._pairing.names_of(entry)) for entry in entries):
             self._taken_as_stored.add(variable)
         return variable in self._taken_as_stored
 
@@ -76,7 +70,7 @@ class Exemptions:
         if only is None or not only.stored:
             return set()
         entries = self._request.listing.entries.values()
-        return set(only.stored.all).difference(*(only.stored.matching(names_of(e, self._pairing)) for e in entries))
+        return set(only.stored.all).difference(*(only.stored.matching(self._pairing.names_of(e)) for e in entries))
 
     def _ignored(self, variable: Variable, pairs: list[Pair]) -> str:
         if self._request.options.weights_only and variable.role != roles.WEIGHT:
@@ -142,7 +136,7 @@ class Exemptions:
     def _one_sided(self, entries: set[Entry], variables: set[Variable]) -> str:
         """The remedy, with a name for each of the two layers that the other side does not have."""
         listed, weights = self._request.listing.weights(), self._request.model.weights()
-        stored = {entry: names_of(entry, self._pairing) for entry in listed}
+        stored = {entry: self._pairing.names_of(entry) for entry in listed}
         live = {variable: variable.aliases() for variable in weights}
         examples = {
             "the stored layer": _own_scope(next(stored[e] for e in listed if e in entries), live.values()),

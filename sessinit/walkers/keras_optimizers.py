@@ -16,8 +16,8 @@ from sessinit.core.stored import KERAS_3, Entry, Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request
-from sessinit.matching.structure.optimizers import kind_of_optimizer
 from sessinit.matching.walk import Meeting
+from sessinit.walkers.optimizers import kind_of_optimizer
 
 _LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_]+?)(?:_(\d+))?(?=/)")
 

@@ -10,10 +10,10 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import THEANO, Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
-from sessinit.matching.converter import TURNS, Converter
-from sessinit.matching.decoding import cells, keras_modes, leftovers, quantising, table
-from sessinit.matching.decoding.codes import is_code
-from sessinit.matching.decoding.siblings import Siblings
+from sessinit.decoding import cells, keras_modes, leftovers, quantising, table
+from sessinit.decoding.codes import is_code
+from sessinit.decoding.converter import TURNS, Converter
+from sessinit.decoding.siblings import Siblings
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.transforms import factors, torch_layout
 from sessinit.transforms.encodings import SpectralNormOfSquare
