@@ -5,12 +5,11 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from sessinit.backends import flat_state, frameworks, libraries, optimizers
+from sessinit.backends import flat_state, frameworks, libraries, optimizers, variables
 from sessinit.backends.keras import keras_layers
 from sessinit.backends.naming import Position
 from sessinit.backends.objects import Scan
 from sessinit.backends.target import Target, Writer
-from sessinit.backends.tensorflow import variables
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Container, Holder, Model, Variable
 

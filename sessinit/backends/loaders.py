@@ -14,7 +14,7 @@ import numpy as np
 from sessinit.backends import libraries
 from sessinit.backends.keras import keras_layers, snapshot
 from sessinit.backends.keras.protocols import KerasLayer, LookupLayer
-from sessinit.backends.tensorflow.variables import copies_of, plain_variables
+from sessinit.backends.variables import copies_of, plain_variables
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, WORDS, State, Variable, Vocabulary
 from sessinit.core.text import decode_text

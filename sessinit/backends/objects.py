@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import cast
 
-from sessinit.backends import libraries, loaders, naming, optimizers
+from sessinit.backends import libraries, loaders, naming, optimizers, variables
 from sessinit.backends.keras import keras_graphs, keras_layers, nests
 from sessinit.backends.keras.protocols import KerasLayer
-from sessinit.backends.tensorflow import variables
 from sessinit.conventions.slots import AVERAGE_SLOTS, is_step
 from sessinit.core import roles
 from sessinit.core.live import (

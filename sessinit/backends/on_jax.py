@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sessinit.backends import variables
 from sessinit.backends.keras import nests
 from sessinit.backends.target import Buffer, EagerWrites, F
-from sessinit.backends.tensorflow import variables
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part, Variable

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from sessinit.backends import libraries
+from sessinit.backends import libraries, variables
 from sessinit.backends.target import F, Writer
-from sessinit.backends.tensorflow import host_buffers, session, variables
+from sessinit.backends.tensorflow import host_buffers, session
 from sessinit.backends.tensorflow.eager import EagerWriter
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias
 
-from sessinit.backends import frameworks, libraries
-from sessinit.backends.tensorflow import variables
+from sessinit.backends import frameworks, libraries, variables
 from sessinit.conventions.slots import AVERAGE_SLOTS, INNER_OPTIMIZER, OwnersByName
 from sessinit.core import roles
 from sessinit.core.live import Native, Variable

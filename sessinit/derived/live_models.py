@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.backends import libraries
+from sessinit.backends import libraries, variables
 from sessinit.backends.target import Target
-from sessinit.backends.tensorflow import variables
 from sessinit.core import dtypes, live
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from sessinit.backends import frameworks
-from sessinit.backends.tensorflow.variables import copies_of
+from sessinit.backends.variables import copies_of
 from sessinit.core.live import Native, Variable
 from sessinit.loading import immediate
 from sessinit.loading.chain import Chain

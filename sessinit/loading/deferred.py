@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from sessinit.backends import kinds
 from sessinit.backends.tensorflow import handles, session
-from sessinit.backends.tensorflow.first_use import Watch
-from sessinit.backends.tensorflow.new_variables import Growing
-from sessinit.backends.tensorflow.variables import copies_of
+from sessinit.backends.tensorflow.first_use import Growing, Watch
+from sessinit.backends.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Model, Native

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from sessinit.backends import variables
 from sessinit.backends.target import Target
-from sessinit.backends.tensorflow import variables
 from sessinit.core.conversions import computable
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind, unreadable

@@ -11,7 +11,7 @@ from sessinit.backends import kinds, libraries
 from sessinit.backends.keras import layer_calls, snapshot
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.backends.keras.protocols import KerasLayer
-from sessinit.backends.tensorflow.variables import copies_of
+from sessinit.backends.variables import copies_of
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sessinit.backends import libraries
+from sessinit.backends import libraries, variables
 from sessinit.backends.keras import keras_callbacks, keras_state
 from sessinit.backends.keras.keras_callbacks import Callback
 from sessinit.backends.keras.keras_state import TrainingState
-from sessinit.backends.tensorflow import variables
 
 HELD = "global/callbacks/"
 _DEEPEST = 6

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from sessinit.backends import frameworks, libraries
+from sessinit.backends import frameworks, libraries, variables
 from sessinit.backends.keras import keras_callbacks, keras_layers, nests
 from sessinit.backends.keras.keras_callbacks import CallbackList
-from sessinit.backends.tensorflow import pipelines, variables
+from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, require
 
 Model = Any  # of Keras 3 or tf_keras

@@ -8,9 +8,8 @@ from typing import cast
 
 import numpy as np
 
-from sessinit.backends import frameworks, libraries
+from sessinit.backends import frameworks, libraries, variables
 from sessinit.backends.keras.protocols import KerasLayer
-from sessinit.backends.tensorflow import variables
 from sessinit.conventions.layer_names import kind_of
 from sessinit.conventions.leaf_names import SWITCHES
 from sessinit.core.errors import SessInitError, some

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.backends import frameworks, libraries, optimizers
+from sessinit.backends import frameworks, libraries, optimizers, variables
 from sessinit.backends.keras import keras_layers
 from sessinit.backends.keras.protocols import KerasModel
-from sessinit.backends.tensorflow import variables
 from sessinit.conventions.layer_names import automatic_kind, kind_of
 from sessinit.core.live import ASSETS, Model, Native, State, Vocabulary
 

@@ -4,9 +4,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from sessinit.backends import callers, frameworks, libraries
+from sessinit.backends import callers, frameworks, libraries, variables
 from sessinit.backends.keras.protocols import KerasModel
-from sessinit.backends.tensorflow import variables
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Native

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sessinit.backends import frameworks, libraries
-from sessinit.backends.tensorflow import variables
+from sessinit.backends import frameworks, libraries, variables
 from sessinit.core.live import Native
 
 _LIBRARIES = (

@@ -10,9 +10,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 
-from sessinit.backends import fast_paths
+from sessinit.backends import fast_paths, variables
 from sessinit.backends.target import Buffer, EagerWrites
-from sessinit.backends.tensorflow import host_buffers, variables
+from sessinit.backends.tensorflow import host_buffers
 from sessinit.core import dtypes
 from sessinit.core.live import Part, Variable
 from sessinit.core.stored import Shape

@@ -1,15 +1,20 @@
-"""Noticing a new variable just before it is first used.
+"""Noticing a new variable just before it is first used, and finding the module that it belongs to.
 
 At its creation a variable is not yet anybody's attribute, so it cannot be matched. By its first use it is.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
-from sessinit.backends.tensorflow import handles, variables
+from sessinit.backends import libraries, variables
+from sessinit.backends.keras import keras_layers
+from sessinit.backends.target import Target
+from sessinit.backends.tensorflow import handles
+from sessinit.core.live import Layer, Module
 
 _OUTERMOST = 10_000  # before any strategy's creator, so that we see a mirrored variable once, and whole
 
@@ -61,3 +66,30 @@ class Watch:
     def release(self, plain: tf.Variable) -> None:
         if self._watched.pop(id(plain), None) is not None:
             handles.release(plain)
+
+
+class Growing:
+    """The innermost modules that were unbuilt when the target was listed."""
+
+    def __init__(self, target: Target) -> None:
+        unbuilt = target.model.unbuilt
+        outer = {node for node in unbuilt if isinstance(node, Layer) and any(n in unbuilt for n in node.inner_layers())}
+        inner = (node for node in unbuilt if node not in outer and node is not target.model.root)
+        self._modules = deque((node, target.objects[node]) for node in inner)
+
+    def owner_of(self, plain: tf.Variable) -> Module | None:
+        # Layers are mostly built in the order of their listing, so the search goes on from the last one found.
+        for _ in range(len(self._modules)):
+            node, module = self._modules[0]
+            if any(copy is plain for held in _variables_in(module) for copy in variables.plain_variables(held)):
+                return node
+            self._modules.rotate(-1)
+        return None
+
+
+def _variables_in(module: object) -> Iterable[tf.Variable]:
+    if libraries.is_layer(module):
+        held = (v for layer in module._flatten_layers() for v in keras_layers.own_variables(layer))  # type: ignore[attr-defined]
+    else:
+        held = (value for value in vars(module).values() if variables.is_variable(value))
+    return (variable for variable in held if variables.unwrap(variable) is not None)

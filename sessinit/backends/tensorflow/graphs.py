@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from sessinit.backends import flat_state
-from sessinit.backends.tensorflow import variables
+from sessinit.backends import flat_state, variables
 from sessinit.core import live, roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Name, Steps, Variable

@@ -10,8 +10,9 @@ from concurrent.futures import Future
 import numpy as np
 import tensorflow as tf
 
+from sessinit.backends import variables
 from sessinit.backends.target import Buffer
-from sessinit.backends.tensorflow import feed_runs, graphs, variables
+from sessinit.backends.tensorflow import feed_runs, graphs
 from sessinit.backends.tensorflow.graphs import ASSIGN_OPS, variable_op
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, some

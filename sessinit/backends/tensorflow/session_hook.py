@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from sessinit.backends.tensorflow import graphs, variables
+from sessinit.backends import variables
+from sessinit.backends.tensorflow import graphs
 from sessinit.core.errors import SessInitError
 
 _NOT_MONITORED = object()
