@@ -21,7 +21,8 @@ from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns
 from sessinit.planning.plan import Plan
-from sessinit.planning.planner import is_positional, make_plan
+from sessinit.planning.planner import make_plan
+from sessinit.planning.whole_model import is_positional
 from sessinit.transforms import torch_layout
 from sessinit.transforms.steps import Step, transpose
 
@@ -79,7 +80,7 @@ class _Advisor:
         self.plan, self.model, self.missing = plan, model, missing
         self.options, self.listing = plan.options, plan.listing
         self.unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
-        self.torch = Request(plan.listing, model, plan.options).torch
+        self.torch = bool(Request(plan.listing, model, plan.options).dialect)
 
     def trial(self, changes: Changes) -> Plan:
         return make_plan(self.listing, self.model, replace(self.options, **changes))
@@ -185,7 +186,7 @@ class _Advisor:
             return None
         patterns = self._patterns([*turned, *square])
         by_layer = any(isinstance(step, Transpose) for a in alike for step in conversions_in(a.value))
-        if Request(plan.listing, self.model, plan.options).torch and (by_layer or not alike):
+        if Request(plan.listing, self.model, plan.options).dialect and (by_layer or not alike):
             return {"layout": {**layouts, **dict.fromkeys(patterns, "tensorflow")}}
         return {"transform": {**plan.options.transform, **dict.fromkeys(patterns, _TURN)}}
 

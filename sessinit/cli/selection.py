@@ -3,6 +3,7 @@
 import argparse
 
 from sessinit.conventions import state_names
+from sessinit.conventions.stored_names import wrappers
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Entry
@@ -47,7 +48,7 @@ def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: 
     if arguments.ema and rename and not source.averages:
         raise file_error(source.path, "holds no moving averages that it says whose they are", "Leave out --ema.")
     labels = {entry: entry.label for entry in source.entries.values() if _is_wanted(entry, arguments)}
-    wrappers = list(renaming.wrappers(source, labels))
+    wrappers = list(wrappers(source, labels))
 
     def is_ignored(entry: Entry, *names: str) -> bool:
         return ignore.leave_out([*names, *(name for wrapper in wrappers for name in stored_names(entry, wrapper))])

@@ -59,3 +59,8 @@ def is_parameter(name: str) -> bool:
     """Whether its leaf is a usual name of a layer's parameter, such as kernel or gamma."""
     leaf = leaf_of(name)
     return leaf in _PARAMETERS or "/" in leaf
+
+
+def plain_label(label: str) -> str:
+    """Keras generations differ in underscores, and in what they call a depthwise kernel."""
+    return "kernel" if label == "depthwise_kernel" else label.lstrip("_")

@@ -79,21 +79,19 @@ def roles_by_name(items: Iterable[Named]) -> dict[str, str]:
     proven = {scope[0] for item, scope in scopes if scope and _is_optimizers(item.name[scope.end() :], names)}
     # An optimizer of Keras 2 may have any name, in any scope. It always keeps these two.
     homes = tuple(n.removesuffix("iter") for n in names if n.endswith("/iter") and n[:-4] + "decay" in names)
-    found = {}
-    for item, scope in scopes:
-        role = role_by_leaf(*item)
-        for home in homes:
-            if role == WEIGHT and item.name.startswith(home) and _is_kept_in(home, item, names):
-                role = OPTIMIZER
-        if averaged_name(item.name, names):
-            role = AVERAGE
-        elif role == WEIGHT and ((scope and scope[0] in proven) or _is_slot(item.name, names)):
-            role = OPTIMIZER
-        elif role == WEIGHT and _is_state(item):
-            role = STATE
-        if role != WEIGHT:
-            found[item.name] = role
-    return found
+    found = ((item.name, _role(item, names, homes, bool(scope and scope[0] in proven))) for item, scope in scopes)
+    return {name: role for name, role in found if role != WEIGHT}
+
+
+def _role(item: Named, names: Container[str], homes: tuple[str, ...], in_optimizer_scope: bool) -> str:
+    if averaged_name(item.name, names):
+        return AVERAGE
+    if (role := role_by_leaf(*item)) != WEIGHT:
+        return role
+    is_kept = any(item.name.startswith(home) and _is_kept_in(home, item, names) for home in homes)
+    if is_kept or in_optimizer_scope or _is_slot(item.name, names):
+        return OPTIMIZER
+    return STATE if _is_state(item) else WEIGHT
 
 
 def _is_optimizers(rest: str, names: Container[str]) -> bool:

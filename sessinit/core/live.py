@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,10 +11,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from sessinit.core import roles
+from sessinit.core import roles, trees
 from sessinit.core.stored import Region, Shape
 
-Native: TypeAlias = Any  # a framework's own object, which only `targets` looks into
+Native: TypeAlias = Any  # a framework's own object, which only `backends` looks into
 
 # The schemes: ways to address a variable.
 VARIABLE_NAMES = "variable names"
@@ -25,7 +24,7 @@ ATTRIBUTES = "attributes"
 INNER_ATTRIBUTES = "the model's attributes"
 KEYS = "dict keys"
 
-_DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
+is_default_name = re.compile(r"([Vv]ariable(_\d+)?)?").fullmatch  # of a variable that nobody named
 
 OLD_HARD_SIGMOID = "the hard_sigmoid of Keras 1 and 2"  # whose slope is 0.2; that of Keras 3 is 1/6
 
@@ -55,7 +54,7 @@ class Scope:
 
     def name_of(self, scheme: str, attribute: str, leaf: str) -> str:
         if scheme in (LAYER_NAMES, FULL_LAYER_NAMES):
-            return self.starts[scheme] + (attribute if _DEFAULT_NAME.fullmatch(leaf) else leaf)
+            return self.starts[scheme] + (attribute if is_default_name(leaf) else leaf)
         return self.starts[scheme] + roles.bare(attribute)
 
     def names_of(self, attribute: str, leaf: str) -> list[Name]:
@@ -213,18 +212,14 @@ class Holder:
         return iter(self.children.items())
 
     def descend(self) -> Iterator[tuple[str, Holder]]:
-        """Every object once, breadth first, with its path. It does not look into optimizers."""
-        seen: set[Holder] = {self}
-        queue: deque[tuple[str, Holder]] = deque([("", self)])
-        while queue:
-            path, node = queue.popleft()
-            yield path, node
-            if isinstance(node, Optimizer):
-                continue
-            for label, child in node.edges():
-                if isinstance(child, Holder) and child not in seen:
-                    seen.add(child)
-                    queue.append((f"{path}/{label}" if path else label, child))
+        """Every object once, with its path. It does not look into optimizers."""
+        return trees.descend(self, _inner_objects)
+
+
+def _inner_objects(node: Holder) -> list[tuple[str, Holder]]:
+    if isinstance(node, Optimizer):
+        return []
+    return [(label, child) for label, child in node.edges() if isinstance(child, Holder)]
 
 
 @dataclass(eq=False, slots=True)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from sessinit.core import dtypes, roles
+from sessinit.core import dtypes, roles, trees
 from sessinit.core.warnings import WarningText
 
 if TYPE_CHECKING:
@@ -96,16 +95,10 @@ class Saved:
         return {label: child for label, child in self.children.items() if not isinstance(child, Saved)}
 
     def descend(self, enter: Callable[[Saved], bool] | None = None) -> Iterator[tuple[str, Saved]]:
-        """Every object once, breadth first, with its path."""
-        seen: set[Saved] = {self}
-        queue: deque[tuple[str, Saved]] = deque([("", self)])
-        while queue:
-            path, node = queue.popleft()
-            yield path, node
-            for label, child in node.objects():
-                if child not in seen and (enter is None or enter(child)):
-                    seen.add(child)
-                    queue.append((f"{path}/{label}" if path else label, child))
+        """Every object once, with its path, but for those that `enter` turns down."""
+        if enter is None:
+            return trees.descend(self, Saved.objects)
+        return trees.descend(self, lambda node: (edge for edge in node.objects() if enter(edge[1])))
 
     def leaves(self, enter: Callable[[Saved], bool] | None = None) -> Iterator[tuple[str, Entry]]:
         """Every entry below, by each edge that leads to it, nearest first."""

@@ -10,41 +10,56 @@ from sessinit.transforms import flax_layout, torch_layout, torch_values
 from sessinit.transforms.torch_values import Turn, as_stored
 
 _INPUTS_FIRST = (1, 0)  # the axes of a matrix that already lies as TensorFlow's
+_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
     """`kind`: what `layout=` says of this pair, if anything."""
-    variable = pair.variable
-    if len(pair.value.shape or ()) < 2 and not pair.recipe:
-        return as_stored
-    if not pair.recipe and (kind == flax_layout.KIND or written_by == FLAX):
-        if flax_layout.is_transposed_convolution(variable) and kind != torch_values.AS_STORED:
-            return flax_layout.transposed_convolution if kind == flax_layout.KIND else _flax_fault(pair)
-        return torch_values.KINDS.get(kind or "", as_stored)
+    if not pair.recipe:
+        if len(pair.value.shape or ()) < 2:
+            return as_stored
+        if kind == flax_layout.KIND or written_by == FLAX:
+            return _from_flax(pair, kind)
     operand = _operand_of(pair.value)
-    turn: Turn | None
-    # A vector has no layout, so its layer's own recipe, such as taking a third of it, still applies.
-    if kind in torch_values.KINDS and len(pair.value.shape or ()) > 1:
-        turn = torch_values.KINDS[kind]
-        if turn is as_stored or not (pair.recipe or operand):
-            return as_stored
-    elif pair.recipe:
-        turn = pair.recipe.convert
-    elif operand and variable.layer and not (operand.axes == _INPUTS_FIRST and pair.value.shape == variable.sizes):
-        turn = torch_layout.recipes(variable)[-1].convert
-        if turn is None and operand.operator not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            return as_stored
-    else:
+    if not _needs_turning(pair, kind, operand):
         return as_stored
+    turn = _from_torch(pair, kind)
     if turn is None:
         return _unknown_layer_fault(pair) if torch_layout.is_matrix(pair.value.shape) else as_stored
     if operand and operand.axes:
         return _after_transposing(operand, turn)
-    needs_turning = turn is not as_stored and torch_layout.is_matrix(pair.value.shape)
-    if operand and needs_turning and (kind is None or operand.operator in _RECURRENT):
+    is_turned = turn is not as_stored and torch_layout.is_matrix(pair.value.shape)
+    if operand and is_turned and (kind is None or operand.operator in _RECURRENT):
         return _unknown_operator_fault(pair, operand)
     return turn
+
+
+def _from_flax(pair: Pair, kind: str | None) -> Turn | Fault:
+    if flax_layout.is_transposed_convolution(pair.variable) and kind != torch_values.AS_STORED:
+        return flax_layout.transposed_convolution if kind == flax_layout.KIND else _flax_fault(pair)
+    return torch_values.KINDS.get(kind or "", as_stored)
+
+
+def _stated_turn(pair: Pair, kind: str | None) -> Turn | None:
+    """A vector has no layout, so its layer's own recipe, such as taking a third of it, still applies."""
+    return torch_values.KINDS.get(kind or "") if len(pair.value.shape or ()) > 1 else None
+
+
+def _needs_turning(pair: Pair, kind: str | None, operand: Operand | None) -> bool:
+    variable = pair.variable
+    if stated := _stated_turn(pair, kind):
+        return stated is not as_stored and bool(pair.recipe or operand)
+    if pair.recipe:
+        return True
+    if not operand or not variable.layer or (operand.axes == _INPUTS_FIRST and pair.value.shape == variable.sizes):
+        return False
+    return operand.operator in _LINEAR or torch_layout.recipes(variable)[-1].convert is not None
+
+
+def _from_torch(pair: Pair, kind: str | None) -> Turn | None:
+    """From PyTorch's layout to the variable's. None if its layer is of no known kind."""
+    return _stated_turn(pair, kind) or (pair.recipe or torch_layout.recipes(pair.variable)[-1]).convert
 
 
 def _operand_of(value: Value) -> Operand | None:

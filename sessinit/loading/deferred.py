@@ -15,7 +15,7 @@ from sessinit.loading import check, immediate, late_slots
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.rounds import Load
 from sessinit.matching.pairing import Request
-from sessinit.planning.one_layer import Forecast
+from sessinit.planning.one_layer import LayerPlanner
 from sessinit.report.report import Report
 
 _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we stop looking for it
@@ -55,7 +55,7 @@ class _OnCreation:
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
         self.used_unloaded: dict[int, Native] = {}
-        self.forecasts: dict[int, Forecast] = {}
+        self.forecasts: dict[int, LayerPlanner] = {}
         self.growing: Growing
 
     def begin(self) -> None:
@@ -73,7 +73,7 @@ class _OnCreation:
         load = self.load
         load.round(final=False, together=together)
         self.growing = Growing(load.target)
-        self.forecasts = {position: Forecast(plan, load.target.model) for position, plan in load.plans.items()}
+        self.forecasts = {position: LayerPlanner(plan, load.target.model) for position, plan in load.plans.items()}
         return load.target.model
 
     def part_round(self, plain: Native) -> Model | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from sessinit.conventions.layer_names import automatic_kind, family_of, split_counter
-from sessinit.core import roles
+from sessinit.conventions.leaf_names import plain_label
+from sessinit.core import roles, trees
 from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Entry, Naming, Saved, Shape
 from sessinit.core.value import Value
@@ -39,9 +40,9 @@ class Branch:
     counter: int | None = None  # of a name that Keras made
     unbuilt: bool = False  # it, or something below, may still create variables
     opaque: bool = False  # only its leaves' shapes say anything about it
-    wild: bool = False  # not even those
+    wild: bool = False  # it loads its values itself, so even those shapes say nothing
     scales: int = 0  # how many of its leaves only go with quantised codes, and so count as no weights
-    # Set by Survey:
+    # Set by Outliner:
     depth: int = 0
     weights: int = 0  # how many lie below
     outline: int = 0  # equal for two branches that a file cannot tell apart by what lies below
@@ -67,13 +68,21 @@ class Branch:
         """False for an edge back to a parent, or across to a sibling's part."""
         return child.depth > self.depth or not (child.keyed or child.items)
 
+    def descend(self) -> Iterator[tuple[str, Branch]]:
+        return trees.descend(self, lambda node: [(child.key, child) for child in node.inner() if node.owns(child)])
+
     def below(self) -> Iterator[Branch]:
-        seen, queue = {self}, [self]
-        for branch in queue:
-            yield branch
-            fresh = [child for child in dict.fromkeys(branch.inner()) if child not in seen and branch.owns(child)]
-            seen.update(fresh)
-            queue += fresh
+        return (branch for _, branch in self.descend())
+
+    def weight_shapes(self) -> list[tuple[str, Shape]]:
+        return [(plain_label(label), shape_of(leaf)) for label, leaf in self.leaves.items() if is_weight(leaf)]
+
+    def keyed_with_weights(self) -> dict[str, Branch]:
+        return {plain_label(label): child for label, child in self.keyed.items() if child.counts and self.owns(child)}
+
+    def items_with_weights(self) -> list[Branch]:
+        items = [item for item in self.items if item.counts and self.owns(item)]
+        return sorted(items, key=lambda item: item.kind) if self.by_kind else items
 
     def weights_below(self) -> list[Leaf]:
         return list(
@@ -111,12 +120,7 @@ def shape_of(leaf: Leaf) -> Shape:
     return leaf.sizes if isinstance(leaf, Variable) else leaf.shape or ()
 
 
-def plain_label(label: str) -> str:
-    """Keras generations differ in underscores, and in what they call a depthwise kernel."""
-    return "kernel" if label == "depthwise_kernel" else label.lstrip("_")
-
-
-class Survey:
+class Outliner:
     """Gives branches their outlines. Only what both sides know counts: these `names`, and kinds if `kinds`."""
 
     def __init__(self, names: Collection[str] = (), kinds: bool = False) -> None:
@@ -135,12 +139,8 @@ class Survey:
         return root
 
     def _describe(self, branch: Branch) -> None:
-        leaves = [(plain_label(label), shape_of(leaf)) for label, leaf in branch.leaves.items() if is_weight(leaf)]
-        keyed = {plain_label(label): child for label, child in branch.keyed.items() if branch.owns(child)}
-        keyed = {label: keyed[label] for label in sorted(keyed) if keyed[label].counts}
-        items = [child for child in branch.items if branch.owns(child) and child.counts]
-        if branch.by_kind:
-            items.sort(key=lambda item: item.kind)
+        leaves, items = branch.weight_shapes(), branch.items_with_weights()
+        keyed = dict(sorted(branch.keyed_with_weights().items()))
         inner = [*keyed.values(), *items]
         branch.weights = len(leaves) - branch.scales + sum(child.weights for child in dict.fromkeys(inner))
         branch.unbuilt |= any(child.unbuilt for child in inner)

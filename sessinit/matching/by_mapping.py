@@ -1,6 +1,7 @@
 """Pairing as a saved mapping says."""
 
 import math
+from collections.abc import Sequence
 
 from sessinit.core.conversions import Average, Fill, Reshape
 from sessinit.core.errors import SessInitError, require, some
@@ -25,16 +26,10 @@ def pair_by_mapping(request: Request) -> Pairing | None:
         return None
     pairing = Pairing("a mapping", final=True, interpreted=True)
     section = mapping.merged()
-    variables = addresses.find_variables(mapping, request.model, request.options.prefix)
-    items = [item for item in section.items if not request.ignore.matching([item.variable])]
-    absent = [item.variable for item in items if item.variable not in variables]
-    if absent and not request.partial and not request.only:
-        cause = f"the mapping is for another model: this one lacks {len(absent):,} of its variables, {some(absent, 3)}"
-        pairing.faults.append(Fault(Kind.MODEL, cause, _OTHER_MODEL))
+    wanted = _wanted(request, mapping, section.items)
+    if isinstance(wanted, Fault):
+        pairing.faults.append(wanted)
         return pairing
-    wanted = {variables[item.variable]: item for item in items if item.variable in variables}
-    wanted = {variable: item for variable, item in wanted.items() if not request.ignores(variable)}
-
     needed = list(dict.fromkeys(entry for item in wanted.values() if item.value for entry in item.value.entries))
     if fault := _needs_the_chain(mapping, list(wanted.values()), needed):
         pairing.faults.append(fault)
@@ -50,6 +45,18 @@ def pair_by_mapping(request: Request) -> Pairing | None:
     for variable, item in wanted.items():
         _replay(request, variable, item, found, pairing)
     return pairing
+
+
+def _wanted(request: Request, mapping: WeightMapping, items: Sequence[Item]) -> dict[Variable, Item] | Fault:
+    """The mapping's items by their variables, without those that the options leave out."""
+    variables = addresses.find_variables(mapping, request.model, request.options.prefix)
+    items = [item for item in items if not request.ignore.matching([item.variable])]
+    absent = [item.variable for item in items if item.variable not in variables]
+    if absent and not request.partial and not request.only:
+        cause = f"the mapping is for another model: this one lacks {len(absent):,} of its variables, {some(absent, 3)}"
+        return Fault(Kind.MODEL, cause, _OTHER_MODEL)
+    found = {variables[item.variable]: item for item in items if item.variable in variables}
+    return {variable: item for variable, item in found.items() if not request.ignores(variable)}
 
 
 def _needs_the_chain(mapping: WeightMapping, items: list[Item], needed: list[Entry]) -> Fault | None:

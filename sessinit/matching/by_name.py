@@ -1,7 +1,6 @@
 """Pairing by name: each spelling of the source against each scheme of the model."""
 
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,10 +15,9 @@ from sessinit.core.value import Value, known_shape
 from sessinit.matching import slots
 from sessinit.matching.counters import Counters
 from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing, Request
-from sessinit.matching.spellings import Spelling, spellings, with_slashes
-from sessinit.transforms import torch_layout
+from sessinit.matching.spellings import Spelling, spellings
+from sessinit.transforms.dialects import Recipe
 from sessinit.transforms.regroup import join_values
-from sessinit.transforms.torch_layout import Recipe
 
 
 class _Hit(NamedTuple):
@@ -63,34 +61,48 @@ class _Reading:
 
 
 def pair_by_name(request: Request) -> Pairing:
-    everything = list(spellings(request))
-    usable = [spelling for spelling in everything if not spelling.idle]
-    usable = usable or [min(reversed(everything), key=lambda spelling: (len(spelling.idle), bool(spelling.naming)))]
+    usable = _usable(list(spellings(request)))
     schemes = request.model.schemes
-    if request.torch:  # a torch name is a path of attributes
+    if request.dialect:
         schemes = sorted(schemes, key=lambda scheme: scheme not in (live.KEYS, live.ATTRIBUTES))
-    widest: list[_Reading] = []
     readings: Iterable[_Reading] = (reading for scheme in schemes for reading in _readings(request, scheme, usable))
     if any(spelling.wrapper for spelling in usable):
         readings = _without_needless_wrappers(list(readings))
+    widest = _widest(readings)
+    best = widest[0]
+    if not best.hits and not best.pairing.doubts:
+        best.spelling = next((spelling for spelling in reversed(usable) if not spelling.naming), best.spelling)
+    pairing = _uncontested([_pairing(request, reading) for reading in (widest[:1] if request.partial else widest)])
+    if request.reaches_beyond_prefix:
+        _check_outside_prefix(request, pairing)
+    slots.pair_training_state(request, pairing)
+    slots.pair_saveables(request, pairing)
+    return pairing
+
+
+def _usable(everything: list[Spelling]) -> list[Spelling]:
+    """The spellings in which each of the user's rules does something, or else the one that comes nearest to that."""
+    usable = [spelling for spelling in everything if not spelling.idle]
+    return usable or [min(reversed(everything), key=lambda spelling: (len(spelling.idle), bool(spelling.naming)))]
+
+
+def _widest(readings: Iterable[_Reading]) -> list[_Reading]:
+    widest: list[_Reading] = []
     for reading in readings:
         if not widest or reading.coverage > widest[0].coverage:
             widest = [reading]
         elif reading.coverage == widest[0].coverage and reading.hits and not reading.repeats(widest[0]):
             widest.append(reading)
-    best = widest[0]
-    if not best.hits and not best.pairing.doubts:
-        best.spelling = next((spelling for spelling in reversed(usable) if not spelling.naming), best.spelling)
-    answers = [_pairing(request, reading) for reading in (widest[:1] if request.partial else widest)]
+    return widest
+
+
+def _uncontested(answers: list[Pairing]) -> Pairing:
+    """One of several answers that are equally wide. The pairs that another contradicts become a doubt."""
     pairing = next((answer for answer in answers if not answer.doubts), answers[0])
     for rival in answers:
         if rival is not pairing and (crossed := pairing.contradicts(rival)):
             _doubt_crossing(pairing, crossed, rival.scheme)
             break
-    if request.reaches_beyond_prefix:
-        _judge_the_outside(request, pairing)
-    slots.pair_training_state(request, pairing)
-    slots.pair_saveables(request, pairing)
     return pairing
 
 
@@ -108,7 +120,7 @@ def _without_needless_wrappers(readings: list[_Reading]) -> list[_Reading]:
     return [reading for reading in readings if not is_needless(reading)]
 
 
-def _judge_the_outside(request: Request, pairing: Pairing) -> None:
+def _check_outside_prefix(request: Request, pairing: Pairing) -> None:
     """As in tensorpack, a variable outside the prefix goes by its own name, unless one within takes that entry."""
     prefix = request.options.prefix
     pairs = [pair for pair in pairing.pairs if not request.ignores(pair.variable) and not request.ignores(pair.value)]
@@ -139,8 +151,8 @@ def _readings(request: Request, scheme: str, usable: list[Spelling]) -> Iterator
     names = [(name, variable) for variable in request.model.variables for name in variable.names_in(scheme)]
     if request.model.is_session:
         names = [(name, variable) for name, variable in names if variable.is_tensor]
-    if request.torch:
-        yield from (_Reading(spelling, scheme, list(_torch_hits(request, spelling, names))) for spelling in usable)
+    if request.dialect:
+        yield from (_Reading(spelling, scheme, list(_by_recipes(request, spelling, names))) for spelling in usable)
         return
     counters = Counters(request, scheme)
     for spelling in usable:
@@ -150,8 +162,8 @@ def _readings(request: Request, scheme: str, usable: list[Spelling]) -> Iterator
 def _read(request: Request, reading: _Reading, names: list[tuple[str, Variable]], counters: Counters) -> _Reading:
     spelling = reading.spelling
     if request.listing.tree and request.model.root and not request.listing.names_only:
-        # The structure has had its say. A name that is all defaults could only agree by chance.
-        names = [(name, v) for name, v in names if not _says_nothing(name) or _reason(spelling, name) == STATED]
+        # Layers without chosen names were left to the structure, since their names could only agree by chance.
+        names = [(name, v) for name, v in names if not _is_automatic(name) or _reason(spelling, name) == STATED]
     numbered: dict[str, Variable] = {}
     if len(names) != len(spelling.values) or not all(name in spelling.values for name, _ in names):
         numbered = {name: variable for name, variable in names if counters.occur_in(name)}
@@ -173,18 +185,19 @@ def _reason(spelling: Spelling, key: str, otherwise: str = NAME) -> str:
     return STATED if renamed and otherwise != ORDER else otherwise
 
 
-def _says_nothing(name: str) -> bool:
+def _is_automatic(name: str) -> bool:
     *scopes, leaf = name.split("/")
-    return all(map(automatic_kind, scopes)) if scopes else bool(re.fullmatch(r"[Vv]ariable(_\d+)?", leaf))
+    return all(map(automatic_kind, scopes)) if scopes else bool(leaf and live.is_default_name(leaf))
 
 
-def _torch_hits(request: Request, spelling: Spelling, names: list[tuple[str, Variable]]) -> Iterator[_Hit]:
+def _by_recipes(request: Request, spelling: Spelling, names: list[tuple[str, Variable]]) -> Iterator[_Hit]:
+    assert request.dialect
     for name, variable in names:
         parts = name.split("/")
-        if len(parts) == 1 and _says_nothing(name) and name == variable.name_in(live.VARIABLE_NAMES):
+        if len(parts) == 1 and _is_automatic(name) and name == variable.name_in(live.VARIABLE_NAMES):
             continue
-        for recipe in torch_layout.recipes(variable):
-            keys = tuple(with_slashes(request, "/".join([*parts[: -recipe.up], leaf])) for leaf in recipe.leaves)
+        for recipe in request.dialect.recipes(variable):
+            keys = tuple(request.with_slashes("/".join([*parts[: -recipe.up], leaf])) for leaf in recipe.leaves)
             if len(parts) >= recipe.up and all(key in spelling.values for key in keys):
                 yield _Hit(variable, name, keys[0], _reason(spelling, keys[0]), recipe, keys[1:])
                 break

@@ -1,5 +1,11 @@
-"""Finding the place in a saved tree where the model is."""
+"""Pairing by a saved structure: finding the place in the saved tree where the model is.
 
+The model may be the whole file, or an object within it, as in `Checkpoint(model=...)`. The file may also be one part
+of the model, such as a backbone. Each such place is walked, and the one where most weights fit is taken. If two fit
+equally well with different pairs, the load is refused.
+"""
+
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -55,7 +61,7 @@ def pair_by_structure(request: Request, walker: type[Walker]) -> Pairing | None:
     """None if the file, the model or the options leave no structure to go by."""
     listing = request.listing
     start = _at_prefix(request.model, request.options.prefix)
-    if not listing.tree or not start or request.torch:
+    if not listing.tree or not start or request.dialect:
         return None
     searches = [_Search(walker(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
     placings = [placing for search in searches for placing in search.placings()]
@@ -65,21 +71,38 @@ def pair_by_structure(request: Request, walker: type[Walker]) -> Pairing | None:
     if rivals := [other for other in placings if _is_rival(other, best)]:
         return _several_places([best, *rivals])
     if whole := next((other for other in placings if _doubts_as_much(other, best)), None):
-        other_way = (
-            f'If the model is only the part \'{best.saved_path}\' of it, pass rename={{"^{best.saved_path}/": ""}}.'
-        )
-        whole.pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in whole.pairing.doubts]
+        _offer_the_part(whole.pairing, best.saved_path)
         return _with_its_place(request, walker, whole)
-    if best.saved_path and not best.live_path:
-        _add_neighbours(best, next(placing for placing in placings if placing.tree is best.tree))
-    if not best.exact and (parts := next(s for s in searches if s.tree is best.tree).inner_places(best)):
-        if len(parts) == 1 and _is_plainly_better(parts[0], best):
-            return _with_its_place(request, walker, parts[0])
-        prefixes = [f"{request.options.prefix}/{part.live_path}".lstrip("/") for part in parts]
-        if best.rests_on_order:
-            return _inside_the_model(best, prefixes)
-        best.pairing.prefixes = prefixes
+    _add_neighbours(best, placings)
+    search = next(search for search in searches if search.tree is best.tree)
+    if not best.exact and (parts := search.inner_places(best)):
+        return _part_or_whole(request, walker, parts, best)
     return _with_its_place(request, walker, best)
+
+
+def _offer_the_part(pairing: Pairing, path: str) -> None:
+    other_way = f'If the model is only the part \'{path}\' of it, pass rename={{"^{path}/": ""}}.'
+    pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in pairing.doubts]
+
+
+def _part_or_whole(request: Request, walker: type[Walker], parts: list[_Placing], whole: _Placing) -> Pairing:
+    """The file fits these parts of the model at least as well as the whole."""
+    if len(parts) == 1 and _is_plainly_better(parts[0], whole):
+        return _with_its_place(request, walker, parts[0])
+    prefixes = [request.options.prefix_with_slash + part.live_path for part in parts]
+    if whole.rests_on_order:
+        return _inside_the_model(whole, prefixes)
+    whole.pairing.prefixes = prefixes
+    return _with_its_place(request, walker, whole)
+
+
+def _fits_as_well(part: _Placing, whole: _Placing) -> bool:
+    if part.saved_path == BACKBONE and _pairs_of(part) <= _pairs_of(whole):
+        return False
+    fitting = part.coverage.fitting
+    if fitting > whole.coverage.fitting:
+        return fitting > part.saved.weights / 2 or part.has_the_same_layers
+    return part.exact and fitting == whole.coverage.fitting > 0
 
 
 def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
@@ -109,8 +132,11 @@ def _pairs_of(placing: _Placing) -> set[tuple[Variable, Value]]:
     return {(pair.variable, pair.value) for pair in placing.pairing.pairs}
 
 
-def _add_neighbours(best: _Placing, top: _Placing) -> None:
+def _add_neighbours(best: _Placing, placings: list[_Placing]) -> None:
     """A layer beside the place where the model was found, such as a head, still goes by its chosen name."""
+    if not best.saved_path or best.live_path:
+        return
+    top = next(placing for placing in placings if placing.tree is best.tree)
     filled, taken = ({pair[side] for pair in _pairs_of(best)} for side in (0, 1))
     filled.update(variable for doubt in best.pairing.doubts for variable in doubt.variables)
     named = (pair for pair in top.pairing.pairs if pair.reason == NAME)
@@ -231,22 +257,17 @@ class _Search:
 
     def _below(self, above: str, top: Branch, live_path: str, live: Branch, best: float) -> Iterator[_Placing]:
         by_attributes = self.walker.by_attributes
-        paths = {top: above}
-        for parent in top.below():
-            for saved in parent.inner():
-                if saved in paths or not parent.owns(saved):
-                    continue
-                paths[saved] = f"{paths[parent]}{saved.key}/"
-                # A small model resembles many a corner of a large one, so away from the top most of it must match.
-                at_top = by_attributes and not above and parent is top and top.keyed.get(saved.key) is saved
-                needed = max(best, 0 if at_top else live.weights / 2 + 0.1)
-                held = saved.weights + len(self.request.listing.orphans)
-                if held >= needed and not isinstance(saved.origin, SavedOptimizer):
-                    found = self._place(paths[saved][:-1], saved, live_path, live)
-                    by_chance = by_attributes and not at_top and found.rests_on_order and _is_stranger(saved, live)
-                    if found.coverage.paired and found.coverage.paired >= needed and not by_chance:
-                        best = max(best, found.coverage.fitting)
-                        yield found
+        for path, saved in itertools.islice(top.descend(), 1, None):
+            # A small model resembles many a corner of a large one, so away from the top most of it must match.
+            at_top = by_attributes and not above and top.keyed.get(saved.key) is saved
+            needed = max(best, 0 if at_top else live.weights / 2 + 0.1)
+            held = saved.weights + len(self.request.listing.orphans)
+            if held >= needed and not isinstance(saved.origin, SavedOptimizer):
+                found = self._place(above + path, saved, live_path, live)
+                by_chance = by_attributes and not at_top and found.rests_on_order and _is_stranger(saved, live)
+                if found.coverage.paired and found.coverage.paired >= needed and not by_chance:
+                    best = max(best, found.coverage.fitting)
+                    yield found
 
     def inner_places(self, best: _Placing) -> list[_Placing]:
         """The parts of the model that the saved one fits better than it fits the whole: a backbone under a head."""
@@ -261,12 +282,8 @@ class _Search:
             for live in self.walker.live_views(node):
                 for label, start in starts.items():
                     placing = self._place(label, start, path, live)
-                    fitting = placing.coverage.fitting
-                    is_most = fitting > start.weights / 2 or placing.has_the_same_layers
-                    better = is_most and fitting > best.coverage.fitting
-                    is_candidate = better or (placing.exact and fitting == best.coverage.fitting > 0)
-                    is_candidate &= not (label == BACKBONE and _pairs_of(placing) <= _pairs_of(best))
-                    if is_candidate and (path not in found or fitting > found[path].coverage.fitting):
+                    is_first_best = path not in found or placing.coverage.fitting > found[path].coverage.fitting
+                    if is_first_best and _fits_as_well(placing, best):
                         found[path] = placing
         most = max((placing.coverage.fitting for placing in found.values()), default=0)
         return [placing for placing in found.values() if placing.coverage.fitting == most]

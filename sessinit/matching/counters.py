@@ -7,8 +7,8 @@ from sessinit.core import live
 from sessinit.core.faults import Fault
 from sessinit.core.live import Container, Variable
 from sessinit.core.value import Value
-from sessinit.matching.branches import Leaf, Survey
-from sessinit.matching.name_tree import Part, Path, trie
+from sessinit.matching.branches import Leaf, Outliner
+from sessinit.matching.name_tree import NamePart, Path, name_tree
 from sessinit.matching.pairing import NAME, ORDER, Request
 from sessinit.matching.spellings import Spelling
 from sessinit.matching.walk import Walk
@@ -44,27 +44,29 @@ class Counters:
     def _masked(self, path: Path) -> Path:
         return tuple("#" if part.isdecimal() else automatic_kind(part, self._kinds) or part for part in path)
 
-    def _sort(self, path: Path) -> Part:
+    def _classify(self, path: Path) -> NamePart:
         if path[-1].isdecimal():
-            return Part.INDEX if self._masked(path[:-1]) in self._lists else Part.CHOSEN
+            return NamePart.INDEX if self._masked(path[:-1]) in self._lists else NamePart.CHOSEN
         if not self._kinds or not automatic_kind(path[-1], self._kinds):
-            return Part.CHOSEN
-        return Part.CHOSEN if (*self._masked(path[:-1]), path[-1]) in self._attributes else Part.COUNTER
+            return NamePart.CHOSEN
+        return NamePart.CHOSEN if (*self._masked(path[:-1]), path[-1]) in self._attributes else NamePart.COUNTER
 
     def _scope(self, name: str) -> tuple[Path, str]:
         """A variable in a list is a scope of its own, so that it can shift."""
         parts = tuple(name.split("/"))
-        return (parts, "") if self._sort(parts) is Part.INDEX else (parts[:-1], parts[-1])
+        return (parts, "") if self._classify(parts) is NamePart.INDEX else (parts[:-1], parts[-1])
 
     def occur_in(self, name: str) -> bool:
         if not self._kinds and not self._lists:
             return False
         scope = self._scope(name)[0]
-        return any(self._sort(scope[:end]) is not Part.CHOSEN for end in range(1, len(scope) + 1))
+        return any(self._classify(scope[:end]) is not NamePart.CHOSEN for end in range(1, len(scope) + 1))
 
     def reason_for(self, name: str) -> str:
         scope = self._scope(name)[0] if self._kinds else ()
-        return ORDER if any(self._sort(scope[:end]) is Part.COUNTER for end in range(1, len(scope) + 1)) else NAME
+        return (
+            ORDER if any(self._classify(scope[:end]) is NamePart.COUNTER for end in range(1, len(scope) + 1)) else NAME
+        )
 
     def respell(self, variables: dict[str, Variable], spelling: Spelling) -> Respelling:
         """For each of the model's names, the stored one that stands at its place."""
@@ -75,15 +77,17 @@ class Counters:
             return result
         stated = {path for name, value in values.items() for path in _stated(name, value, spelling)}
         scopes = [[(path, {leaf: item}) for path, leaf, item in self._leaves(side)] for side in (values, variables)]
-        saved = trie(scopes[0], lambda path: Part.STATED if path in stated else self._sort(path), self._kinds)
+        saved = name_tree(
+            scopes[0], lambda path: NamePart.STATED if path in stated else self._classify(path), self._kinds
+        )
         coming = self._coming() if self._request.partial else set()
-        present = trie([*scopes[1], *((path, {}) for path in coming)], self._sort, self._kinds)
+        present = name_tree([*scopes[1], *((path, {}) for path in coming)], self._classify, self._kinds)
         for path, branch in present.items():
             branch.unbuilt = path in coming or (self._request.partial and branch.key.isdecimal())
         path_of = {branch: path for side in (saved, present) for path, branch in side.items()}
-        survey = Survey(kinds=True)
+        outlined = Outliner(kinds=True)
         walk = Walk(self._request.within(spelling.wrapper), flat=True)
-        walk.run(survey(saved[()]), survey(present[()]), NAME).doubt_reshuffles()
+        walk.run(outlined(saved[()]), outlined(present[()]), NAME).doubt_reshuffles()
         result.doubts = walk.doubts
         for old, new, reason in walk.meetings:
             for leaf in old.leaves.keys() & new.leaves.keys():

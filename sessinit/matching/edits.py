@@ -1,4 +1,4 @@
-"""Which edits could have turned one row of layers into another, and what all the simplest of them agree on."""
+"""Aligning two rows of layers by edit distance, and finding the pairs that every cheapest alignment has."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.conventions.layer_names import family_of
-from sessinit.matching.branches import Branch, is_weight, plain_label, shape_of
+from sessinit.matching.branches import Branch
 
-# Even a much-edited layer is a simpler story than one removed and another added.
+# Even a much-edited layer costs less than one removed and another added.
 SAME, ONE_EDIT, SEVERAL_EDITS, UNRELATED = 0, 2, 3, 1000
 _GAP = ONE_EDIT
 _MOST_CELLS = 4_000_000
 
 
-class Stories(NamedTuple):
+class Alignments(NamedTuple):
     """Positions in the two rows."""
 
     agreed: list[tuple[int, int]]
-    disputed: list[tuple[int, int]]  # pairs in some of the simplest stories, but not in all
+    disputed: list[tuple[int, int]]  # pairs in some of the cheapest alignments, but not in all
 
 
 def wrapped(outer: Branch, other: Branch) -> Branch | None:
@@ -46,37 +46,26 @@ def distance(saved: Branch, live: Branch) -> int:
     return ONE_EDIT if edits <= ONE_EDIT else SEVERAL_EDITS
 
 
-def _leaves(branch: Branch) -> dict[str, tuple[int, ...]]:
-    return {plain_label(label): shape_of(leaf) for label, leaf in branch.leaves.items() if is_weight(leaf)}
-
-
-def _keyed(branch: Branch) -> dict[str, Branch]:
-    return {plain_label(label): child for label, child in branch.keyed.items() if child.counts and branch.owns(child)}
-
-
-def _items(branch: Branch) -> list[Branch]:
-    items = [item for item in branch.items if item.counts and branch.owns(item)]
-    return sorted(items, key=lambda item: item.kind) if branch.by_kind else items
-
-
 def _have_a_part_in_common(saved: Branch, live: Branch) -> bool:
-    if _leaves(saved).keys() & _leaves(live).keys() or _keyed(saved).keys() & _keyed(live).keys():
+    leaves, keyed = dict(saved.weight_shapes()), saved.keyed_with_weights()
+    if any(label in leaves for label, _ in live.weight_shapes()) or keyed.keys() & live.keyed_with_weights().keys():
         return True
-    return bool(_items(live) and (_items(saved) or any(child.name for child in _keyed(saved).values())))
+    has_layers = saved.items_with_weights() or any(child.name for child in keyed.values())
+    return bool(has_layers and live.items_with_weights())
 
 
 def _leaf_edits(saved: Branch, live: Branch) -> int:
-    return ONE_EDIT if _leaves(saved) != _leaves(live) else SAME
+    return ONE_EDIT if dict(saved.weight_shapes()) != dict(live.weight_shapes()) else SAME
 
 
 def _keyed_edits(saved: Branch, live: Branch) -> int:
-    old, new = _keyed(saved), _keyed(live)
+    old, new = saved.keyed_with_weights(), live.keyed_with_weights()
     changed = sum(min(distance(old[key], new[key]), SEVERAL_EDITS) for key in old.keys() & new.keys())
     return changed + ONE_EDIT * max(len(old.keys() - new.keys()), len(new.keys() - old.keys()))
 
 
 def _item_edits(saved: Branch, live: Branch) -> int:
-    old, new = _items(saved), _items(live)
+    old, new = saved.items_with_weights(), live.items_with_weights()
     left, right = Counter(item.outline for item in old), Counter(item.outline for item in new)
     gone, added = list((left - right).elements()), list((right - left).elements())
     if len(gone) == len(added) == 1:
@@ -85,16 +74,16 @@ def _item_edits(saved: Branch, live: Branch) -> int:
     return ONE_EDIT * (len(gone) + len(added))
 
 
-def simplest_stories(
+def cheapest_alignments(
     saved: list[Branch], live: list[Branch], cost: Callable[[Branch, Branch], int], alike: Callable[[Branch], Hashable]
-) -> Stories:
+) -> Alignments:
     """Of all ways to pair two rows that keep their order, those with the fewest edits.
 
     `cost` is asked once for each two sorts of branch that `alike` tells apart.
     """
     if len(saved) * len(live) > _MOST_CELLS:
         diagonal = [(index, index) for index in range(min(len(saved), len(live)))]
-        return Stories(diagonal, []) if len(saved) == len(live) else Stories([], diagonal)
+        return Alignments(diagonal, []) if len(saved) == len(live) else Alignments([], diagonal)
     saved_sorts, live_sorts = ({alike(item): item for item in row} for row in (saved, live))
     by_sort = np.array([[cost(a, b) for b in live_sorts.values()] for a in saved_sorts.values()], np.int32)
     rows, columns = ({sort: index for index, sort in enumerate(sorts)} for sorts in (saved_sorts, live_sorts))
@@ -105,7 +94,7 @@ def simplest_stories(
     removed = (before[:-1] + _GAP + after[1:] == least).any(axis=1)
     added = (before[:, :-1] + _GAP + after[:, 1:] == least).any(axis=0)
     sure = paired & ((paired.sum(axis=1) == 1) & ~removed)[:, None] & ((paired.sum(axis=0) == 1) & ~added)
-    return Stories(*([(int(i), int(j)) for i, j in np.argwhere(cells)] for cells in (sure, paired & ~sure)))
+    return Alignments(*([(int(i), int(j)) for i, j in np.argwhere(cells)] for cells in (sure, paired & ~sure)))
 
 
 def _least_costs(costs: np.ndarray) -> np.ndarray:

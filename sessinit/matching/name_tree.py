@@ -10,7 +10,7 @@ from sessinit.matching.branches import Branch, Leaf, Order
 Path = tuple[str, ...]
 
 
-class Part(Enum):
+class NamePart(Enum):
     """What one part of a name is."""
 
     CHOSEN = "chosen"
@@ -19,24 +19,24 @@ class Part(Enum):
     INDEX = "index"
 
 
-def trie(
-    scopes: Iterable[tuple[Path, dict[str, Leaf]]], sort: Callable[[Path], Part], kinds: frozenset[str]
+def name_tree(
+    scopes: Iterable[tuple[Path, dict[str, Leaf]]], classify: Callable[[Path], NamePart], kinds: frozenset[str]
 ) -> dict[Path, Branch]:
-    """Each scope's branch; the root's path is (). `sort` says what the last part of a path is."""
+    """Each scope's branch; the root's path is (). `classify` says what the last part of a path is."""
     branches: dict[Path, Branch] = {(): Branch(order=Order.CREATION)}
 
     def reach(path: Path) -> Branch:
         if path not in branches:
-            parent, part = reach(path[:-1]), sort(path)
+            parent, part = reach(path[:-1]), classify(path)
             branch = branches[path] = Branch(key=path[-1], order=Order.CREATION)
-            if part is Part.COUNTER:
+            if part is NamePart.COUNTER:
                 branch.name, branch.kind = path[-1], automatic_kind(path[-1], kinds)
                 branch.counter, parent.by_kind = split_counter(path[-1])[1], True
-            elif part is Part.STATED:
+            elif part is NamePart.STATED:
                 branch.name, branch.naming = path[-1], Naming.STATED
-            elif part is Part.INDEX:
+            elif part is NamePart.INDEX:
                 parent.order = Order.INDEX
-            if part in (Part.COUNTER, Part.INDEX):
+            if part in (NamePart.COUNTER, NamePart.INDEX):
                 parent.items.append(branch)
             else:
                 parent.keyed[path[-1]] = branch

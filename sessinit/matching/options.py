@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from sessinit.core.errors import SessInitError, require
 from sessinit.mappings.mapping import WeightMapping, as_mapping
-from sessinit.transforms import flax_layout, torch_values
+from sessinit.transforms.dialects import Layout, checked_layout
 from sessinit.transforms.regroup import Regroup
 from sessinit.transforms.steps import How, Step
 
@@ -41,7 +41,7 @@ class Options:
     ignore_mismatch: bool = False
     weights_only: bool = False
     ema: bool = False
-    layout: str | Mapping[str, str] | None = None
+    layout: Layout | None = None
     transform: Mapping[str, How | Regroup] = field(default_factory=dict)
     mapping: WeightMapping | None = None
     progress: bool | None = None
@@ -54,6 +54,10 @@ class Options:
     beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names
     may_be_idle: frozenset[str] = frozenset()  # tensorpack's ignore list may name what the checkpoint lacks
     resumes: bool = False  # the source is the run's own save
+
+    @property
+    def prefix_with_slash(self) -> str:
+        return self.prefix + "/" if self.prefix else ""
 
     def patterns(self) -> set[tuple[str, str]]:
         """Each pattern, with the name of its option."""
@@ -127,21 +131,6 @@ def _rename(rename: Rename) -> Rename | None:
     return dict(rename) or None
 
 
-def _layout(layout: str | Mapping[str, str]) -> str | dict[str, str]:
-    whole = (torch_values.BY_LAYER, torch_values.AS_STORED, flax_layout.KIND)
-    if not isinstance(layout, Mapping):
-        require(layout in whole, f'layout must be "torch", "tensorflow", "flax" or {{pattern: kind}}, not {layout!r}.')
-        return layout
-    kinds = [torch_values.BY_LAYER, flax_layout.KIND, *torch_values.KINDS]
-    by_pattern = {pattern: kind or torch_values.AS_STORED for pattern, kind in layout.items()}
-    for pattern, kind in by_pattern.items():
-        require(
-            isinstance(pattern, str) and kind in kinds,
-            f"layout={{{pattern!r}: {kind!r}}}: the kinds are {kinds}.",
-        )
-    return by_pattern
-
-
 def _transform(transform: Mapping[str, How | Regroup]) -> dict[str, How | Regroup]:
     require(isinstance(transform, Mapping), 'transform must be {pattern: function}; "*" is every variable.')
     for pattern, how in transform.items():
@@ -157,7 +146,7 @@ def _transform(transform: Mapping[str, How | Regroup]) -> dict[str, How | Regrou
 _NORMALISERS: dict[str, Callable[..., object]] = {
     "prefix": _prefix,
     "rename": _rename,
-    "layout": _layout,
+    "layout": checked_layout,
     "transform": _transform,
     "mapping": as_mapping,
 }

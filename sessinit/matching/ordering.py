@@ -106,7 +106,7 @@ class Row:
             s.key == m.key for s, m in zip(saved, live, strict=False)
         ):
             return False
-        agreed = {(saved[i], live[j]) for i, j in self._stories(saved, live).agreed} if saved and live else set()
+        agreed = {(saved[i], live[j]) for i, j in self._alignments(saved, live).agreed} if saved and live else set()
         return agreed != {couple for couple in couples if not any(map(self.is_ignored, couple))}
 
     def _lanes(self) -> Iterator[tuple[list[Branch], list[Branch]]]:
@@ -158,15 +158,15 @@ class Row:
         return bool(couples)
 
     def _after_edits(self, saved: list[Branch], live: list[Branch]) -> None:
-        stories = self._stories(saved, live)
-        self._accept([(saved[i], live[j]) for i, j in stories.agreed if saved[i] not in self.known])
-        disputed = [(i, j) for i, j in stories.disputed if saved[i] not in self.known]
+        alignments = self._alignments(saved, live)
+        self._accept([(saved[i], live[j]) for i, j in alignments.agreed if saved[i] not in self.known])
+        disputed = [(i, j) for i, j in alignments.disputed if saved[i] not in self.known]
         if disputed := [(i, j) for i, j in disputed if self._names_allow(saved[i], live[j])]:
             old, new = (sorted(set(positions)) for positions in zip(*disputed, strict=True))
             cause = f"there are {len(saved)} and {len(live)}, and neither names nor shapes decide"
             self.disputes.append(Dispute([saved[i] for i in old], [live[j] for j in new], cause))
 
-    def _stories(self, saved: list[Branch], live: list[Branch]) -> edits.Stories:
+    def _alignments(self, saved: list[Branch], live: list[Branch]) -> edits.Alignments:
         marks = {item: index for index, couple in enumerate(self.known.items()) for item in couple}
         names = {item.name for item in saved} & {item.name for item in live}
 
@@ -183,13 +183,13 @@ class Row:
             name = item.name if item.chosen and item.name in names else item.chosen
             return marks.get(item, (item.outline, item.kind, name, item.counter is None, item.wild))
 
-        return edits.simplest_stories(saved, live, cost, alike)
+        return edits.cheapest_alignments(saved, live, cost, alike)
 
     def _accept(self, couples: list[Couple]) -> None:
-        by_sort: dict[tuple[str, int], list[Couple]] = {}
+        by_outline: dict[tuple[str, int], list[Couple]] = {}
         for saved, live in couples:
-            by_sort.setdefault((saved.kind, saved.outline), []).append((saved, live))
-        for alike in by_sort.values():
+            by_outline.setdefault((saved.kind, saved.outline), []).append((saved, live))
+        for alike in by_outline.values():
             counters = sorted((s.counter, m.counter) for s, m in alike if None not in (s.counter, m.counter))
             if self.order is Order.USE and [new for _, new in counters] != sorted(new or 0 for _, new in counters):
                 cause = "they are used in another order than they were created in, on one side only"
@@ -219,14 +219,14 @@ def _is_part_of(saved: Branch, live: Branch) -> bool:
     return parts and saved.leaves.keys() <= live.leaves.keys()
 
 
-def _in_order_within(saved: list[Branch], live: list[Branch], sort: Callable[[Branch], Hashable]) -> list[Couple]:
-    """The nth of each sort with the nth, if each sort has as many on both sides."""
+def _in_order_within(saved: list[Branch], live: list[Branch], group: Callable[[Branch], Hashable]) -> list[Couple]:
+    """The nth of each group with the nth, if each group has as many on both sides."""
     waiting: dict[Hashable, list[Branch]] = {}
     for item in reversed(live):
-        waiting.setdefault(sort(item), []).append(item)
-    if Counter(map(sort, saved)) != {key: len(items) for key, items in waiting.items()}:
+        waiting.setdefault(group(item), []).append(item)
+    if Counter(map(group, saved)) != {key: len(items) for key, items in waiting.items()}:
         return []
-    return [(item, waiting[sort(item)].pop()) for item in saved]
+    return [(item, waiting[group(item)].pop()) for item in saved]
 
 
 def _by_creation(saved: list[Branch], live: list[Branch]) -> tuple[list[Branch], list[Branch]]:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sessinit.conventions.stored_names import VALUE_SUFFIX
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
-from sessinit.core.stored import FLAX, LIKE_TORCH, TORCH, Averages, Entry, Listing
+from sessinit.core.stored import Averages, Entry, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
 from sessinit.matching.patterns import ScopePatterns
-from sessinit.transforms import flax_layout, torch_values
-from sessinit.transforms.torch_layout import Recipe
+from sessinit.transforms.dialects import Recipe, dialect_of
 
 # The reasons for a pair.
 STATED, NAME, PLACE, ORDER, RUN = "stated", "name", "place", "order", "run"
@@ -50,13 +50,10 @@ class Request:
         self.only = Only(options, model) if options.only or options.only_variables else None
         self.selects = bool(self.ignore or self.only or options.named.ignore)  # whether anything is left out
         self.wrapper = ""  # what a pattern may leave out at the start of a stored name
-        # Patterns mean PyTorch's layout for the variables that they leave out, unless the source is Flax's.
-        if isinstance(options.layout, Mapping):
-            stated = listing.written_by != FLAX and flax_layout.KIND not in options.layout.values()
-        else:
-            stated = options.layout == torch_values.BY_LAYER
-        shown = listing.written_by == TORCH or (listing.written_by == LIKE_TORCH and bool(model.layer_kinds))
-        self.torch = shown if options.layout is None else stated
+        self.dialect = dialect_of(listing.written_by, options.layout, bool(model.layer_kinds))
+
+    def with_slashes(self, name: str) -> str:
+        return name.replace(self.dialect.separator, "/") if self.dialect else name
 
     @property
     def reaches_beyond_prefix(self) -> bool:
@@ -81,7 +78,7 @@ class Request:
 
 def stored_names(entry: Entry, wrapper: str = "") -> list[str]:
     key = roles.bare(entry.name)
-    names = [entry.label, key, key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")]
+    names = [entry.label, key, key.removesuffix(VALUE_SUFFIX)]
     if entry.variable_name:
         names.append(entry.variable_name)
     if entry.leaf:
@@ -101,7 +98,7 @@ class Pair:
     variable: Variable
     value: Value
     reason: str
-    recipe: Recipe | None = None  # how PyTorch's layout becomes the variable's
+    recipe: Recipe | None = None  # how the dialect's layout becomes the variable's
     partners: tuple[Value, ...] = ()  # what else the recipe takes
     names: tuple[str, ...] = ()  # what the values were called, if split or join named them
     # For a quantised layer's variable: the pair as a float layer would have it, and the way on from that weight.

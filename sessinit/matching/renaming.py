@@ -1,39 +1,18 @@
-"""Stepping through wrappers, and applying `rename`."""
+"""Applying `rename` to names."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sessinit.core import literals, roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.stored import Entry, Listing
 from sessinit.matching.options import Rename, Rules
-
-_WRAPPER = re.compile(r"(state_dict|model_state_dict|model_state|model|module|_orig_mod)[/.]")
-_NESTED_DICT = re.compile(r"[^/.]+/")
 
 
 class Renamed(NamedTuple):
     names: list[str]
     faults: list[Fault]
-
-
-def wrappers(listing: Listing, names: Mapping[Entry, str]) -> Iterator[str]:
-    """No wrapper, then each longer run of containers that wraps all the weights."""
-    yield ""
-    weights = [name for entry, name in names.items() if entry.role == roles.WEIGHT and entry not in listing.orphans]
-    wrapper = ""
-    while weights:
-        found = _WRAPPER.match(weights[0], len(wrapper))
-        if not found and ("PyTorch" in listing.format or listing.averages):
-            found = _NESTED_DICT.match(weights[0], len(wrapper))
-            if found and "PyTorch" not in listing.format and found[0] != "params/":
-                return
-        if not found or not all(name.startswith(wrapper + found[0]) for name in weights):
-            return
-        wrapper += found[0]
-        yield wrapper
 
 
 def renamed(names: list[str], rename: Rename | None) -> Renamed:

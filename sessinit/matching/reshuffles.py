@@ -65,11 +65,11 @@ def _by_counter(saved: list[Branch], partner: Partners) -> tuple[Ranks, Ranks]:
     return then, _ranks(counted, lambda item: (partner[item].kind, partner[item].counter or 0))
 
 
-def _lanes(saved: Branch, among: Ranks | set[Branch], sort: Callable[[Branch], Hashable]) -> list[list[Branch]]:
+def _lanes(saved: Branch, among: Ranks | set[Branch], lane_of: Callable[[Branch], Hashable]) -> list[list[Branch]]:
     lanes: dict[Hashable, list[Branch]] = {}
     for item in saved.items:
         if item in among:
-            lanes.setdefault(sort(item), []).append(item)
+            lanes.setdefault(lane_of(item), []).append(item)
     return list(lanes.values())
 
 

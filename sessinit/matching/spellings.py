@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sessinit.conventions import state_names
+from sessinit.conventions.stored_names import VALUE_SUFFIX, wrappers
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value
 from sessinit.matching import regrouping, renaming
 from sessinit.matching.pairing import Renaming, Request
-from sessinit.transforms import factors
 
 
 @dataclass
@@ -43,51 +43,51 @@ def spellings(request: Request) -> Iterator[Spelling]:
     }
     if request.options.rename or listing.tree:
         namings["stored keys"] = {entry: entry.name for entry in entries}
-        namings["stored paths"] = {entry: entry.name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for entry in entries}
+        namings["stored paths"] = {entry: entry.name.removesuffix(VALUE_SUFFIX) for entry in entries}
     tried = []
     for naming, names in namings.items():
         if (names or not naming) and names not in tried:
             tried.append(names)
-            yield from (_spell(request, naming, names, wrapper) for wrapper in renaming.wrappers(listing, names))
-
-
-def with_slashes(request: Request, name: str) -> str:
-    return name.replace(".", "/") if request.torch else name
+            yield from (_spell(request, naming, names, wrapper) for wrapper in wrappers(listing, names))
 
 
 def _spell(request: Request, naming: str, names: dict[Entry, str], wrapper: str) -> Spelling:
-    listing, options = request.listing, request.options
-    spelling = Spelling(naming, wrapper)
-    stored = list(listing.aliases.items())
-    if options.ema:
-        # A shadow that was saved without its weight also answers to that weight's name.
-        lone = [(state_names.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
-        stored += [(name, entry) for name, entry in lone if name]
-    entries = [*names, *(entry for _, entry in stored)]
-    before = [name.removeprefix(wrapper) for name in (*names.values(), *(name for name, _ in stored))]
+    options, spelling = request.options, Spelling(naming, wrapper)
+    others = _other_names(request, names)
+    entries = [*names, *(entry for _, entry in others)]
+    before = [name.removeprefix(wrapper) for name in (*names.values(), *(name for name, _ in others))]
     after, spelling.idle = renaming.renamed(before, options.rename)
-    prefix = options.prefix and options.prefix + "/"
+    prefix, is_beyond = options.prefix_with_slash, request.reaches_beyond_prefix
     after = [prefix + roles.bare(name) for name in after]
     for entry, old, new in zip(entries, before, after, strict=True):
         if new != roles.bare(old):
             spelling.names.setdefault(entry, Renaming(roles.bare(old), new))
-        spelling.add(with_slashes(request, new), entry)
-        if request.reaches_beyond_prefix and not new.removeprefix(prefix).startswith(prefix):
-            spelling.add(with_slashes(request, new.removeprefix(prefix)), entry)
+        spelling.add(request.with_slashes(new), entry)
+        if is_beyond and not new.removeprefix(prefix).startswith(prefix):
+            spelling.add(request.with_slashes(new.removeprefix(prefix)), entry)
     if options.rename and spelling.shared:
         kept = [index for index, entry in enumerate(entries) if not request.ignores(entry)]
         spelling.faults += renaming.collisions([before[index] for index in kept], [after[index] for index in kept])
-    if request.torch:
-        for name, product in list(factors.products(spelling.values)):
+    if request.dialect:
+        for name, product in list(request.dialect.products(spelling.values)):
             spelling.add(name, product)
     if options.regroups:
         _regroup(request, spelling)
     return spelling
 
 
+def _other_names(request: Request, names: dict[Entry, str]) -> list[tuple[str, Entry]]:
+    """An entry also answers to the names that are tied to it. With `ema`, a lone shadow answers to its weight's."""
+    others = list(request.listing.aliases.items())
+    if request.options.ema:
+        lone = [(state_names.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
+        others += [(name, entry) for name, entry in lone if name]
+    return others
+
+
 def _regroup(request: Request, spelling: Spelling) -> None:
     named = {name: spelling.all_called(name) for name in spelling.values}
-    idle, faults = regrouping.regroup(named, request.options.regroups, lambda name: with_slashes(request, name))
+    idle, faults = regrouping.regroup(named, request.options.regroups, request.with_slashes)
     spelling.idle += idle
     spelling.faults += faults
     spelling.values = {name: values[0] for name, values in named.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from sessinit.conventions.stored_names import wrappers
 from sessinit.core import roles
 from sessinit.core.faults import Fault
 from sessinit.core.stored import Entry, Naming, Saved, SavedOptimizer, SavedState
@@ -15,7 +16,7 @@ from sessinit.matching.pairing import Renaming, Request
 _PATHS_PER_NODE = 8
 
 
-class _Step(NamedTuple):
+class _Edge(NamedTuple):
     label: str
     node: Saved | Value
 
@@ -25,7 +26,7 @@ class _Step(NamedTuple):
         return self.label[1:] if hidden else self.label
 
 
-Steps = tuple[_Step, ...]
+Way = tuple[_Edge, ...]
 
 
 @dataclass
@@ -42,14 +43,14 @@ def renamed_trees(request: Request, root: Saved) -> Iterator[RenamedTree]:
     if options.rename is None and not options.regroups:
         yield RenamedTree(root)
         return
-    for wrapper in renaming.wrappers(listing, {entry: entry.label for entry in listing.entries.values()}):
+    for wrapper in wrappers(listing, {entry: entry.label for entry in listing.entries.values()}):
         start: Saved | Value | None = root
         for part in wrapper.split("/")[:-1]:
             start = start.children.get(part) if isinstance(start, Saved) else None
         if not isinstance(start, Saved):
             return
         paths = list(_paths(start))
-        before = ["/".join(step.shown for step in steps) for steps in paths]
+        before = ["/".join(edge.shown for edge in edges) for edges in paths]
         after, faults = renaming.renamed(before, options.rename)
         if faults:
             continue
@@ -60,17 +61,17 @@ def renamed_trees(request: Request, root: Saved) -> Iterator[RenamedTree]:
             yield tree
 
 
-def _paths(root: Saved) -> Iterator[Steps]:
+def _paths(root: Saved) -> Iterator[Way]:
     """The ways to each value, table and optimizer."""
     visits: Counter[int] = Counter()
-    queue: deque[tuple[Saved, Steps]] = deque([(root, ())])
+    queue: deque[tuple[Saved, Way]] = deque([(root, ())])
     while queue:
-        node, steps = queue.popleft()
+        node, edges = queue.popleft()
         for label, child in node.children.items():
-            if visits[id(child)] >= _PATHS_PER_NODE or child is root or any(child is step.node for step in steps):
+            if visits[id(child)] >= _PATHS_PER_NODE or child is root or any(child is edge.node for edge in edges):
                 continue
             visits[id(child)] += 1
-            way = (*steps, _Step(label, child))
+            way = (*edges, _Edge(label, child))
             if not isinstance(child, Saved) or isinstance(child, (SavedState, SavedOptimizer)):
                 yield way
             if isinstance(child, Saved) and not isinstance(child, SavedState):
@@ -78,34 +79,34 @@ def _paths(root: Saved) -> Iterator[Steps]:
 
 
 def _without_collisions(
-    request: Request, tree: RenamedTree, paths: list[Steps], before: list[str], after: list[str]
-) -> dict[str, Steps]:
-    moves: dict[str, Steps] = {}
-    for steps, old, new in zip(paths, before, after, strict=True):
-        value, earlier = steps[-1].node, moves.setdefault(new, steps)[-1].node
+    request: Request, tree: RenamedTree, paths: list[Way], before: list[str], after: list[str]
+) -> dict[str, Way]:
+    moves: dict[str, Way] = {}
+    for edges, old, new in zip(paths, before, after, strict=True):
+        value, earlier = edges[-1].node, moves.setdefault(new, edges)[-1].node
         if isinstance(value, Entry) and (old != new or value not in tree.names):
             tree.names[value] = Renaming(old, new)
         if earlier is value or isinstance(value, Saved) or isinstance(earlier, Saved) or request.ignores(value):
             continue
         if not request.ignores(earlier):
             tree.faults += renaming.collisions([label_of(earlier), label_of(value)], [new, new])
-        moves[new] = steps
+        moves[new] = edges
     return moves
 
 
-def _regrouped(request: Request, tree: RenamedTree, moves: dict[str, Steps]) -> dict[str, Steps] | None:
+def _regrouped(request: Request, tree: RenamedTree, moves: dict[str, Way]) -> dict[str, Way] | None:
     """Each piece takes the way of the entry that it is made from. None if a rule finds nothing here."""
     if not request.options.regroups:
         return moves
-    prefix = request.options.prefix and request.options.prefix + "/"
-    values = {prefix + new: [node] for new, steps in moves.items() if not isinstance(node := steps[-1].node, Saved)}
-    ways = {steps[-1].node: steps for steps in moves.values()}
+    prefix = request.options.prefix_with_slash
+    values = {prefix + new: [node] for new, edges in moves.items() if not isinstance(node := edges[-1].node, Saved)}
+    ways = {edges[-1].node: edges for edges in moves.values()}
     idle, faults = regrouping.regroup(values, request.options.regroups, lambda name: name)
     tree.faults += faults
-    kept = {new: steps for new, steps in moves.items() if isinstance(steps[-1].node, Saved)}
+    kept = {new: edges for new, edges in moves.items() if isinstance(edges[-1].node, Saved)}
     for name, (value, *_) in values.items():
         way = moves[name.removeprefix(prefix)] if isinstance(value, Entry) else ways[value.entries[0]]
-        kept[name.removeprefix(prefix)] = (*way[:-1], _Step(way[-1].label, value))
+        kept[name.removeprefix(prefix)] = (*way[:-1], _Edge(way[-1].label, value))
     return None if idle else kept
 
 
@@ -113,12 +114,12 @@ def _emptied(node: Saved) -> Saved:
     return replace(node, children=dict(node.children) if isinstance(node, SavedState) else {}, members=[])
 
 
-def _rebuild(root: Saved, start: Saved, moves: dict[str, Steps]) -> None:
+def _rebuild(root: Saved, start: Saved, moves: dict[str, Way]) -> None:
     positions: dict[Saved, dict[str, int]] = {}
     old_positions = {node: {label: i for i, label in enumerate(node.members)} for _, node in start.descend()}
-    for new, steps in moves.items():
+    for new, edges in moves.items():
         parent = root
-        for label, origin, old_parent in _moved(start, steps, new):
+        for label, origin, old_parent in _moved(start, edges, new):
             if origin is not None and not isinstance(origin, Saved):
                 parent.children[label] = origin
                 break
@@ -134,22 +135,22 @@ def _rebuild(root: Saved, start: Saved, moves: dict[str, Steps]) -> None:
         node.members = sorted(order, key=order.__getitem__)
 
 
-def _moved(start: Saved, steps: Steps, new: str) -> Iterator[tuple[str, Saved | Value | None, Saved | None]]:
-    """Each step of the new path: its label, the node that it was, and its old parent if the edge is unchanged."""
-    parents = [start, *(step.node for step in steps if isinstance(step.node, Saved))]
-    low, high, rest = 0, len(steps), f"/{new}/"
-    while high > low and rest.endswith(f"/{steps[high - 1].shown}/"):
+def _moved(start: Saved, edges: Way, new: str) -> Iterator[tuple[str, Saved | Value | None, Saved | None]]:
+    """Each edge of the new path: its label, the node that it was, and its old parent if the edge is unchanged."""
+    parents = [start, *(edge.node for edge in edges if isinstance(edge.node, Saved))]
+    low, high, rest = 0, len(edges), f"/{new}/"
+    while high > low and rest.endswith(f"/{edges[high - 1].shown}/"):
         high -= 1
-        rest = rest[: -len(steps[high].shown) - 1]
-    while low < high and low < len(steps) - 1 and rest.startswith(f"/{steps[low].label}/") and rest.count("/") > 1:
-        rest = rest[len(steps[low].label) + 1 :]
+        rest = rest[: -len(edges[high].shown) - 1]
+    while low < high and low < len(edges) - 1 and rest.startswith(f"/{edges[low].label}/") and rest.count("/") > 1:
+        rest = rest[len(edges[low].label) + 1 :]
         low += 1
     middle = [part for part in rest.split("/") if part]
-    if high == len(steps) and middle[-2:-1] == ["vars"]:
+    if high == len(edges) and middle[-2:-1] == ["vars"]:
         middle[-2:] = ["/".join(middle[-2:])]
-    yield from ((*steps[i], parents[i]) for i in range(low))
+    yield from ((*edges[i], parents[i]) for i in range(low))
     # What changed is aligned from the right, so that the object which held the unchanged tail still does.
     for at, label in enumerate(middle, high - len(middle)):
-        unchanged = at >= low and steps[at].label == label
-        yield label, steps[at].node if at >= low else None, parents[at] if unchanged else None
-    yield from ((*steps[i], parents[i]) for i in range(high, len(steps)))
+        unchanged = at >= low and edges[at].label == label
+        yield label, edges[at].node if at >= low else None, parents[at] if unchanged else None
+    yield from ((*edges[i], parents[i]) for i in range(high, len(edges)))

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from sessinit.conventions.leaf_names import plain_label
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
@@ -11,7 +12,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Naming, SavedState
 from sessinit.core.value import Value
 from sessinit.matching import edits, reshuffles
-from sessinit.matching.branches import Branch, Order, plain_label
+from sessinit.matching.branches import Branch, Order
 from sessinit.matching.ordering import Dispute, Row
 from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Request
 
@@ -103,30 +104,33 @@ class Walk:
         saved, live, _ = meeting
         if live.order is not Order.KEY:
             self._pair_names(meeting)
+        # An attribute that is named as Keras names layers, and that the model lacks, counts among the saved items.
         unplaced = [child for child in saved.keyed.values() if child not in self._partner]
         labelled = [child for child in unplaced if child.naming is Naming.LABEL and child.counter is not None]
-        old, new = (list(dict.fromkeys(row)) for row in (saved.items + labelled, live.items))
         stated = {self._partner.get(child) for child in saved.keyed.values()}
-        new = [item for item in new if item not in stated]
+        old = list(dict.fromkeys(saved.items + labelled))
+        new = [item for item in dict.fromkeys(live.items) if item not in stated]
         if not old or not new:
             return
+        row = self._row(meeting, old, new, bool(labelled)).align()
+        for old_item, new_item in row.couples + self._without_weights(old, new, live.order):
+            by_key = live.order in (Order.INDEX, Order.KEY) and old_item.key == new_item.key
+            self._meet(old_item, new_item, meeting, PLACE if by_key else ORDER)
+        remedy = _FOR_A_LIST if row.order is Order.INDEX else _REMEDY
+        self.doubts += (_doubt(dispute, remedy) for dispute in row.disputes)
+
+    def _row(self, meeting: Meeting, old: list[Branch], new: list[Branch], labelled: bool) -> Row:
+        saved, live, _ = meeting
         present, has_moved = set(new), any(child.naming is Naming.STATED for child in saved.inner())
-        row = Row(
+        return Row(
             [item for item in old if item.counts],
             [item for item in new if item.counts],
             Order.CREATION if labelled and live.order is Order.USE else live.order,
-            by_kind=saved.by_kind or bool(labelled),
+            by_kind=saved.by_kind or labelled,
             known={item: self._partner[item] for item in old if self._partner.get(item) in present},
             indices_stand=self._request.partial or has_moved or (len(old) == len(new) and not self._flat),
             may_be_partial=self._flat,
             is_ignored=self._is_ignored,
-        ).align()
-        couples = row.couples + self._without_weights(old, new, live.order)
-        for old_item, new_item in couples:
-            by_key = live.order in (Order.INDEX, Order.KEY) and old_item.key == new_item.key
-            self._meet(old_item, new_item, meeting, PLACE if by_key else ORDER)
-        self.doubts += (
-            _doubt(dispute, _FOR_A_LIST if row.order is Order.INDEX else _REMEDY) for dispute in row.disputes
         )
 
     def _pair_names(self, meeting: Meeting) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Naming, Saved, SavedOptimizer
 from sessinit.core.value import Value
-from sessinit.matching.branches import Branch, Survey
+from sessinit.matching.branches import Branch, Outliner
 from sessinit.matching.pairing import Expected, Pair, Pairing, Request
 from sessinit.matching.walk import Meeting, Walk
 
@@ -24,7 +24,7 @@ class Walker:
         self.root = request.model.root
         live_names = {node.name for _, node in self.root.descend() if isinstance(node, Layer) and _is_chosen(node)}
         shared = {name.replace("/", "_") for name in live_names} & set(self.saved_names())
-        self.survey = Survey(shared, self.knows_kinds and not request.listing.names_only)
+        self.outlined = Outliner(shared, self.knows_kinds and not request.listing.names_only)
 
     def within(self, wrapper: str) -> "Walker":
         """The same walker, for a model that is stored under `wrapper`."""
@@ -48,7 +48,7 @@ class Walker:
                 if label in inner:
                     branches[inner[label]].key = label
                     branch.items.append(branches[inner[label]])
-        return self.survey(branches[self.tree])
+        return self.outlined(branches[self.tree])
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = Branch(node, leaves=dict(node.values()), naming=node.naming)

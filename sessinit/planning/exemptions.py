@@ -44,8 +44,8 @@ class Exemptions:
         return patterns
 
     def _was_renamed(self, entry: Entry) -> bool:
-        renaming, prefix = self._pairing.names.get(entry), self._request.options.prefix
-        return renaming is not None and renaming.after.removeprefix(prefix and prefix + "/") != renaming.before
+        renaming, prefix = self._pairing.names.get(entry), self._request.options.prefix_with_slash
+        return renaming is not None and renaming.after.removeprefix(prefix) != renaming.before
 
     def of_variable(self, variable: Variable, pairs: list[Pair]) -> str:
         """Why the variable is left alone, or "" if it is not."""

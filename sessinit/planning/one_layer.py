@@ -15,7 +15,7 @@ from sessinit.planning.plan import Plan
 from sessinit.planning.planner import make_plan, plan_for
 
 
-class Forecast:
+class LayerPlanner:
     def __init__(self, plan: Plan, model: Model) -> None:
         self._plan, self._model = plan, model
         self._by_scope: dict[str, list[Entry]] = {}

@@ -59,7 +59,7 @@ class Plan:
     def current_name(self, entry: Entry) -> str:
         """What a further rule of `rename` would see."""
         if entry in self.names:
-            return self.names[entry].after.removeprefix(self.options.prefix and self.options.prefix + "/")
+            return self.names[entry].after.removeprefix(self.options.prefix_with_slash)
         return entry.label.removeprefix(self.wrapper)
 
     def written_for(self, entry: Entry) -> set[str]:
@@ -70,7 +70,7 @@ class Plan:
 
     def vacated(self, model: Model) -> set[Variable]:
         """The variables whose own entries the user's rules have sent elsewhere."""
-        prefix = self.options.prefix and self.options.prefix + "/"
+        prefix = self.options.prefix_with_slash
         moved = {prefix + old for entry, (old, _) in self.names.items() if self.current_name(entry) != old}
         return (
             {variable for variable in model.variables if not moved.isdisjoint(variable.aliases())} if moved else set()

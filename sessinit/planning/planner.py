@@ -1,35 +1,31 @@
-"""From a matcher's answer and the options to a plan that holds every fault at once."""
+"""From two listings and the options to a plan that holds every fault at once.
 
-import re
+1. `matchers.choose` gives the pairs.
+2. `interpret` turns stored codes and factors into weights, and `lora` and `vocabularies` pair what is no plain weight.
+3. `Exemptions` applies `ignore` and `only`, the `Converter` applies `ema`, `layout` and `transform`, and `fit` compares
+   shapes and dtypes. A slot is converted as its weight is.
+4. `whole_model` adds the faults that no single pair shows.
+"""
+
+from collections import defaultdict
 from dataclasses import replace
 
-from sessinit.conventions import state_names
 from sessinit.core import roles
 from sessinit.core.conversions import Average
-from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind, misfit
-from sessinit.core.live import Model, Variable
+from sessinit.core.live import Model, Optimizer, Variable
 from sessinit.core.stored import Entry, Listing, Shape
-from sessinit.core.text import natural_key
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.decoding import lora
 from sessinit.decoding.converter import Converter
 from sessinit.decoding.interpreter import interpret
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
-from sessinit.matching.patterns import ScopePatterns
-from sessinit.planning import matchers, vocabularies
+from sessinit.planning import matchers, vocabularies, whole_model
 from sessinit.planning.exemptions import Exemptions
 from sessinit.planning.fit import Fit, fit
 from sessinit.planning.plan import Assignment, Plan
 
-_BY_POSITION = (
-    "If they are the get_weights() of this very architecture, load them in order: "
-    "model.set_weights(list(load_checkpoint_vars(path).values()))."
-)
-_NAME_THEM = (
-    "Nothing shows that Keras listed them for this model. Name them with rename= and state their layout=, or use {}."
-)
 _WITH_ITS_WEIGHT = "its weight was not loaded as stored"
 
 
@@ -51,11 +47,8 @@ def plan_for(request: Request, pairing: Pairing) -> Plan:
     plan = planner.plan()
     if not request.partial:  # until then an embedding may be yet to come
         plan = vocabularies.in_view_of_the_rows(plan, request.model)
-        plan = _judged(plan, request, pairing, planner.exemptions)
-    may_come = request.partial and bool(request.listing.averages)
-    if request.options.ema and not plan.faults and not may_come and _takes_plain_weights(plan):
-        return plan.with_faults([_without_averages(request.listing, pairing.may_hold_averages)])
-    return plan
+        plan = whole_model.checked(plan, request, pairing, planner.exemptions)
+    return whole_model.with_averages_required(plan, request, pairing)
 
 
 def fitted(
@@ -87,18 +80,15 @@ class _Planner:
 
     def plan(self) -> Plan:
         request, pairing = self.request, self.pairing
-        first = self.first
-        several: dict[Variable, list[Pair]] = {}
+        first, several = self.first, defaultdict(list)
         for pair in pairing.pairs:
-            if (earlier := first.setdefault(pair.variable, pair)) is not pair:
-                several.setdefault(pair.variable, [earlier]).append(pair)
+            if first.setdefault(pair.variable, pair) is not pair:
+                several[pair.variable].append(pair)
         for variable in sorted(request.model.variables, key=lambda variable: bool(variable.follows)):
-            self._assign(variable, several.get(variable) or ([first[variable]] if variable in first else []))
+            self._assign(variable, [first[variable], *several.get(variable, ())] if variable in first else [])
         handovers = tuple(filter(None, map(self._hand_over, pairing.handovers)))
         self.faults += filter(None, map(self._unsettled, pairing.doubts))
-        ignored = self.exemptions.entries
-        waiting = {o: [entry for entry in entries if entry not in ignored] for o, entries in pairing.waiting.items()}
-        waiting = {} if request.options.weights_only else {o: entries for o, entries in waiting.items() if entries}
+        ignored, waiting = self.exemptions.entries, self._waiting()
         used = self._used() | {entry for entries in waiting.values() for entry in entries}
         others = [e for e in request.listing.entries.values() if e not in used and e.role != roles.METADATA]
         patterns = {"transform": self.convert.transforms, "layout": self.convert.layouts}
@@ -124,6 +114,14 @@ class _Planner:
             warnings=tuple(pairing.warnings),
             notes=tuple(pairing.notes),
         ).with_faults([*pairing.faults, *self.faults])
+
+    def _waiting(self) -> dict[Optimizer, list[Entry]]:
+        """The wanted entries of slots that do not exist yet."""
+        if self.request.options.weights_only:
+            return {}
+        ignored = self.exemptions.entries
+        waiting = {o: [e for e in entries if e not in ignored] for o, entries in self.pairing.waiting.items()}
+        return {optimizer: entries for optimizer, entries in waiting.items() if entries}
 
     def _note_patterns(self, names: list[str]) -> None:
         self.hit.update(self.convert.transforms.matching(names), self.convert.layouts.matching(names))
@@ -219,91 +217,3 @@ class _Planner:
         used.update(entry for doubt in pairing.doubts for entry in doubt.entries)
         used.update(entry for assignment in self.assignments.values() for entry in assignment.value.entries)
         return used
-
-
-def _judged(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptions) -> Plan:
-    """The plan with the faults that only the whole model shows."""
-    model, ignore = request.model, request.ignore
-    scopes = [[name.text or node.name for name in names] for node, names in model.unbuilt.items()]
-    excused = {names[0]: ignore.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
-    only = ScopePatterns(request.options.only)
-    taken = {names[0]: only.matching([*names, *(f"{name}/" for name in names)]) for names in scopes}
-    unbuilt = [name for name in excused if not excused[name] and (taken[name] or not request.only)]
-    idle = {("ignore", pattern) for pattern in set(ignore.all) - exemptions.hit.union(*excused.values())}
-    idle |= {("only", pattern) for pattern in exemptions.idle_in_only().difference(*taken.values())}
-    plan = replace(plan, idle_patterns=plan.idle_patterns | idle)
-    plan = plan.with_faults(exemptions.crossed())
-    unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
-    if not model.variables or (unused and not model.weights()) or (unbuilt and (unused or pairing.doubts)):
-        return replace(plan, faults=(_not_built(model, unbuilt),))
-    if unbuilt:
-        plan = replace(plan, notes=(*plan.notes, f"Not built, so nothing is loaded into: {some(unbuilt)}."))
-    may_give_nothing = request.options.mapping is not None and request.options.mapping.is_part
-    return plan if plan.faults or may_give_nothing else plan.with_faults(_no_match(plan, model, pairing, unused))
-
-
-def _takes_plain_weights(plan: Plan) -> bool:
-    """Whether it fills weights, and none from an average. Some have none by design, such as a batch norm's mean."""
-    for assignment in plan.assignments:
-        is_lone_shadow = any(state_names.shadowed(entry.label) for entry in assignment.value.entries)
-        if Average() in conversions_in(assignment.value) or (
-            is_lone_shadow and not state_names.shadowed(assignment.variable.name)
-        ):
-            return False
-    return any(variable.role == roles.WEIGHT for variable in plan.filled())
-
-
-def _without_averages(listing: Listing, may_hold_some: bool) -> Fault:
-    if listing.averages:
-        cause = "ema=True, but its moving averages are of none of the weights that are loaded"
-    elif may_hold_some or any(map(state_names.mentions_an_average, listing.entries)):
-        cause = "ema=True, but nothing shows which of its tensors average which weight"
-    else:
-        cause = "ema=True, but it holds no moving averages under the usual names"
-    return Fault(Kind.OPTION, cause, "Leave out ema= for the plain weights, or take the averages with rename=.")
-
-
-def is_positional(entries: list[Entry]) -> bool:
-    return bool(entries) and all(re.fullmatch(r"(arr_\d+/|arr_)?\d+", entry.label) for entry in entries)
-
-
-def _may_be_get_weights(listing: Listing, model: Model) -> bool:
-    """Whether these arrays have the model's shapes in its order, and those could not be PyTorch's too."""
-    entries, variables = listing.weights(), [variable for variable in model.weights() if variable.is_tensor]
-    labels = [entry.label for entry in entries]
-    is_foreign = bool(listing.written_by) or listing.format in ("ONNX", "GGUF", "Flax msgpack")
-    fits = [entry.shape for entry in entries] == [variable.sizes for variable in variables]
-    shows_layout = any("kernel" in v.leaf and v.sizes != v.sizes[::-1] for v in variables)
-    is_in_order = labels == sorted(labels, key=natural_key)
-    return bool(model.layer_kinds) and fits and shows_layout and not is_foreign and is_in_order
-
-
-def _not_built(model: Model, unbuilt: list[str]) -> Fault:
-    what = f"is not fully built: {some(unbuilt)} made no variables yet" if unbuilt else "has no weights"
-    remedy = (
-        "Build it first (call it once on a batch), or load inside `with init.deferred(model):`, which fills "
-        "variables as they are created."
-    )
-    if model.variables and not model.weights():
-        remedy += " To load counters alone, ignore= the stored weights."
-    return Fault(Kind.MODEL, f"the model {what}", remedy)
-
-
-def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -> list[Fault]:
-    wanted = [variable for variable in model.weights() if variable not in plan.left_alone and not variable.optional]
-    matched = pairing.pairs or pairing.handovers or pairing.doubts
-    if (plan.options.only or plan.options.only_variables) and wanted and not plan.filled() and not plan.skipped:
-        matched = []  # what matches lies outside
-    if matched and not (unused and wanted and not pairing.weights() and not pairing.doubts):
-        return []
-    if is_positional(unused):
-        cause = "its arrays have positions (arr_0, arr_1, ...) in place of names, so nothing shows whose they are"
-        remedy = _BY_POSITION if _may_be_get_weights(plan.listing, model) else _NAME_THEM.format(plan.listing.port_call)
-        return [Fault(Kind.NO_MATCH, cause, remedy)]
-    what = "only counters and training state match, and none of its weights" if matched else "nothing matches"
-    stored = some((entry.shown() for entry in unused or plan.listing.entries.values()), 3) or "nothing"
-    cause = f"{what}. It has {stored}; the model has {some((v.shown for v in wanted or model.variables), 3)}"
-    remedy = "Check the path, or bring the names together with prefix= or rename=."
-    if len(pairing.prefixes) > 1:
-        remedy = f'It fits each of the parts {some(pairing.prefixes)}. Choose with prefix="{pairing.prefixes[0]}".'
-    return [Fault(Kind.NO_MATCH, cause, remedy)]

@@ -24,12 +24,7 @@ def pair_the_rest(request: Request, pairing: Pairing) -> None:
     """Hand over the vocabularies that the matcher has not: by name, and then in order within each kind of layer."""
     if not request.listing.vocabularies:
         return
-    used = {entry for handover in pairing.handovers for entry in handover.entries.values()}
-    done = {variable for handover in pairing.handovers for variable in handover.variables}
-    stored = [v for v in request.listing.vocabularies if used.isdisjoint((*v.entries.values(), *v.copies))]
-    prefix = request.options.prefix and request.options.prefix + "/"
-    live = [v for v in request.model.variables if isinstance(v, Vocabulary) and v not in done]
-    live = [v for v in live if any(name.startswith(prefix) for name in v.aliases())]
+    stored, live = _unpaired(request, pairing)
     for saved in stored[:]:
         named = [v for v in live if v.user.name == saved.layer and not automatic_kind(saved.layer, (saved.kind,))]
         if len(named) == 1 == sum(other.layer == saved.layer for other in stored):
@@ -40,6 +35,14 @@ def pair_the_rest(request: Request, pairing: Pairing) -> None:
         _pair_in_order(
             [s for s in stored if s.kind == kind], [v for v in live if v.user.kind == kind], request, pairing
         )
+
+
+def _unpaired(request: Request, pairing: Pairing) -> tuple[list[SavedVocabulary], list[Vocabulary]]:
+    used = {entry for handover in pairing.handovers for entry in handover.entries.values()}
+    done = {variable for handover in pairing.handovers for variable in handover.variables}
+    stored = [v for v in request.listing.vocabularies if used.isdisjoint((*v.entries.values(), *v.copies))]
+    live = [v for v in request.model.variables if isinstance(v, Vocabulary) and v not in done]
+    return stored, [v for v in live if any(name.startswith(request.options.prefix_with_slash) for name in v.aliases())]
 
 
 def _pair_in_order(stored: list[SavedVocabulary], live: list[Vocabulary], request: Request, pairing: Pairing) -> None:
@@ -87,8 +90,7 @@ def _hand_over(
 
 def in_view_of_the_rows(plan: Plan, model: Model) -> Plan:
     """A lookup whose embedding gets new rows means to keep its own words."""
-    handed = [v for handover in plan.handovers for v in handover.variables]
-    if not any(isinstance(variable, Vocabulary) for variable in handed):
+    if not any(map(_lookup_of, plan.handovers)):
         return plan
     moved = {a.variable for a in plan.assignments if any(step.keeps_values for step in conversions_in(a.value))}
     tables = {variable for variable in model.variables if variable.leaf == "embeddings"}
@@ -97,14 +99,25 @@ def in_view_of_the_rows(plan: Plan, model: Model) -> Plan:
     is_stated = any(isinstance(variable, Vocabulary) for variable in plan.left_alone)
     handovers, left_alone = [], dict(plan.left_alone)
     for handover in plan.handovers:
-        lookup = next(iter(handover.variables), None)
-        if not isinstance(lookup, Vocabulary):
+        if not (lookup := _lookup_of(handover)):
             handovers.append(handover)
-        elif lookup.gives_indices and tables and changed == tables and not lookup.is_empty:
+            continue
+        feeds_a_table = lookup.gives_indices and bool(tables)
+        if feeds_a_table and changed == tables and not lookup.is_empty:
             left_alone.update(dict.fromkeys(handover.variables, "no embedding gets the stored rows as they are"))
         else:
-            in_doubt = (changed if lookup.gives_indices and tables else moved - tables) and not is_stated
-            checks = in_doubt and not lookup.is_empty and handover.loader is lookup.loader
-            loader = lookup.checker if checks and lookup.checker else handover.loader
-            handovers.append(replace(handover, loader=loader, skippable=False))
+            in_doubt = bool(changed if feeds_a_table else moved - tables) and not is_stated
+            handovers.append(_required(handover, lookup, in_doubt))
     return replace(plan, handovers=tuple(handovers), left_alone=left_alone)
+
+
+def _lookup_of(handover: Handover) -> Vocabulary | None:
+    first = next(iter(handover.variables), None)
+    return first if isinstance(first, Vocabulary) else None
+
+
+def _required(handover: Handover, lookup: Vocabulary, in_doubt: bool) -> Handover:
+    """The rows are wrong without their words. In doubt, a lookup that has words must have the stored ones already."""
+    if in_doubt and not lookup.is_empty and handover.loader is lookup.loader and lookup.checker:
+        handover = replace(handover, loader=lookup.checker)
+    return replace(handover, skippable=False)

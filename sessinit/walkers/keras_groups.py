@@ -73,7 +73,7 @@ class KerasGroups(Walker):
 
     def live_views(self, node: Holder) -> Iterator[Branch]:
         for writer in _WRITERS.get(self.request.listing.written_by, _WRITERS[""]):
-            yield self.survey(_AsSaved(self, writer).branch(node, ""))
+            yield self.outlined(_AsSaved(self, writer).branch(node, ""))
 
     def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
         layer = meeting.live.origin

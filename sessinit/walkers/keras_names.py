@@ -29,7 +29,7 @@ class KerasNames(Walker):
         return (label.replace("/", "_") for _, node in self.tree.descend() for label, _ in node.objects())
 
     def saved_view(self) -> Branch:
-        return self.survey(self._saved(self.tree, ""))
+        return self.outlined(self._saved(self.tree, ""))
 
     def _saved(self, node: Saved, key: str) -> Branch:
         branch = self.saved_branch(node)
@@ -45,7 +45,7 @@ class KerasNames(Walker):
         return branch
 
     def live_views(self, node: Holder) -> Iterator[Branch]:
-        yield self.survey(self._live(node, "", set()))
+        yield self.outlined(self._live(node, "", set()))
 
     def _live(self, node: Holder, key: str, seen: set[Holder]) -> Branch:
         seen.add(node)

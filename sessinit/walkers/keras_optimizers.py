@@ -76,6 +76,20 @@ def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pai
     if then and now and then != now:
         pairing.warnings.append(Warn.OTHER_OPTIMIZER(then=then, now=now))
         return
+    slots, stored = _pair_step_and_rate(saved, live, pairing)
+    if live.unbuilt and not slots:
+        pairing.waiting.update({live: stored} if stored else {})
+    elif [entry.shape for entry in stored] != [variable.sizes for variable in slots]:
+        if stored:
+            pairing.warnings.append(Warn.SLOTS_MISFIT(saved=len(stored), live=len(slots)))
+    elif not _in_saved_order(live, listing, pairing):
+        pairing.warnings.append(Warn.SLOTS_MOVED())
+    else:
+        pairing.pairs += [Pair(variable, entry, ORDER) for variable, entry in zip(slots, stored, strict=True)]
+
+
+def _pair_step_and_rate(saved: SavedOptimizer, live: Optimizer, pairing: Pairing) -> tuple[list[Variable], list[Entry]]:
+    """Returns what is left on each side, which are the slots."""
     rate = next((v for label, v in live.children.items() if label.lstrip("_") == "learning_rate"), None)
     step, *slots = (variable for variable in live.ordered if variable is not rate)
     stored_rate, stored = _rate_and_slots(saved)
@@ -86,15 +100,7 @@ def _pair(saved: SavedOptimizer, live: Optimizer, listing: Listing, pairing: Pai
         pairing.pairs.append(Pair(rate, stored_rate, PLACE))
     elif isinstance(rate, Variable) and saved.rate is not None:
         pairing.pairs.append(Pair(rate, convert(Fill(saved.rate, (), rate.dtype, "from the file's config")), PLACE))
-    if live.unbuilt and not slots:
-        pairing.waiting.update({live: stored} if stored else {})
-    elif [entry.shape for entry in stored] != [variable.sizes for variable in slots]:
-        if stored:
-            pairing.warnings.append(Warn.SLOTS_MISFIT(saved=len(stored), live=len(slots)))
-    elif not _in_saved_order(live, listing, pairing):
-        pairing.warnings.append(Warn.SLOTS_MOVED())
-    else:
-        pairing.pairs += [Pair(variable, entry, ORDER) for variable, entry in zip(slots, stored, strict=True)]
+    return slots, stored
 
 
 def _rate_and_slots(saved: SavedOptimizer) -> tuple[Entry | None, list[Entry]]:

@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.conventions.layer_order import layers_as_listed
+from sessinit.conventions.leaf_names import plain_label
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import KERAS_3, Naming, Saved
 from sessinit.core.value import Value
 from sessinit.decoding import cells
-from sessinit.matching.branches import Branch, Leaf, Survey, plain_label, shape_of
-from sessinit.matching.name_tree import Part, Path, trie
+from sessinit.matching.branches import Branch, Leaf, Outliner, shape_of
+from sessinit.matching.name_tree import NamePart, Path, name_tree
 from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
 from sessinit.matching.walk import Meeting, Walk
 from sessinit.matching.walker import values_in, variables_in
@@ -138,23 +140,23 @@ class Inside:
         return tuple(reversed(kept)) if len(kept) == len(stems) else None
 
     def _walk(self, scopes: dict[Path, Layer]) -> Pairing:
-        def sort(path: Path, stated: set[str]) -> Part:
+        def classify(path: Path, stated: set[str]) -> NamePart:
             if path[-1] in stated:
-                return Part.STATED
-            return Part.COUNTER if automatic_kind(path[-1], self.kinds) else Part.CHOSEN
+                return NamePart.STATED
+            return NamePart.COUNTER if automatic_kind(path[-1], self.kinds) else NamePart.CHOSEN
 
-        saved = trie(self.stored.items(), lambda path: sort(path, self.stated), self.kinds)
-        live = trie(
+        saved = name_tree(self.stored.items(), lambda path: classify(path, self.stated), self.kinds)
+        live = name_tree(
             ((p, dict(by_leaf(listed_for(o, self.request)))) for p, o in scopes.items()),
-            lambda p: sort(p, set()),
+            lambda p: classify(p, set()),
             self.kinds,
         )
         for path, owner in scopes.items():
             live[path].unbuilt = self.request.partial and owner.unbuilt
         for branch in (*saved.values(), *live.values()):
             branch.opaque = not branch.keyed and not branch.items
-        survey = Survey(kinds=True)
-        walk = Walk(self.request).run(survey(saved[()]), survey(live[()]), self.reason).doubt_reshuffles()
+        outlined = Outliner(kinds=True)
+        walk = Walk(self.request).run(outlined(saved[()]), outlined(live[()]), self.reason).doubt_reshuffles()
         pairing = Pairing("", doubts=walk.doubts)
         for old, new, reason in walk.meetings:
             pair_variables(values_in(old), variables_in(new), reason, pairing)
@@ -233,13 +235,16 @@ def pair_variables(values: dict[str, Value], variables: dict[str, Variable], rea
         values = joined
     left, rest = dict(values), []
     for variable in variables.values():
-        # In graph mode a second "kernel" became "kernel_1".
-        spellings = [label for label in left if plain_label(label) == plain_label(variable.leaf)]
-        if len(values) == len(variables):
-            spellings += [label for label in left if split_counter(label)[0] == variable.leaf]
-        if label := next((label for label in spellings if not _UNNAMED.fullmatch(label)), None):
+        if label := _label_for(variable, left, is_complete=len(values) == len(variables)):
             pairing.pairs.append(Pair(variable, left.pop(label), reason))
         else:
             rest.append(variable)
     if len(left) == len(rest) and all(_UNNAMED.fullmatch(label) or _KERAS_1.fullmatch(label) for label in left):
         pairing.pairs += [Pair(variable, value, ORDER) for variable, value in zip(rest, left.values(), strict=True)]
+
+
+def _label_for(variable: Variable, labels: Iterable[str], is_complete: bool) -> str:
+    spellings = [label for label in labels if plain_label(label) == plain_label(variable.leaf)]
+    if is_complete:  # in graph mode a second "kernel" became "kernel_1"
+        spellings += [label for label in labels if split_counter(label)[0] == variable.leaf]
+    return next((label for label in spellings if not _UNNAMED.fullmatch(label)), "")

@@ -1,19 +1,17 @@
 """The walker for object checkpoints and SavedModels, which record attributes, keys and the order of layers."""
 
-import re
 from collections.abc import Iterator
 
-from sessinit.core.live import Container, Holder, Layer, Optimizer, State, Variable
+from sessinit.conventions.leaf_names import plain_label
+from sessinit.core.live import Container, Holder, Layer, Optimizer, State, Variable, is_default_name
 from sessinit.core.stored import KERAS_3, Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value
 from sessinit.decoding import quantising
-from sessinit.matching.branches import Branch, Leaf, Order, live_branch, plain_label
+from sessinit.matching.branches import Branch, Leaf, Order, live_branch
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request
 from sessinit.matching.walk import Meeting, Walk
 from sessinit.matching.walker import Walker, values_in, variables_in
 from sessinit.walkers import optimizers, orphans
-
-_DEFAULT_NAME = re.compile(r"([Vv]ariable(_\d+)?)?")
 
 
 class ObjectGraph(Walker):
@@ -68,7 +66,7 @@ class ObjectGraph(Walker):
                     branch.keyed[label] = branch_of(child, label)
             if isinstance(holder, Layer) and self._lists_its_layers(holder, holder is node):
                 branch.items = [branch_of(layer, layer.name) for layer in holder.layers]
-        yield self.survey(branches[node])
+        yield self.outlined(branches[node])
 
     def _lists_its_layers(self, layer: Layer, is_root: bool) -> bool:
         # A subclass is saved by its attributes. Its layers still have names that a rule or another model may use.
@@ -106,7 +104,7 @@ class ObjectGraph(Walker):
 
         def row(branch: Branch) -> Branch:
             items = [Branch(key=key, leaves={"": leaf}, name=_own_name(leaf)) for key, leaf in branch.leaves.items()]
-            return self.survey(Branch(items=items, order=Order.INDEX))
+            return self.outlined(Branch(items=items, order=Order.INDEX))
 
         walk = Walk(self.request).run(row(meeting.saved), row(meeting.live), meeting.reason)
         pairing.doubts += walk.doubts
@@ -131,7 +129,7 @@ class ObjectGraph(Walker):
 
 def _own_name(leaf: Leaf) -> str:
     name = leaf.leaf if isinstance(leaf, Variable) else leaf.entries[0].variable_name.rpartition("/")[2]
-    return "" if _DEFAULT_NAME.fullmatch(name) else name
+    return "" if is_default_name(name) else name
 
 
 def _same_list(values: dict[str, Value], variables: dict[str, Variable]) -> bool:
