@@ -48,16 +48,16 @@ def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: 
     if arguments.ema and rename and not source.averages:
         raise file_error(source.path, "holds no moving averages that it says whose they are", "Leave out --ema.")
     labels = {entry: entry.label for entry in source.entries.values() if _is_wanted(entry, arguments)}
-    wrappers = list(wrappers(source, labels))
+    containers = list(wrappers(source, labels))
 
     def is_ignored(entry: Entry, *names: str) -> bool:
-        return ignore.leave_out([*names, *(name for wrapper in wrappers for name in stored_names(entry, wrapper))])
+        return ignore.leave_out([*names, *(name for wrapper in containers for name in stored_names(entry, wrapper))])
 
     ignored = {entry for entry in source.entries.values() if entry not in labels and is_ignored(entry)}
     stored = [*labels.items(), *((held, alias) for alias, held in source.aliases.items() if held in labels)]
     # As in a load, rules may be written for the names inside a wrapper such as state_dict/.
     attempts = [
-        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename) for wrapper in wrappers
+        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename) for wrapper in containers
     ]
     after, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
     faults = [str(fault) for fault in idle]

@@ -1,9 +1,9 @@
 """The entries that were stored for one layer."""
 
 import functools
-import re
 from collections.abc import Iterable
 
+from sessinit.conventions.stored_names import VALUE_SUFFIX
 from sessinit.core.live import Variable
 from sessinit.core.stored import Entry
 from sessinit.decoding import keras_modes
@@ -24,12 +24,12 @@ class Siblings:
     def _by_scope(self) -> dict[str, dict[str, Entry]]:
         found: dict[str, dict[str, Entry]] = {}
         for entry in self._entries:
-            scope, leaf = split(re.sub(r"/\.ATTRIBUTES/VARIABLE_VALUE$", "", entry.label))
+            scope, leaf = split(entry.label.removesuffix(VALUE_SUFFIX))
             found.setdefault(scope, {})[leaf] = entry
         return found
 
     def of(self, entry: Entry) -> dict[str, Entry]:
-        return self._by_scope.get(split(entry.label.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))[0], {})
+        return self._by_scope.get(split(entry.label.removesuffix(VALUE_SUFFIX))[0], {})
 
     def _below(self, entry: Entry, leaf: str) -> dict[str, Entry]:
         """What some libraries store under a weight's own name, or under its quantiser's."""

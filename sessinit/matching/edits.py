@@ -79,7 +79,7 @@ def cheapest_alignments(
 ) -> Alignments:
     """Of all ways to pair two rows that keep their order, those with the fewest edits.
 
-    `cost` is asked once for each two sorts of branch that `alike` tells apart.
+    `cost` is asked once for each two groups of branches that `alike` tells apart.
     """
     if len(saved) * len(live) > _MOST_CELLS:
         diagonal = [(index, index) for index in range(min(len(saved), len(live)))]

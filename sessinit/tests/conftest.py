@@ -1,3 +1,4 @@
+import importlib
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -6,16 +7,8 @@ os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # outputs are compared to 1e
 os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
 
 import pytest
-import tensorflow as tf
 from hypothesis import HealthCheck, settings
 
-from sessinit.tests.helpers import KERASES
-
-for gpu in tf.config.list_physical_devices("GPU"):  # or the first worker would take all its memory
-    tf.config.experimental.set_memory_growth(gpu, True)
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,25 +20,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=KERASES)
+def helpers():
+    """Imported late, so that the tests that need no framework run without one."""
+    return importlib.import_module("sessinit.tests.helpers")
+
+
+def pytest_generate_tests(metafunc):
+    for name in ("keras", "writer"):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, list(helpers().KERASES), indirect=True)
+
+
+@pytest.fixture
 def keras(request):
-    return KERASES[request.param]
+    return helpers().KERASES[request.param]
 
 
-@pytest.fixture(params=KERASES)
+@pytest.fixture
 def writer(request):
     """The Keras that saves, where `keras` is the one that loads."""
-    return KERASES[request.param]
+    return helpers().KERASES[request.param]
 
 
 @pytest.fixture
 def keras3():
-    return KERASES.get("keras3") or pytest.skip("needs Keras 3")
+    return helpers().KERASES.get("keras3") or pytest.skip("needs Keras 3")
 
 
 @pytest.fixture
 def keras2():
-    return KERASES.get("keras2") or pytest.skip("needs tf_keras")
+    return helpers().KERASES.get("keras2") or pytest.skip("needs tf_keras")
 
 
 @pytest.fixture
@@ -59,7 +63,7 @@ def torch():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
+    if item.get_closest_marker("gpu") and not helpers().tf.config.list_physical_devices("GPU"):
         pytest.skip("needs a GPU")
 
 

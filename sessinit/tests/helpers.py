@@ -24,6 +24,12 @@ if importlib.util.find_spec("tf_keras"):
 
     KERASES["keras2"] = tf_keras
 
+for gpu in tf.config.list_physical_devices("GPU"):  # or the first worker would take all its memory
+    tf.config.experimental.set_memory_growth(gpu, True)
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
 _seeds = itertools.count()
 
 

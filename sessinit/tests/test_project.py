@@ -3,10 +3,12 @@
 import ast
 import doctest
 import inspect
+import io
 import os
 import pathlib
 import re
 import shlex
+import tokenize
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ import tensorflow as tf
 import sessinit
 from sessinit.cli.main import main
 from sessinit.core.warnings import Warn
-from sessinit.tests.helpers import KERASES, ROOT
+from sessinit.tests.helpers import KERASES, ROOT, python
 from sessinit.tests.models import stack
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -102,6 +104,25 @@ def test_only_backends_imports_a_framework():
         modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         if not file.relative_to(ROOT / "sessinit").as_posix().startswith(allowed):
             assert not frameworks & {module.partition(".")[0] for module in modules}, file
+
+
+@pytest.mark.parametrize("package", ["core", "matching", "planning"])
+def test_the_engine_names_no_library(package):
+    """Its code asks the other packages. Only what people read may name one: comments, docstrings and sentences."""
+    library = re.compile(r"keras|torch|tensorflow|jax|flax|onnx|gguf|theano|sonnet|ATTRIBUTES/", re.IGNORECASE)
+    found = []
+    for file in (ROOT / "sessinit" / package).rglob("*.py"):
+        for token in tokenize.generate_tokens(io.StringIO(file.read_text()).readline):
+            is_word = token.type == tokenize.STRING and token.string.count(" ") < 2
+            if (token.type == tokenize.NAME or is_word) and library.search(token.string):
+                found.append(f"{file.name}:{token.start[0]} {token.string}")
+    assert not found
+
+
+def test_the_matchers_are_tested_without_any_framework():
+    block = "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax']))"
+    files = [ROOT / f"sessinit/tests/matching/test_{name}.py" for name in ("alignment", "chooser", "matchers")]
+    python("-c", f"{block}; import pytest, sessinit.advice.hints; sys.exit(pytest.main(sys.argv[1:]))", *files)
 
 
 def test_only_the_table_makes_warnings():

@@ -10,7 +10,6 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.matching.options import make_options
 from sessinit.planning.planner import make_plan
-from sessinit.tests.helpers import python
 
 
 def plan(stored, wanted, **options):
@@ -64,10 +63,6 @@ def test_a_shape_can_leave_one_answer():
 
 def test_an_equal_shape_alone_is_no_evidence():
     assert [fault.kind for fault in plan("encoder/w", "decoder/w").faults] == [Kind.NO_MATCH]
-
-
-def test_matching_imports_no_tensorflow():
-    python("-c", "import sys, sessinit.planning.planner, sessinit.advice.hints; sys.exit('tensorflow' in sys.modules)")
 
 
 @pytest.mark.parametrize(
