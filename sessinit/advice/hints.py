@@ -11,12 +11,13 @@ from sessinit.advice import surgery
 from sessinit.advice.places import Size
 from sessinit.advice.renames import Inference
 from sessinit.conventions import state_names
+from sessinit.conventions.writers import Structure
 from sessinit.core import live, roles
 from sessinit.core.conversions import Average, Transpose
 from sessinit.core.faults import Kind
 from sessinit.core.hint import Hint
 from sessinit.core.live import Layer, Model, Variable
-from sessinit.core.stored import Entry, Shape, Structure
+from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sessinit.conventions import state_names
+from sessinit.conventions.writers import BACKBONE
 from sessinit.core import live, roles
 from sessinit.core.live import Container, Holder, Layer, Model, Module, Name, Optimizer, Owner, Scope, Style, Variable
-from sessinit.core.stored import BACKBONE
 
 _PATHS_PER_NODE = 8
 _SCHEMES = [live.KEYS, live.LAYER_NAMES, live.FULL_LAYER_NAMES, live.ATTRIBUTES, live.INNER_ATTRIBUTES]

@@ -10,10 +10,11 @@ import numpy as np
 from sessinit.cli.output import Result, size_text
 from sessinit.cli.selection import Ignored, select
 from sessinit.conventions.leaf_names import leaf_of
+from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Flip, Transpose
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import FLAX, LIKE_TORCH, THEANO, TORCH, Entry
+from sessinit.core.stored import Entry
 from sessinit.core.text import counted
 from sessinit.core.value import Value, compute, conversions_in, convert, known_shape
 from sessinit.core.warnings import Warn

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Container, Holder, Layer, Variable
 
 
 def layers_as_listed(layer: Layer, by_keras_3: bool) -> list[Layer]:
     """A layer's layers in the order in which that generation of Keras lists them. Keras 2 sorts a dict's by key."""
-    if layer.is_graph or layer.keras_3 == by_keras_3:
+    if layer.is_graph or (layer.made_by == KERAS_3) == by_keras_3:
         return layer.layers
     found = [inner for child in layer.children.values() for inner in _layers_in(child, not by_keras_3, ())]
     own = set(layer.layers)

@@ -26,8 +26,6 @@ KEYS = "dict keys"
 
 is_default_name = re.compile(r"([Vv]ariable(_\d+)?)?").fullmatch  # of a variable that nobody named
 
-OLD_HARD_SIGMOID = "the hard_sigmoid of Keras 1 and 2"  # whose slope is 0.2; that of Keras 3 is 1/6
-
 ASSETS = "assets"  # the label of a layer's vocabulary or other files
 WORDS = "words.json"  # the key of a vocabulary that comes as a list, and not as a layer's own file
 
@@ -285,7 +283,7 @@ class Layer(Module):
 
     style: Style = Style.LAYER
     kind: str = ""  # its class, in the one spelling of `conventions.layer_names.kind_of`
-    keras_3: bool = True
+    made_by: str = ""  # its generation of Keras, as in `conventions.writers`
     layers: list[Layer] = field(default_factory=list)
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None

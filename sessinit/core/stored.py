@@ -20,14 +20,6 @@ Shape = tuple[int, ...]
 Region = tuple[slice, ...]
 
 
-class Structure(Enum):
-    """How a file records the model that it was saved from."""
-
-    OBJECT_GRAPH = "object graph"
-    KERAS_GROUPS = "Keras file structure"
-    KERAS_NAMES = "Keras layer names"
-
-
 class Naming(Enum):
     """What the name of a saved object is worth."""
 
@@ -181,14 +173,14 @@ class Listing:
     format: str
     entries: dict[str, Entry] = field(default_factory=dict)
     tree: Saved | None = None
-    structure: Structure | None = None
+    structure: Enum | None = None  # how the tree was recorded
     aliases: dict[str, Entry] = field(default_factory=dict)  # a tied name, and the entry that holds it
     averages: Averages = field(default_factory=dict)
     vocabularies: list[SavedVocabulary] = field(default_factory=list)
     adapters: list[SavedAdapter] = field(default_factory=list)
     orphans: dict[Entry, str] = field(default_factory=dict)  # weights only an optimizer lists, with a clue
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
-    written_by: str = ""  # TORCH, KERAS_2, KERAS_3, THEANO or FLAX, where the file shows it
+    written_by: str = ""  # one of `conventions.writers`, where the file shows it
     names_only: bool = False  # the tree was read off the names, as in a converted file
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
@@ -204,8 +196,3 @@ class Listing:
 
     def weights(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role == roles.WEIGHT]
-
-
-BACKBONE = "backbone"  # under which a KerasHub task holds its own
-TORCH, KERAS_2, KERAS_3, THEANO, FLAX = "PyTorch", "Keras 2", "Keras 3", "Theano", "Flax"
-LIKE_TORCH = "a converter from PyTorch"  # whose layout counts only where the model has layers to go by

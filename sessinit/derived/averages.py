@@ -11,9 +11,10 @@ import numpy as np
 
 from sessinit.backends import libraries
 from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
+from sessinit.conventions.writers import THEANO, TORCH, Structure
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.stored import THEANO, TORCH, Entry, Region, Saved, Structure
+from sessinit.core.stored import Entry, Region, Saved
 from sessinit.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sessinit.conventions.writers import TORCH
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import SessInitError, file_error, require, some
-from sessinit.core.stored import TORCH, Entry, Shape
+from sessinit.core.stored import Entry, Shape
 from sessinit.core.text import decode_text
 from sessinit.core.value import Value, conversions_in
 from sessinit.mappings import serial, versions

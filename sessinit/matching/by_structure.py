@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sessinit.conventions.writers import BACKBONE
 from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
-from sessinit.core.stored import BACKBONE, SavedOptimizer
+from sessinit.core.stored import SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Order, is_weight
 from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request

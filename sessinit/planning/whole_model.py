@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from sessinit.conventions import state_names
+from sessinit.conventions import state_names, writers
 from sessinit.core import roles
 from sessinit.core.conversions import Average
 from sessinit.core.errors import some
@@ -91,7 +91,7 @@ def _may_be_get_weights(listing: Listing, model: Model) -> bool:
     """Whether these arrays have the model's shapes in its order, and those could not be PyTorch's too."""
     entries, variables = listing.weights(), [variable for variable in model.weights() if variable.is_tensor]
     labels = [entry.label for entry in entries]
-    is_foreign = bool(listing.written_by) or listing.format in ("ONNX", "GGUF", "Flax msgpack")
+    is_foreign = writers.may_have_another_layout(listing)
     fits = [entry.shape for entry in entries] == [variable.sizes for variable in variables]
     shows_layout = any("kernel" in v.leaf and v.sizes != v.sizes[::-1] for v in variables)
     is_in_order = labels == sorted(labels, key=natural_key)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from sessinit.conventions.writers import Structure
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import Structure
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.resuming import progress, soundness
 from sessinit.resuming.folder import Contents, list_saves, modified

@@ -3,9 +3,9 @@
 import json
 import math
 
+from sessinit.conventions.writers import FLAX, TORCH
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import FLAX, TORCH
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw, valid_shape

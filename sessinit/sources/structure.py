@@ -4,8 +4,9 @@ A dict from `load_checkpoint_vars`, or a converted file, still has the keys or l
 """
 
 from sessinit.conventions import state_names
+from sessinit.conventions.writers import TORCH
 from sessinit.core import dtypes, roles
-from sessinit.core.stored import TORCH, Naming, Saved, SavedOptimizer, SavedSlot
+from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedSlot
 from sessinit.core.text import natural_key
 from sessinit.core.warnings import Warn
 from sessinit.sources import quantisation

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sessinit.backends import frameworks
+from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
-from sessinit.core.stored import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core.warnings import Warn
 from sessinit.planning.fit import fit
 from sessinit.report.render import warn

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from sessinit.conventions.writers import FLAX, LIKE_TORCH, TORCH
 from sessinit.core.errors import require
 from sessinit.core.live import Variable
-from sessinit.core.stored import FLAX, LIKE_TORCH, TORCH
 from sessinit.core.value import Value
 from sessinit.transforms import factors, flax_layout, torch_layout, torch_values
 from sessinit.transforms.torch_layout import Recipe

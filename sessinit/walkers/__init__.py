@@ -1,6 +1,6 @@
 """One `Walker` for each way in which files record a model's structure. It shows file and model as alike trees."""
 
-from sessinit.core.stored import Structure
+from sessinit.conventions.writers import Structure
 from sessinit.matching.walker import Walker
 from sessinit.walkers.keras_groups import KerasGroups
 from sessinit.walkers.keras_names import KerasNames

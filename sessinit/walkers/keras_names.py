@@ -7,8 +7,9 @@ depends on the Keras that made it.
 from collections.abc import Iterator
 
 from sessinit.conventions.layer_order import layers_as_listed
+from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Holder, Layer, Optimizer
-from sessinit.core.stored import KERAS_3, Naming, Saved, SavedScopes
+from sessinit.core.stored import Naming, Saved, SavedScopes
 from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, live_branch
 from sessinit.matching.pairing import Pairing, Request

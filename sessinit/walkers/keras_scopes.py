@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.conventions.leaf_names import plain_label
+from sessinit.conventions.writers import KERAS_3
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
-from sessinit.core.stored import KERAS_3, Naming, Saved
+from sessinit.core.stored import Naming, Saved
 from sessinit.core.value import Value
 from sessinit.decoding import cells
 from sessinit.matching.branches import Branch, Leaf, Outliner, shape_of
@@ -95,7 +96,7 @@ class Inside:
         return pairing
 
     def _has_the_same_keras(self) -> bool:
-        return self.layer.keras_3 == (self.request.listing.written_by == KERAS_3)
+        return (self.layer.made_by == KERAS_3) == (self.request.listing.written_by == KERAS_3)
 
     def _stems(self, path: Path) -> Path:
         return tuple(automatic_kind(part, self.kinds) or part for part in path)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from sessinit.conventions.leaf_names import plain_label
+from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Container, Holder, Layer, Optimizer, State, Variable, is_default_name
-from sessinit.core.stored import KERAS_3, Saved, SavedOptimizer, SavedState
+from sessinit.core.stored import Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value
 from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, Leaf, Order, live_branch

@@ -12,8 +12,9 @@ from sessinit.backends import frameworks, libraries, variables
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.conventions.layer_names import kind_of
 from sessinit.conventions.leaf_names import SWITCHES
+from sessinit.conventions.writers import KERAS_2, KERAS_3, OLD_HARD_SIGMOID
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.live import OLD_HARD_SIGMOID, Adapter, Holder, Layer, Native, Quantisation, Style, Variable
+from sessinit.core.live import Adapter, Holder, Layer, Native, Quantisation, Style, Variable
 
 _BOOKKEEPING = re.compile(
     r"_(layers|functional|operations|operations_by_depth|nodes|nodes_by_depth|(non_)?trainable_(variables|weights)|"
@@ -66,8 +67,8 @@ def describe(layer: KerasLayer) -> Layer:
     variables.take_back_state(layer)
     require_no_buffers(layer)
     style = next((style for name, style in _STYLES.items() if libraries.is_keras(layer, name)), Style.LAYER)
-    node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style, keras_3=is_keras_3(layer))
-    node.kind = kind_of(type(layer).__name__)
+    node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style)
+    node.kind, node.made_by = kind_of(type(layer).__name__), KERAS_3 if is_keras_3(layer) else KERAS_2
     node.settings = {name: value for name in _SETTINGS if (value := vars(layer).get(name)) is not None}
     if gate := fields_of(layer).get("recurrent_activation"):
         node.settings["recurrent_activation"] = _gate_activation(gate, layer)

@@ -4,9 +4,9 @@ import math
 import re
 from types import ModuleType
 
+from sessinit.conventions.writers import FLAX
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error, some
-from sessinit.core.stored import FLAX
 from sessinit.sources import extras
 from sessinit.sources.files import File, Window
 from sessinit.sources.python.nested import flatten

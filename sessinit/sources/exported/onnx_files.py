@@ -4,9 +4,10 @@ import functools
 import re
 from collections import Counter
 
+from sessinit.conventions.writers import LIKE_TORCH
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import file_error, some
-from sessinit.core.stored import LIKE_TORCH, Entry
+from sessinit.core.stored import Entry
 from sessinit.sources.exported import onnx_operators
 from sessinit.sources.exported.onnx_messages import Graph, Node, read_graph
 from sessinit.sources.exported.onnx_operators import Takers

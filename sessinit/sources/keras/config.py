@@ -8,7 +8,8 @@ import numpy as np
 from sessinit.conventions.layer_names import kind_of
 from sessinit.conventions.leaf_names import SWITCHES
 from sessinit.conventions.slots import INNER_OPTIMIZER
-from sessinit.core.live import OLD_HARD_SIGMOID, WORDS
+from sessinit.conventions.writers import OLD_HARD_SIGMOID
+from sessinit.core.live import WORDS
 from sessinit.core.stored import Saved, SavedOptimizer, SavedVocabulary
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed

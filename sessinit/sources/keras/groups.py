@@ -7,10 +7,11 @@ from sessinit.conventions import state_names
 from sessinit.conventions.layer_names import kind_of, split_counter
 from sessinit.conventions.leaf_names import leaves_in_order
 from sessinit.conventions.slots import INNER_OPTIMIZER
+from sessinit.conventions.writers import KERAS_2, KERAS_3, Structure
 from sessinit.core import roles
 from sessinit.core.errors import damaged
 from sessinit.core.live import ASSETS
-from sessinit.core.stored import KERAS_2, KERAS_3, Entry, Saved, SavedOptimizer, SavedVocabulary, Structure
+from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedVocabulary
 from sessinit.core.text import natural_key
 from sessinit.sources.keras import config as configs
 from sessinit.sources.keras.config import Config

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 
+from sessinit.conventions.writers import BACKBONE
 from sessinit.core import roles
 from sessinit.core.errors import damaged
-from sessinit.core.stored import BACKBONE, Saved, SavedAdapter
+from sessinit.core.stored import Saved, SavedAdapter
 from sessinit.sources.source import Source
 
 TASK_FILE = "task.weights.h5"

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import six
 
+from sessinit.conventions.writers import FLAX, TORCH
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import FLAX, TORCH
 from sessinit.sources.python.nested import flatten, key_text
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sessinit.conventions.writers import FLAX
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error, some
-from sessinit.core.stored import FLAX, Shape
+from sessinit.core.stored import Shape
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
 from sessinit.sources.python.mapping import as_array, in_memory

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sessinit.conventions import state_names
+from sessinit.conventions.writers import TORCH
 from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error, some
-from sessinit.core.stored import TORCH
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
 from sessinit.sources.python.mapping import in_memory

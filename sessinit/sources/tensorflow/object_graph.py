@@ -6,18 +6,9 @@ from collections import Counter
 from collections.abc import Collection
 
 from sessinit.conventions import state_names
+from sessinit.conventions.writers import KERAS_3, Structure
 from sessinit.core import limits, roles
-from sessinit.core.stored import (
-    KERAS_3,
-    Entry,
-    Naming,
-    Saved,
-    SavedOptimizer,
-    SavedScopes,
-    SavedSlot,
-    SavedState,
-    Structure,
-)
+from sessinit.core.stored import Entry, Naming, Saved, SavedOptimizer, SavedScopes, SavedSlot, SavedState
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import export_scopes, messages, saved_optimizers
 

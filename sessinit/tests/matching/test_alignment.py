@@ -12,7 +12,7 @@ from sessinit.matching.ordering import Row
 
 
 def rows(*sides):
-    """Each side is layers with spaces between them. A layer is its name, with its width after a colon unless that is 3."""
+    """Each side is layers with spaces between them. A width follows a colon where it is not 3."""
     outlined = Outliner()
 
     def layer(index, word):

@@ -1,9 +1,10 @@
 """The choice among the answers of matchers and of naming schemes, on listings that are made by hand."""
 
+from sessinit.conventions.writers import Structure
 from sessinit.core import live
 from sessinit.core.faults import Kind
 from sessinit.core.live import Holder, Model, Name, Variable
-from sessinit.core.stored import Entry, Listing, Saved, Structure
+from sessinit.core.stored import Entry, Listing, Saved
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Request
 from sessinit.planning.matchers import choose
