@@ -15,14 +15,16 @@ from sessinit.core import dtypes, limits
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.text import decode_text
-from sessinit.core.value import Value, conversions_in
+from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.mappings import serial, versions
 from sessinit.sources import files, writers
 from sessinit.sources.source import parsing
 from sessinit.sources.tensors import valid_shape
+from sessinit.transforms.surgery import Overlap
 
 FORMAT = "sessinit mapping"
 _Names = tuple[str, ...]
+_UNRECORDED = "a later source gave a part of it, and sessinit 0.2 did not record whether an earlier one gave the rest"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -32,7 +34,8 @@ class Item:
 
     variable: str
     shape: Shape
-    value: Value | None  # None: code made it, such as its layer's own, which no mapping can repeat
+    value: Value | None
+    obstacle: str = "its layer or a function of your own loaded it, which no mapping can repeat"  # if it has no value
 
     @property
     def is_data(self) -> bool:
@@ -41,9 +44,18 @@ class Item:
     @property
     def keeps_values(self) -> bool:
         """Whether what the variable held before, perhaps from an earlier source, can show through."""
-        if self.value is None:
-            return False
-        return self.value.runs_user_code or any(step.keeps_values for step in conversions_in(self.value))
+        return self.value is not None and (self.value.runs_user_code or _leaves_gaps(self.value))
+
+
+def _leaves_gaps(value: Value) -> bool:
+    if isinstance(value, Entry):
+        return False
+    step = value.conversion
+    if isinstance(step, Overlap):
+        has_gaps = any(given < wanted for given, wanted in zip(known_shape(value.inputs[0]), step.shape, strict=True))
+    else:
+        has_gaps = step.keeps_values and not step.only_moves()
+    return has_gaps or any(map(_leaves_gaps, value.inputs))
 
 
 @dataclass(frozen=True)
@@ -165,14 +177,22 @@ def _laid_over_nothing(mapping: WeightMapping) -> list[str]:
     unused: list[Entry] = []
     for section in mapping.sections:
         for item in section.items:
-            if unused and item.value and item.variable not in filled and item.keeps_values:
-                labels = {item.variable, *(entry.label for entry in item.value.entries)}
-                if any(entry.label in labels or sorted(entry.shape) == sorted(item.shape) for entry in unused):
-                    found.append(item.variable)
+            is_first_part = item.variable not in filled and item.keeps_values
+            if is_first_part and any(_may_have_filled(entry, item) for entry in unused):
+                found.append(item.variable)
         filled.update(item.variable for item in section.items)
         used = {entry for item in section.items if item.value for entry in item.value.entries}
         unused += [entry for entry in section.entries if entry not in used]
     return found
+
+
+def _may_have_filled(entry: Entry, item: Item) -> bool:
+    """It has one of the variable's names, or its shape in some order, or its shape but for one axis."""
+    assert item.value
+    if entry.label in (item.variable, *(own.label for own in item.value.entries)):
+        return True
+    other_sizes = Counter(entry.shape) - Counter(item.shape)
+    return len(entry.shape) == len(item.shape) and other_sizes.total() <= (len(item.shape) > 1)
 
 
 def _variables(section: Section) -> dict[str, object]:
@@ -213,9 +233,12 @@ def _mapping(path: str, data: dict[str, Any]) -> WeightMapping:
     sections = [_section(path, part) for part in data["sources"]]
     mapping = WeightMapping(sections, list(serial.typed(data["not_loaded"], _Names, "'not_loaded'")))
     require(mapping.version <= data["version"], f"it has steps that version {data['version']} does not")
-    unclear = [name for name in _laid_over_nothing(mapping) if name not in mapping.others]
-    require(not unclear, f"it does not say whether an earlier source of its chain gave the rest of {some(unclear)}")
-    return mapping
+    unclear = set(_laid_over_nothing(mapping)).difference(mapping.others)
+
+    def checked(item: Item) -> Item:
+        return Item(item.variable, item.shape, None, _UNRECORDED) if item.variable in unclear else item
+
+    return replace(mapping, sections=[replace(each, items=list(map(checked, each.items))) for each in sections])
 
 
 def _section(path: str, data: dict[str, Any]) -> Section:

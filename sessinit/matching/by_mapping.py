@@ -75,8 +75,7 @@ def _needs_the_chain(mapping: WeightMapping, items: list[Item], needed: list[Ent
 
 def _replay(request: Request, variable: Variable, item: Item, found: addresses.Found, pairing: Pairing) -> None:
     if item.value is None:
-        cause = "its layer or a function of your own loaded it, which this mapping cannot repeat"
-        pairing.faults.append(Fault(Kind.MODEL, cause, "Load it without the mapping.", variable))
+        pairing.faults.append(Fault(Kind.MODEL, item.obstacle, "Load it without the mapping.", variable))
         return
     # Where the file holds tied tensors apart, each gives a pair, and the load requires them to be equal.
     copies = max((len(found[entry]) for entry in item.value.entries), default=1)

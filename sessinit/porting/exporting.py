@@ -259,10 +259,7 @@ class _Exporter:
 
 def _value_of(item: Item) -> Value:
     if item.value is None:
-        raise SessInitError(
-            f"{item.variable} cannot be exported: its layer or a function of your own loaded it. "
-            "Export without the mapping."
-        )
+        raise SessInitError(f"{item.variable} cannot be exported: {item.obstacle}. Export without the mapping.")
     return item.value
 
 

@@ -44,10 +44,26 @@ def test_a_file_says_when_nothing_lies_under_a_part(tmp_path):
     path, (before,) = saved(chain.init(fresh(table=(4, 2))), tmp_path), values_of(model)
     SmartInit([base, top], mapping=path).init(model)
     assert_same(values_of(model), [np.concatenate([top["table"], before[1:]])])
-    # Release 0.2 wrote this, whether or not the first source gave the other rows.
-    path.write_text(path.read_text().replace('"not_loaded": ["table"]', '"not_loaded": []'))
-    with pytest.raises(SessInitError, match="gave the rest of table"):
-        SmartInit([base, top], mapping=path)
+
+
+@pytest.mark.parametrize("first_name", ["table", "other_name"])
+def test_a_chain_of_release_0_2_replays_what_it_recorded(tmp_path, first_name):
+    def as_that_release_saved_it(rows):
+        """It listed each variable under its last source alone, and so wrote the same where the first ignored it."""
+        sources = [{first_name: noise(3, 2), "w": noise(2)}, {"table": noise(rows, 2)}]
+        chain = [SmartInit(sources[0], ignore=first_name), SmartInit(sources[1], transform=OVERLAP)]
+        path = saved(SmartInit(chain).init(fresh(table=(4, 2), w=(2,))), tmp_path)
+        path.write_text(path.read_text().replace('"not_loaded": ["table"]', '"not_loaded": []'))
+        return sources, path
+
+    model, (sources, path) = fresh(table=(4, 2), w=(2,)), as_that_release_saved_it(5)
+    SmartInit(sources, mapping=path, strict=True).init(model)
+    assert_same(values_of(model), [whole := sources[1]["table"][:4], sources[0]["w"]])
+    sources, path = as_that_release_saved_it(1)
+    with refused(model, "did not record whether an earlier one gave the rest"):
+        SmartInit(sources, mapping=path).init(model)
+    SmartInit(sources, mapping=path, ignore="table", strict=True).init(model)
+    assert_same(values_of(model), [whole, sources[0]["w"]])
 
 
 def test_a_deferred_chain_records_what_it_overrode(keras, tmp_path):
