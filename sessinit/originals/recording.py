@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sessinit.core.conversions import Current
+from sessinit.core.live import Variable
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import PRINT_SIZE, Activation, Padding, distances
@@ -32,6 +33,10 @@ def role_of(leaf: str) -> str:
     return _ROLES.get(leaf, leaf)
 
 
+def is_table(variable: Variable) -> bool:
+    return variable.leaf == "embeddings"
+
+
 @dataclass(eq=False)
 class Use:
     """One use of one group of parameters, such as a weight and its bias."""
@@ -39,7 +44,7 @@ class Use:
     name: str
     values: dict[str, Value]  # by role
     time: int
-    is_torch: bool
+    has_outputs_first: bool  # its kernel is (outputs, inputs, ...), and a convolution's channels come first
     inputs: list[Activation] = field(default_factory=list)  # none: it was used from outside its own module
     output: Activation | None = None  # None: its module does more than apply it
     settings: Settings = field(default_factory=dict)
@@ -47,6 +52,10 @@ class Use:
     @property
     def is_table(self) -> bool:
         return self.settings.get("kind") == "embedding"
+
+    @property
+    def is_convolution(self) -> bool:
+        return "stride" in self.settings
 
     @property
     def is_bare(self) -> bool:

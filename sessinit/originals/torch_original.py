@@ -23,8 +23,7 @@ from sessinit.originals.settings import Settings
 from sessinit.originals.torch_state import Tensor, borrowed, tensors_in, watching
 from sessinit.sources.python.mapping import as_array
 from sessinit.transforms import factors
-from sessinit.transforms.regroup import split_value
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped, split_value
 
 _RECURRENT = re.compile(r"((?:weight|bias)_[ih]h)(_l\d+(?:_reverse)?)?")
 _STEM = re.compile(r"(.+)_(weight|bias)")
@@ -65,7 +64,7 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
         outputs = Outputs.of(result, recorder.returned)
     recording = recorder.finish(outputs)
     recording.rounded = rounded
-    recording.convolved = {u.inputs[0].array.shape for u in recording.uses if "stride" in u.settings and u.inputs}
+    recording.convolved = {u.inputs[0].array.shape for u in recording.uses if u.is_convolution and u.inputs}
     return recording
 
 
@@ -260,7 +259,7 @@ def _module_settings(module: TorchModule, parent: Settings) -> Settings:
     if stated.get("kind") == "recurrent":
         stated = {"gate": "sigmoid", "state_activation": "tanh", "reset_after": True, **stated}
     if "momentum" in stated:
-        stated["momentum"] = 1 - stated["momentum"]
+        stated.update(momentum=1 - stated["momentum"], momentum_as_stated=f"PyTorch's {stated['momentum']:g}")
     if "_InstanceNorm" in classes:
         stated["groups"] = module.num_features
     if "_ConvNd" in classes and settings.plain(stated.get("padding")) in (0, "valid"):

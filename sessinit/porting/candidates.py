@@ -17,6 +17,7 @@ from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
 from sessinit.porting.claims import RIVALS, Claims, without_numbers
 from sessinit.porting.layouts import Candidate, Kernel
+from sessinit.transforms import idioms
 
 _MOST_JOINED = 6
 
@@ -85,10 +86,11 @@ class CandidateFinder:
         if visit.is_leaf and not taken:
             plain = [*layouts.for_recurrent(visit.variables, use), *layouts.by_role(visit.variables, use)]
             plain += layouts.with_another_bias(visit.variables, use)
-        both_convolve = "stride" in use.settings and len(visit.variables[0].sizes) > 2
+        both_convolve = use.is_convolution and len(visit.variables[0].sizes) > 2
         if not visit.kernel or (plain and both_convolve):
             return iter(plain)
-        return layouts.for_kernel(visit.kernel, use, taken)
+        products = layouts.for_kernel(visit.kernel, use, taken)
+        return itertools.chain(plain, products) if any(map(idioms.registered, visit.variables)) else products
 
     def _joined(self, uses: Sequence[Use]) -> Iterator[Candidate]:
         whole = [use for use in uses if not self._claims.taken(use)][:_MOST_JOINED]
@@ -154,7 +156,7 @@ def expected_output(candidate: Candidate) -> Activation | None:
             return use.output
         array = use.output.array
         if not piece.is_whole:
-            array = np.moveaxis(array, 1, -1) if use.is_torch and "stride" in use.settings else array
+            array = np.moveaxis(array, 1, -1) if use.has_outputs_first and use.is_convolution else array
             if array.size % piece.total:
                 return None
             array = array.reshape(-1, piece.groups, piece.total // piece.groups)[..., piece.start : piece.stop]

@@ -21,7 +21,7 @@ from sessinit.originals.recording import Recording, Use
 from sessinit.originals.running import Runner
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 _PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
 _LOOK_AROUND = 8  # how many layers may be called between a product and its norm
@@ -142,14 +142,14 @@ def _without_statistics(width: int, epsilon: float) -> dict[str, Value]:
 def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
     bias, between = use.values["bias"], None
     if use.output:
-        is_first = bool(use.inputs) and use.inputs[0].array.shape in recording.convolved and "stride" in use.settings
+        is_first = bool(use.inputs) and use.inputs[0].array.shape in recording.convolved and use.is_convolution
         axes = (1,) * (use.output.array.ndim - 2) if is_first else ()
         between = recording.padding.activation(use.output.array - recording.compute(bias).reshape(-1, *axes))
     norm = Use(
         f"the norm in {use.name}",
         {"bias": bias, **_without_statistics(_size(bias), epsilon)},
         use.time,
-        use.is_torch,
+        use.has_outputs_first,
         [between] if between else [],
         use.output,
         {"kind": "norm", "norm": "batch"},
@@ -160,7 +160,7 @@ def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
 def _folded(use: Use, norm: Use) -> dict[Use, list[Use]]:
     kernel, kind = use.values["weight"], use.settings["kind"]
     shape, width = known_shape(kernel), _size(norm.values["variance"])
-    if use.is_torch:
+    if use.has_outputs_first:
         outputs = [1 if kind == "transposed convolution" else 0]
     else:
         outputs = {"transposed convolution": [-2], "depthwise convolution": [-2, -1]}.get(kind, [-1])

@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.conversions import Repeat, SkipRows, Slice, Stack, Sum, Transpose
+from sessinit.core.conversions import Repeat, Slice, Sum, Transpose
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, conversions_in, convert, known_shape
-from sessinit.originals.recording import Recording, Use
+from sessinit.originals.recording import Recording, Use, is_table
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate, Claim, Piece, pieces
+from sessinit.transforms import idioms
+from sessinit.transforms.regroup import reshaped
 from sessinit.transforms.surgery import Overlap
-from sessinit.transforms.torch_values import reshaped
 
 Option = tuple[Value, tuple[Claim, ...]]
 
@@ -75,17 +76,16 @@ def _from_use(variable: Variable, use: Use, uses: Sequence[Use], claimed: Claims
     for role, stored in use.values.items():
         options = list(_shaped(stored, shape, taken))
         if not taken:
+            options[:0] = [(value, Piece()) for value in idioms.as_registered(variable, stored)]
             options += [(table, Piece()) for table in _other_length(variable, use, stored, claimed.recording)]
-        for value, piece in options:
+        for value, piece in dict.fromkeys(options):
             yield value, (Claim(use, piece),)
             if role == "weight" and len(shape) == 2 and piece.is_whole:
                 yield from _with_a_constant_row(value, use, uses, claimed)
         is_stack = len(shape) == len(known_shape(stored)) + 1
         if is_stack and (experts := _siblings(use, role, [*uses, *claimed.recording.idle], shape[0])):
-            stacked = convert(Stack(), *(expert.values[role] for expert in experts))
-            yield from (
-                (value, tuple(map(Claim, experts))) for value, piece in _shaped(stacked, shape, ()) if piece.is_whole
-            )
+            stacks = idioms.fitting(("stacked", "stacked_linear"), shape, *(each.values[role] for each in experts))
+            yield from ((value, tuple(map(Claim, experts))) for value in stacks)
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -120,12 +120,14 @@ def _other_length(variable: Variable, use: Use, stored: Value, recording: Record
     if len(have) != 2 or len(want) != 2 or have[1] != want[1]:
         return
     table, total, size = reshaped(stored, have), have[0], want[0]
-    if size > total and use.is_table and variable.leaf == "embeddings":
+    if size > total and use.is_table and is_table(variable):
         yield convert(Overlap(variable.sizes), table)
+    if size >= total:
+        return
     # A position table may start with rows that are never read. Without an output to show it, both ends are tried.
     for skipped in dict.fromkeys([*_first_rows_read(table, use, recording), total - size, 0]):
-        if size < total and skipped + size <= total:
-            rows = convert(SkipRows(0, skipped, total), table) if skipped else table
+        if skipped + size <= total:
+            (rows,) = idioms.fitting(["offset_table"], (total - skipped, want[1]), table)
             yield reshaped(rows if skipped + size == total else convert(Slice(0, 0, size), rows), variable.sizes)
 
 

@@ -3,19 +3,18 @@
 import contextlib
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Shift, Slice, Transpose
+from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice, Transpose
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, chain, convert, known_shape
 from sessinit.originals.recording import Use, role_of
-from sessinit.transforms import einsum, torch_values
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms import einsum, idioms
+from sessinit.transforms.regroup import reshaped
 
 _MOST_GROUPS = 256
 
@@ -125,12 +124,12 @@ def _matrices(use: Use, layer: Kernel) -> Iterator[Value]:
         yield einsum.to_matrix(weight, axes, shape)
     elif len(shape) == 2:
         turned = convert(Transpose((1, 0), "Linear"), weight)
-        ways = (turned, weight) if use.is_torch else (weight, turned)
+        ways = (turned, weight) if use.has_outputs_first else (weight, turned)
         yield from ways[:1] if use.settings.get("kind") == "linear" else ways
-    elif len(shape) > 2 and "stride" in use.settings:
-        moved = convert(Transpose((*range(2, len(shape)), 1, 0), "convolution"), weight) if use.is_torch else weight
+    elif len(shape) > 2 and use.is_convolution:
+        moved = idioms.IDIOMS["conv"](shape, weight) if use.has_outputs_first else weight
         yield reshaped(moved, (math.prod(known_shape(moved)[:-1]), known_shape(moved)[-1]))
-        if use.is_torch and len(layer.kernel.sizes) == 2:  # patches that were flattened with their channels first
+        if use.has_outputs_first and len(layer.kernel.sizes) == 2:  # patches, flattened with their channels first
             yield chain(weight, Reshape((shape[0], math.prod(shape[1:]))), Transpose((1, 0), "Linear"))
 
 
@@ -224,65 +223,37 @@ def _interleaved(values: list[Value], groups: int) -> Value:
 
 def by_role(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:
     """Each variable from the parameter of its role: norms, tables, and convolutions of the unusual kinds."""
-    roles = [role_of(variable.leaf) for variable in variables]
+    roles = [_role_in(use, variable) for variable in variables]
     if len(variables) == 1 and roles[0] not in ("bias", "mean", "variance"):
         roles = ["weight"]
     if len(set(roles)) < len(roles) or use.values.keys().isdisjoint(roles):
         return
-    options = [list(_for_role(variable, role, use)) for variable, role in zip(variables, roles, strict=True)]
+    options = [_for_role(variable, role, use) for variable, role in zip(variables, roles, strict=True)]
     for values in itertools.product(*options):
         yield Candidate(dict(zip(variables, values, strict=True)), (Claim(use),))
 
 
-def _for_role(variable: Variable, role: str, use: Use) -> Iterator[Value]:
+def _role_in(use: Use, variable: Variable) -> str:
+    row = idioms.registered(variable)
+    return role_of(row.name if row and role_of(row.name) in use.values else variable.leaf)
+
+
+def _for_role(variable: Variable, role: str, use: Use) -> list[Value]:
     value, shape = use.values.get(role), variable.sizes
     if value is None:
-        if role == "bias" or (role == "weight" and len(shape) == 1):
-            yield _zeros(variable, float(role == "weight"))
-        return
-    turns: list[Callable[[Shape, Value], Value]]
-    if use.is_torch and len(shape) > 2 and "stride" in use.settings:
-        turns = [torch_values.convolution, torch_values.depthwise]
-    else:
-        turns = [torch_values.as_stored, torch_values.per_channel, _without_ones]
-    found = []
-    for turn in turns:
-        with contextlib.suppress(ValueError):
-            found.append(turn(shape, value))
-    fitting = [option for option in found if option.shape == shape][:1]
-    yield from fitting
-    if role == "weight" and len(shape) == 1 and len(use.values) == 1:  # some norms scale by one plus their weight
-        yield from (convert(Shift(amount, 0, shape[0]), option) for option in fitting for amount in (1.0, -1.0))
-
-
-def _without_ones(shape: Shape, value: Value) -> Value:
-    alike = [size for size in shape if size != 1] == [size for size in known_shape(value) if size != 1]
-    return reshaped(value, shape) if alike else value
+        has_default = role == "bias" or (role == "weight" and len(shape) == 1)
+        return [_zeros(variable, float(role == "weight"))] if has_default else []
+    is_turned = use.has_outputs_first and use.is_convolution and len(shape) > 2
+    found = idioms.fitting(("conv", "depthwise") if is_turned else ("squeezed", "per_channel"), shape, value)[:1]
+    if found and role == "weight" and len(use.values) == 1:
+        found += idioms.fitting(("one_plus", "minus_one"), shape, found[0])
+    return list(dict.fromkeys([*idioms.as_registered(variable, value), *found]))
 
 
 def for_recurrent(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:
-    by_leaf = {variable.leaf: variable for variable in variables}
-    if (
-        "weight_hh" not in use.values
-        or len(by_leaf) < len(variables)
-        or not {"kernel", "recurrent_kernel"} <= by_leaf.keys()
-    ):
-        return
-    layer = by_leaf["kernel"].layer
-    is_gru = layer is not None and bool(re.search("gru", layer.kind))
-    turn, add = (
-        (torch_values.gru_kernel, torch_values.gru_bias) if is_gru else (torch_values.linear, torch_values.summed)
-    )
-    with contextlib.suppress(ValueError):
-        values = {
-            by_leaf[ours]: turn(by_leaf[ours].sizes, use.values[theirs])
-            for ours, theirs in (("kernel", "weight_ih"), ("recurrent_kernel", "weight_hh"))
-        }
-        if bias := by_leaf.get("bias"):
-            has_bias = "bias_ih" in use.values
-            values[bias] = add(bias.sizes, use.values["bias_ih"], use.values["bias_hh"]) if has_bias else _zeros(bias)
-        if all(value.shape == variable.sizes for variable, value in values.items()):
-            yield Candidate(values, (Claim(use),))
+    if values := idioms.of_cell(variables, use.values):
+        absent = {v: _zeros(v) for v in variables if v.leaf == "bias" and v not in values}
+        yield Candidate(values | absent, (Claim(use),))
 
 
 def with_another_bias(variables: Sequence[Variable], use: Use) -> Iterator[Candidate]:

@@ -12,7 +12,7 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Layer
 from sessinit.core.value import known_shape
 from sessinit.originals.activations import LOOSE, Activation, fits, output_error
-from sessinit.originals.recording import Outputs, Recording, Use
+from sessinit.originals.recording import Outputs, Recording, Use, is_table
 from sessinit.originals.running import Runner
 from sessinit.porting.layer_trace import Trace
 from sessinit.report.comparison import OutputError
@@ -207,9 +207,7 @@ class OutputMatcher:
     def _without_added_tokens(self, output: Activation) -> Activation:
         """A head that is tied to a grown table has more logits than the original's."""
         shape = output.array.shape
-        tables = [
-            v.sizes for v in self._runner.target.model.weights() if v.leaf == "embeddings" and v.sizes[:1] == shape[-1:]
-        ]
+        tables = [v.sizes for v in self._runner.target.model.weights() if is_table(v) and v.sizes[:1] == shape[-1:]]
         for use in self._recording.uses:
             if tables and use.is_table and "weight" in use.values:
                 rows, *width = known_shape(use.values["weight"])

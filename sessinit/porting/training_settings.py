@@ -25,7 +25,7 @@ def _momenta(trace: Trace, decisions: Sequence[Decision]) -> Iterator[tuple[str,
             use, layer = decision.candidate.claims[0].use, trace.layers[decision.number - 1]
             ours, theirs = layer.settings.get("momentum"), use.settings.get("momentum")
             if ours is not None and theirs is not None and "mean" in use.values and not math.isclose(ours, theirs):
-                its_own = f" (PyTorch's {1 - theirs:g})" if use.is_torch else ""
+                its_own = f" ({use.settings['momentum_as_stated']})" if "momentum_as_stated" in use.settings else ""
                 yield f"the model has the momentum {ours:g}, and the original {theirs:g}{its_own}", layer.name
 
 

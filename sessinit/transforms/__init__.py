@@ -1,5 +1,6 @@
 """What is done to values on their way in: PyTorch layouts and model surgery."""
 
+from sessinit.transforms.idioms import register_torch_layer
 from sessinit.transforms.regroup import join, split
 from sessinit.transforms.steps import (
     Step,
@@ -11,7 +12,6 @@ from sessinit.transforms.steps import (
     resize_position_grid,
     transpose,
 )
-from sessinit.transforms.torch_layout import register_torch_layer
 from sessinit.transforms.vocabulary import remap_vocabulary
 
 __all__ = [

@@ -7,7 +7,7 @@ from sessinit.core.conversions import Transpose
 from sessinit.core.errors import require
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 
 class Axes(NamedTuple):

@@ -1,11 +1,12 @@
-"""Splitting one stored entry into several, and joining several into one, before names are matched."""
+"""Splitting one stored value into several, joining several into one, and reshaping one."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sessinit.core.conversions import Concat, Slice, with_axis
+from sessinit.core.conversions import Concat, Reshape, Slice, with_axis
 from sessinit.core.errors import require
+from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert, known_shape
 
 
@@ -64,3 +65,7 @@ def split_value(value: Value, count: int, axis: int, sizes: Sequence[int] | None
 
 def join_values(values: Sequence[Value], axis: int) -> Value:
     return convert(Concat(axis), *values)
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else convert(Reshape(shape), value)

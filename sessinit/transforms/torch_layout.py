@@ -2,15 +2,11 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeGuard, cast
 
-from sessinit.core.errors import require
 from sessinit.core.live import Owner, Variable
-from sessinit.transforms import einsum
+from sessinit.transforms import einsum, idioms
 from sessinit.transforms import torch_values as values
-from sessinit.transforms.steps import How, apply_step
 from sessinit.transforms.torch_values import Turn
 
 
@@ -21,13 +17,6 @@ class Recipe:
     convert: Turn | None  # None: the layer's kind is unknown
 
 
-_TORCH_LEAF = {
-    **dict.fromkeys(("kernel", "depthwise_kernel", "embeddings", "gamma", "scale", "alpha"), "weight"),
-    **dict.fromkeys(("w", "W", "weights"), "weight"),
-    **dict.fromkeys(("beta", "offset", "b", "biases"), "bias"),
-    "moving_mean": "running_mean",
-    "moving_variance": "running_var",
-}
 _MAIN_WEIGHT: list[tuple[str, Turn]] = [
     ("Dense|Linear", values.linear),
     ("Embedding|Embed|PositionEmbedding|LayerNormalization|LayerNorm|RMSNormalization", values.as_stored),
@@ -36,33 +25,8 @@ _MAIN_WEIGHT: list[tuple[str, Turn]] = [
     ("PReLU", values.per_channel),
 ]
 _TORCH_MATRIX = re.compile(r"(\.weight|(^|[./])((in|[qkv])_proj_weight|weight_[ih]h(_l\d+(_reverse)?)?))$")
+_PRODUCT = ("kernel", "bias")
 _PROJECTIONS = {"query_dense": (0, "q"), "key_dense": (1, "k"), "value_dense": (2, "v")}
-Registration = str | Mapping[str, str | How | tuple[str, str | How]]
-_registered: dict[type, Registration] = {}
-
-
-def register_torch_layer(layer_class: type, conversion: Registration) -> None:
-    """Say how PyTorch's tensors go into a layer class of your own, and its subclasses.
-
-    Args:
-        layer_class: The class.
-        conversion: A kind ("linear", "conv", "conv_transpose", "depthwise", "embedding", "tensorflow"), which
-            applies to each matrix of the layer; or {variable: how} or {variable: (torch_name, how)}, where `how`
-            is a kind, a function of the value, or steps.
-
-    >>> class MyLinear(keras.layers.Layer): ...
-    >>> transforms.register_torch_layer(MyLinear, {"matrix": ("weight", "linear")})
-    """
-    require(isinstance(layer_class, type), f"register_torch_layer needs a class, not {layer_class!r}.")
-    hows = conversion.values() if isinstance(conversion, Mapping) else [conversion]
-    for how in hows:
-        how = how[1] if _is_named(how) else how
-        require(not isinstance(how, str) or how in values.KINDS, f"{how!r} is none of {', '.join(values.KINDS)}.")
-    _registered[layer_class] = conversion
-
-
-def _is_named(how: object) -> TypeGuard[tuple[str, str | How]]:
-    return isinstance(how, tuple) and len(how) == 2 and isinstance(how[0], str)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,67 +56,31 @@ def is_taken_as_stored(variable: Variable) -> bool:
 
 
 def recipes(variable: Variable) -> list[Recipe]:
-    """The ways to fill the variable, most specific first."""
-    owners, leaf = variable.owners, variable.leaf
-    attribute = owners[0].attribute.rpartition("/")[2] if owners else leaf
-    torch_leaf = _TORCH_LEAF.get(leaf) or _TORCH_LEAF.get(attribute)
-    names = [name for name in dict.fromkeys((leaf, attribute, torch_leaf)) if name]
-
-    def own(convert: Turn | None) -> list[Recipe]:
-        return [Recipe(1, (name,), convert) for name in names]
-
-    registered = (
-        next((_registered[c] for c in owners[0].node.cls.__mro__ if c in _registered), None) if owners else None
-    )
-    how = registered.get(attribute, registered.get(leaf)) if isinstance(registered, Mapping) else registered
-    if isinstance(registered, str) and not is_matrix(variable.shape) and torch_leaf != "weight":
-        how = values.AS_STORED
-    if how is not None:
-        if _is_named(how):
-            return [Recipe(1, (how[0],), _turn(how[1]))]
-        return own(_turn(cast("str | How", how)))
-    if _is(owners, 0, "(LSTM|GRU|SimpleRNN)Cell") and leaf in ("kernel", "recurrent_kernel", "bias"):
-        return _recurrent(owners, leaf)
-    if _is(owners, 1, "MultiHeadAttention|GroupedQueryAttention") and leaf in ("kernel", "bias"):
-        return _attention(owners[1].attribute, "bias" if leaf == "bias" else "weight", names)
-    if _is(owners, 0, "EinsumDense") and variable.layer and leaf in ("kernel", "bias"):
-        return own(_by_equation(str(variable.layer.settings["equation"])) if leaf == "kernel" else values.einsum_bias)
-    if _is_table(variable):  # a table that its layer slices, such as one of positions
-        return [Recipe(1, (name,), values.as_stored) for name in (*names, "weight")]
-    if _is(owners, 1, "BaseBatchNorm") and (statistic := _TORCH_LEAF.get(owners[1].attribute)):
-        return [Recipe(2, (statistic,), values.settled_counter if leaf == "counter" else values.per_channel)]
-    for pattern, convert in _MAIN_WEIGHT:
-        if _is(owners, 0, pattern) and torch_leaf:
-            found = own(convert if torch_leaf == "weight" else values.as_stored)
-            wrapped = [Recipe(2, r.leaves, r.convert) for r in found] if _is(owners, 1, "TimeDistributed") else []
-            return found + wrapped
-    return own(None)
+    """The ways to fill the variable, most specific first. The first rule that knows its layer gives them."""
+    rules = (_registered, _recurrent, _attention, _einsum, _table, _sonnet_average, _main_weight)
+    return next(filter(None, (rule(variable) for rule in rules)), None) or _by_its_names(variable, None)
 
 
-def _is_table(variable: Variable) -> bool:
-    layer = variable.layer
-    if layer is None or len(variable.sizes) != 2 or len(layer.own) != 1:
-        return False
-    return bool(re.search("position(al)?embedding", layer.kind) or re.fullmatch(r"(\w+_)?embeddings?", variable.leaf))
+def _by_its_names(variable: Variable, convert: Turn | None, up: int = 1) -> list[Recipe]:
+    names = dict.fromkeys([*values.own_names(variable), values.torch_leaf(variable)])
+    return [Recipe(up, (name,), convert) for name in names if name]
 
 
-def _turn(how: str | How) -> Turn:
-    return values.KINDS[how] if isinstance(how, str) else lambda shape, value: apply_step(how, value, shape)
+def _registered(variable: Variable) -> list[Recipe]:
+    row = idioms.registered(variable)
+    if row is None:
+        return []
+    if not row.name:
+        return _by_its_names(variable, row.turn)
+    count = variable.sizes[0] if "*" in row.name and variable.sizes else 1
+    return [Recipe(1, tuple(row.name.replace("*", str(number)) for number in range(count)), row.turn)]
 
 
-def _by_equation(equation: str) -> Turn | None:
-    axes = einsum.axes_of(equation)
-    return (lambda shape, value: einsum.from_matrix(values.linear(shape, value), axes, shape)) if axes else None
-
-
-def _recurrent(owners: tuple[Owner, ...], leaf: str) -> list[Recipe]:
-    gru = _is(owners, 0, "GRUCell")
-    if leaf == "bias":
-        leaves: tuple[str, ...] = ("bias_ih", "bias_hh")
-        convert: Turn = values.gru_bias if gru else values.summed
-    else:
-        leaves = ("weight_ih" if leaf == "kernel" else "weight_hh",)
-        convert = values.gru_kernel if gru else values.linear
+def _recurrent(variable: Variable) -> list[Recipe]:
+    owners = variable.owners
+    if not _is(owners, 0, "(LSTM|GRU|SimpleRNN)Cell") or variable.leaf not in values.CELL_LEAVES:
+        return []
+    leaves, convert = values.for_cell(variable.leaf, _is(owners, 0, "GRUCell"))
     found = [Recipe(1, leaves, convert)]
     if _is(owners, 1, "RNN"):
         up, direction = 2, ""
@@ -167,7 +95,10 @@ def _recurrent(owners: tuple[Owner, ...], leaf: str) -> list[Recipe]:
     return found
 
 
-def _attention(projection: str, leaf: str, own_names: list[str]) -> list[Recipe]:
+def _attention(variable: Variable) -> list[Recipe]:
+    if not _is(variable.owners, 1, "MultiHeadAttention|GroupedQueryAttention") or variable.leaf not in _PRODUCT:
+        return []
+    projection, leaf = variable.owners[1].attribute, "bias" if variable.leaf == "bias" else "weight"
     if projection in _PROJECTIONS:
         third, letter = _PROJECTIONS[projection]
         convert: Turn = values.into_heads
@@ -178,4 +109,45 @@ def _attention(projection: str, leaf: str, own_names: list[str]) -> list[Recipe]
         convert = values.out_of_heads if leaf == "weight" else values.as_stored
         modules, fused = ["out_proj", "o_proj"], []
     separate = [Recipe(2, (f"{module}/{leaf}",), convert) for module in modules]
-    return [*fused, *separate, *(Recipe(1, (name,), convert) for name in own_names)]
+    return [*fused, *separate, *_by_its_names(variable, convert)]
+
+
+def _einsum(variable: Variable) -> list[Recipe]:
+    if not _is(variable.owners, 0, "EinsumDense") or not variable.layer or variable.leaf not in _PRODUCT:
+        return []
+    if variable.leaf == "bias":
+        return _by_its_names(variable, values.einsum_bias)
+    if axes := einsum.axes_of(str(variable.layer.settings["equation"])):
+        return _by_its_names(
+            variable, lambda shape, value: einsum.from_matrix(values.linear(shape, value), axes, shape)
+        )
+    return _by_its_names(variable, None)
+
+
+def _table(variable: Variable) -> list[Recipe]:
+    """A table that its layer slices, such as one of positions."""
+    layer = variable.layer
+    if layer is None or len(variable.sizes) != 2 or len(layer.own) != 1:
+        return []
+    if re.search("position(al)?embedding", layer.kind) or re.fullmatch(r"(\w+_)?embeddings?", variable.leaf):
+        return [*_by_its_names(variable, values.as_stored), Recipe(1, ("weight",), values.as_stored)]
+    return []
+
+
+def _sonnet_average(variable: Variable) -> list[Recipe]:
+    owners = variable.owners
+    if _is(owners, 1, "BaseBatchNorm") and (statistic := values.TORCH_LEAVES.get(owners[1].attribute)):
+        return [Recipe(2, (statistic,), values.settled_counter if variable.leaf == "counter" else values.per_channel)]
+    return []
+
+
+def _main_weight(variable: Variable) -> list[Recipe]:
+    owners, leaf = variable.owners, values.torch_leaf(variable)
+    for pattern, turn in _MAIN_WEIGHT:
+        if leaf and _is(owners, 0, pattern):
+            convert = turn if leaf == "weight" else values.as_stored
+            found = _by_its_names(variable, convert)
+            if _is(owners, 1, "TimeDistributed"):
+                found += _by_its_names(variable, convert, up=2)
+            return found
+    return []

@@ -3,21 +3,37 @@
 import math
 from collections.abc import Callable
 
-from sessinit.core.conversions import Fill, Reorder, Repeat, Reshape, Stack, Sum, Transpose
+from sessinit.core.conversions import Fill, Reorder, Repeat, Stack, Sum, Transpose
 from sessinit.core.errors import require
+from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert, known_shape
-from sessinit.transforms.regroup import split_value
+from sessinit.transforms.regroup import reshaped, split_value
 
 Turn = Callable[..., Value]
+
+TORCH_LEAVES = {
+    **dict.fromkeys(("kernel", "depthwise_kernel", "embeddings", "gamma", "scale", "alpha"), "weight"),
+    **dict.fromkeys(("w", "W", "weights"), "weight"),
+    **dict.fromkeys(("beta", "offset", "b", "biases"), "bias"),
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+CELL_LEAVES = {"kernel": ("weight_ih",), "recurrent_kernel": ("weight_hh",), "bias": ("bias_ih", "bias_hh")}
+
+
+def own_names(variable: Variable) -> list[str]:
+    """Its leaf, and the attribute that holds it."""
+    return [variable.leaf, *(owner.attribute.rpartition("/")[2] for owner in variable.owners[:1])]
+
+
+def torch_leaf(variable: Variable) -> str:
+    """PyTorch's word for it, where that is another."""
+    return next((TORCH_LEAVES[name] for name in own_names(variable) if name in TORCH_LEAVES), "")
 
 
 def as_stored(_: Shape, value: Value) -> Value:
     return value
-
-
-def reshaped(value: Value, shape: Shape) -> Value:
-    return value if value.shape == shape else convert(Reshape(shape), value)
 
 
 def linear(target: Shape, value: Value) -> Value:
@@ -69,6 +85,13 @@ def gru_kernel(target: Shape, value: Value) -> Value:
 def gru_bias(target: Shape, first: Value, second: Value) -> Value:
     require(len(target) == 2, "PyTorch's GRU needs reset_after=True in Keras")
     return convert(Stack(), _gru_gates(first), _gru_gates(second))
+
+
+def for_cell(leaf: str, is_gru: bool) -> tuple[tuple[str, ...], Turn]:
+    """The tensors that fill a variable of a recurrent cell, and how."""
+    if leaf == "bias":
+        return CELL_LEAVES[leaf], gru_bias if is_gru else summed
+    return CELL_LEAVES[leaf], gru_kernel if is_gru else linear
 
 
 def into_heads(target: Shape, value: Value) -> Value:

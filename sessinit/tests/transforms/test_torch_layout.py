@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SmartInit, transforms
+from sessinit import PortFrom, SessInitError, SmartInit, transforms
 from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, refused, values_of
 from sessinit.tests.models import stack
 
@@ -215,3 +215,46 @@ def test_a_training_checkpoint_with_a_loss_beside_the_weights(home, keras, tmp_p
         model = stack(keras, "fc")
         SmartInit(source, strict=True).init(model)
         assert_same(values_of(model)[:1], [module.fc.weight.detach().T])
+
+
+class Idioms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.places, self.norm = nn.Embedding(8, 4), nn.RMSNorm(4)
+        self.experts = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(3))
+        self.decay = nn.ParameterDict({"log_rate": nn.Parameter(torch.ones(4))})
+
+    def forward(self, x):
+        x = (x + self.places(torch.arange(3, 8))) * (1 + self.norm.weight)
+        return torch.stack([expert(x) for expert in self.experts], -2) * self.decay["log_rate"].exp()
+
+
+@pytest.mark.parametrize("how", ["by names", "by running"])
+def test_idioms_and_registered_functions_serve_rules_and_ports(keras, how):
+    def layer(name, shape, call, conversion):
+        class Own(keras.layers.Layer):
+            def build(self, _):
+                self.value = self.add_weight(name="value", shape=shape)
+
+            def call(self, x):
+                return call(x, self.value)
+
+        transforms.register_torch_layer(Own, {"value": conversion})
+        return Own(name=name)
+
+    layers = [
+        layer("places", (5, 4), tf.add, ("weight", "offset_table")),
+        layer("norm", (4,), tf.multiply, ("weight", "one_plus")),
+        layer("experts", (3, 4, 4), lambda x, w: tf.einsum("bti,eio->bteo", x, w), ("*.weight", "stacked_linear")),
+        layer("decay", (4,), tf.multiply, ("log_rate", np.exp)),
+    ]
+    original, model, x = scrambled(Idioms()), keras.Sequential([keras.Input((5, 4)), *layers]), noise(2, 5, 4)
+    init = SmartInit(original.state_dict(), strict=True) if how == "by names" else PortFrom(original, -x, strict=True)
+    init.init(model)
+    assert_close(model(x), run_torch(original, x, False), 1e-4)
+
+
+@pytest.mark.parametrize("conversion", ["one_plus", {"w": "stacked"}, {"w": ("*.weight", "linear")}, {"w": "other"}])
+def test_a_registration_that_could_not_work_is_refused(conversion):
+    with pytest.raises(SessInitError, match=r"is none of|need a name with a \*"):
+        transforms.register_torch_layer(type("Own", (), {}), conversion)
