@@ -19,7 +19,7 @@ from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.mappings import serial, versions
 from sessinit.sources import files, writers
 from sessinit.sources.source import parsing
-from sessinit.sources.tensors import valid_shape
+from sessinit.sources.tensors import Tensor, valid_shape
 from sessinit.transforms.surgery import Overlap
 
 FORMAT = "sessinit mapping"
@@ -67,6 +67,10 @@ class Section:
     ties: Mapping[str, Entry]  # further names of some entries
     written_by: str = ""
     digests: Mapping[Entry, int] = field(default_factory=dict)  # of a ported model's values
+
+    def write(self, path: str, tensors: Mapping[str, Tensor]) -> None:
+        """Write tensors that have this source's layout, and say so in the file where it can."""
+        writers.write(path, tensors, self.written_by == TORCH)
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,21 +25,11 @@ def with_new_tensors(
     require(is_sound, 'names must be {a layer or variable: its name in the file}, such as {"head": "classifier"}.')
     require(layout in (None, BY_LAYER, AS_STORED), f'layout must be "{BY_LAYER}" or "{AS_STORED}", not {layout!r}.')
     (section,) = mapping.sections
-    is_torch = (layout or _layout_of(section)) == BY_LAYER
-    new: dict[str, Item] = {}
-    for key, name in names.items():
-        for variable, is_whole_name in _named(model, key):
-            require(variable.name not in new, f"names= has two names for {variable.shown}.")
-            if is_torch:
-                value = _as_torch(variable, name, is_whole_name)
-            else:
-                value = _entry(name if is_whole_name else f"{name}/{variable.leaf}", variable.sizes, variable)
-            new[variable.name] = Item(variable.name, variable.sizes, value)
-
-    added = [entry for item in new.values() if item.value for entry in item.value.entries]
+    new = _new_items(model, names, layout or _layout_of(section))
+    added = _entries_in(new.values())
     taken = {entry.name: entry for entry in added}
     kept = [item for item in section.items if item.variable not in new]
-    used_before, used = _entries_in(section.items), _entries_in(kept)
+    used_before, used = set(_entries_in(section.items)), set(_entries_in(kept))
     # A new tensor takes the place of an unused one of its name, such as the old head's. Export refuses other clashes.
     entries = [entry for entry in section.entries if entry in used or entry.name not in taken]
     # A table that has grown keeps its further names.
@@ -49,8 +39,21 @@ def with_new_tensors(
     return WeightMapping([extended], [name for name in mapping.others if name not in new])
 
 
-def _entries_in(items: Iterable[Item]) -> set[Entry]:
-    return {entry for item in items if item.value for entry in item.value.entries}
+def _new_items(model: Model, names: Mapping[str, str], layout: str) -> dict[str, Item]:
+    new: dict[str, Item] = {}
+    for key, name in names.items():
+        for variable, is_whole_name in _named(model, key):
+            require(variable.name not in new, f"names= has two names for {variable.shown}.")
+            if layout == BY_LAYER:
+                value = _as_torch(variable, name, is_whole_name)
+            else:
+                value = _entry(name if is_whole_name else f"{name}/{variable.leaf}", variable.sizes, variable)
+            new[variable.name] = Item(variable.name, variable.sizes, value)
+    return new
+
+
+def _entries_in(items: Iterable[Item]) -> list[Entry]:
+    return [entry for item in items if item.value for entry in item.value.entries]
 
 
 def _layout_of(section: Section) -> str:

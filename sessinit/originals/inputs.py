@@ -1,4 +1,4 @@
-"""The example as the original takes it, and what the usual names of its parts mean."""
+"""The example as the original takes it, and what the usual names of inputs and outputs mean."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,6 +18,21 @@ _USUAL_NAMES = {
     "images": r"pixel_values|images?",
     "features": r"(input_)?features",
 }
+# KerasHub's keys of outputs, and those of transformers.
+_SAME_KEYS = {
+    "sequence_output": "last_hidden_state",
+    "pooled_output": "pooler_output",
+    "vision_logits": "logits_per_image",
+    "text_logits": "logits_per_text",
+}
+
+
+def plain_key(key: str) -> str:
+    """One spelling for all the usual ones of an output's key."""
+    key = key.removeprefix("decoder_")
+    for ours, theirs in _SAME_KEYS.items():
+        key = key.replace(ours, theirs)
+    return re.sub(r"[^\w/]|_", "", key.lower())
 
 
 def meaning_of(name: str) -> str:

@@ -22,7 +22,7 @@ _KNOWN_ROLES = {"weight", "bias", "mean", "variance", "recurrent_kernel", "point
 
 def record(model: object, inputs: Inputs, padding: Padding, replaced: Replaced) -> Recording:
     runner = Runner(model, inputs, padding, "original")
-    if dtype := layer_calls.narrow_dtype(runner.model):
+    if dtype := runner.narrow_dtype:
         runner = _in_float32(runner, dtype, inputs)
     source, entries = of_target(runner.target, model)
     recording = Recording(source, padding=padding, replaced=replaced)
@@ -81,7 +81,7 @@ def _in_float32(runner: Runner, dtype: str, inputs: Inputs) -> Runner:
         ) from error
     own, new = runner.target.model.weights(), twin.target.model.weights()
     is_alike = [variable.sizes for variable in own] == [variable.sizes for variable in new]
-    require(is_alike and not layer_calls.narrow_dtype(twin.model), f"The original computes in {dtype}. {remedy}")
+    require(is_alike and not twin.narrow_dtype, f"The original computes in {dtype}. {remedy}")
     for variable, copy in zip(own, new, strict=True):
         write_values(
             twin.target.writer, {copy: runner.target.writer.read(variable).astype(dtypes.to_numpy(copy.dtype))}

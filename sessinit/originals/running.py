@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
+
 from sessinit.backends import kinds, libraries
 from sessinit.backends.keras import layer_calls, snapshot
 from sessinit.backends.keras.layer_calls import LayerCall
@@ -49,6 +51,21 @@ class Runner:
         }
         for cell in (cell for cells in self.cells.values() for cell in cells):
             self.layers.pop(cell, None)
+
+    def as_tensor(self, array: np.ndarray) -> object:
+        return layer_calls.as_tensor(array, self.model)
+
+    arrays_in = staticmethod(layer_calls.arrays_in)
+
+    @property
+    def narrow_dtype(self) -> str:
+        """The 16-bit type that any of its layers computes in, or ""."""
+        return layer_calls.narrow_dtype(self.model)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The layers that give the outputs, if the model is a Functional one."""
+        return list(getattr(self.model, "output_names", None) or ())
 
     def activations_in(self, value: object) -> list[Activation]:
         return [self.padding.activation(array) for array in layer_calls.arrays_in(value) if array.size]
@@ -165,6 +182,26 @@ class Runner:
         elif len(arguments) > 1 and not takes_several:
             arguments = (list(arguments),)
         return self.model(*arguments, **keywords, training=False)
+
+
+def has_stock_call(layer: Layer) -> bool:
+    """Whether Keras wrote the code that it runs."""
+    return layer_calls.has_keras_call(layer.cls)
+
+
+def is_norm(layer: Layer, variables: list[Variable]) -> bool:
+    return "normalization" in layer.kind and any(variable.leaf in ("gamma", "moving_mean") for variable in variables)
+
+
+def is_batch_variance(variable: Variable) -> bool:
+    return variable.leaf == "moving_variance"
+
+
+def mean_after(layer: object) -> object:
+    """The moving mean of the batch norm that alone takes this layer's output, with no activation between them."""
+    consumers = layer_calls.consumers_of(cast(KerasLayer, layer))
+    is_linear = getattr(getattr(layer, "activation", None), "__name__", "") == "linear"
+    return getattr(consumers[0], "moving_mean", None) if len(consumers) == 1 and is_linear else None
 
 
 def _kept(variables: list[Variable]) -> contextlib.AbstractContextManager[None]:

@@ -48,6 +48,8 @@ TABLE = {
         ("rate", "dropout", "_dropout"), ("dropout", "attention_dropout", "drop_prob", "dropout_p"), only=float
     ),
 }
+# The arguments of a Keras layer's call that switch something on.
+CALL_SWITCHES = {"use_causal_mask": "a causal mask"}
 # The kinds of layer, by their class or function in any library. The first that matches counts.
 _KINDS = {
     "recurrent": r"lstm|gru|rnn",

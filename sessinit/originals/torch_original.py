@@ -277,7 +277,7 @@ def _module_settings(module: TorchModule, parent: Settings) -> Settings:
 
 def _group_settings(stated: Settings, stem: str) -> Settings:
     if stated.get("kind") == "recurrent":
-        return {**stated, "backwards": stem.endswith("_reverse")}
+        return {**stated, "backwards": stem.endswith("_reverse"), "is_inner": bool(re.match("_l[1-9]", stem))}
     if stated.get("kind") == "attention" and stem.endswith("_proj"):
         return {**stated, "kind": "linear", "is_unmixed": True}  # all queries come first, then all keys
     return stated

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.backends.keras import layer_calls
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
+from sessinit.originals import running
 from sessinit.originals.activations import LOOSE, Activation, is_reordered
 from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
@@ -36,18 +36,16 @@ class Visit:
         return layouts.as_kernel(self.variables, self.channels) if self.is_leaf else None
 
     @property
-    def leaves(self) -> set[str]:
-        return {variable.leaf for variable in self.variables}
+    def is_recurrent(self) -> bool:
+        return bool(layouts.cells_of(self.variables))
 
     @property
     def is_standard(self) -> bool:
-        """Whether it is Keras's own product or norm, so that any counterpart must compute the same output."""
+        """Whether it is the library's own product or norm, so that any counterpart must compute the same output."""
         layer = self.variables[0].layer
-        if layer is None or not self.is_leaf or not layer_calls.has_keras_call(layer.cls):
+        if layer is None or not self.is_leaf or not running.has_stock_call(layer):
             return False
-        return self.kernel is not None or (
-            "normalization" in layer.kind and bool(self.leaves & {"gamma", "moving_mean"})
-        )
+        return self.kernel is not None or running.is_norm(layer, self.variables)
 
 
 class Near(NamedTuple):
@@ -119,22 +117,29 @@ class CandidateFinder:
 
     def blind(self, near: Sequence[Use]) -> list[Candidate]:
         """The candidates that only a later layer can prove."""
-        visit, claims = self._visit, self._claims
-        upcoming = [use for use in claims.upcoming() if use not in near]
-        unseen = self.of([use for use in upcoming if not use.inputs]) if visit.is_standard or visit.kernel else []
+        visit = self._visit
+        upcoming = [use for use in self._claims.upcoming() if use not in near]
         if visit.is_standard:
-            return unseen or self._on_other_positions(upcoming)
-        if "recurrent_kernel" in visit.leaves:
+            return self._unseen(upcoming) or self._on_other_positions(upcoming)
+        if visit.is_recurrent:
             return self.of([use for use in upcoming if use.output is None])
-        tiers = [near, [use for use in upcoming if use.is_bare]]
-        found = [*unseen, *free_parameters.candidates(visit.variables, tiers, claims)]
+        return self._free(near, upcoming)
+
+    def _unseen(self, upcoming: Sequence[Use]) -> list[Candidate]:
+        """From the parameters that the original uses outside their own module."""
+        return self.of([use for use in upcoming if not use.inputs])
+
+    def _free(self, near: Sequence[Use], upcoming: Sequence[Use]) -> list[Candidate]:
+        """For a layer of the author's own, each variable by itself."""
+        visit, tiers = self._visit, [near, [use for use in upcoming if use.is_bare]]
+        found = self._unseen(upcoming) if visit.kernel else []
+        found += free_parameters.candidates(visit.variables, tiers, self._claims)
         is_complete = any(len(candidate.values) == len(visit.variables) for candidate in found)
         if is_complete or (visit.is_leaf and all(len(variable.sizes) < 2 for variable in visit.variables)):
             return found
         # Its matrices may be layers in the original, as stacked experts are.
-        return list(
-            free_parameters.candidates(visit.variables, [*tiers, [use for use in upcoming if not use.is_bare]], claims)
-        )
+        tiers.append([use for use in upcoming if not use.is_bare])
+        return list(free_parameters.candidates(visit.variables, tiers, self._claims))
 
     def _on_other_positions(self, upcoming: Sequence[Use]) -> list[Candidate]:
         """A layer that acts on each position alone may come before a pooling on one side, and after it on the other."""

@@ -1,9 +1,8 @@
 """Comparing a model with its original, layer by layer, to find the first place where they part."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from sessinit.backends.keras import layer_calls
 from sessinit.core.errors import some
 from sessinit.core.live import Layer
 from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
@@ -11,9 +10,8 @@ from sessinit.originals.recording import Recording
 from sessinit.originals.running import Runner
 from sessinit.porting import causes
 from sessinit.porting.candidates import expected_output
-from sessinit.porting.causes import Finding
+from sessinit.porting.causes.gap import Finding, Gap
 from sessinit.porting.counterparts import PairedLayer, pair_layers
-from sessinit.porting.experiments import Gap
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.report.comparison import Comparison, LayerError, OutputError
@@ -78,27 +76,37 @@ class _Diagnosis:
             cause = f"The original's layers are hidden in {self._recording.hidden_in}, so no cause can be found."
             return Finding(last, cause, "Use the original's own class, or load by names with SmartInit.")
         # A difference that the tolerance allows is blamed only if there is no larger one.
-        found = self._first_difference(max(_NOISE, 3 * self._tolerance))
-        unmatched = [check for check in self._checks if check.error is None and not check.is_excused]
-        if unmatched:
-            cause = " ".join(check.sentence() for check in unmatched[:3])
-            remedy = "Give it the original's form, or say with outputs= which of the original's values it must equal."
-            if found:
-                return found._replace(cause=f"{found.cause} {cause}")
-            found = self._at_the_outputs(unmatched[0]) if len(self._recording.outputs.tensors) == 1 else None
-            return Finding(last, f"{found.cause} {cause}" if found and found.is_checked else cause, remedy)
-        compared = [check for check in self._checks if (check.error or 0) > self._tolerance]
-        if not found and compared:
-            found = self._at_the_outputs(max(compared, key=lambda check: check.error or 0))
-        if not found or not found.is_checked:
-            found = self._narrow_dtype() or found or self._first_difference(_NOISE)
-            if found and not found.is_checked and largest_error(self._checks) < LOOSE:
-                found = self._first_difference(_NOISE) or found
-        found = found or Finding(last, "None of the model's layers could be paired.", "Check the two models.")
+        large = self._first_difference(max(_NOISE, 3 * self._tolerance))
+        if unmatched := [check for check in self._checks if check.error is None and not check.is_excused]:
+            return self._for_unmatched(unmatched, large, last)
+        found = Finding(last, "None of the model's layers could be paired.", "Check the two models.")
+        for each in filter(None, self._findings(large)):
+            found = each
+            if found.is_checked:
+                break
         return found._replace(first=last) if found.first == "the output" else found
 
+    def _findings(self, large: Finding | None) -> Iterator[Finding | None]:
+        """The first that is checked counts, or else the last."""
+        differing = [check for check in self._checks if (check.error or 0) > self._tolerance]
+        if not large and differing:
+            large = self._at_the_outputs(max(differing, key=lambda check: check.error or 0))
+        yield large
+        yield self._narrow_dtype()
+        if not large or largest_error(self._checks) < LOOSE:
+            yield self._first_difference(_NOISE)
+
+    def _for_unmatched(self, unmatched: list[Check], found: Finding | None, last: str) -> Finding:
+        """Some of the model's outputs have no counterpart. A layer before them may be to blame."""
+        cause = " ".join(check.sentence() for check in unmatched[:3])
+        if found:
+            return found._replace(cause=f"{found.cause} {cause}")
+        found = self._at_the_outputs(unmatched[0]) if len(self._recording.outputs.tensors) == 1 else None
+        remedy = "Give it the original's form, or say with outputs= which of the original's values it must equal."
+        return Finding(last, f"{found.cause} {cause}" if found and found.is_checked else cause, remedy)
+
     def _narrow_dtype(self) -> Finding | None:
-        dtype = layer_calls.narrow_dtype(self._trace.runner.model)
+        dtype = self._trace.runner.narrow_dtype
         if not dtype or not self._layers or largest_error(self._checks) > 3 * LOOSE:
             return None
         cause = f"The model computes in {dtype}, and the original was run in float32."
@@ -114,15 +122,19 @@ class _Diagnosis:
             if not is_unloaded and input_error <= limit and error <= max(limit, 3 * input_error):
                 level = max(level, input_error, error)
             elif given and (is_unloaded or not self._only_looks_different(paired, limit)):
-                theirs = paired.use.inputs if paired.use else []
-                padding = self._trace.padding_before(paired.layer)
-                if padding and padding.given and any(fits(padding.given, each) for each in theirs):
-                    given = padding.given
-                agreeing = max(_NOISE, _JUMP * level)
-                gap = Gap(self._trace, self._recording, self._layers[:index], given, theirs, agreeing, paired)
-                is_unseen = is_unloaded and paired.use is not None and not theirs and paired.candidate is not None
+                gap = self._gap_at(index, given, max(_NOISE, _JUMP * level))
+                is_unseen = is_unloaded and paired.candidate is not None and not gap.theirs
                 return causes.before(gap) if input_error > limit or is_unseen else causes.within(gap)
         return None
+
+    def _gap_at(self, index: int, given: Activation, limit: float) -> Gap:
+        """Where the counterpart pads its input itself, the model's value is taken before its padding layer."""
+        paired = self._layers[index]
+        theirs = paired.use.inputs if paired.use else []
+        padding = self._trace.padding_before(paired.layer)
+        if padding and padding.given and any(fits(padding.given, each) for each in theirs):
+            given = padding.given
+        return Gap(self._trace, self._recording, self._layers[:index], given, theirs, limit, paired)
 
     def _only_looks_different(self, paired: PairedLayer, limit: float) -> bool:
         """Its counterpart may do more or less, such as a norm with its activation inside, and the model catch up."""

@@ -1,13 +1,12 @@
 """Finding the counterpart of each layer of a model that is already loaded, and how far the two are apart."""
 
 import itertools
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.core.live import Layer
+from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
@@ -61,14 +60,20 @@ def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) 
             _find_counterpart(paired, claims)
     layers = list(found.values())
     for paired, following in itertools.zip_longest(layers, layers[1:]):
-        if not paired.candidate:  # whichever of its kind no other layer turned out to need
-            paired.use = next((use for use in paired.alike if claims.is_free(use)), next(iter(paired.alike), None))
-            # Distant layers can fit the slices of a fused projection by chance.
-            is_sliced = any(len(claims.taken(use)) > 1 for use in paired.alike)
-            is_next = following is not None and following.use in paired.alike and following.candidate is not None
-            paired.is_spare = not any(map(claims.is_free, paired.alike)) and (is_next or not is_sliced)
-        _measure(paired)
+        if not paired.candidate:
+            _take_a_leftover(paired, following, claims)
+        if paired.use and paired.visit.is_leaf:
+            paired.input_error, paired.error = _input_error(paired, paired.use), _output_error(paired)
     return layers
+
+
+def _take_a_leftover(paired: PairedLayer, following: PairedLayer | None, claims: Claims) -> None:
+    """Nothing fits its shapes. Its counterpart is whichever of its kind no other layer turned out to need."""
+    paired.use = next(filter(claims.is_free, paired.alike), next(iter(paired.alike), None))
+    # Distant layers can fit the slices of a fused projection by chance.
+    is_sliced = any(len(claims.taken(use)) > 1 for use in paired.alike)
+    is_next = following is not None and following.use in paired.alike and following.candidate is not None
+    paired.is_spare = not any(map(claims.is_free, paired.alike)) and (is_next or not is_sliced)
 
 
 def family_of(use: Use) -> str:
@@ -88,33 +93,20 @@ def _family(kind: object, ranks: list[int]) -> str:
 
 def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
     """By its values, which still tell after the two runs have parted. Otherwise by its input, or else by order."""
-    visit, recording = paired.visit, claims.recording
+    visit, upcoming = paired.visit, claims.upcoming()
     present = {variable: paired.layer.runner.target.writer.read(variable) for variable in visit.variables}
     finder = CandidateFinder(visit, claims)
     near = finder.near(TIGHT)
     close = finder.of_near(near)
 
     def holds(candidate: Candidate) -> bool:
-        return all(_is_equal(present[v], value, recording) for v, value in candidate.values.items())
-
-    def has_its_numbers(candidate: Candidate) -> bool:
-        largest = max(candidate.values, key=lambda variable: present[variable].size)
-        theirs = recording.compute(candidate.values[largest], present[largest].copy)
-        is_in_place = _is_equal(present[largest], candidate.values[largest], recording)
-        return not is_in_place and Activation(present[largest]).distance(Activation(theirs)) < TIGHT
+        return all(_is_equal(present[v], value, claims.recording) for v, value in candidate.values.items())
 
     paired.candidate = next(filter(holds, _everything(visit, claims, close, near.uses)), None)
     paired.holds_its_values = paired.candidate is not None
     paired.by_input = close[0].claims[0].use if close else None
-    family, upcoming = family_of_layer(paired.layer), claims.upcoming()
     if not paired.candidate and paired.is_known:
-        shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)
-        paired.candidate, paired.is_shuffled = shuffled or next((c for c in close if c.is_whole), None), bool(shuffled)
-        beside = claims.in_order(use for _, use in claims.by_distance(visit.inputs[:1], LOOSE))
-        paired.alike = [use for use in beside if family_of(use) == family]
-        paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:RIVALS]
-        if not paired.candidate:
-            paired.candidate = next((c for c in finder.of(paired.alike[:1]) if c.is_whole or not close), None)
+        _find_for_other_values(paired, present, close, claims)
     if paired.candidate:
         paired.use = paired.candidate.claims[0].use
         claims.take(paired.candidate.claims)
@@ -122,12 +114,34 @@ def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
         paired.passed_over = [use for use in upcoming if use.time < counterpart.time and not claims.taken(use)]
 
 
+def _find_for_other_values(
+    paired: PairedLayer, present: dict[Variable, np.ndarray], close: list[Candidate], claims: Claims
+) -> None:
+    """The layer holds none of the original's values as they should lie. `close`: the candidates for its input."""
+
+    def has_its_numbers(candidate: Candidate) -> bool:
+        largest = max(candidate.values, key=lambda variable: present[variable].size)
+        theirs = claims.recording.compute(candidate.values[largest], present[largest].copy)
+        is_in_place = _is_equal(present[largest], candidate.values[largest], claims.recording)
+        return not is_in_place and Activation(present[largest]).distance(Activation(theirs)) < TIGHT
+
+    family = family_of_layer(paired.layer)
+    beside = claims.in_order(use for _, use in claims.by_distance(paired.visit.inputs[:1], LOOSE))
+    paired.alike = [use for use in beside if family_of(use) == family]
+    paired.alike = paired.alike or [use for use in claims.upcoming() if family_of(use) == family][:RIVALS]
+    shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)
+    paired.candidate, paired.is_shuffled = shuffled or next((c for c in close if c.is_whole), None), bool(shuffled)
+    if not paired.candidate:
+        by_order = CandidateFinder(paired.visit, claims).of(paired.alike[:1])
+        paired.candidate = next((c for c in by_order if c.is_whole or not close), None)
+
+
 def _everything(visit: Visit, claims: Claims, close: list[Candidate], near: Sequence[Use]) -> Iterator[Candidate]:
     yield from close
     yield from CandidateFinder(visit, claims).of_upcoming()
     yield from CandidateFinder(visit, claims).blind(near)
     # A layer of the author's own may have variables that this run never reads, such as output embeddings.
-    if not visit.is_standard and len(visit.variables) > 1 and "recurrent_kernel" not in visit.leaves:
+    if not visit.is_standard and len(visit.variables) > 1 and not visit.is_recurrent:
         for variable in visit.variables:
             yield from CandidateFinder(Visit([variable], visit.inputs, False), claims).blind(near)
 
@@ -142,20 +156,21 @@ def _is_equal(present: np.ndarray, value: Value, recording: Recording) -> bool:
     return bool(np.allclose(ours, theirs, precision, precision * np.abs(theirs).mean()))
 
 
-def _measure(paired: PairedLayer) -> None:
-    use, layer = paired.use, paired.layer
-    if use is None or not paired.visit.is_leaf:
-        return
-    inputs = [given for given in use.inputs if given.is_float]
-    # Only the first layer of a recurrent stack is given what its module is given.
-    is_inner = family_of(use) == "recurrent" and not paired.by_input and bool(re.search(r"_l[1-9]", use.name))
+def _input_error(paired: PairedLayer, use: Use) -> float | None:
+    given = paired.layer.given
     is_comparable = not use.is_bare or use.settings.get("kind") in ("recurrent", "linear")
-    if layer.given and layer.given.is_float and inputs and is_comparable and not is_inner:
-        paired.input_error = min(layer_error(layer.given, given) for given in inputs)
-    expected = paired.candidate and expected_output(paired.candidate)
-    if expected and layer.plain:
-        paired.error = layer_error(layer.plain, expected)
-        # A table or a layer of the author's own may do less than its counterpart. The next layer's input will tell.
-        is_free = not paired.visit.is_standard and "epsilon" not in layer.settings
-        if is_free and paired.holds_its_values and paired.error > 0.1:
-            paired.error = None
+    # Only the first layer of a recurrent stack is given what its module is given.
+    is_inner = use.settings.get("is_inner") and not paired.by_input
+    if not given or not given.is_float or not is_comparable or is_inner:
+        return None
+    return min((layer_error(given, theirs) for theirs in use.inputs if theirs.is_float), default=None)
+
+
+def _output_error(paired: PairedLayer) -> float | None:
+    layer, expected = paired.layer, paired.candidate and expected_output(paired.candidate)
+    if not expected or not layer.plain:
+        return None
+    error = layer_error(layer.plain, expected)
+    # A table or a layer of the author's own may do less than its counterpart. The next layer's input will tell.
+    is_free = not paired.visit.is_standard and "epsilon" not in layer.settings
+    return None if is_free and paired.holds_its_values and error > 0.1 else error

@@ -6,7 +6,7 @@ The look-backs and the order of the candidates only decide what is tried first. 
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from sessinit.core.value import conversions_in
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, value_error
 from sessinit.originals.recording import Use
 from sessinit.originals.trial import Trial
-from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
+from sessinit.porting.candidates import CandidateFinder, Near, Visit, expected_output
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate
 
@@ -100,6 +100,40 @@ class Decision(NamedTuple):
         return self.evidence in (Evidence.DIFFERS, Evidence.OTHER_INPUT)
 
 
+@dataclass
+class _OutputTest:
+    """Whether a candidate gives its counterpart's output, as far as the original shows one."""
+
+    try_out: TryOut
+    distance: float = 0  # at the last try
+
+    def __call__(self, candidate: Candidate) -> bool:
+        expected = expected_output(candidate)
+        if expected is None:
+            return True
+        self.distance = min((output.distance(expected) for output in self.try_out(candidate)), default=1)
+        return self.distance <= LOOSE
+
+
+def _by_its_input(visit: Visit, near: Near, close: list[Candidate], test: _OutputTest) -> Assessment | None:
+    """`close`: the candidates of the uses that were given the layer's input."""
+    whole = [candidate for candidate in close if candidate.is_whole]
+    if visit.is_standard and 0 < len(whole) < len(close):
+        # A kernel of the right shape that gives another output has another setting. Part of a wider one would hide it.
+        with_parts = [each if each.is_whole else replace(each, is_unusual=True) for each in close]
+        close = with_parts if any(map(test, whole)) else whole
+    choices = Choices(close, test)
+    if first := choices.first():
+        evidence = Evidence.OUTPUT if expected_output(first) else Evidence.INPUT
+        return Assessment(evidence, choices, near.distance, near.is_reordered)
+    if not close or not visit.is_standard:
+        return None
+    # An earlier choice can be to blame only if the input's values may be in another order.
+    errors = (value_error(visit.inputs[0], given) for given in close[0].claims[0].use.inputs)
+    is_in_place = any(error is not None and error < LOOSE for error in errors)
+    return Assessment(Evidence.DIFFERS, Choices(close[:1]), near.distance if is_in_place else math.inf)
+
+
 class Decisions:
     """A stack. The model's variables and the claims always agree with it."""
 
@@ -137,45 +171,23 @@ class Decisions:
 
         Those of the `likely` uses come first. `is_repeated`: the call is made again with other choices before it.
         """
-        finder, position, claims = CandidateFinder(visit, self._claims), self.position_of(visit), self._claims
-        gaps: list[float] = []
-
-        def gives_the_output(candidate: Candidate) -> bool:
-            expected = expected_output(candidate)
-            if expected is None:
-                return True
-            gaps.append(min((output.distance(expected) for output in try_out(candidate)), default=1))
-            return gaps[-1] <= LOOSE
-
+        finder, position, test = CandidateFinder(visit, self._claims), self.position_of(visit), _OutputTest(try_out)
         near = finder.near(self.tight)
         near = near._replace(uses=sorted(near.uses, key=lambda use: use not in likely))
         close = self._usual_first(finder.of_near(near), position)
         close.sort(key=lambda candidate: candidate.claims[0].use not in likely)
-        # A kernel of the right shape that gives another output has another setting. Part of a wider one would hide it.
-        whole = [candidate for candidate in close if candidate.is_whole]
-        if visit.is_standard and whole and len(whole) < len(close) and not any(map(gives_the_output, whole)):
-            close = whole
-        elif visit.is_standard and whole:
-            close = [each if each.is_whole else replace(each, is_unusual=True) for each in close]
-        choices = Choices(close, gives_the_output)
-        if first := choices.first():
-            evidence = Evidence.OUTPUT if expected_output(first) else Evidence.INPUT
-            return Assessment(evidence, choices, near.distance, near.is_reordered)
-        if close and visit.is_standard:
-            # An earlier choice can be to blame only if the input's values may be in another order.
-            errors = (value_error(visit.inputs[0], given) for given in close[0].claims[0].use.inputs)
-            is_in_place = any(error is not None and error < LOOSE for error in errors)
-            return Assessment(Evidence.DIFFERS, Choices(close[:1]), near.distance if is_in_place else math.inf)
+        if found := _by_its_input(visit, near, close, test):
+            return found
 
         # Its input may be one that the original never shows, such as an image cut into patches.
         upcoming = [] if close else self._usual_first(finder.of_upcoming(), position)
         far = [candidate for candidate in upcoming if candidate.is_whole and candidate.claims[0].use.output]
-        choices = Choices(far[: 1 if is_repeated else _MOST_FAR], gives_the_output)
+        choices = Choices(far[: 1 if is_repeated else _MOST_FAR], test)
         if choices.first():
-            return Assessment(Evidence.OUTPUT, choices, gaps[-1])
+            return Assessment(Evidence.OUTPUT, choices, test.distance)
 
-        beside = near.uses or claims.in_order(use for _, use in claims.by_distance(visit.inputs[:1], self.tight))
-        if blind := self._usual_first([*close, *finder.blind(beside)], position):
+        nearest = (use for _, use in self._claims.by_distance(visit.inputs[:1], self.tight))
+        if blind := self._usual_first([*close, *finder.blind(near.uses or self._claims.in_order(nearest))], position):
             return Assessment(Evidence.LATER, Choices(blind))
         if upcoming:
             return Assessment(Evidence.OTHER_INPUT, Choices(), math.inf)

@@ -5,12 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
-from sessinit.backends.keras import layer_calls
-from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.backends.target import Target
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.conventions.writers import TORCH
@@ -26,6 +23,7 @@ from sessinit.mappings import addresses, serial
 from sessinit.mappings.mapping import Item, Section, WeightMapping, repeated_names
 from sessinit.mappings.new_tensors import with_new_tensors
 from sessinit.matching.patterns import with_scopes
+from sessinit.originals import running
 from sessinit.report.folding import folded
 from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
@@ -97,7 +95,7 @@ def export(
     if mapping.others:
         warnings.append(Warn.NO_PLACE(names=folded(mapping.others), path=path))
     _require_no_loss(path, tensors)
-    writers.write(path, tensors, section.written_by == TORCH)
+    section.write(path, tensors)
     entries = [entry for entry in section.entries if entry in made]
     of_the_file = WeightMapping([Section(section.items, entries, ties, section.written_by)], mapping.others)
     return Exported(path, list(tensors), missing, warnings, of_the_file)
@@ -172,10 +170,7 @@ class _Exporter:
     def _mean_after(self, bias: Variable) -> Variable | None:
         if bias.layer is None or bias.leaf != "bias":
             return None
-        layer = cast(KerasLayer, self._target.objects[bias.layer])
-        consumers = layer_calls.consumers_of(layer)
-        is_linear = getattr(getattr(layer, "activation", None), "__name__", "") == "linear"
-        mean = getattr(consumers[0], "moving_mean", None) if len(consumers) == 1 and is_linear else None
+        mean = running.mean_after(self._target.objects[bias.layer])
         return next((v for v in self._values if v.original is mean and v.sizes == bias.sizes), None)
 
     def _read(self, variable: Variable) -> np.ndarray:

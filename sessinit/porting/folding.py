@@ -4,6 +4,7 @@ Where the original has one folded, the model's kernel takes the folded kernel, a
 This only proposes: the search and the proof then treat the new uses like any others.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.running import Runner
+from sessinit.originals.running import Runner, is_batch_variance
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.regroup import reshaped
@@ -39,43 +40,51 @@ class _Product(NamedTuple):
 
 def suit(recording: Recording, runner: Runner, ignores: Ignores = lambda _: False, is_loaded: bool = False) -> None:
     """`is_loaded`: the model keeps its values, so a layer that gives the original's output is left alone."""
-    epsilons = {
-        node: (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
+    norms = [
+        (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
         for node in runner.layers
-        for variable in runner.variables_of(node)
-        if variable.leaf == "moving_variance"
-    }
-    surplus = Counter(width for width, _ in epsilons.values())  # by width: how many more norms the model has
+        for variable in filter(is_batch_variance, runner.variables_of(node))
+    ]
+    surplus = Counter(width for width, _ in norms)  # by width: how many more norms the model has
     surplus.subtract(map(_size, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
     if not any(surplus.values()):
         return
-    trace = Trace(runner)
-    ours, theirs = _products_of(trace, ignores), dict[int, list[Use]]()
+    trace, epsilons = Trace(runner), dict(reversed(norms))
     outputs = [layer.plain for layer in trace.layers if is_loaded and _kernels(layer) and layer.plain]
+    changed: dict[Use, list[Use]] = {}
+    for use, product in _paired(recording, _products_of(trace, ignores)):
+        if not any(use.output and use.output.distance(output) <= TIGHT for output in outputs):
+            changed.update(_refolded(use, product, recording, surplus, ignores))
+    for use in recording.uses:
+        if use.settings.get("is_affine") and surplus[width := _size(use.values["weight"])] > 0:
+            changed[use] = [replace(use, values={**use.values, **_without_statistics(width, epsilons[width])})]
+    recording.uses = [new for use in recording.uses for new in changed.get(use, [use])]
+
+
+def _paired(recording: Recording, ours: dict[int, list[_Product]]) -> Iterator[tuple[Use, _Product]]:
+    """Layers of one size are told apart by their order, unless the model treats them all alike."""
+    theirs: dict[int, list[Use]] = {}
     for use in recording.uses:
         if use.settings.get("kind") in _PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
             theirs.setdefault(_size(use.values["weight"]), []).append(use)
-    changed: dict[Use, list[Use]] = {}
     for size, uses in theirs.items():
-        # Layers of one size are told apart by their order, unless the model treats them all alike.
         alike = ours.get(size, [])
-        if len(set(alike)) == 1:
-            alike = alike[:1] * len(uses)
-        for use, (epsilon, takes_offset) in zip(uses, alike, strict=False):
-            norm = _norm_after(use, recording)
-            if not takes_offset or (norm and any(map(ignores, norm.values.values()))):
-                continue
-            if use.output and any(use.output.distance(output) <= TIGHT for output in outputs):
-                continue
-            if epsilon is not None and not norm and "bias" in use.values and surplus[_size(use.values["bias"])] > 0:
-                changed[use] = _unfolded(use, epsilon, recording)
-            elif epsilon is None and norm and "variance" in norm.values and surplus[_size(norm.values["variance"])] < 0:
-                changed.update(_folded(use, norm))
-    for use in recording.uses:
-        if use.settings.get("is_affine") and surplus[width := _size(use.values["weight"])] > 0:
-            epsilon = next(epsilon for other, epsilon in epsilons.values() if other == width)
-            changed[use] = [replace(use, values={**use.values, **_without_statistics(width, epsilon)})]
-    recording.uses = [new for use in recording.uses for new in changed.get(use, [use])]
+        yield from zip(uses, itertools.repeat(alike[0]) if len(set(alike)) == 1 else alike, strict=False)
+
+
+def _refolded(
+    use: Use, product: _Product, recording: Recording, surplus: Counter[int], ignores: Ignores
+) -> dict[Use, list[Use]]:
+    """The uses that change where only one side has a norm after this product, and what takes the place of each."""
+    norm = _norm_after(use, recording)
+    if not product.takes_offset:
+        return {}
+    if norm is None:
+        if product.epsilon is not None and "bias" in use.values and surplus[_size(use.values["bias"])] > 0:
+            return {use: _unfolded(use, product.epsilon, recording)}
+        return {}
+    is_lacking = product.epsilon is None and "variance" in norm.values and surplus[_size(norm.values["variance"])] < 0
+    return _folded(use, norm) if is_lacking and not any(map(ignores, norm.values.values())) else {}
 
 
 def notes(values: Mapping[Variable, Value]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall, as_tensor
+from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.originals.activations import Activation
@@ -101,11 +101,8 @@ class Trace:
         """The ZeroPadding layer whose output this one is given."""
         for other in reversed(self.layers[: layer.index]):
             if other.settings.get("kind") == "padding" and other.output and layer.given:
-                return (
-                    None
-                    if other.output.array.shape != layer.given.array.shape or other.output.distance(layer.given)
-                    else other
-                )
+                is_same = other.output.array.shape == layer.given.array.shape and not other.output.distance(layer.given)
+                return other if is_same else None
         return None
 
     def outputs_behind(self, layer: LayerTrace) -> set[str]:
@@ -113,12 +110,10 @@ class Trace:
         usual = self.outputs.tensors
         if not layer.given or not layer.given.is_float:
             return set(usual)
-        poison = np.full_like(layer.given.array, np.nan)
+        poison = self.runner.as_tensor(np.full_like(layer.given.array, np.nan))
         try:
             outputs = self.repeat(
-                layer.index,
-                {layer.index: lambda c: c.with_input(as_tensor(poison, c.layer)).proceed()},
-                lambda *_: False,
+                layer.index, {layer.index: lambda c: c.with_input(poison).proceed()}, lambda *_: False
             )
         except SessInitError:  # an index computed from NaN, say
             return set(usual)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -12,18 +12,12 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Layer
 from sessinit.core.value import known_shape
 from sessinit.originals.activations import LOOSE, Activation, fits, output_error
+from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Outputs, Recording, Use, is_table
 from sessinit.originals.running import Runner
 from sessinit.porting.layer_trace import Trace
 from sessinit.report.comparison import OutputError
 
-# KerasHub's keys, and those of transformers.
-_SAME_KEYS = {
-    "sequence_output": "last_hidden_state",
-    "pooled_output": "pooler_output",
-    "vision_logits": "logits_per_image",
-    "text_logits": "logits_per_text",
-}
 _STAND_IN = "a value within the original stands in for its outputs"
 
 
@@ -56,13 +50,6 @@ def are_permuted(checks: Sequence[Check]) -> bool:
     """Whether each output has the values of one of the counterparts, if not of its own."""
     theirs = [check.theirs for check in checks if check.theirs]
     return all(any(check.ours.distance(other) < LOOSE for other in theirs) for check in checks if check.ours)
-
-
-def plain_key(key: str) -> str:
-    key = key.removeprefix("decoder_")
-    for ours, theirs in _SAME_KEYS.items():
-        key = key.replace(ours, theirs)
-    return re.sub(r"[^\w/]|_", "", key.lower())
 
 
 class OutputMatcher:
@@ -128,7 +115,7 @@ class OutputMatcher:
 
     def _names(self, outputs: Outputs) -> dict[str, str]:
         """A Functional model's outputs without keys are known by their layers."""
-        layers = list(getattr(self._runner.model, "output_names", None) or ())
+        layers = self._runner.output_names
         is_named = not outputs.has_keys and len(layers) == len(outputs.tensors)
         return dict(zip(outputs.tensors, layers if is_named else outputs.tensors, strict=True))
 
@@ -157,20 +144,11 @@ class OutputMatcher:
         mine = [key for key in ours if key not in found]
         left = [key for key in self._theirs if key not in found.values()]
         alike = {key: [other for other in left if fits(ours[key], self._theirs[other])] for key in mine}
-        if has_keys and self._recording.outputs.has_keys:  # the order of a dict says nothing, but a shape may
-            wanted = [other for others in alike.values() for other in others]
-            return found | {key: one[0] for key, one in alike.items() if len(one) == 1 and wanted.count(one[0]) == 1}
+        if has_keys and self._recording.outputs.has_keys:
+            return found | _by_shape(alike)
         if len(mine) == len(left):
             return found | {key: other for key, other in zip(mine, left, strict=True) if other in alike[key]}
-        for key in mine:  # one side leaves some out, and the rest keep their order
-            if other := next((other for other in left if other in alike[key]), None):
-                found[key], left = other, left[left.index(other) + 1 :]
-        order, unused = list(self._theirs), set(self._theirs) - set(found.values())
-        for key, following in itertools.pairwise([key for key in ours if key in found]):
-            between = order[order.index(found[key]) + 1 : order.index(found[following])]
-            if unused.intersection(between, alike.get(key, ())):  # either of the two may be the one left out
-                del found[key]
-        return found
+        return _without_doubtful(found | _in_order(alike, left), alike, list(ours), list(self._theirs))
 
     def _by_key(self, names: dict[str, str], has_keys: bool) -> dict[str, str]:
         keys: dict[str, str] = {}
@@ -215,3 +193,33 @@ class OutputMatcher:
                 if has_logits and rows < shape[-1] and (shape[-1], *width) in tables:
                     return Activation(output.array[..., :rows])
         return output
+
+
+# `alike`: for each of the model's outputs that no key has paired, those of the original that have its shape.
+
+
+def _by_shape(alike: dict[str, list[str]]) -> dict[str, str]:
+    """The order of a dict says nothing, but a shape that only one output on each side has does."""
+    wanted = Counter(other for others in alike.values() for other in others)
+    return {key: others[0] for key, others in alike.items() if len(others) == 1 and wanted[others[0]] == 1}
+
+
+def _in_order(alike: dict[str, list[str]], left: list[str]) -> dict[str, str]:
+    """One side leaves some outputs out, and the rest keep their order."""
+    found = {}
+    for key, others in alike.items():
+        if other := next((other for other in left if other in others), None):
+            found[key], left = other, left[left.index(other) + 1 :]
+    return found
+
+
+def _without_doubtful(
+    found: dict[str, str], alike: dict[str, list[str]], ours: list[str], theirs: list[str]
+) -> dict[str, str]:
+    """If an unpaired output of the same shape follows a counterpart, either of the two may be the one left out."""
+    unused, doubtful = set(theirs) - set(found.values()), set()
+    for key, following in itertools.pairwise(key for key in ours if key in found):
+        between = theirs[theirs.index(found[key]) + 1 : theirs.index(found[following])]
+        if unused.intersection(between, alike.get(key, ())):
+            doubtful.add(key)
+    return {key: other for key, other in found.items() if key not in doubtful}

@@ -18,9 +18,9 @@ from sessinit.core.value import substitute
 from sessinit.loading import signals
 from sessinit.mappings.digests import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
-from sessinit.originals import recorders
+from sessinit.originals import model_inputs, recorders
 from sessinit.originals.recording import Recording, Replaced
-from sessinit.porting import folding, model_inputs, rivals
+from sessinit.porting import folding, rivals
 from sessinit.porting.proof import Proof, Prover
 from sessinit.sources.source import Source
 

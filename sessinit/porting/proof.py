@@ -17,6 +17,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.originals.activations import TIGHT, layer_error, output_error
+from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Recording, Use
 from sessinit.originals.running import Runner
 from sessinit.originals.trial import Trial
@@ -25,7 +26,7 @@ from sessinit.porting.candidates import CandidateFinder, expected_output
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, Choices, Decision, Evidence
 from sessinit.porting.layer_trace import LayerTrace, Trace
-from sessinit.porting.outputs import Check, OutputMatcher, largest_error, plain_key
+from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.porting.rivals import Rivals
 from sessinit.porting.search import Search
 from sessinit.report.comparison import OutputError
@@ -87,21 +88,22 @@ class Prover:
         checks = self._matcher.check(trace.outputs, proof.excused)
         error = largest_error(checks)
         ignored = [decision for decision in decisions if decision.evidence is Evidence.IGNORED]
-        behind = self._behind(ignored, trace, trial) if proof.excused else set()
-        lost = [each for each in decisions if each.evidence is Evidence.OTHER_INPUT] if proof.excused else []
+        behind: set[Layer] = set()
         if proof.excused:
+            behind = self._behind(ignored, trace, trial)
+            lost = [each for each in decisions if each.evidence is Evidence.OTHER_INPUT]
+            if stranded := [self._runner.name_of(each.layer) for each in lost if each.layer in behind]:
+                proof.faults.append(_behind_an_ignored_layer(stranded))
+                return
             last = _last_proven(decisions)
             errors = {self._runner.name_of(each.layer): _own_error(each, trace) for each in last}
             error = max(error, max(errors.values(), default=0))
-            if any(each.layer not in behind for each in lost) or not proof.values:
+            if lost or not proof.values:
                 error = math.inf
             proof.notes += [
                 f"The outputs of {name}, the last paired layer, agree with the original's to {own:.1e}."
                 for name, own in errors.items()
             ]
-        if stranded := [self._runner.name_of(each.layer) for each in lost if each.layer in behind]:
-            proof.faults.append(_behind_an_ignored_layer(stranded))
-            return
         rivals = Rivals(trace, trial, self._recording, decisions, checks)
         if error > self._tolerance:
             skipped = behind | {decision.layer for decision in ignored}
@@ -201,8 +203,8 @@ def _without_leftovers(decisions: list[Decision], claims: Claims, trial: Trial) 
     """Drop a layer that took part of a fused projection whose other parts nobody took: it may be a new head."""
     kept = []
     for decision in decisions:
-        uses = [claim.use for claim in decision.candidate.claims] if decision.candidate else []
-        if decision.evidence is Evidence.OUTPUT and any(map(claims.is_free, uses)):
+        chosen = decision.candidate
+        if chosen and decision.evidence is Evidence.OUTPUT and any(claims.is_free(use) for use, _ in chosen.claims):
             trial.restore(decision.visit.variables)
             decision = decision._replace(assessment=Assessment(Evidence.NONE, Choices()), candidate=None)
         kept.append(decision)

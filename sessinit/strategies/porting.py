@@ -113,8 +113,8 @@ def compare(
     """
     from sessinit.loading import signals
     from sessinit.originals import recorders
+    from sessinit.originals.model_inputs import runner_for
     from sessinit.porting import comparing, folding
-    from sessinit.porting.model_inputs import runner_for
 
     _require_runnable(original, tolerance)
     names = _as_names(outputs)
@@ -153,7 +153,6 @@ def export(
     >>> export(model, "back.safetensors", mapping=report.mapping).written
     ['fc.weight']
     """
-    from sessinit.backends import kinds
     from sessinit.porting import exporting
 
     require(names is None or mapping is not None, "names= adds to a mapping's names, so it needs mapping=.")

@@ -1,22 +1,30 @@
-"""The place where two runs part, and experiments on the calls before it: does a change make them agree there?"""
+"""The place where two runs part, and what a check can ask about it, such as whether a change makes them agree."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.backends.keras import layer_calls
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
-from sessinit.originals.activations import LOOSE, Activation, fits, is_reordered, layer_error, value_error
+from sessinit.originals.activations import LOOSE, Activation, aligned, fits, is_reordered, layer_error, value_error
 from sessinit.originals.recording import Recording
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace
 
 _LOOK_BACK = 5  # layers with weights
 _MOST_RUNS = 40
+MEND = "Make the model do as the original does there."
+
+
+class Finding(NamedTuple):
+    first: str  # the layer to look at
+    cause: str
+    remedy: str = MEND
+    is_checked: bool = True  # otherwise it only says where the runs part
 
 
 class Site(NamedTuple):
@@ -34,7 +42,7 @@ class Site(NamedTuple):
         """The change that puts another value here."""
 
         def change(call: LayerCall) -> object:
-            tensor = layer_calls.as_tensor(array.astype(self.value.array.dtype), call.layer)
+            tensor = self.layer.runner.as_tensor(array.astype(self.value.array.dtype))
             if self.part == "given":
                 return call.with_input(tensor).proceed()
             return vars(call.layer)["activation"](tensor) if self.part == "plain" else tensor
@@ -88,6 +96,28 @@ class Gap:
         if self.at and not any(_is_identical(self.ours, site.value) for site in found):
             found.append(Site(self.at.layer, "given", self.ours))
         return found
+
+    @property
+    def recent_and_own(self) -> list[PairedLayer]:
+        return [*self.recent, self.at] if self.at else self.recent
+
+    @property
+    def layouts(self) -> list[np.ndarray]:
+        """What our value should be, in its shape."""
+        return [layout for theirs in self.theirs for layout in aligned(self.ours.array, theirs.array)]
+
+    def unexplained(self) -> Finding:
+        """Only where the runs part."""
+        agreeing = [each.layer for each in reversed(self.earlier) if (each.error, each.input_error) != (None, None)]
+        if not self.at and len(self.trace.outputs.tensors) > 1:  # the last layers may belong to other heads
+            agreeing = list(
+                itertools.dropwhile(lambda layer: self.key not in self.trace.outputs_behind(layer), agreeing)
+            )
+        cause = f"The difference arises between {agreeing[0].name if agreeing else 'the input'} and {self.name}."
+        if self.theirs and all(self.ours.array.size != theirs.array.size for theirs in self.theirs):
+            ours, theirs = self.ours.array.shape, self.theirs[0].array.shape
+            cause += f" There the model has the shape {ours}, and the original {theirs}."
+        return Finding(self.name, cause, "Compare the code of the two models there.", is_checked=False)
 
     def same(self, ours: Activation, theirs: Activation) -> bool:
         return ours.array.size == theirs.array.size and layer_error(ours, theirs) <= self.limit

@@ -72,23 +72,30 @@ def _declared(model: KerasLayer) -> dict[str, tuple[int | None, ...]]:
 
 def _arrangements(model: KerasLayer, example: Inputs) -> Iterator[Inputs]:
     """The ways in which the model might take the example, the likeliest first."""
-    declared, parameters = _declared(model), list(inspect.signature(model.call).parameters.values())
     known = {meaning_of(name): value for name, value in example.named().items() if value is not None}
-    is_text = TOKENS in known or f"decoder_{TOKENS}" in known
-    if not example.keywords and not is_text:
+    if not example.keywords and not _is_text(known):
         yield example
-        return
-    if declared:
+    elif declared := list(_declared(model)):
         takes_a_dict = isinstance(getattr(model, "input", None), Mapping)
-        for values in _assignments(list(declared), known, example):
+        for values in _assignments(declared, known, example):
             yield Inputs((), dict(zip(declared, values, strict=True))) if takes_a_dict else Inputs(values, {})
-        return
+    else:
+        yield from _by_its_signature(model, known, example)
+
+
+def _is_text(known: dict[str, object]) -> bool:
+    return TOKENS in known or f"decoder_{TOKENS}" in known
+
+
+def _by_its_signature(model: KerasLayer, known: dict[str, object], example: Inputs) -> Iterator[Inputs]:
+    """For a subclassed model. `known`: the example's values by their meaning."""
+    parameters = inspect.signature(model.call).parameters.values()
     named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "training"]
     names = [p.name for p in named if p.default is p.empty or meaning_of(p.name) in known]
     takes_one = len([name for name in names if name != "mask"]) <= 1
     if not example.keywords or takes_one:
         yield example
-    if takes_one and is_text:  # its one argument may be a dict with KerasHub's names, or a list
+    if takes_one and _is_text(known):  # its one argument may be a dict with KerasHub's names, or a list
         yield Inputs((_with_defaults(known),), {})
     for values in _assignments(names, known, example):
         yield Inputs((), dict(zip(names, values, strict=True)))
