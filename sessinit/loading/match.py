@@ -12,7 +12,7 @@ from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.live import Model
 from sessinit.core.stored import Averages
 from sessinit.loading.chain import OpenChain
-from sessinit.mappings import digests
+from sessinit.mappings import addresses
 from sessinit.matching.options import Named, Options
 from sessinit.matching.pairing import Request
 from sessinit.planning.narrowing import Narrowing
@@ -69,7 +69,7 @@ def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan 
     if mapping is None or not any(fault.kind is Kind.NO_MATCH for fault in plan.faults):
         return None
     try:
-        names = digests.names_by_value(source, mapping)
+        names = addresses.names_by_value(source, mapping)
     except SessInitError as error:
         return replace(plan, faults=(unreadable(error),))
     second = make_plan(source, model, replace(plan.options, rename=lambda name: names.get(name, name)), partial)

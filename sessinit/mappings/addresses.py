@@ -10,12 +10,16 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from sessinit.conventions.layer_names import automatic_kind, split_counter
-from sessinit.core import roles
+from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Entry, Listing
 from sessinit.mappings.mapping import Section, WeightMapping
+from sessinit.sources.source import Source
+from sessinit.sources.spans import crc32c
 from sessinit.sources.tensorflow.object_graph import LAYER_EDGE
 
 # For each tensor of the mapping, the file's. There are several if the file holds tied names as separate tensors.
@@ -208,3 +212,26 @@ def _addresses(names: Collection[str], kinds: Container[str], among: Collection[
         seen[addresses[name]] += 1
         addresses[name] += f"#{seen[addresses[name]]}"
     return addresses
+
+
+# A ported model's tensors can also be known by their values, in a file that has other names for them.
+
+
+def digest(array: np.ndarray) -> int:
+    """The same for a value in a narrow type and in the float32 that a library widens it to."""
+    return crc32c(dtypes.as_bytes(np.ascontiguousarray(array, "<f4")))
+
+
+def names_by_value(source: Source, mapping: WeightMapping) -> dict[str, str]:
+    """The mapping's name for each stored name. Values that occur twice on either side are left out."""
+    known = [((e.shape, crc), e) for section in mapping.sections for e, crc in section.digests.items()]
+    shapes = {entry.shape for _, entry in known}
+    alike = (e for e in source.entries.values() if e.shape in shapes and dtypes.kind(e.dtype) == "float")
+    stored = [((entry.shape, digest(source.value_of(entry))), entry) for entry in alike]
+    theirs, ours = _unique(known), _unique(stored)
+    return {ours[key].label: theirs[key].label for key in ours.keys() & theirs.keys()}
+
+
+def _unique(keyed: list[tuple[tuple[tuple[int, ...], int], Entry]]) -> dict[object, Entry]:
+    counts = Counter(key for key, _ in keyed)
+    return {key: entry for key, entry in keyed if counts[key] == 1}

@@ -16,7 +16,7 @@ from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.text import decode_text
 from sessinit.core.value import Value, conversions_in, known_shape
-from sessinit.mappings import serial, versions
+from sessinit.mappings import serial
 from sessinit.sources import files, writers
 from sessinit.sources.source import parsing
 from sessinit.sources.tensors import Tensor, valid_shape
@@ -92,7 +92,7 @@ class WeightMapping:
     def version(self) -> int:
         """The oldest version of the format that can hold it."""
         steps = (step for item in self.items if item.value for step in conversions_in(item.value))
-        return max(map(versions.version_of, steps), default=1)
+        return max(map(serial.version_of, steps), default=1)
 
     def itself(self) -> WeightMapping:
         return self
@@ -223,11 +223,11 @@ def as_mapping(given: WeightMapping | files.PathLike) -> WeightMapping:
         data = json.loads(text, object_pairs_hook=serial.without_duplicates)
         require(isinstance(data, dict) and data.get("format") == FORMAT, f'it lacks "format": "{FORMAT}"')
         require(type(data.get("version")) is int and data["version"] > 0, "its version is no number")
-        if data["version"] <= versions.NEWEST:
+        if data["version"] <= serial.NEWEST:
             return _mapping(path, data)
     except _MALFORMED as error:
         raise file_error(path, f"is no sound sessinit mapping: {error!s:.400}", again) from error
-    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {versions.NEWEST}"
+    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {serial.NEWEST}"
     raise file_error(path, cause, "Upgrade sessinit.")
 
 

@@ -13,7 +13,6 @@ from sessinit.core.conversions import KINDS, Conversion
 from sessinit.core.errors import require, some
 from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert, known_shape
-from sessinit.mappings.versions import stored_fields
 from sessinit.transforms import encodings, folded_norms, surgery  # noqa: F401  (defining a conversion enters it in KINDS)
 
 # A value may hold this many numbers at once on its way, or this many times as many as its variable or its tensors.
@@ -21,11 +20,52 @@ FREE_NUMBERS, GROWTH = 1 << 21, 8
 
 _JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
+NEWEST = 2  # a mapping is written in the oldest version of the format that holds all its steps
+
+# The tags and fields that release 0.2 reads. Any other is of version 2, so a new one needs no entry anywhere.
+VERSION_1 = {
+    "transpose": {"axes", "layer"},
+    "reshape": {"shape"},
+    "slice": {"axis", "start", "stop"},
+    "skip rows": {"axis", "start", "stop"},
+    "join": {"axis"},
+    "stack": set(),
+    "reorder": {"axis", "order", "meaning"},
+    "reorder rows from channels-first": {"channels"},
+    "flip": {"axes"},
+    "repeat over positions": {"shape"},
+    "sum": {"what"},
+    "shift": {"amount", "start", "stop"},
+    "fill": {"number", "shape", "dtype", "meaning"},
+    "moving average": set(),
+    "copy the overlap": {"shape"},
+    "remap rows": {"axis", "rows"},
+    "adapt input channels": {"axis", "channels"},
+    "resize the position grid": {"class_tokens", "old", "new", "method"},
+    "dequantise": {"block", "divides", "factor"},
+    "unpack int4": {"axis", "size"},
+    "spread over the groups": {"axis"},
+    "multiply out the weight norm": set(),
+    "divide by the spectral norm": {"axis"},
+    "apply the pruning mask": set(),
+}
+
+
+def _stored_fields(conversion: Conversion) -> dict[str, object]:
+    """A field that has its default is left out, so a field that is added later costs only those who use it."""
+    values = ((field, getattr(conversion, field.name)) for field in dataclasses.fields(conversion))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def version_of(conversion: Conversion) -> int:
+    is_old = conversion.tag in VERSION_1 and _stored_fields(conversion).keys() <= VERSION_1[conversion.tag]
+    return 1 if is_old else NEWEST
+
 
 def to_json(value: Value) -> dict[str, Any]:
     if isinstance(value, Entry):
         return {"from": value.name}
-    step = {"do": value.conversion.tag, **stored_fields(value.conversion)}
+    step = {"do": value.conversion.tag, **_stored_fields(value.conversion)}
     if len(value.inputs) != 1:
         return {"from": [to_json(inner) for inner in value.inputs], "steps": [step]}
     inner = to_json(value.inputs[0])

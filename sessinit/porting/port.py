@@ -16,7 +16,7 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.stored import Entry
 from sessinit.core.value import substitute
 from sessinit.loading import signals
-from sessinit.mappings.digests import digest
+from sessinit.mappings.addresses import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing, Request
 from sessinit.originals import model_inputs, recorders
 from sessinit.originals.recording import Recording, Replaced

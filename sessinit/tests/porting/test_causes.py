@@ -26,6 +26,10 @@ def trained(module):
     return module
 
 
+def picker(mistake):
+    return lambda name, wrong, right: wrong if name == mistake else right
+
+
 class Unet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -42,9 +46,7 @@ class Unet(nn.Module):
 
 
 def unet(mistake=""):
-    def pick(name, wrong, right):
-        return wrong if mistake == name else right
-
+    pick = picker(mistake)
     L, image = keras.layers, keras.Input((8, 8, 3))
     x = pick("scaling", L.Rescaling(0.5, -1), L.Identity())(image)
     x = L.Conv2D(4, pick("kernel size", 5, 3), padding="same", use_bias=mistake != "bias")(pick("bgr", x[..., ::-1], x))
@@ -82,9 +84,7 @@ class Decoder(nn.Module):
 
 
 def decoder(mistake=""):
-    def pick(name, wrong, right):
-        return wrong if mistake == name else right
-
+    pick = picker(mistake)
     L, ops, heads = keras.layers, keras.ops, pick("heads", 4, 2)
 
     class Model(keras.Model):
@@ -122,9 +122,7 @@ class Tagger(nn.Module):
 
 
 def tagger(mistake=""):
-    def pick(name, wrong, right):
-        return wrong if mistake == name else right
-
+    pick = picker(mistake)
     L, given = keras.layers, keras.Input((5, 6))
     lstm = L.LSTM(4, pick("state", "relu", "tanh"), pick("gates", "hard_sigmoid", "sigmoid"), return_sequences=True)
     x = 5 * L.GRU(8, reset_after=mistake != "reset_after", return_sequences=True)(L.Bidirectional(lstm)(given))
