@@ -30,6 +30,20 @@ def picker(mistake):
     return lambda name, wrong, right: wrong if name == mistake else right
 
 
+def always_training(inner):
+    """A Functional model would not do: up to Keras 3.15, it overrides a training=True that it was built with."""
+
+    class AlwaysTraining(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = inner
+
+        def call(self, x):
+            return self.inner(x, training=True)
+
+    return AlwaysTraining()
+
+
 class Unet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,7 +66,7 @@ def unet(mistake=""):
     x = L.Conv2D(4, pick("kernel size", 5, 3), padding="same", use_bias=mistake != "bias")(pick("bgr", x[..., ::-1], x))
     norm = pick("norm kind", L.LayerNormalization, L.BatchNormalization)(epsilon=pick("epsilon", 1e-2, 1e-5))
     leaky = L.LeakyReLU(pick("slope", 0.3, 0.1))
-    skip = norm(leaky(x)) if mistake == "norm last" else leaky(norm(x, **pick("training", {"training": True}, {})))
+    skip = norm(leaky(x)) if mistake == "norm last" else leaky(pick("training", always_training(norm), norm)(x))
     x = L.Conv2D(4, 3, 2, pick("padding", "same", "valid"))(pick("padding", L.Identity(), L.ZeroPadding2D())(skip))
     x = L.GroupNormalization(pick("groups", 4, 2), epsilon=1e-5)(x)
     branch = L.Conv2D(
