@@ -10,7 +10,6 @@ import numpy as np
 
 from sessinit.backends.target import Target
 from sessinit.conventions.layer_names import automatic_kind
-from sessinit.conventions.writers import TORCH
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
 from sessinit.core.errors import SessInitError, file_error, require, some
