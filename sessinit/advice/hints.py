@@ -1,4 +1,8 @@
-"""Options that would mend a load. Each is whole, is tried against the planner first, and is never applied."""
+"""Hints: options that would mend a load.
+
+Each holds the user's earlier value of its option too, so that it can be pasted. It is given only if the planner,
+run again with it, does better. None is ever applied.
+"""
 
 import json
 import math
@@ -8,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from sessinit.advice import surgery
-from sessinit.advice.places import Size
+from sessinit.advice.moved_layers import Size
 from sessinit.advice.renames import Inference
 from sessinit.conventions import state_names
 from sessinit.conventions.writers import Structure
@@ -21,7 +25,7 @@ from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns
-from sessinit.planning.plan import Plan
+from sessinit.planning.plan import Assignment, Plan
 from sessinit.planning.planner import make_plan
 from sessinit.planning.whole_model import is_positional
 from sessinit.transforms import torch_layout
@@ -29,6 +33,7 @@ from sessinit.transforms.steps import Step, transpose
 
 Changes = dict[str, Any]
 
+_TURN = transpose()
 _LONGEST = 1200  # nobody can check a longer hint
 _TORCH_LEAF = re.compile(r"[./](weight(_[ih]h_l\d+)?|running_mean|running_var|num_batches_tracked)$")
 
@@ -61,9 +66,6 @@ def _code(value: object) -> str:
         return ascii(value)
     raw = "\\" in value and '"' not in value and not value.endswith("\\")
     return f'r"{value}"' if raw else json.dumps(value, ensure_ascii=False)
-
-
-_TURN = transpose()
 
 
 def _hint(changes: Changes, effect: str, lead: str = "") -> Hint:
@@ -167,21 +169,17 @@ class _Advisor:
             yield {"rename": earlier | found.rules}
 
     def _layout(self, plan: Plan) -> Changes | None:
-        """What the matrices that are not square prove about all of them. None if they disagree."""
-        shapes = {
-            fault.variable: fault.shape for fault in (*plan.faults, *plan.skipped) if fault.variable and fault.shape
-        }
+        """The option that turns the matrices which came transposed, and the square ones of their kind.
+
+        None if that is unsafe, since others of their kind fit as they are.
+        """
         layouts = plan.options.layout if isinstance(plan.options.layout, Mapping) else {}
-        stated = Patterns([*plan.options.steps, *layouts])  # the user has said how these are converted
-        turned = [v for v, shape in shapes.items() if len(shape) == 2 and shape[::-1] == v.shape]
-        turned = [variable for variable in turned if not stated.matching(variable.aliases())]
+        turned = _transposed(plan, Patterns([*plan.options.steps, *layouts]))
         if not turned:
             return {}
         if not self.torch and any(variable.flattened for variable in turned):
             return None  # its rows may be in another order too
-        leaves = {variable.leaf if variable.layer else _leaf(variable) for variable in turned}
-        alike = [a for a in plan.assignments if len(a.variable.sizes) == 2 and not a.transformed]
-        alike = [a for a in alike if (a.variable.leaf if a.variable.layer else _leaf(a.variable)) in leaves]
+        alike = _matrices_like(turned, plan)
         square = [a.variable for a in alike if a.variable.sizes[0] == a.variable.sizes[1]]
         if square and len(square) < len(alike):
             return None
@@ -195,9 +193,8 @@ class _Advisor:
         """Few patterns that hit these variables and no others."""
         for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", v.shown) for v in variables}):
             patterns = Patterns(sorted(masks))
-            if len(masks) < len(variables) and {
-                v for v in self.model.variables if patterns.matching(v.aliases())
-            } == set(variables):
+            hit = (variable for variable in self.model.variables if patterns.matching(variable.aliases()))
+            if len(masks) < len(variables) and set(hit) == set(variables):
                 return patterns.all
         return [variable.shown for variable in variables]
 
@@ -231,12 +228,8 @@ class _Advisor:
             yield _hint({**changes, **(rest.options if rest else {})}, f"would {effect}")
 
     def for_shapes(self) -> Iterator[Hint]:
-        """Only a value of another size is beyond every conversion."""
-        misfits = [fault for fault in self.plan.faults if fault.kind is Kind.MISFIT and fault.shape is not None]
-        resized = [
-            f.variable for f in misfits if f.variable and math.prod(f.shape or ()) != math.prod(f.variable.sizes)
-        ]
-        resized = [variable for variable in resized if variable.role == roles.WEIGHT]
+        """Ignore the weights whose size has changed, which no conversion could mend."""
+        resized = _resized(self.plan)
         names = [variable.shown for variable in resized]
         scopes = dict.fromkeys(name.rpartition("/")[0] + "/*" if "/" in name else name for name in names)
         if not 0 < len(scopes) <= 8:
@@ -263,6 +256,31 @@ class _Advisor:
             averaged = [a for a in self.trial({"ema": True}).assignments if Average() in conversions_in(a.value)]
             if averaged:
                 yield _hint({"ema": True}, f"would take the moving averages of {len(averaged):,}")
+
+
+def _transposed(plan: Plan, stated: Patterns) -> list[Variable]:
+    """The matrices that would fit if they were turned. `stated`: those whose conversion the user has given."""
+    shapes = {fault.variable: fault.shape for fault in (*plan.faults, *plan.skipped) if fault.variable and fault.shape}
+    turned = (variable for variable, shape in shapes.items() if len(shape) == 2 and shape[::-1] == variable.shape)
+    return [variable for variable in turned if not stated.matching(variable.aliases())]
+
+
+def _matrices_like(variables: list[Variable], plan: Plan) -> list[Assignment]:
+    """The assignments of other matrices with the same leaves."""
+
+    def leaf(variable: Variable) -> str:
+        return variable.leaf if variable.layer else _leaf(variable)
+
+    leaves = set(map(leaf, variables))
+    matrices = (a for a in plan.assignments if len(a.variable.sizes) == 2 and not a.transformed)
+    return [assignment for assignment in matrices if leaf(assignment.variable) in leaves]
+
+
+def _resized(plan: Plan) -> list[Variable]:
+    misfits = (
+        (f.variable, f.shape) for f in plan.faults if f.kind is Kind.MISFIT and f.variable and f.shape is not None
+    )
+    return [v for v, shape in misfits if v.role == roles.WEIGHT and math.prod(shape) != math.prod(v.sizes)]
 
 
 def _leaf(variable: Variable) -> str:

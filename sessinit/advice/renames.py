@@ -1,16 +1,17 @@
-"""The rename rules that the evidence leaves no choice about.
+"""Inferring `rename` rules from the unused and the unfilled names, where only one answer is possible.
 
 Evidence is a separator, a known spelling of a leaf, a wrapper's prefix, or a whole layer that fits one place only.
 A shared word or an equal shape is not enough, and a layer's variables always move together.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from sessinit.advice import places
-from sessinit.advice.places import Names, Size
+from sessinit.advice import moved_layers
+from sessinit.advice.moved_layers import Names, Size
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.conventions.leaf_names import spellings_of
 
@@ -45,13 +46,13 @@ class Inference:
         rest = {name: size for name, size in self.stored.items() if name not in self.wanted}
         unfilled = {name: size for name, size in self.wanted.items() if name not in self.stored}
         taken = self.taken | (self.stored.keys() & self.wanted.keys())
-        if moves := places.rules(rest, unfilled, taken):
+        if moves := moved_layers.rules(rest, unfilled, taken):
             self.prefix = ""
             self._add({self._either_separator(pattern): new for pattern, new in moves.items()})
         return self
 
     def _pattern(self, text: str) -> str:
-        return self._either_separator(places.escape(text))
+        return self._either_separator(moved_layers.escape(text))
 
     def _either_separator(self, pattern: str) -> str:
         return pattern.replace("/", "[./]") if self.dotted else pattern
@@ -63,7 +64,9 @@ class Inference:
             self.stored = {substitute(replacement, name): size for name, size in self.stored.items()}
 
     def _separator(self) -> dict[str, str]:
-        for separator in () if self.dotted else _SEPARATORS:
+        if self.dotted:
+            return {}
+        for separator in _SEPARATORS:
             if all(separator in name for name in self.stored) and not any(separator in name for name in self.wanted):
                 return {re.escape(separator): "/"}
         return {}
@@ -100,12 +103,7 @@ class Inference:
         """What to take off the stored names and what to put on, if one such change matches and no other competes."""
         stored = {name: size for name, size in self.stored.items() if name not in self.wanted}
         wanted = {name: size for name, size in self.wanted.items() if name not in self.stored}
-        found: list[tuple[dict[str, str], str, str]] = []
-        for drop, old in _by_prefix(stored):
-            for add, new in _by_prefix(wanted):
-                common = [rest for rest, _ in old.items() & new.items()]
-                if 3 * len(common) >= 2 * min(len(old), len(new)) and _may_be_wrappers(drop, add, common):
-                    found.append(({drop + rest: add + rest for rest in common}, drop, add))
+        found = list(_changes_of_prefix(stored, wanted))
         if not found:
             return "", ""
         best, drop, add = max(found, key=lambda item: (len(item[0]), -len(item[1]) - len(item[2])))
@@ -116,6 +114,14 @@ class Inference:
                 return "", ""
         moves_the_paired = not drop and bool(self.taken or len(stored) < len(self.stored))
         return ("", "") if moves_the_paired else (drop, add)
+
+
+def _changes_of_prefix(stored: Names, wanted: Names) -> Iterator[tuple[dict[str, str], str, str]]:
+    """Each change that matches most of what lies below it: the new names by the old, and what it drops and adds."""
+    for (drop, old), (add, new) in itertools.product(_by_prefix(stored), _by_prefix(wanted)):
+        common = [rest for rest, _ in old.items() & new.items()]
+        if 3 * len(common) >= 2 * min(len(old), len(new)) and _may_be_wrappers(drop, add, common):
+            yield {drop + rest: add + rest for rest in common}, drop, add
 
 
 def _by_prefix(names: Names) -> Iterator[tuple[str, dict[str, Size]]]:
@@ -133,7 +139,7 @@ def _by_prefix(names: Names) -> Iterator[tuple[str, dict[str, Size]]]:
 
 def _may_be_wrappers(drop: str, add: str, common: list[str]) -> bool:
     """Scopes that differ by a number are siblings, and names that are mere leaves or counters prove nothing."""
-    if not common or places.template(drop) == places.template(add):
+    if not common or moved_layers.template(drop) == moved_layers.template(add):
         return False
     scopes = (name.split("/")[:-1] for name in common)
     has_names = any(not automatic_kind(part) and not part.isdecimal() for parts in scopes for part in parts)

@@ -46,12 +46,21 @@ def _for_shape(variable: Variable, stored: Shape, model: Model) -> Surgery | Non
     changed = [axis - len(wanted) for axis, (old, new) in enumerate(zip(stored, wanted, strict=False)) if old != new]
     if len(stored) != len(wanted) or changed != [-2]:
         return None
-    old, new = stored[-2], wanted[-2]
     is_kernel = variable.leaf in ("kernel", "W", "w", "weights")
-    if is_kernel and len(wanted) > 2 and min(old, new) <= _MOST_IMAGE_CHANNELS and _is_convolution(variable):
+    if (
+        is_kernel
+        and len(wanted) > 2
+        and min(stored[-2], wanted[-2]) <= _MOST_IMAGE_CHANNELS
+        and _is_convolution(variable)
+    ):
         return _surgery("keep the first convolution for other input channels", steps.adapt_input_channels)
     if variable.leaf == "kernel" or not _TABLE.search(variable.shown) or math.prod(wanted[:-2]) > 1:
         return None
+    return _for_table(variable, stored[-2], wanted[-2], model)
+
+
+def _for_table(variable: Variable, old: int, new: int, model: Model) -> Surgery | None:
+    """`old` and `new` count its rows."""
     if _POSITIONS.search(variable.shown) and any(len(weight.sizes) == 4 for weight in model.weights()):
         tokens = [count for count in range(3) if all(_is_square(size - count) for size in (old, new))]
         effect = "resize the position grid, if it is square"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sessinit.cli.output import Result, size_text
+from sessinit.cli.output import Output, size_text
 from sessinit.cli.selection import Ignored, select
 from sessinit.conventions.leaf_names import leaf_of
 from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
@@ -33,7 +33,7 @@ from sessinit.transforms.torch_layout import has_torch_name, is_matrix
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Concat", "Expand", "Slice", "Where"}  # whose operands have no layout
 
 
-def run(arguments: argparse.Namespace) -> Result:
+def run(arguments: argparse.Namespace) -> Output:
     output = files.as_path(arguments.output)
     format = writers.format_for(output)
     if (existing := writers.existing_outputs(output)) and not arguments.overwrite:
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> Result:
             raise file_error(source.path, "nothing is left to write", "Check --ignore and --weights-only.")
         writers.write(output, tensors, is_torch, source.close, from_flax=source.written_by == FLAX)
     size = sum(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype) for tensor in tensors.values())
-    result = Result({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
+    result = Output({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
     result.say(f"Wrote {counted(len(tensors), 'entry')} ({size_text(size)}) to {output} as {format}", GREEN)
     warnings = list(source.warnings)
     if source.written_by == THEANO and any(len(tensor.shape) > 2 for tensor in tensors.values()):

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.cli.output import FINDING, Result, number_chunks, table
+from sessinit.cli.output import FINDING, Output, number_chunks, table
 from sessinit.cli.selection import Ignored, select
 from sessinit.core.text import natural_key
 from sessinit.report.render import BOLD, GREEN, YELLOW
 from sessinit.sources.locate import locate
 
 
-def run(arguments: argparse.Namespace) -> Result:
+def run(arguments: argparse.Namespace) -> Output:
     ignore = Ignored(arguments.ignore)
     shapes: list[dict[str, Any]] = []
     types: list[dict[str, Any]] = []
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
     only_a, only_b = (sorted(names, key=natural_key) for names in (a.keys() - b.keys(), b.keys() - a.keys()))
     equal = len(common) - len({item["name"] for item in (*shapes, *types, *values)})
     found = {"only_in_a": only_a, "only_in_b": only_b, "shapes": shapes, "dtypes": types, "values": values}
-    result = Result({"a": first.path, "b": second.path, **found, "equal": equal}, status=FINDING * any(found.values()))
+    result = Output({"a": first.path, "b": second.path, **found, "equal": equal}, status=FINDING * any(found.values()))
     for title, rows in (
         (f"Only in {first.path}", [[name] for name in only_a]),
         (f"Only in {second.path}", [[name] for name in only_b]),

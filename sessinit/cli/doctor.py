@@ -10,7 +10,7 @@ import numpy as np
 
 import sessinit
 from sessinit.backends import diagnosis
-from sessinit.cli.output import FINDING, Result, table
+from sessinit.cli.output import FINDING, Output, table
 from sessinit.core.errors import SessInitError
 from sessinit.report.render import GREEN, RED
 
@@ -18,7 +18,7 @@ _PACKAGES = ("tensorflow", "keras", "tf_keras", "numpy", "h5py", "jax", "torch",
 _TITLES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 
-def run(arguments: argparse.Namespace) -> Result:
+def run(arguments: argparse.Namespace) -> Output:
     try:
         backend = diagnosis.keras_backend()
     except (ImportError, ValueError) as error:
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
             versions.setdefault(name, importlib.metadata.version(name))
     loads = {device: {how: _outcome(trial) for how, trial in ways.items()} for device, ways in found.trials.items()}
     facts = {"backend": backend, "devices": loads, "fast_paths": found.fast_paths, "deferred": found.can_defer}
-    result = Result({"versions": versions, **facts})
+    result = Output({"versions": versions, **facts})
     result.say(", ".join(f"{name} {version}" for name, version in versions.items()))
     result.say(f"Keras's back end: {backend}")
     rows = [[device, how, outcome] for device, outcomes in loads.items() for how, outcome in outcomes.items()]

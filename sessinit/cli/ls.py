@@ -5,14 +5,14 @@ import math
 from collections import Counter
 from typing import Any
 
-from sessinit.cli.output import FINDING, Result, size_text, statistics, table
+from sessinit.cli.output import FINDING, Output, size_text, statistics, table
 from sessinit.core.text import counted, natural_key
 from sessinit.matching.patterns import Patterns
 from sessinit.report.render import BOLD
 from sessinit.sources.locate import locate
 
 
-def run(arguments: argparse.Namespace) -> Result:
+def run(arguments: argparse.Namespace) -> Output:
     with locate(arguments.path).open() as source:
         entries = sorted(source.entries.values(), key=lambda entry: natural_key(entry.label))
         if pattern := arguments.pattern:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> Result:
         "values": by_role.total(),
         "bytes": sum(entry.nbytes for entry in entries),
     }
-    result = Result({"path": source.path, "format": source.format, "entries": rows, "totals": totals})
+    result = Output({"path": source.path, "format": source.format, "entries": rows, "totals": totals})
     result.say(f"{source.path}: {source.format}", BOLD)
     columns = ["name", "shape", "dtype", "role", *["min", "max", "mean", "nan", "inf"] * arguments.stats]
     cells = [[_cell(row[column]) for column in columns] for row in rows]

@@ -1,4 +1,4 @@
-"""What the commands share: their result, and how it is laid out."""
+"""What the commands share: their output, as JSON and as lines, and statistics of values."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ FINE, FINDING, MISUSE = 0, 1, 2
 
 
 @dataclass
-class Result:
+class Output:
     data: dict[str, Any]
     lines: list[tuple[str, str]] = field(default_factory=list)  # text, and its colour
     status: int = FINE

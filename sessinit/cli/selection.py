@@ -8,9 +8,10 @@ from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.stored import Entry
 from sessinit.matching import renaming
-from sessinit.matching.options import make_options
+from sessinit.matching.options import Options, make_options
 from sessinit.matching.pairing import stored_names
 from sessinit.matching.patterns import ScopePatterns
+from sessinit.report.outcome import Problem
 from sessinit.sources.source import Source
 
 
@@ -44,6 +45,7 @@ def _is_wanted(entry: Entry, arguments: argparse.Namespace) -> bool:
 
 
 def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: Ignored) -> dict[str, Entry]:
+    """`rename`: whether --rename and --prefix apply to this source."""
     options = make_options({"prefix": arguments.prefix, "rename": dict(arguments.rename)} if rename else {})
     if arguments.ema and rename and not source.averages:
         raise file_error(source.path, "holds no moving averages that it says whose they are", "Leave out --ema.")
@@ -55,23 +57,31 @@ def select(source: Source, arguments: argparse.Namespace, rename: bool, ignore: 
 
     ignored = {entry for entry in source.entries.values() if entry not in labels and is_ignored(entry)}
     stored = [*labels.items(), *((held, alias) for alias, held in source.aliases.items() if held in labels)]
-    # As in a load, rules may be written for the names inside a wrapper such as state_dict/.
-    attempts = [
-        renaming.renamed([label.removeprefix(wrapper) for _, label in stored], options.rename) for wrapper in containers
-    ]
-    after, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
-    faults = [str(fault) for fault in idle]
+    after, faults = _renamed([label for _, label in stored], containers, options)
     selected: dict[str, Entry] = {}
     for (entry, label), new in zip(stored, after, strict=True):
-        new = f"{options.prefix}/{new}" if options.prefix else new
         if is_ignored(entry, label, new):
             continue
         if new in selected:
             faults.append(f"'{selected[new].label}' and '{label}' would both be called '{new}'.")
-        averages = [other for other in source.averages.get(entry, ()) if arguments.ema and other not in ignored]
-        if len(averages) > 1:
-            faults.append(f"'{label}' has several averages: {some(e.label for e in averages)}. --ignore all but one.")
-        selected[new] = averages[0] if averages else entry
+        selected[new] = _average_of(entry, label, source, ignored, faults) if arguments.ema else entry
     if faults:
         raise file_error(source.path, " ".join(faults).rstrip("."))
     return selected
+
+
+def _renamed(labels: list[str], wrappers: list[str], options: Options) -> tuple[list[str], list[str]]:
+    """The new names, and a fault for each idle rule. As in a load, rules may leave out a wrapper like state_dict/."""
+    attempts = [
+        renaming.renamed([label.removeprefix(wrapper) for label in labels], options.rename) for wrapper in wrappers
+    ]
+    names, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
+    prefix = options.prefix and options.prefix + "/"
+    return [prefix + name for name in names], [str(Problem.of(fault)) for fault in idle]
+
+
+def _average_of(entry: Entry, label: str, source: Source, ignored: set[Entry], faults: list[str]) -> Entry:
+    averages = [other for other in source.averages.get(entry, ()) if other not in ignored]
+    if len(averages) > 1:
+        faults.append(f"'{label}' has several averages: {some(e.label for e in averages)}. --ignore all but one.")
+    return averages[0] if averages else entry

@@ -2,7 +2,7 @@
 
 import argparse
 
-from sessinit.cli.output import FINDING, Result, statistics
+from sessinit.cli.output import FINDING, Output, statistics
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
 from sessinit.core.text import counted
@@ -11,7 +11,7 @@ from sessinit.report.render import BOLD, GREEN, RED, YELLOW
 from sessinit.sources.locate import locate
 
 
-def run(arguments: argparse.Namespace) -> Result:
+def run(arguments: argparse.Namespace) -> Output:
     findings = []
     with locate(arguments.path).open() as source:
         total = sum(entry.nbytes for entry in source.entries.values())
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> Result:
         "entries": len(source.entries),
         "checksums": checksummed,
     }
-    result = Result({**data, "ok": not findings, "findings": findings}, status=FINDING * bool(findings))
+    result = Output({**data, "ok": not findings, "findings": findings}, status=FINDING * bool(findings))
     result.say(f"{source.path}: {source.format}, {counted(len(source.entries), 'entry')}", BOLD)
     result.lines += [(f"{finding['name']}: {finding['problem']}", RED) for finding in findings]
     if not checksummed:

@@ -1,4 +1,4 @@
-"""What the strategies hand to the engine."""
+"""A chain: the sources of one load, in order, each with its options. Every strategy comes down to one."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Foreign:
-    """Somebody's own SessionInit. It runs at its place and answers for itself."""
+    """A user's own SessionInit. It runs at its place in the chain, unchecked and unreported."""
 
     name: str
     run: Callable[[object], object]
@@ -63,7 +63,7 @@ class Chain:
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     run: Run | None = None
-    # Whether nobody has these variables if the load fails. Then their checksums are checked as they are written.
+    # Whether a failed load discards these variables, as in `build`. Their checksums can then wait for the commit.
     is_disposable: Callable[[Iterable[Variable]], bool] = lambda variables: False
     listeners: list[Callable[[Report], None]] = field(default_factory=list)
 

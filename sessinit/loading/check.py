@@ -1,4 +1,8 @@
-"""The second step: everything that can go wrong with the values, found before any is written."""
+"""The second step of a load: find all that can go wrong with the values, before any is written.
+
+Each source's assignments become jobs. Users' functions run, and casts and conversions that could fail are tried. Then
+every checksum is verified. A load of up to 32 MiB keeps what it reads here, so that the commit need not read again.
+"""
 
 import contextlib
 from collections.abc import Collection, Generator, Iterable
@@ -18,6 +22,7 @@ from sessinit.loading import pipeline, progress
 from sessinit.loading.chain import Foreign, OpenChain
 from sessinit.loading.jobs import Job
 from sessinit.loading.match import Plans
+from sessinit.loading.provenance import overlays_in
 from sessinit.matching.pairing import Handover
 from sessinit.planning.plan import Plan
 from sessinit.planning.planner import fitted
@@ -51,9 +56,9 @@ class Checked:
 
 
 def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_write: bool) -> Checked:
-    show, checked = opened.chain.show_progress, {}
     if will_write:
         plans = {position: _with_live_values_kept(opened, position, plans, writer, spool) for position in plans}
+    show, checked = opened.chain.show_progress, {}
     stages, overridden = [Stage()], []
     latest: dict[Variable, Job] = {}
     for position, link in enumerate(opened.chain.links):
@@ -63,27 +68,55 @@ def check(opened: OpenChain, plans: Plans, writer: Writer, spool: Spool, will_wr
         elif position in plans:
             source = opened.sources[position]
             jobs = [Job(a, source, writer, latest.get(a.variable)) for a in plans[position].assignments]
-            needed = (entry for job in jobs for entry in job.assignment.value.entries)
-            if faults := _fetched(source, needed, show):
-                checked[position] = replace(plans[position], assignments=(), handovers=(), faults=tuple(faults))
-                continue
-            plan, jobs = _with_values(plans[position], jobs, spool, show)
-            plan = checked[position] = _with_loaders_tried(plan, source)
-            overridden += [job.earlier for job in jobs if job.earlier]
-            latest.update({job.variable: job for job in jobs})
-            overridden += [latest.pop(v) for handover in plan.handovers for v in handover.variables if v in latest]
-            stages[-1].handovers += [(handover, source) for handover in plan.handovers]
+            checked[position], jobs = _check_source(plans[position], source, jobs, spool, show)
+            for job in jobs:
+                latest[job.variable] = job
+                if job.earlier:
+                    overridden.append(job.earlier)
+            for handover in checked[position].handovers:
+                stages[-1].handovers.append((handover, source))
+                overridden += [latest.pop(variable) for variable in handover.variables if variable in latest]
     stages[-1].jobs = _by_part(latest.values())
-    clean = not opened.faults and not any(plan.faults for plan in checked.values())
+    return _with_checksums_verified(opened, Checked(checked, stages), overridden, will_write)
+
+
+def _check_source(
+    plan: Plan, source: Source, jobs: list[Job], spool: Spool, show: bool | None
+) -> tuple[Plan, list[Job]]:
+    """The plan with the faults that its values show, and the jobs that are sound."""
+    if faults := _fetch(source, (entry for job in jobs for entry in job.assignment.value.entries), show):
+        return replace(plan, assignments=(), handovers=(), faults=tuple(faults)), []
+    total = sum(job.stored_bytes for job in jobs if job.assignment.value.runs_user_code)
+    doubtful = []
+    with progress.bar("Transforming", total, show) as advance:
+        for job in jobs:
+            if fault := _obstacle(job) or _precompute(job, plan, spool):
+                faults.append(fault)
+            elif _needs_rehearsal(job):
+                doubtful.append(job)
+            if job.assignment.value.runs_user_code:
+                advance(job.stored_bytes)
+    faults += _rehearse(_by_part(doubtful), show)
+    plan = replace(plan, assignments=tuple([job.assignment for job in jobs])).with_faults(faults)
+    lost = {fault.variable for fault in faults}
+    return _with_loaders_tried(plan, source), [job for job in jobs if job.variable not in lost]
+
+
+def _with_checksums_verified(opened: OpenChain, checked: Checked, overridden: list[Job], will_write: bool) -> Checked:
+    plans = checked.plans
     damage = _verify(overridden, False, may_hold=False)
-    last = [job for stage in stages for job in stage.jobs]
-    if not opened.chain.is_disposable(variable for plan in checked.values() for variable in plan.filled()):
-        damage += _verify(last, show, will_write and clean and len(stages) == 1)
-    for position, plan in checked.items():
+    if not opened.chain.is_disposable(variable for plan in plans.values() for variable in plan.filled()):
+        is_clean = not opened.faults and not any(plan.faults for plan in plans.values())
+        may_hold = will_write and is_clean and len(checked.stages) == 1
+        damage += _verify(checked.jobs, opened.chain.show_progress, may_hold)
+    verified = {}
+    for position, plan in plans.items():
         source = opened.sources[position]
-        changed = [] if any(fault.kind is Kind.FILE for fault in plan.faults) else _changed(source)
-        checked[position] = plan.with_faults([*(fault for of, fault in damage if of is source), *changed])
-    return Checked(checked, stages)
+        faults = [fault for of, fault in damage if of is source]
+        if not any(fault.kind is Kind.FILE for fault in plan.faults):
+            faults += _changed(source)
+        verified[position] = plan.with_faults(faults)
+    return replace(checked, plans=verified)
 
 
 def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, writer: Writer, spool: Spool) -> Plan:
@@ -105,7 +138,7 @@ def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, write
     return plan
 
 
-def _fetched(source: Source, entries: Iterable[Entry], show: bool | None) -> list[Fault]:
+def _fetch(source: Source, entries: Iterable[Entry], show: bool | None) -> list[Fault]:
     """Bring remote bytes to the local disk, so that nothing is written before all have come."""
     if not source.is_remote:
         return []
@@ -118,8 +151,14 @@ def _fetched(source: Source, entries: Iterable[Entry], show: bool | None) -> lis
     return []
 
 
-def _by_part(jobs: Collection[Job]) -> list[Job]:
-    return [part for job in jobs for part in job.by_part()]
+def _by_part(jobs: Iterable[Job]) -> list[Job]:
+    parts = []
+    for job in jobs:
+        if job.variable.is_split:
+            parts += job.by_part()
+        else:
+            parts.append(job)
+    return parts
 
 
 def _changed(source: Source) -> list[Fault]:
@@ -130,33 +169,20 @@ def _changed(source: Source) -> list[Fault]:
     return []
 
 
-def _with_values(plan: Plan, jobs: list[Job], spool: Spool, show: bool | None) -> tuple[Plan, list[Job]]:
-    """Run the user's functions, and rehearse each cast or conversion that could fail. Returns the sound jobs."""
-    faults = []
-    total = sum(job.stored_bytes for job in jobs if job.assignment.value.runs_user_code)
-    with progress.bar("Transforming", total, show) as advance:
-        for job in jobs:
-            if fault := _obstacle(job) or _computed(job, plan, spool):
-                faults.append(fault)
-            if job.assignment.value.runs_user_code:
-                advance(job.stored_bytes)
-    lost = {fault.variable for fault in faults}
-    doubtful = _by_part([job for job in jobs if job.variable not in lost and _needs_rehearsal(job)])
+def _rehearse(jobs: list[Job], show: bool | None) -> list[Fault]:
+    """Compute each value, and try its cast."""
     found: dict[Variable, Fault] = {}
 
     def rehearse(job: Job) -> None:
         try:
             if (value := dtypes.first_misfit(job.stored_value(), job.variable.dtype)) is not None:
-                found[job.variable] = misfit(
-                    job.variable, f"the stored value {value} does not fit {job.variable.dtype}"
-                )
+                cause = f"the stored value {value} does not fit {job.variable.dtype}"
+                found[job.variable] = misfit(job.variable, cause)
         except SessInitError as error:
             found[job.variable] = Fault(Kind.FILE, str(error), variable=job.variable)
 
-    _follow(pipeline.run(doubtful, rehearse), "Checking values", doubtful, show)
-    faults += [found[job.variable] for job in jobs if job.variable in found]
-    plan = replace(plan, assignments=tuple(job.assignment for job in jobs)).with_faults(faults)
-    return plan, [job for job in jobs if job.variable not in lost and job.variable not in found]
+    _follow(pipeline.run(jobs, rehearse), "Checking values", jobs, show)
+    return [found[variable] for variable in dict.fromkeys(job.variable for job in jobs) if variable in found]
 
 
 def _needs_rehearsal(job: Job) -> bool:
@@ -176,13 +202,13 @@ def _obstacle(job: Job) -> Fault | None:
     return Fault(Kind.MODEL, obstacle, "ignore= leaves it alone.", job.variable) if obstacle else None
 
 
-def _computed(job: Job, plan: Plan, spool: Spool) -> Fault | None:
+def _precompute(job: Job, plan: Plan, spool: Spool) -> Fault | None:
     """Compare a tied variable's entries, and keep the results that must be computed only once.
 
     Those are the results of a user's function, and values that are laid over an earlier source's.
     """
     assignment, variable = job.assignment, job.variable
-    is_laid_over = job.earlier is not None and any(step.keeps_values for step in conversions_in(assignment.value))
+    is_laid_over = job.earlier is not None and bool(overlays_in(assignment.value))
     is_kept = assignment.value.runs_user_code or is_laid_over
     if not is_kept and not assignment.twins:
         return None
@@ -260,7 +286,7 @@ def _follow(tasks: Generator[list[Job], None, None], title: str, jobs: list[Job]
 
 def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> list[Fault]:
     """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
-    if faults := _fetched(source, entries, show):
+    if faults := _fetch(source, entries, show):
         return faults
     with progress.reading("Checking", sum(entry.nbytes for entry in entries), show, [source]) as advance:
         for entry in entries:

@@ -17,7 +17,7 @@ from sessinit.loading.chain import OpenChain
 from sessinit.loading.check import Checked, Stage
 from sessinit.loading.jobs import Job, in_groups
 from sessinit.report import render
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 from sessinit.sources.source import Source
 
 _RECHECK_BYTES = 32 << 20
@@ -123,7 +123,7 @@ def _stopped(error: BaseException, opened: OpenChain, written: list[str]) -> Bas
         cause = "it was interrupted."
     elif isinstance(error, SessInitError):
         cause = str(error)
-    else:  # TensorFlow's errors leave their message out of their repr
+    else:  # some frameworks' errors leave their message out of their repr
         cause = f"{type(error).__name__}: {getattr(error, 'message', None) or error}"
     message = printable(
         f"The load from {some(source.path for source in opened.sources.values())} stopped midway: {cause} "

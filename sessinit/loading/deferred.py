@@ -1,4 +1,8 @@
-"""Restoring on creation."""
+"""`deferred`: a block in which each new variable is loaded just before its first use.
+
+Each first use starts a round. It covers only the variable's own module where the sources allow that, and otherwise the
+whole model. A last round at the block's end checks the earlier ones against the finished model.
+"""
 
 import contextlib
 from collections import Counter
@@ -11,9 +15,9 @@ from sessinit.backends.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Model, Native
-from sessinit.loading import check, immediate, late_slots
+from sessinit.loading import check, immediate
 from sessinit.loading.chain import Chain, OpenChain
-from sessinit.loading.rounds import Load
+from sessinit.loading.load import Load
 from sessinit.matching.pairing import Request
 from sessinit.planning.one_layer import LayerPlanner
 from sessinit.report.report import Report
@@ -77,7 +81,7 @@ class _OnCreation:
         return load.target.model
 
     def part_round(self, plain: Native) -> Model | None:
-        """Load only the variable's own module, if every source knows what it has for that."""
+        """Load only the variable's own module. None unless every source can be matched to that module alone."""
         module = self.growing.owner_of(plain)
         if module is None or self.load.target.part is None:
             return None
@@ -128,5 +132,5 @@ class _OnCreation:
             remedy = "Store a variable in its attribute before you use it, or build the model first and call init()."
             load.report.add_faults([Fault(Kind.MODEL, cause, remedy)])
             raise load.refusal()
-        late_slots.fill_on_creation(load)
+        load.fill_later_slots()
         load.log()

@@ -16,9 +16,10 @@ from sessinit.core import live, roles
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Model, Variable
 from sessinit.core.stored import Entry
+from sessinit.loading.provenance import Provenances
 from sessinit.matching.patterns import with_scopes
 from sessinit.planning.plan import Plan
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 
 Path = tuple[str, ...]
 Layers = Counter[tuple[Path, tuple[int, ...]]]  # each layer's path, and the sizes of its values
@@ -27,16 +28,33 @@ _DEEPEST_PREFIX = 6
 _OTHER_HALF = {"gamma": "beta", "beta": "gamma"}
 
 
-def faults(
-    plan: Plan, model: Model, filled: Mapping[Variable, tuple[Entry, ...]], unfilled: list[Variable]
-) -> list[Fault]:
-    """`filled`: the weights that this source has the last word on. `unfilled`: those that it could still fill."""
+def faults(position: int, plan: Plan, loaded: Provenances, model: Model) -> list[Fault]:
+    """`plan` is that of the source at this position in the chain."""
     unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
-    if plan.is_stated or not unused or not unfilled or not filled:
+    if plan.is_stated or not unused:
+        return []
+    filled, unfilled = _filled_and_unfilled(position, plan, loaded, model)
+    if not filled or not unfilled:
         return []
     gaps = _spelled_otherwise(plan, unfilled, unused) | _beside_the_filled(model, filled, unfilled, unused)
     gaps |= _other_half_of_a_norm(unfilled, unused)
     return _half_layers(gaps) + _under_a_prefix(plan, model, unfilled, unused)
+
+
+def _filled_and_unfilled(
+    position: int, plan: Plan, loaded: Provenances, model: Model
+) -> tuple[dict[Variable, tuple[Entry, ...]], list[Variable]]:
+    """The weights that get their final value from this source, and those that it could still fill."""
+    accounted = {*plan.left_alone, *plan.refused(), *(v for fault in plan.skipped for v in fault.variables)}
+    accounted.update(factor for adapter in model.adapters for factor in (adapter.a, adapter.b))
+    filled, unfilled = {}, []
+    for variable in model.weights():
+        last = loaded.get(variable.identity)
+        if last and last.position == position:
+            filled[variable] = last.entries
+        elif (not last or last.position < position) and variable not in accounted and not variable.optional:
+            unfilled.append(variable)
+    return filled, unfilled
 
 
 def layer_of(variable: Variable) -> Holder | str:
@@ -65,6 +83,7 @@ def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]
 def _beside_the_filled(
     model: Model, filled: Mapping[Variable, tuple[Entry, ...]], unfilled: list[Variable], unused: list[Entry]
 ) -> Gaps:
+    """The layers that are filled in part, and whose stored scope has values left over."""
     stored_scopes: dict[Holder | str, set[str]] = {}
     for variable, entries in filled.items():
         stored_scopes.setdefault(layer_of(variable), set()).update(scope_of(entry.label) for entry in entries)
@@ -109,15 +128,12 @@ def _half_layers(gaps: Gaps) -> list[Fault]:
         f"layers would be filled only in part: {folded(variable.shown for variable in gaps)} would get no value, "
         f"while {folded(spare)} of the same layers would lie unused"
     )
-    return [
-        Fault(
-            Kind.UNFILLED, cause, "Bring those names together with rename=. If they are not meant to be, ignore= them."
-        )
-    ]
+    remedy = "Bring those names together with rename=. If they are not meant to be, ignore= them."
+    return [Fault(Kind.UNFILLED, cause, remedy)]
 
 
 def _innermost_scopes(model: Model) -> set[str]:
-    """The scopes that are layers whatever their variables are called: they hold no other, and are not everything."""
+    """The scopes that hold no other scope. Each is a layer, unless it is the only one."""
     scopes = {scope_of(variable.name) for variable in model.weights()}
     outer = {outer for scope in scopes for outer in with_scopes(scope)[1:]}
     return scopes - outer - {""} if len(scopes) > 1 else set()
@@ -134,13 +150,17 @@ def _under_a_prefix(plan: Plan, model: Model, unfilled: list[Variable], unused: 
         wanted = _by_prefix((name, variable.sizes) for variable, name in names.items())
         start = _path(names[first]) if first in names else None
         for old, new in _moves(stored, wanted, start):
-            if _is_the_rest(stored[old], wanted[new], old, new, start):
+            if _are_the_same_layers(stored[old], wanted[new], old, new, start):
                 return [_prefix_fault("/".join(old), "/".join(new), (stored[old] & wanted[new]).total())]
     return []
 
 
 def _moves(stored: Collection[Path], wanted: Collection[Path], start: Path | None) -> list[tuple[Path, Path]]:
-    """A prefix may be dropped or added anywhere. It is exchanged only at the model's start, since a head may be."""
+    """The changes of prefix to try, as (old, new).
+
+    Any prefix may be dropped or added. One is exchanged for another only around the model's first layer, since heads
+    are often renamed on purpose.
+    """
     moves: list[tuple[Path, Path]] = [(old, ()) for old in stored if old]
     moves += [((), new) for new in wanted if new]
     if start:
@@ -148,8 +168,11 @@ def _moves(stored: Collection[Path], wanted: Collection[Path], start: Path | Non
     return [(old, new) for old, new in moves if old != new and old in stored and new in wanted]
 
 
-def _is_the_rest(stored: Layers, wanted: Layers, old: Path, new: Path, start: Path | None) -> bool:
-    """One layer that moved is a renamed head, unless the model begins with it."""
+def _are_the_same_layers(stored: Layers, wanted: Layers, old: Path, new: Path, start: Path | None) -> bool:
+    """Whether the unused layers under `old` are the unfilled ones under `new`.
+
+    A single such layer is taken for a head that was renamed on purpose, unless it is the model's first, at `start`.
+    """
     common = stored & wanted if len(stored) < len(wanted) else wanted & stored  # it goes through the left one
     named = [path for path, _ in common if any(not automatic_kind(part) and not part.isdecimal() for part in path)]
     begins = (

@@ -22,9 +22,21 @@ _SAMPLE = 1 << 14  # elements
 
 
 class Job:
-    __slots__ = ("assignment", "buffers", "earlier", "nbytes", "shard", "source", "tensor", "writer")
+    __slots__ = (
+        "assignment",
+        "buffers",
+        "earlier",
+        "nbytes",
+        "shape",
+        "shard",
+        "source",
+        "tensor",
+        "variable",
+        "writer",
+    )
 
     def __init__(self, assignment: Assignment, source: Source, writer: Writer, earlier: Job | None = None) -> None:
+        self.variable: Variable = assignment.variable
         self.source, self.writer = source, writer
         self.earlier = earlier  # what an earlier source of the chain has for the same variable
         self.shard: Part | None = None  # None: the job is for the whole variable
@@ -35,26 +47,18 @@ class Job:
     def serve(self, assignment: Assignment, tensor: Tensor | None) -> None:
         """`tensor`: the value, if it needs no computing."""
         self.assignment, self.tensor = assignment, tensor
-        variable = assignment.variable
+        variable, shape = self.variable, self.variable.shape
+        if shape is None or None in shape:
+            shape = tensor.shape if tensor else assignment.value.shape or ()
+        self.shape: Shape = shape  # type: ignore[assignment]
         size = dtypes.itemsize(variable.dtype)
         if tensor is None or tensor.dtype != variable.dtype:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
         self.nbytes = size * math.prod(self._shape_of(self.shard) if self.shard else self.shape)
 
     @property
-    def variable(self) -> Variable:
-        return self.assignment.variable
-
-    @property
-    def shape(self) -> Shape:
-        shape = self.assignment.variable.shape
-        if shape is None or None in shape:
-            return self.tensor.shape if self.tensor else self.assignment.value.shape or ()
-        return shape  # type: ignore[return-value]
-
-    @property
     def parts(self) -> tuple[Part, ...]:
-        return (self.shard,) if self.shard else self.assignment.variable.parts
+        return (self.shard,) if self.shard else self.variable.parts
 
     @property
     def stored_bytes(self) -> int:
@@ -65,7 +69,7 @@ class Job:
 
     def by_part(self) -> list[Job]:
         """A job for each shard, where each can read only its own rows."""
-        if not self.variable.is_split or not self.tensor or self.tensor.shape != self.shape:
+        if not self.tensor or self.tensor.shape != self.shape:
             return [self]
         jobs = [copy.copy(self) for _ in self.parts]
         for job, part in zip(jobs, self.parts, strict=True):
@@ -75,7 +79,7 @@ class Job:
 
     def is_stored_whole(self) -> bool:
         if self.tensor and self.tensor.shape == self.shape:
-            return all(self.tensor.holds(part.region) for part in self.parts)
+            return self.tensor.holds(None) or all(self.tensor.holds(part.region) for part in self.parts)
         return all(self.source.tensors[entry.name].holds(None) for entry in self.assignment.value.entries)
 
     def compute(self, value: Value) -> np.ndarray:

@@ -64,7 +64,7 @@ def _with_identities(options: Options, model: Model) -> tuple[Options, list[Faul
 
 
 def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan | None:
-    """A library may rename tensors as it loads them. Then a port's mapping knows the file by its values alone."""
+    """Where no name fits a port's mapping, find its tensors by their checksums. Libraries rename some on loading."""
     mapping = plan.options.mapping
     if mapping is None or not any(fault.kind is Kind.NO_MATCH for fault in plan.faults):
         return None
@@ -81,7 +81,7 @@ def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan 
 
 
 def _with_its_averages(plan: Plan, source: Source, model: Model, partial: bool) -> Plan:
-    """A Keras file does not say whose its averages are, nor always whether it has any. Their values do."""
+    """Where a file does not say which slots are its weights' averages, tell that by their values and match again."""
     try:
         found = next((each for each in plan.possible_averages if _are_averages(each, source)), None)
     except SessInitError as error:
@@ -90,7 +90,7 @@ def _with_its_averages(plan: Plan, source: Source, model: Model, partial: bool) 
 
 
 def _are_averages(averages: Averages, source: Source) -> bool:
-    """An average points where its weight does, unlike a momentum or another layer's average. Vectors say too little."""
+    """Whether each has about its weight's direction, unlike a momentum. Vectors count only if there is no matrix."""
     for entry in [entry for entry in averages if len(entry.shape) > 1] or averages:
         weight, average = (computable(source.value_of(each)).ravel() for each in (entry, *averages[entry]))
         length, its_length = float(np.linalg.norm(weight)), float(np.linalg.norm(average))

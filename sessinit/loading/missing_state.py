@@ -4,10 +4,10 @@ from collections.abc import Collection, Set
 
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import ASSETS, Layer, Model, State, Steps, Variable, Vocabulary
+from sessinit.core.live import ASSETS, Layer, Model, State, Variable, Vocabulary
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.planning.plan import Plan
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 
 _AS_SAVED = (
     "Build and compile the model as it was saved, or load the weights alone with SmartInit. For a job with several "
@@ -15,10 +15,10 @@ _AS_SAVED = (
 )
 
 
-def warnings(plans: Collection[Plan], model: Model, loaded: Set[int]) -> list[WarningText]:
+def warnings(plans: Collection[Plan], without_value: list[Variable], loaded: Set[int]) -> list[WarningText]:
     """`loaded`: the identities of the variables that have got a value."""
     left_alone = {variable for plan in plans for variable in plan.left_alone}
-    unloaded = [v for v in model.variables if v.identity not in loaded and v not in left_alone] if plans else []
+    unloaded = [variable for variable in without_value if variable not in left_alone]
     found = []
     if layers := [v.layer.name for v in unloaded if v.layer and _lacks_assets(v.layer, v, loaded)]:
         found.append(Warn.NO_ASSETS(layers=folded(layers)))
@@ -41,20 +41,16 @@ def _is_resumable(variable: Variable) -> bool:
     return variable.role == roles.OPTIMIZER and not is_derived
 
 
-def unresumed(plan: Plan, model: Model, loaded: Set[int], step: int | None, final: bool) -> list[Fault]:
+def unresumed(plan: Plan, model: Model, without_value: list[Variable], step: int | None, final: bool) -> list[Fault]:
     """A resume fills every weight, slot and step, and has a place for all that the save holds of the model."""
     if not plan.options.resumes or plan.faults:
         return []
-    path = plan.listing.path
-    unloaded = [variable for variable in model.variables if variable.identity not in loaded and not variable.optional]
+    path, unloaded = plan.listing.path, [variable for variable in without_value if not variable.optional]
     weights = [v.shown for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone and not _is_factor(v)]
     if final and weights:
         cause = f"{path} lacks {folded(weights)}: its save was interrupted, or it is of another model"
         return [Fault(Kind.UNFILLED, cause, "Move that file away, or load what it has with SmartInit.")]
-    needed: set[Variable] = set()
-    for steps in model.steps:
-        if not any(_is_factor(weight) for slot in steps.moments for weight in slot.follows):
-            needed.update(steps.moments, steps.counters if final and not _wraps_another(steps) else ())
+    needed = _optimizer_state(model, final)
     if step != 0 and (state := [variable.shown for variable in unloaded if variable in needed]):
         cause = (
             f"{path} has no value that fits {folded(state)}: it was saved without its optimizer or with another, or "
@@ -67,14 +63,22 @@ def unresumed(plan: Plan, model: Model, loaded: Set[int], step: int | None, fina
     return []
 
 
+def _optimizer_state(model: Model, final: bool) -> set[Variable]:
+    """The moments and steps that a resume must fill."""
+    needed: set[Variable] = set()
+    for counters, moments, optimizer in model.steps:
+        if any(_is_factor(weight) for slot in moments for weight in slot.follows):
+            continue
+        needed.update(moments)
+        # A loss scale may be new. It starts afresh, and finds its level within a few steps.
+        if final and not (optimizer and optimizer.wraps_another):
+            needed.update(counters)
+    return needed
+
+
 def _is_factor(weight: Variable) -> bool:
     """Keras saves a LoRA kernel merged, so its factors begin again, and their optimizer with them."""
     return bool(weight.layer and weight.layer.settings.get("lora_enabled") and weight.leaf.startswith("lora_"))
-
-
-def _wraps_another(steps: Steps) -> bool:
-    """A loss scale may be new. It starts afresh, and finds its level within a few steps."""
-    return steps.optimizer is not None and steps.optimizer.wraps_another
 
 
 def _not_made_yet(plan: Plan, model: Model) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keeping signals out of TensorFlow's C code, which turns a KeyboardInterrupt into some other error, or loses it."""
+"""Postponing signals during a framework's C code, which may lose a KeyboardInterrupt or disguise it."""
 
 import contextlib
 import signal

@@ -1,12 +1,10 @@
 """From the plans of a chain to one report."""
 
-import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from sessinit.advice import hints, sides
+from sessinit.advice import hints, side_by_side
 from sessinit.backends.keras.freezing import Freezer
 from sessinit.backends.target import Target
 from sessinit.conventions import state_names
@@ -15,267 +13,214 @@ from sessinit.core import roles
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.hint import Hint
-from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.live import Variable
 from sessinit.core.text import counted
 from sessinit.core.urls import redacted
-from sessinit.core.value import conversions_in, label_of
-from sessinit.core.warnings import Warn
-from sessinit.loading import half_loaded, missing_state
+from sessinit.core.value import label_of
+from sessinit.core.warnings import Warn, WarningText
+from sessinit.loading import half_loaded, missing_state, provenance
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.match import Plans
-from sessinit.mappings.mapping import Item, Section, WeightMapping
-from sessinit.matching.pairing import Handover
+from sessinit.loading.provenance import Provenance, Provenances
 from sessinit.matching.patterns import with_scopes
 from sessinit.planning.plan import Assignment, Plan
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 from sessinit.report.outcome import Loaded, Problem, SourceUse
+from sessinit.report.paragraphs import fold_faults
 from sessinit.report.report import Report
-from sessinit.report.sections import fold_faults
-
-
-@dataclass(slots=True)
-class Result:
-    """The last word on a variable."""
-
-    variable: Variable
-    position: int
-    how: Assignment | Handover
-    earlier: "Result | None" = None  # what it overrides
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether all its numbers come from sources, unlike those of a table with new rows."""
-        if not isinstance(self.how, Assignment) or isinstance(self.how.value, Entry):
-            return True
-        if any(step.keeps_values and not step.only_moves() for step in conversions_in(self.how.value)):
-            return self.earlier is not None and self.earlier.is_whole
-        return True
-
-    @property
-    def entries(self) -> tuple[Entry, ...]:
-        return self.how.value.entries if isinstance(self.how, Assignment) else tuple(self.how.entries.values())
-
-
-def results(plans: Plans) -> dict[int, Result]:
-    """By the variable's identity."""
-    found: dict[int, Result] = {}
-    for position, plan in plans.items():
-        given: list[tuple[Variable, Assignment | Handover]] = [(a.variable, a) for a in plan.assignments]
-        given += [(variable, handover) for handover in plan.handovers for variable in handover.variables]
-        found.update({v.identity: Result(v, position, how, found.get(v.identity)) for v, how in given})
-    return found
 
 
 def summarise(
-    opened: OpenChain, plans: Plans, loaded: dict[int, Result], target: Target, faults: list[Fault], final: bool
+    opened: OpenChain, plans: Plans, loaded: Provenances, target: Target, faults: list[Fault], final: bool
 ) -> Report:
-    """`final`: the model is complete, so what is still missing is known."""
-    chain = opened.chain
-    report = Report(warnings=list(chain.warnings), notes=list(map(redacted, chain.notes)), resumed=chain.resumed)
+    """`faults`: those that belong to no plan. `final`: the model is complete, so what is still missing is known."""
+    summary = _Summary(opened, plans, loaded, target)
+    chain, report = opened.chain, summary.report
     report.add_faults(faults)
-    _add_loaded(report, opened, loaded, target)
-    report._make_mapping = _mapping_maker(plans, loaded, target.model)
-    if final:
-        report._freezer = Freezer(target.objects, (i for i, result in loaded.items() if result.is_whole))
-    missing = _add_others(report, plans, loaded, target) if plans else []
-    counts = Counter(result.position for result in loaded.values())
-    underlying = _underlying(loaded)
-    for position, plan in plans.items():
-        if plan.filled() and not counts[position] and position not in underlying:
-            report.warnings.append(Warn.OVERRIDDEN(path=plan.listing.path))
-        _add_source(report, plan, counts[position], f"{plan.listing.path}: " if len(chain.links) > 1 else "")
-    report.warnings += missing_state.warnings(plans.values(), target.model, loaded.keys())
-    if chain.resumed:
-        for plan in plans.values():
-            report.add_faults(missing_state.unresumed(plan, target.model, loaded.keys(), chain.resumed.step, final))
+    report._make_mapping = provenance.mapping_maker(plans, loaded, target.model)
+    summary.add_loaded()
+    if plans:
+        summary.add_unloaded()
+        summary.add_sources()
+        summary.add_missing_state(final)
     if chain.foreign:
         report.notes.append(f"What {some(chain.foreign)} sets is not known to this report.")
+    if final:
+        report._freezer = Freezer(target.objects, (identity for identity, last in loaded.items() if last.is_whole))
     if final and plans:
-        _add_causes(report, plans, target)
+        summary.add_causes()
         _judge_patterns(report, list(plans.values()))
         if chain.strict and not faults:
-            report.add_faults(_unfilled(plans, loaded, missing, target.model))
-        for position, plan in plans.items():
-            origin = plan.listing.path if len(chain.links) > 1 else ""
-            report.add_faults(_half_loaded(position, plan, loaded, target.model), origin)
-        for plan in plans.values():
-            origin = f" (for {plan.listing.path})" if len(plans) > 1 else ""
-            report.hints += [Hint(hint + origin, hint.options) for hint in hints.suggest(plan, target.model, missing)]
-        if not report.hints:
-            report.sides = sides.table(plans.values(), missing)
+            summary.judge_strictly()
+        summary.judge_half_loads()
+        summary.add_advice()
     return report
 
 
-def _half_loaded(position: int, plan: Plan, loaded: dict[int, Result], model: Model) -> list[Fault]:
-    if not plan.unused:
-        return []
-    accounted = {*plan.left_alone, *plan.refused(), *(v for fault in plan.skipped for v in fault.variables)}
-    filled, unfilled = {}, []
-    accounted.update(factor for adapter in model.adapters for factor in (adapter.a, adapter.b))
-    for variable in model.weights():
-        result = loaded.get(variable.identity)
-        if result and result.position == position:
-            filled[variable] = result.entries
-        elif (not result or result.position < position) and variable not in accounted and not variable.optional:
-            unfilled.append(variable)
-    return half_loaded.faults(plan, model, filled, unfilled)
+class _Summary:
+    """A report in the making. `summarise` calls the methods in the order in which they stand."""
+
+    def __init__(self, opened: OpenChain, plans: Plans, loaded: Provenances, target: Target) -> None:
+        self.chain, self.plans, self.loaded = opened.chain, plans, loaded
+        self.model, self.writer = target.model, target.writer
+        self.paths = {position: source.path for position, source in opened.sources.items()}
+        notes = list(map(redacted, self.chain.notes))
+        self.report = Report(warnings=list(self.chain.warnings), notes=notes, resumed=self.chain.resumed)
+        self.without_value = [variable for variable in self.model.variables if variable.identity not in loaded]
+        self.skipped = [fault for plan in plans.values() for fault in plan.skipped]
+        self.left_alone = _left_alone(plans, loaded)
+        self.missing: list[Variable] = []  # the weights that are neither loaded, skipped nor refused
+
+    def _unloaded(self) -> list[Variable]:
+        """Those of the variables without a value that the report must account for."""
+        return [v for v in self.without_value if not v.optional and v.name not in self.report.loaded]
+
+    def _origin(self, plan: Plan) -> str:
+        return plan.listing.path if len(self.chain.links) > 1 else ""
+
+    def add_loaded(self) -> None:
+        """Count all variables, and enter those that get a value."""
+        report = self.report
+        by_warning: dict[str, list[str]] = {}
+        for variable in self.model.variables:
+            name, last = variable.name, self.loaded.get(variable.identity)
+            if variable.optional and not last:
+                continue
+            size = math.prod(variable.sizes) if variable.role == roles.WEIGHT else 0
+            report.variables += 1
+            report.parameters += size
+            if variable.role != roles.WEIGHT:
+                report.training_state.add(name)
+            if variable.shown != name:
+                report.shown[name] = variable.shown
+            if last:
+                report.loaded[name] = _record(variable, last, self.paths[last.position])
+                report.parameters_loaded += size
+                if isinstance(last.how, Assignment) and last.how.fit and last.how.fit.warning:
+                    by_warning.setdefault(last.how.fit.warning, []).append(variable.shown)
+        for average, weight in self.model.averages.items():
+            if average.name not in report.loaded and (its := report.loaded.get(weight.name)):
+                steps = (*its.steps, "start from the loaded weight")
+                report.loaded[average.name] = Loaded.of(average.original, its.source, its.entry, steps, its.reason)
+        report.warnings += [Warn.FITTED(step=warning, names=folded(names)) for warning, names in by_warning.items()]
+
+    def add_unloaded(self) -> None:
+        """Enter each other variable as skipped or missing."""
+        reasons = self.left_alone | {v: fault.reason() for fault in self.skipped for v in fault.variables}
+        refused = {variable for plan in self.plans.values() for variable in plan.refused()}
+        for variable in self._unloaded():
+            if variable in reasons:
+                self.report.skipped[variable.name] = reasons[variable]
+            elif variable not in refused:
+                self.report.missing.append(variable.name)
+                if variable.role == roles.WEIGHT:
+                    self.missing.append(variable)
+        self.report.warnings += _warnings_of(self.skipped)
+
+    def add_sources(self) -> None:
+        counts = Counter(last.position for last in self.loaded.values())
+        beneath = {position for last in self.loaded.values() if last.earlier for position in last.positions()}
+        for position, plan in self.plans.items():
+            if not counts[position] and position not in beneath and plan.filled():
+                self.report.warnings.append(Warn.OVERRIDDEN(path=plan.listing.path))
+            _add_source(self.report, plan, counts[position], self._origin(plan))
+
+    def add_missing_state(self, final: bool) -> None:
+        self.report.warnings += missing_state.warnings(self.plans.values(), self.without_value, self.loaded.keys())
+        if resumed := self.chain.resumed:
+            for plan in self.plans.values():
+                faults = missing_state.unresumed(plan, self.model, self.without_value, resumed.step, final)
+                self.report.add_faults(faults)
+
+    def add_causes(self) -> None:
+        """Say what more is known of the variables that stay as they are."""
+        report = self.report
+        causes = {variable: cause for plan in self.plans.values() for variable, cause in plan.causes.items()}
+        unloaded = [v for v in self._unloaded() if report.ok or v in causes]
+        stale = self.writer.stale(unloaded, (v for v in self.model.variables if v.name in report.loaded))
+        report.causes = {v.name: cause for v in unloaded if (cause := causes.get(v) or stale.get(v))}
+        empty = self.writer.uninitialised(unloaded) if report.ok else []
+        if behind := [variable.shown for variable in stale if variable not in empty]:
+            report.warnings.append(Warn.STALE(names=folded(behind)))
+        if empty:
+            report.warnings.append(Warn.UNINITIALISED(names=folded(variable.shown for variable in empty)))
+
+    def judge_strictly(self) -> None:
+        if any(plan.faults and not plan.assignments and not plan.refused() for plan in self.plans.values()):
+            return  # that fault says more
+        skipped = (v for fault in self.skipped for v in fault.variables if v.role == roles.WEIGHT)
+        unfilled = self.missing + [v for v in skipped if v.identity not in self.loaded and v not in self.left_alone]
+        if unfilled:
+            others = [
+                name for variable in set(self.model.weights()).difference(unfilled) for name in variable.aliases()
+            ]
+            names = folded([variable.shown for variable in unfilled], among=[*others, ""])
+            cause = f"strict is set, and {counted(len(unfilled), 'weight')} would keep the initial value: {names}"
+            self.report.add_faults([Fault(Kind.UNFILLED, cause, "Give them a source, or name them in ignore=.")])
+
+    def judge_half_loads(self) -> None:
+        for position, plan in self.plans.items():
+            self.report.add_faults(half_loaded.faults(position, plan, self.loaded, self.model), self._origin(plan))
+
+    def add_advice(self) -> None:
+        for plan in self.plans.values():
+            origin = f" (for {plan.listing.path})" if len(self.plans) > 1 else ""
+            found = hints.suggest(plan, self.model, self.missing)
+            self.report.hints += [Hint(hint + origin, hint.options) for hint in found]
+        if not self.report.hints:
+            self.report.sides = side_by_side.table(self.plans.values(), self.missing)
 
 
-def _left_alone(plans: Plans, loaded: dict[int, Result]) -> dict[Variable, str]:
-    """Why each variable may stay unloaded. Where a later source fills a part of what one ignores, it must fill all."""
+def _left_alone(plans: Plans, loaded: Provenances) -> dict[Variable, str]:
+    """Why each variable may stay unloaded. An ignored layer that a later source fills in part has no such excuse."""
     reasons: dict[Variable, str] = {}
     for position, plan in plans.items():
         later = (v for v in plan.left_alone if v.identity in loaded and loaded[v.identity].position > position)
-        begun = {group for v in later if v.role == roles.WEIGHT for group in _groups(v, plan)}
+        begun = {group for v in later if v.role == roles.WEIGHT for group in _layers_around(v, plan)}
         for variable, why in plan.left_alone.items():
-            if not begun or variable.role != roles.WEIGHT or begun.isdisjoint(_groups(variable, plan)):
+            if not begun or variable.role != roles.WEIGHT or begun.isdisjoint(_layers_around(variable, plan)):
                 reasons[variable] = why
     return reasons
 
 
-def _groups(variable: Variable, plan: Plan) -> list[object]:
-    """Its layer, and the larger ones that the source's `ignore` names."""
+def _layers_around(variable: Variable, plan: Plan) -> list[object]:
+    """Its own layer, and the enclosing ones that the source's `ignore` names."""
     ignored = {pattern.removesuffix("/*") for pattern in plan.options.ignore}
     scopes = (scope for name in variable.aliases() for scope in with_scopes(name)[1:] if scope in ignored)
     return [half_loaded.layer_of(variable), *scopes] if scope_of(variable.name) else []
 
 
-def _mapping_maker(plans: Plans, loaded: dict[int, Result], model: Model) -> Callable[[], WeightMapping]:
-    """The function holds nothing of the model."""
-    items: dict[int, list[Item]] = {position: [] for position in plans}
-    others = []
-    for variable in model.variables:
-        if variable.is_tensor and (result := loaded.get(variable.identity)):
-            for position, item in _items(variable, result):
-                items[position].append(item)
-        elif variable.is_tensor and variable.role == roles.WEIGHT:
-            others.append(variable.name)
-    return functools.partial(_mapping, [(plans[position].listing, items[position]) for position in plans], others)
-
-
-def _items(variable: Variable, last: Result) -> Iterator[tuple[int, Item]]:
-    """What each source gave the variable. Code is left out where it has no effect, since it cannot be saved."""
-    result: Result | None = last
-    has_effect = True
-    while result:
-        item = Item(variable.name, variable.sizes, result.how.value if isinstance(result.how, Assignment) else None)
-        if has_effect or item.is_data:
-            yield result.position, item
-        result = result.earlier
-        has_effect = has_effect and result is not None and item.keeps_values
-
-
-def _mapping(sources: list[tuple[Listing, list[Item]]], others: list[str]) -> WeightMapping:
-    sections = [
-        Section(items, list(listing.entries.values()), listing.aliases, listing.written_by, listing.digests)
-        for listing, items in sources
-    ]
-    return WeightMapping(sections, others)
-
-
-def _size(variable: Variable) -> int:
-    return math.prod(variable.sizes) if variable.role == roles.WEIGHT else 0
-
-
-def _add_loaded(report: Report, opened: OpenChain, loaded: dict[int, Result], target: Target) -> None:
-    by_warning: dict[str, list[str]] = {}
-    for variable in target.model.variables:
-        result = loaded.get(variable.identity)
-        if variable.optional and not result:
-            continue
-        report.variables += 1
-        size = _size(variable)
-        report.parameters += size
-        if variable.role != roles.WEIGHT:
-            report.training_state.add(variable.name)
-        if variable.shown != variable.name:
-            report.shown[variable.name] = variable.shown
-        if result:
-            report.loaded[variable.name] = _record(variable, result, opened.sources[result.position].path)
-            report.parameters_loaded += size
-            if isinstance(result.how, Assignment) and result.how.fit and result.how.fit.warning:
-                by_warning.setdefault(result.how.fit.warning, []).append(variable.shown)
-    for average, weight in target.model.averages.items():
-        if average.name not in report.loaded and (its := report.loaded.get(weight.name)):
-            steps = (*its.steps, "start from the loaded weight")
-            report.loaded[average.name] = Loaded.of(average.original, its.source, its.entry, steps, its.reason)
-    report.warnings += [Warn.FITTED(step=warning, names=folded(names)) for warning, names in by_warning.items()]
-
-
-def _record(variable: Variable, result: Result, path: str) -> Loaded:
-    how = result.how
+def _record(variable: Variable, last: Provenance, path: str) -> Loaded:
+    how = last.how
     if isinstance(how, Assignment):
         label, steps = label_of(how.value), how.value.steps + (how.fit.steps if how.fit else ())
     else:
-        label = " + ".join(entry.label for entry in result.entries)
+        label = " + ".join(entry.label for entry in last.entries)
         steps = ("through its layer's load_own_variables",) if variable.is_tensor else ()
     return Loaded.of(variable.original, path, label, steps, how.reason)
 
 
-def _add_others(report: Report, plans: Plans, loaded: dict[int, Result], target: Target) -> list[Variable]:
-    """Enter each other variable as skipped or missing, and return the missing weights."""
-    skipped = [fault for plan in plans.values() for fault in plan.skipped]
-    reasons = _left_alone(plans, loaded)
-    reasons.update({variable: fault.reason() for fault in skipped for variable in fault.variables})
-    refused = {variable for plan in plans.values() for variable in plan.refused()}
-    missing = []
-    for variable in _unloaded(report, target):
-        if variable in reasons:
-            report.skipped[variable.name] = reasons[variable]
-        elif variable not in refused:
-            report.missing.append(variable.name)
-            missing.append(variable)
+def _warnings_of(skipped: list[Fault]) -> list[WarningText]:
+    """Skipped weights are named, and skipped training state is only counted."""
     state = {fault for fault in skipped if fault.variables and all(v.role != roles.WEIGHT for v in fault.variables)}
-    weights = [Problem.of(replace(fault, remedy="")) for fault in skipped if fault not in state]
-    report.warnings += [Warn.SKIPPED(what=line) for line in fold_faults(weights)]
+    lines = fold_faults(Problem.of(replace(fault, remedy="")) for fault in skipped if fault not in state)
     if state:
-        report.warnings.append(
-            Warn.SKIPPED(what=f"{counted(len(state), 'variable')} of training state that did not fit.")
-        )
-    return [variable for variable in missing if variable.role == roles.WEIGHT]
-
-
-def _unloaded(report: Report, target: Target) -> list[Variable]:
-    return [v for v in target.model.variables if v.name not in report.loaded and not v.optional]
-
-
-def _add_causes(report: Report, plans: Plans, target: Target) -> None:
-    """What more is known of the variables that stay as they are."""
-    causes = {variable: cause for plan in plans.values() for variable, cause in plan.causes.items()}
-    unloaded = [v for v in _unloaded(report, target) if report.ok or v in causes]
-    stale = target.writer.stale(unloaded, (v for v in target.model.variables if v.name in report.loaded))
-    report.causes = {v.name: cause for v in unloaded if (cause := causes.get(v) or stale.get(v))}
-    empty = target.writer.uninitialised(unloaded) if report.ok else []
-    if behind := [variable.shown for variable in stale if variable not in empty]:
-        report.warnings.append(Warn.STALE(names=folded(behind)))
-    if empty:
-        report.warnings.append(Warn.UNINITIALISED(names=folded(variable.shown for variable in empty)))
-
-
-def _underlying(loaded: dict[int, Result]) -> set[int]:
-    """The positions of the sources whose values a later one keeps in part."""
-    found = set()
-    for result in loaded.values():
-        while result.earlier and isinstance(result.how, Assignment):
-            if not any(step.keeps_values for step in conversions_in(result.how.value)):
-                break
-            result = result.earlier
-            found.add(result.position)
-    return found
+        lines.append(f"{counted(len(state), 'variable')} of training state that did not fit.")
+    return [Warn.SKIPPED(what=line) for line in lines]
 
 
 def _add_source(report: Report, plan: Plan, count: int, origin: str) -> None:
-    listing = plan.listing
+    """`origin`: the source's path, if the chain has several."""
+    listing, lead = plan.listing, origin and f"{origin}: "
     report.sources.append(SourceUse(listing.path, listing.format, plan.scheme, count))
-    report.add_faults(plan.faults, listing.path if origin else "")
+    report.add_faults(plan.faults, origin)
     report.warnings += listing.warnings + [
         Warn.IN_SOURCE(path=listing.path, warning=warning) if origin else warning
         for warning in dict.fromkeys(plan.warnings)
     ]
-    report.notes += listing.notes + [origin + note for note in plan.notes]
+    report.notes += listing.notes + [lead + note for note in plan.notes]
     if waiting := sum(map(len, plan.waiting.values())):
-        report.notes.append(f"{origin}{counted(waiting, 'value')} will be set when the optimizer creates its slots.")
+        report.notes.append(f"{lead}{counted(waiting, 'value')} will be set when the optimizer creates its slots.")
     report.unused += [entry.label for entry in plan.unused]
     report.shown.update({entry.label: entry.shown() for entry in (*plan.unused, *plan.ignored) if entry.leaf})
     for entry, why in plan.ignored.items():
@@ -302,20 +247,3 @@ def _judge_patterns(report: Report, plans: list[Plan]) -> None:
         else:
             remedy = "Mend or remove it; a pattern matches whole names or whole scopes."
             report.add_faults([Fault(Kind.OPTION, cause, remedy)])
-
-
-def _unfilled(plans: Plans, loaded: dict[int, Result], missing: list[Variable], model: Model) -> list[Fault]:
-    if any(plan.faults and not plan.assignments and not plan.refused() for plan in plans.values()):
-        return []  # that fault says more
-    left_alone = _left_alone(plans, loaded)
-    skipped = (variable for plan in plans.values() for fault in plan.skipped for variable in fault.variables)
-    unfilled = missing + [
-        v for v in skipped if v.role == roles.WEIGHT and v.identity not in loaded and v not in left_alone
-    ]
-    if not unfilled:
-        return []
-    strangers = set(model.variables).difference(unfilled)
-    others = [name for variable in strangers if variable.role == roles.WEIGHT for name in variable.aliases()]
-    names = folded([variable.shown for variable in unfilled], among=[*others, ""])
-    cause = f"strict is set, and {counted(len(unfilled), 'weight')} would keep the initial value: {names}"
-    return [Fault(Kind.UNFILLED, cause, "Give them a source, or name them in ignore=.")]

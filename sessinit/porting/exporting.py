@@ -23,7 +23,7 @@ from sessinit.mappings.mapping import Item, Section, WeightMapping, repeated_nam
 from sessinit.mappings.new_tensors import with_new_tensors
 from sessinit.matching.patterns import with_scopes
 from sessinit.originals import running
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate

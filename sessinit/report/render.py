@@ -10,7 +10,7 @@ from typing import TextIO
 from sessinit.core.text import printable
 from sessinit.core.warnings import WarningText
 from sessinit.report.outcome import Outcome
-from sessinit.report.sections import Section, fold_faults, headline, sections
+from sessinit.report.paragraphs import Paragraph, fold_faults, headline, paragraphs
 
 logger = logging.getLogger("sessinit")
 
@@ -27,15 +27,15 @@ def paint(text: str, code: str, colour: bool) -> str:
     return f"\x1b[{code}m{printable(text)}\x1b[0m" if colour and code else printable(text)
 
 
-def _colour_of(section: Section) -> str:
-    return CYAN if section.is_hint else {logging.ERROR: RED, logging.WARNING: YELLOW}.get(section.level, "")
+def _colour_of(paragraph: Paragraph) -> str:
+    return CYAN if paragraph.is_hint else {logging.ERROR: RED, logging.WARNING: YELLOW}.get(paragraph.level, "")
 
 
 def as_text(outcome: Outcome, colour: bool = False) -> str:
     lines = [paint(headline(outcome), f"{BOLD};{GREEN if outcome.ok else RED}", colour)]
-    for section in sections(outcome):
-        lines.append("  " + paint(section.title + ":" * bool(section.rows), _colour_of(section), colour))
-        lines += ["    " + printable(line) for line in section.folded()]
+    for paragraph in paragraphs(outcome):
+        lines.append("  " + paint(paragraph.title + ":" * bool(paragraph.rows), _colour_of(paragraph), colour))
+        lines += ["    " + printable(line) for line in paragraph.folded()]
     return "\n".join(lines)
 
 
@@ -62,10 +62,10 @@ def _loggers(in_session: bool) -> list[logging.Logger]:
 def log(outcome: Outcome, in_session: bool = False) -> None:
     for each in _loggers(in_session):
         _emit(each, logging.INFO, headline(outcome))
-        for section in sections(outcome):
-            if each.isEnabledFor(section.level):
-                rows = ": " + "; ".join(section.folded()) if section.rows else ""
-                _emit(each, section.level, section.title + rows)
+        for paragraph in paragraphs(outcome):
+            if each.isEnabledFor(paragraph.level):
+                rows = ": " + "; ".join(paragraph.folded()) if paragraph.rows else ""
+                _emit(each, paragraph.level, paragraph.title + rows)
 
 
 def warn(warning: WarningText, in_session: bool = False) -> None:
@@ -83,13 +83,13 @@ def as_html(outcome: Outcome) -> str:
     def escape(text: str) -> str:
         return html.escape(printable(text))
 
-    def block(section: Section, opened: bool) -> str:
-        tint = {RED: "#d32f2f", YELLOW: "#b26a00", CYAN: "#0288d1"}.get(_colour_of(section), "inherit")
-        title = f'<span style="color:{tint}">{escape(section.title)}</span>'
-        if not section.rows:
+    def block(paragraph: Paragraph, opened: bool) -> str:
+        tint = {RED: "#d32f2f", YELLOW: "#b26a00", CYAN: "#0288d1"}.get(_colour_of(paragraph), "inherit")
+        title = f'<span style="color:{tint}">{escape(paragraph.title)}</span>'
+        if not paragraph.rows:
             return f"<div>{title}</div>"
         cell = '<td style="text-align:left;padding:0 1em;font-family:monospace">{}</td>'
-        rows = section.rows[:_HTML_ROWS] + [("...", "see to_dict()")] * (len(section.rows) > _HTML_ROWS)
+        rows = paragraph.rows[:_HTML_ROWS] + [("...", "see to_dict()")] * (len(paragraph.rows) > _HTML_ROWS)
         table = "".join("<tr>" + "".join(cell.format(escape(text)) for text in row) + "</tr>" for row in rows)
         return f"<details{' open' * opened}><summary>{title}</summary><table>{table}</table></details>"
 
@@ -98,13 +98,9 @@ def as_html(outcome: Outcome) -> str:
         for name, item in outcome.loaded.items()
     ]
     parts = [f"<div><b>{escape(headline(outcome))}</b></div>"]
-    parts += [block(s, s.level >= logging.WARNING and len(s.rows) <= 8) for s in sections(outcome)]
+    parts += [block(s, s.level >= logging.WARNING and len(s.rows) <= 8) for s in paragraphs(outcome)]
     if loaded:
-        parts.append(
-            block(
-                Section(f"{'Loaded' if outcome.applied else 'Matched'} ({len(loaded):,})", logging.INFO, loaded),
-                False,
-            )
-        )
+        title = f"{'Loaded' if outcome.applied else 'Matched'} ({len(loaded):,})"
+        parts.append(block(Paragraph(title, rows=loaded), False))
     # The classes keep MathJax away from names with dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.6">{"".join(parts)}</div>'

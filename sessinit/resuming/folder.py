@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, foreign, runs, save_names
+from sessinit.sources import files, runs, save_names, unsupported
 from sessinit.sources.save_names import Name, Pattern
 from sessinit.sources.saves import marker
 
@@ -88,7 +88,7 @@ def _holds_weights(path: str) -> bool:
 def _require_none_below(folder: str, inner: str, depth: int) -> None:
     """Before a fresh start: there may be saves in a format that sessinit does not read, or further down."""
     listed = [name for name in files.names_in(inner) if not _is_aside(save_names.read(name))]
-    if error := foreign.by_names(inner, listed):
+    if error := unsupported.by_names(inner, listed):
         raise error
     saves = [
         name for name in listed if name.endswith((*runs.WEIGHT_SUFFIXES, ".index")) and save_names.read(name).counts
@@ -114,7 +114,7 @@ def _by_state_file(folder: str, found: list[Name], warnings: list[WarningText]) 
         return found
     if _is_aside(current) and not all(map(_is_aside, found)):
         return found
-    alike = [name for name in found if runs.is_other_step(name.text, current.text)]
+    alike = [name for name in found if save_names.is_other_step(name.text, current.text)]
     if found and not alike:
         raise runs.of_another_series(state, current.text, [name.text for name in found])
     # A kill may have come between the next save and the state file. Any other later one is of an abandoned run.

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from sessinit.core import limits, urls
 from sessinit.core.errors import SessInitError, damaged, file_error, raise_alone
 from sessinit.core.text import decode_text
-from sessinit.sources import foreign
+from sessinit.sources import unsupported
 from sessinit.sources.remote.mirror import Mirror
 from sessinit.sources.remote.store import Changed, Stat
 from sessinit.sources.remote.stores import store_for
@@ -237,7 +237,7 @@ class File:
 
     def placeholder(self) -> SessInitError | None:
         """The error for a Git LFS pointer or an HTML page, if that is what this file is."""
-        return foreign.placeholder(self.path, self.read(0, min(self.size, 256)))
+        return unsupported.placeholder(self.path, self.read(0, min(self.size, 256)))
 
     def damaged(self, cause: str) -> SessInitError:
         return self.placeholder() or damaged(self.path, cause)

@@ -9,8 +9,7 @@ from urllib.parse import unquote
 from sessinit.core.errors import SessInitError, file_error, raise_alone, some
 from sessinit.sources import extras, runs, sniff
 from sessinit.sources.exported import gguf_files
-from sessinit.sources.keras.hub_files import TASK_FILE
-from sessinit.sources.keras.readers import WEIGHTS_MEMBER
+from sessinit.sources.keras.readers import TASK_FILE, WEIGHTS_MEMBER
 from sessinit.sources.tensorflow import bundle
 
 SCHEME = "hf://"

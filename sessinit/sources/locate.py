@@ -2,15 +2,14 @@
 
 import difflib
 import os
-import re
 from dataclasses import dataclass, field, replace
 
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, foreign, hub, registry, runs, save_names, shard_index, sniff
+from sessinit.sources import files, hub, registry, runs, save_names, shard_index, sniff, unsupported
 from sessinit.sources.exported import saved_models
-from sessinit.sources.keras.hub_files import TASK_FILE
+from sessinit.sources.keras.readers import TASK_FILE
 from sessinit.sources.saves import marker
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import v1
@@ -66,7 +65,7 @@ def locate(given: files.PathLike) -> Location:
             return _by_state_file(folder, path)
         if runs.prefix_of(name) != name:
             return _whole_file(files.join(folder, runs.prefix_of(name)), or_else=path)
-        if index := _index_of(path):
+        if index := _keras_index_of(path):
             return Location(index, sniff.format_of(index)).noting(f"{name} is one shard of {index}.")
         return Location(path, sniff.format_of(path))
     # Most web servers list no folders.
@@ -75,10 +74,10 @@ def locate(given: files.PathLike) -> Location:
     raise _not_found(path)
 
 
-def _index_of(path: str) -> str | None:
+def _keras_index_of(path: str) -> str | None:
     """The index that lists this file, if it is one of the shards that Keras wrote."""
-    index, count = re.subn(r"_[0-9]{5}\.weights\.h5$", ".weights.json", path)
-    if not count or not files.is_available(index):
+    index = runs.index_of(path)
+    if not path.endswith(".weights.h5") or index == path or not files.is_available(index):
         return None
     return index if files.split(path)[1] in shard_index.shard_names(shard_index.read_index(index)) else None
 
@@ -128,22 +127,22 @@ def _in_folder(folder: str) -> Location:
     state = files.join(folder, runs.STATE_FILE)
     if runs.is_state_file(state):
         return _by_state_file(folder, state)
-    chosen = next((name for name in runs.PREFERENCE if name in names), None)
-    if not chosen:
-        if error := foreign.by_names(folder, names):
-            raise error
-        candidates = runs.checkpoints_in(folder) or runs.weight_files_in(folder) or runs.weight_files_in(folder, True)
-        if not candidates:
-            if unfinished := runs.checkpoints_in(folder, unfinished=True):
-                raise _without_index(files.join(folder, unfinished[-1]))
-            inner = (name for child in names[-3:] for name in files.names_in(files.join(folder, child)))
-            raise foreign.by_names(folder, list(inner)) or file_error(
-                folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file."
-            )
-        chosen = save_names.newest(folder, candidates)
+    chosen = next((name for name in runs.PREFERENCE if name in names), None) or _newest_in(folder, names)
     if chosen.startswith("model.weights.") and TASK_FILE in names:
         return Location(files.join(folder, chosen), registry.TASK, shown=folder)
     return locate(files.join(folder, chosen)).noting(f"Chose {chosen} in {folder}.")
+
+
+def _newest_in(folder: str, names: list[str]) -> str:
+    if error := unsupported.by_names(folder, names):
+        raise error
+    if saves := runs.checkpoints_in(folder) or runs.weight_files_in(folder) or runs.weight_files_in(folder, True):
+        return save_names.newest(folder, saves)
+    if unfinished := runs.checkpoints_in(folder, unfinished=True):
+        raise _without_index(files.join(folder, unfinished[-1]))
+    inner = [name for child in names[-3:] for name in files.names_in(files.join(folder, child))]
+    cause = f"holds no weights (it has: {some(names) or 'nothing'})"
+    raise unsupported.by_names(folder, inner) or file_error(folder, cause, "Pass a weight file.")
 
 
 def _by_state_file(folder: str, state: str) -> Location:
@@ -159,7 +158,7 @@ def _by_state_file(folder: str, state: str) -> Location:
             f"names {named[0]}, and no checkpoint is beside it",
             "Copy its files there, or pass their path.",
         )
-    alike = [name for name in present if runs.is_other_step(name, current)]
+    alike = [name for name in present if save_names.is_other_step(name, current)]
     if not alike:
         raise runs.of_another_series(state, current, present)
     chosen = save_names.newest(folder, alike)
@@ -171,8 +170,9 @@ def _by_state_file(folder: str, state: str) -> Location:
 def _beside(folder: str, written: str) -> Location | None:
     """The checkpoint that a state file names, looked for only within the state file's folder."""
     parts = written.replace("\\", "/").split("/")
-    relative = parts[0] and ":" not in parts[0] and ".." not in parts
-    for tail in ([parts] if relative else []) + [parts[-1:]]:
+    is_relative = parts[0] and ":" not in parts[0] and ".." not in parts
+    tails = [parts, parts[-1:]] if is_relative else [parts[-1:]]
+    for tail in tails:
         path = files.join(folder, *tail)
         if "\0" in path:
             continue

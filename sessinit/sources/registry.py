@@ -1,19 +1,27 @@
 """The formats that sessinit reads. Each is one module and one line here; other packages add theirs by entry point."""
 
-from collections.abc import Callable, Collection, Iterator
+import importlib.metadata
+import io
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import BinaryIO, Protocol
 
-from sessinit.core.errors import SessInitError
-from sessinit.sources import archive, plugins, safetensors, shard_index
+import numpy as np
+
+from sessinit.core import dtypes
+from sessinit.core.errors import SessInitError, damaged
+from sessinit.sources import archive, safetensors, shard_index
 from sessinit.sources.exported import flax_files, gguf_files, onnx_files, saved_models, tfjs_files
-from sessinit.sources.files import File
+from sessinit.sources.files import File, Window
 from sessinit.sources.keras import hdf5
 from sessinit.sources.keras import readers as keras
-from sessinit.sources.python import numpy_files, pickles, torch_files
+from sessinit.sources.python import numpy_files, torch_files
 from sessinit.sources.saves import contents, marker
-from sessinit.sources.source import Source
+from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import bundle, frozen, table, v1
+from sessinit.sources.tensors import Computed, valid_shape
 
 CHECKPOINT = "TensorFlow checkpoint"
 V1_CHECKPOINT = "TensorFlow V1 checkpoint"
@@ -80,18 +88,48 @@ BUILT_IN = (
     _export("GGUF", gguf_files.read, lambda probe: probe.head.startswith(gguf_files.MAGIC), gguf_files.later_parts),
     _export("Flax msgpack", flax_files.read, lambda probe: flax_files.looks_like(probe.head)),
     _export("TensorFlow.js", tfjs_files.read, lambda probe: tfjs_files.MANIFEST in probe.keys, tfjs_files.shard_names),
-    _export("plain pickle", pickles.read, lambda probe: pickles.looks_like(probe.head)),
+    _export("plain pickle", numpy_files.read_pickle, lambda probe: numpy_files.is_pickle(probe.head)),
 )
+
+
+class Plugin(Protocol):
+    """What an entry point of the group `sessinit.formats` names, usually a module."""
+
+    def recognises(self, head: bytes) -> bool:
+        """Whether a file that begins with these bytes is of this format."""
+
+    def tensors(self, stream: BinaryIO) -> Iterable[tuple[str, Sequence[int], str, Callable[[], np.ndarray]]]:
+        """Each tensor's name, shape and dtype, and a function that reads it from the stream."""
+
+
+def _read_by_plugin(plugin: Plugin, source: Source, path: str) -> None:
+    lock = threading.Lock()  # all its functions share one stream
+
+    def checked(name: str, shape: tuple[int, ...], dtype: str, get: Callable[[], np.ndarray]) -> np.ndarray:
+        with lock, parsing(path, f"'{name}'"):
+            value = np.asarray(get())
+        if value.shape != shape or dtypes.from_numpy(value.dtype) != dtype:
+            raise damaged(path, f"'{name}' is listed as {dtype} {shape}, and read as {value.dtype} {value.shape}")
+        return value
+
+    for name, sizes, dtype, get in plugin.tensors(io.BufferedReader(Window(source.open(path)))):
+        shape = valid_shape(path, name, sizes)
+        source.add(name, Computed(shape, str(dtype), partial(checked, name, shape, str(dtype), get)))
+
+
+def _of_plugin(point: importlib.metadata.EntryPoint) -> Format:
+    try:
+        plugin: Plugin = point.load()
+    except Exception as error:
+        raise SessInitError(
+            f"The plug-in for {point.name} files does not import: {error!r}. Mend or uninstall it."
+        ) from error
+    return _export(point.name, partial(_read_by_plugin, plugin), lambda probe: plugin.recognises(probe.head))
 
 
 def _formats() -> Iterator[Format]:
     yield from BUILT_IN
-    for name, plugin in plugins.installed().items():
-        yield _export(name, partial(plugins.read, plugin), partial(_is_its_own, plugin))
-
-
-def _is_its_own(plugin: plugins.Plugin, probe: Probe) -> bool:
-    return plugin.recognises(probe.head)
+    yield from [_of_plugin(point) for point in importlib.metadata.entry_points(group="sessinit.formats")]
 
 
 def recognise(probe: Probe) -> str | None:

@@ -1,4 +1,4 @@
-"""The checkpoints in a run folder, and what its `checkpoint` state file says."""
+"""Listing the checkpoints and other weight files in a run folder, and reading its `checkpoint` state file."""
 
 import contextlib
 import re
@@ -14,15 +14,9 @@ from sessinit.sources.tensorflow import messages, v1
 T = TypeVar("T")
 STATE_FILE = "checkpoint"
 _ASKED = 4
-_KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5")
+_KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5", re.DOTALL)
 _HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(\.safetensors|\.bin|\.h5)")
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
-_STEP = re.compile(
-    r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)|(epoch|step|iter|batch|(?<![a-z])ep?)s?[-_=.]?[0-9]+|(model|ckpt)[0-9]+", re.I
-)
-_LONE_NUMBER = re.compile(r"(?<![a-zA-Z0-9])(?<![0-9]\.)[0-9]+(?![0-9a-zA-Z]|\.[0-9])")
-_DECIMAL = re.compile(r"[0-9]+\.[0-9]+")
-_NAMED_METRIC = re.compile(r"((?:loss|acc|accuracy|score)[-_=]?)[0-9]+\.[0-9]+")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
@@ -160,20 +154,6 @@ def _format_if_any(path: str) -> str:
         return sniff.format_of(path) if files.is_file(path) else ""
     except SessInitError:
         return ""
-
-
-def is_other_step(name: str, saved: str) -> bool:
-    """Whether the two differ only in their step and their metrics. "resnet101-200" is no step of "resnet50-100"."""
-    return _without_progress(name) == _without_progress(saved)
-
-
-def _without_progress(name: str) -> str:
-    """The name without the numbers that change from save to save. Any other number may tell two runs apart."""
-    masked = _STEP.sub("#", name)
-    if masked == name:
-        masked = _LONE_NUMBER.sub("#", name, count=1)
-    before, mark, after = _NAMED_METRIC.sub(r"\1#", masked).partition("#")
-    return before + mark + _DECIMAL.sub("#", after)
 
 
 def of_another_series(state: str, named: str, present: list[str]) -> SessInitError:

@@ -1,4 +1,4 @@
-"""What the names of a run's saves say."""
+"""Reading the names of a run's saves: which belong to one run, and which is the newest."""
 
 import re
 import string
@@ -15,6 +15,11 @@ _FIELD = re.compile(rf"(?P<metric>{_METRIC})|(?P<count>[0-9]+)")
 _SUFFIX = re.compile(r"(\.weights)?\.(h5|hdf5)$")
 _EPOCH_WORD = re.compile(r"(epoch|(?<![a-z])ep?)[-_=.]?$", re.IGNORECASE)
 _STEP_WORD = re.compile(r"(step|iter|iteration|batch)s?[-_=.]?$", re.IGNORECASE)
+_STEP = re.compile(
+    r"-[0-9]+(?=(-\?{5}-of-[0-9]{5})?$)|(epoch|step|iter|batch|(?<![a-z])ep?)s?[-_=.]?[0-9]+|(model|ckpt)[0-9]+", re.I
+)
+_LONE_NUMBER = re.compile(r"(?<![a-zA-Z0-9])(?<![0-9]\.)[0-9]+(?![0-9a-zA-Z]|\.[0-9])")
+_NAMED_METRIC = re.compile(r"((?:loss|acc|accuracy|score)[-_=]?)[0-9]+\.[0-9]+")
 
 
 class Name(NamedTuple):
@@ -33,6 +38,20 @@ def read(text: str) -> Name:
     steps = [count for before, count in found if _STEP_WORD.search(before)]
     counts = (*epochs, *steps) or tuple(count for _, count in found)
     return Name(text, _FIELD.sub("#", stem) + text[len(stem) :], counts, next(iter(epochs), None), bool(steps))
+
+
+def is_other_step(name: str, saved: str) -> bool:
+    """Whether the two differ only in their step and their metrics. "resnet101-200" is no step of "resnet50-100"."""
+    return _without_progress(name) == _without_progress(saved)
+
+
+def _without_progress(name: str) -> str:
+    """The name without the numbers that change from save to save. Any other number may tell two runs apart."""
+    masked = _STEP.sub("#", name)
+    if masked == name:
+        masked = _LONE_NUMBER.sub("#", name, count=1)
+    before, mark, after = _NAMED_METRIC.sub(r"\1#", masked).partition("#")
+    return before + mark + re.sub(r"[0-9]+\.[0-9]+", "#", after)
 
 
 def order_is_clear(names: Sequence[Name]) -> bool:

@@ -6,7 +6,7 @@ import re
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, damaged, file_error, some
 from sessinit.core.text import decode_text
-from sessinit.sources import archive, files, foreign, registry, shard_index, structure
+from sessinit.sources import archive, files, registry, shard_index, structure, unsupported
 from sessinit.sources.exported import tfjs_files
 from sessinit.sources.files import File
 from sessinit.sources.registry import Probe
@@ -15,7 +15,7 @@ from sessinit.sources.source import Source, parsing
 
 
 def format_of(path: str, follow_index: bool = True) -> str:
-    if error := foreign.by_names(path, [files.split(path)[1]]):
+    if error := unsupported.by_names(path, [files.split(path)[1]]):
         raise error
     with File(path) as file, parsing(path, "its content"):
         if not file.size:
@@ -50,10 +50,10 @@ def parts_of(path: str) -> list[str]:
 
 def _not_weights(probe: Probe) -> SessInitError:
     path = probe.file.path
-    if error := foreign.by_content(path, probe.head):
+    if error := unsupported.by_content(path, probe.head):
         return error
     if probe.members:
-        return file_error(path, f"is a zip archive of other files ({some(probe.members)})", foreign.UNPACK)
+        return file_error(path, f"is a zip archive of other files ({some(probe.members)})", unsupported.UNPACK)
     return file_error(
         path,
         f"is no weight file that sessinit knows, or is cut short or damaged (it starts with {probe.head[:12]!r})",
@@ -70,10 +70,9 @@ def open_as(path: str, format: str) -> Source:
                 structure.infer(source)
     except BaseException as error:
         with source:
-            if isinstance(error, SessInitError) and (
-                better := next(filter(None, map(File.placeholder, source.files)), None)
-            ):
-                raise better from None
+            for file in source.files:
+                if isinstance(error, SessInitError) and (better := file.placeholder()):
+                    raise better from None
         raise
     source.path = urls.redacted(path)
     return source

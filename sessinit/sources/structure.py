@@ -1,7 +1,11 @@
-"""What names alone tell of a source that records no structure: roles, and the model that they were saved from.
+"""What can be inferred of a source that records no structure: roles, quantisation, and the saved model's objects.
 
 A dict from `load_checkpoint_vars`, or a converted file, still has the keys or labels of a structured one.
 """
+
+import contextlib
+import json
+from typing import Any
 
 from sessinit.conventions import state_names
 from sessinit.conventions.writers import TORCH
@@ -9,7 +13,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedSlot
 from sessinit.core.text import natural_key
 from sessinit.core.warnings import Warn
-from sessinit.sources import quantisation
+from sessinit.sources import files
 from sessinit.sources.keras import groups
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import object_graph
@@ -24,7 +28,7 @@ def infer(source: Source) -> None:
             object_graph.describe(source)
         return
     _assign_roles(source)
-    quantisation.describe(source)
+    _describe_quantisation(source)
     if source.written_by == TORCH:
         return
     if any("vars/" in name and groups.is_own_variables(name.rpartition("/")[0]) for name in source.entries):
@@ -102,3 +106,39 @@ def _take_labels_as_names(root: Saved) -> None:
         for label, child in node.objects():
             if label not in members:
                 child.name, child.naming = label, Naming.LABEL
+
+
+def _describe_quantisation(source: Source) -> None:
+    """Note on each tensor of codes, and on its scales, the `method` and `blocks` that config.json declares."""
+    entries = source.entries.values()
+    codes = [e for e in entries if len(e.shape) > 1 and e.dtype.startswith(("float8", "int8", "uint8"))]
+    codes += [entry for entry in entries if entry.label.endswith("weight_scale")]
+    if not codes:
+        return
+    declared = _declared_quantisation(source.path) if source.files else {}
+    for entry in codes:
+        entry.settings = declared or entry.settings
+        order = source.entries.get(entry.name + "_format")  # bitsandbytes: 0 is row by row, and the rest are a GPU's
+        if order and order.shape == () and dtypes.kind(order.dtype) == "int" and source.read(order.name):
+            entry.settings = {"method": "bitsandbytes in a GPU's tile order"}
+
+
+def _declared_quantisation(path: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError), parsing(path, "the config"):  # the signature of names then has to do
+        if not files.is_available(beside := files.beside(path, "config.json")):
+            return {}
+        with files.File(beside) as file:
+            model = json.loads(file.read_text())
+        config = model.get("quantization_config") or model.get("text_config", {}).get("quantization_config")
+        if not config:
+            return {}
+        groups = (config.get("config_groups") or {}).values()  # that of a preset is only a list of layers
+        schemes = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
+        blocks = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
+        blocks += [(1, scheme["group_size"]) for scheme in schemes if scheme.get("group_size")]
+        method = str(config.get("quant_method", ""))
+        return {
+            "method": f"{method} with rotated weights" if config.get("transform_config") else method,
+            "blocks": sorted({tuple(map(int, block)) for block in blocks if block and min(block) > 0}),
+        }
+    return {}

@@ -82,13 +82,13 @@ class SessionInit:
         >>> list(report.loaded)
         ['fc/kernel', 'fc/bias']
         """
-        from sessinit.loading import building
+        from sessinit.loading import immediate
 
         require(
             callable(make_model) and not libraries.is_layer(make_model),
             "build takes a function that makes the model. For a model that exists, use init.",
         )
-        return building.build(self._prepared_chain, make_model)
+        return immediate.build(self._prepared_chain, make_model)
 
     def deferred(self, target: object) -> AbstractContextManager[Report]:
         """A block in which each of the target's variables gets its value as it is created. It yields the report.
@@ -101,8 +101,6 @@ class SessionInit:
         ...     lazy(tf.zeros((1, 4))).numpy().tolist()
         [[1.0, 2.0]]
         """
-        from sessinit.backends import kinds
-
         frameworks.require_tensorflow(kinds.first_in(target), "deferred()", "Build the model, then call init().")
         from sessinit.loading.deferred import restore_on_creation
 
@@ -173,7 +171,7 @@ class SessionInit:
     def __class__(self) -> type:
         theirs = tensorpack_base()
         ours: Any = type(self)
-        return _also(ours, theirs) if theirs else ours
+        return _with_base(ours, theirs) if theirs else ours
 
     def __reduce_ex__(self, protocol: object) -> tuple:
         state = {name: value for name, value in vars(self).items() if name != "report"}
@@ -181,10 +179,10 @@ class SessionInit:
 
 
 @functools.cache
-def _also(ours: Any, theirs: type) -> type:
-    return (
-        ours if issubclass(ours, theirs) else type(ours)(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
-    )
+def _with_base(ours: Any, theirs: type) -> type:
+    if issubclass(ours, theirs):
+        return ours
+    return type(ours)(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
 
 
 def is_session_init(obj: object) -> bool:
@@ -193,7 +191,7 @@ def is_session_init(obj: object) -> bool:
 
 
 def chain_of(init: Any) -> Chain:
-    """What the engine should do for `init`. Code of the user's own stays a closed box."""
+    """What the engine should do for `init`. A subclass with its own `_run_init` is simply run."""
     if issubclass(type(init), SessionInit) and getattr(init._run_init, "__func__", None) is SessionInit._run_init:
         return init._reporting_chain()
     return Chain([Foreign(type(init).__name__, init._run_init)])

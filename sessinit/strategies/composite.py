@@ -75,11 +75,8 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     checked = make_options(options)
     if is_session_init(obj):
         _require_no_options(obj, options)
-        return (
-            obj
-            if issubclass(type(obj), SessionInit) and not checked.strict
-            else ChainInit([obj], strict=checked.strict)
-        )
+        is_ours = issubclass(type(obj), SessionInit)
+        return obj if is_ours and not checked.strict else ChainInit([obj], strict=checked.strict)
     if _is_nothing(obj):
         return JustCurrentSession()
     if isinstance(obj, (list, tuple)):
@@ -100,7 +97,7 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
 
 
 def _require_no_options(init: object, options: dict[str, Any]) -> None:
-    """A strategy is finished when it is made. `strict` is judged over the whole chain, and needs nothing of it."""
+    """Options cannot be added to a strategy that exists. `strict` can, since it is judged over the whole chain."""
     given = (name for name, value in options.items() if hasattr(value, "dtype") or value)
     if extra := [name for name in given if name not in ("strict", "ignore_mismatch", "progress")]:
         raise SessInitError(f"{some(extra)} cannot be added to a {type(init).__name__}. Give them where it is made.")

@@ -114,10 +114,8 @@ class SaverRestore(SessionInit):
         if not isinstance(self._location, Location):
             return Chain(faults=[unreadable(self._location)])
         location, path = self._location, self.path
-        return Chain(
-            [Link(lambda: (location if path == location.path else locate(path)).open(), options)],
-            options.strict,
-        )
+        link = Link(lambda: (location if path == location.path else locate(path)).open(), options)
+        return Chain([link], options.strict)
 
 
 class SaverRestoreRelaxed(SaverRestore):

@@ -7,6 +7,7 @@ from datetime import timedelta
 from numbers import Integral
 from typing import Any
 
+from sessinit.backends import kinds
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.faults import unreadable
 from sessinit.core.urls import redacted
@@ -118,7 +119,6 @@ class AutoResume(SessionInit):
 
     def _start_afresh(self, model: object) -> list[object]:
         """Load `otherwise`. If the model is not built yet, return a callback that will."""
-        from sessinit.backends import kinds
         from sessinit.loading import immediate
         from sessinit.trainers.keras_callback import LoadWeights
 

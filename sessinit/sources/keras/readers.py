@@ -1,20 +1,26 @@
-"""The containers that Keras writes: .h5, .weights.h5, .keras and .weights.json."""
+"""The containers that Keras writes: .h5, .weights.h5, .keras and .weights.json, and KerasHub's tasks and .lora.h5."""
 
 import contextlib
 import json
+import re
 import tempfile
 
-from sessinit.core import limits
+from sessinit.conventions.writers import BACKBONE
+from sessinit.core import limits, roles
 from sessinit.core.errors import damaged, some
+from sessinit.core.stored import Saved, SavedAdapter
 from sessinit.sources import archive, files, shard_index
 from sessinit.sources.files import File, reporting
-from sessinit.sources.keras import groups, hdf5, hub_files, legacy
+from sessinit.sources.keras import groups, hdf5, legacy
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
 
 WEIGHTS_MEMBER = "model.weights.h5"
 _DEEPEST = 32
+TASK_FILE = "task.weights.h5"
+_RANK = "lora/vars/rank"
+_FIRST_FACTOR = re.compile(r"lora/([0-9]{1,9})/vars/lora_kernel_a")
 
 
 def read_hdf5(source: Source, path: str) -> None:
@@ -22,10 +28,22 @@ def read_hdf5(source: Source, path: str) -> None:
     home = legacy.home_of(found)
     if home is not None:
         legacy.describe(source, found, home)
-    elif hub_files.is_lora(source):
-        hub_files.describe_lora(source)
+    elif _RANK in source.entries:
+        _describe_lora(source)
     elif names := _layer_names(found):
         groups.describe(source, names, None, _assets_beside(source, path))
+
+
+def _describe_lora(source: Source) -> None:
+    """A backbone's factors, each under the number of its layer. KerasHub's alpha is always the rank."""
+    source.tree = Saved()  # its names say nothing of the model
+    source.entries[_RANK].role = roles.METADATA
+    for name, a in source.entries.items():
+        if found := _FIRST_FACTOR.fullmatch(name):
+            b = source.entries.get(name[:-1] + "b")
+            if b is None or len(b.shape) != 2:
+                raise damaged(source.path, f"'{name}' lacks its second factor")
+            source.adapters.append(SavedAdapter(int(found[1]), a, b))
 
 
 def _assets_beside(source: Source, path: str) -> dict[str, Span]:
@@ -94,6 +112,16 @@ def read_sharded(source: Source, path: str) -> None:
 
 
 def read_task(source: Source, path: str) -> None:
-    """`path`: the backbone's file in the folder of a KerasHub task."""
+    """Put a backbone into its KerasHub task. `path` is the backbone's file, and the task's lies beside it."""
     (read_sharded if path.endswith(".json") else read_hdf5)(source, path)
-    hub_files.add_task(source, files.beside(path, hub_files.TASK_FILE), read_hdf5)
+    task = source.cleanup.enter_context(Source(files.beside(path, TASK_FILE), source.format))
+    read_hdf5(task, task.path)
+    source.files += task.files
+    if not source.tree or not task.tree:
+        raise damaged(task.path, "it or the backbone's file beside it holds no Keras model")
+    for entry in source.entries.values():
+        entry.label = f"{BACKBONE}/{entry.label}"
+    for name, entry in task.entries.items():
+        entry.name = f"task/{name}"
+        source.entries[entry.name], source.tensors[entry.name] = entry, task.tensors[name]
+    task.tree.children[BACKBONE], source.tree = source.tree, task.tree

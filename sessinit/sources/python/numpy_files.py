@@ -1,4 +1,4 @@
-""".npz archives, and .npy files that hold a pickled dict."""
+"""NumPy's arrays in .npz archives, .npy files and plain pickles. Pickles go through the reader that runs nothing."""
 
 import functools
 import io
@@ -52,6 +52,20 @@ def read_npy(source: Source, path: str) -> None:
     _add_member(source, "", span)
 
 
+def is_pickle(head: bytes) -> bool:
+    """Protocol 2 and later, or a dict or list in the two that Python 2 wrote by default."""
+    return bool(re.match(rb"\x80[\x02-\x05]|\([dl]p[0-9]+\r?\n|[}\]]q[\0\1]", head))
+
+
+def read_pickle(source: Source, path: str) -> None:
+    file = source.open(path)
+    _add_pickled(source, "", Span(file, 0, file.size, "the pickle"), 0)
+    if not any(entry.shape and not entry.untyped for entry in source.entries.values()):
+        raise file_error(path, "is a plain pickle without arrays", "Pass the model's weights.")
+    if "" in source.entries:
+        raise file_error(path, "is a plain pickle of one array, without a name", "Pickle a dict of names and arrays.")
+
+
 def _dtype(descriptor: Any) -> np.dtype:
     if not isinstance(descriptor, str) or not _DESCRIPTOR.fullmatch(descriptor):
         raise ValueError("its dtype is none that a variable can have")
@@ -85,7 +99,7 @@ def _parsed_header(header: bytes, version: int) -> tuple[np.dtype, Shape, bool]:
 def _add_member(source: Source, name: str, span: Span) -> None:
     dtype, shape, fortran, start = _header(span)
     if dtype.hasobject:
-        add_pickled(source, name, span, start)
+        _add_pickled(source, name, span, start)
         return
     if start + math.prod(shape) * dtype.itemsize != span.size or not dtype.itemsize:
         raise damaged(source.path, f"'{name}' has {span.size - start:,} bytes for {dtype} {shape}")
@@ -106,7 +120,7 @@ def _add_member(source: Source, name: str, span: Span) -> None:
         )
 
 
-def add_pickled(source: Source, name: str, span: Span, start: int) -> None:
+def _add_pickled(source: Source, name: str, span: Span, start: int) -> None:
     named: list[str] = []
 
     def look_at(found: str) -> None:

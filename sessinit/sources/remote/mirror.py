@@ -57,9 +57,11 @@ class Mirror:
         return size
 
     def _absent(self, start: int, stop: int) -> list[Range]:
+        if start >= stop:
+            return []
         low, high = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, stop)
         points = [*([] if low % 2 else [start]), *self._edges[low:high], *([] if high % 2 else [stop])]
-        return [(a, b) for a, b in zip(points[::2], points[1::2], strict=False) if a < b] if start < stop else []
+        return [(a, b) for a, b in zip(points[::2], points[1::2], strict=False) if a < b]
 
     def _fetch(self, piece: Range) -> int:
         start, stop = piece

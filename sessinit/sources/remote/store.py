@@ -1,4 +1,4 @@
-"""What is needed of a remote file system, and the rules for waiting on one."""
+"""The interface of a remote file system, and the rules for waiting on one."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator

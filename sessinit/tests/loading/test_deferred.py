@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, export
-from sessinit.loading.rounds import Load
+from sessinit.loading.load import Load
 from sessinit.tests import models
 from sessinit.tests.helpers import (
     assert_close,

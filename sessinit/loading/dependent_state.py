@@ -1,18 +1,32 @@
-"""Keeping an optimizer's state whole over a chain: slots go with their weight, and the step goes with the slots."""
+"""State that only makes sense beside a certain weight, kept consistent over a whole chain.
+
+An optimizer's slots go with their weight, and its step goes with the slots. A LoRA update is for one weight too.
+"""
 
 from dataclasses import replace
 
 from sessinit.core import roles
+from sessinit.core.conversions import Fill
 from sessinit.core.live import Model, Steps, Variable
+from sessinit.core.value import convert
 from sessinit.loading.match import Plans
-from sessinit.planning.plan import Plan
+from sessinit.matching.pairing import PLACE
+from sessinit.planning.fit import Fit
+from sessinit.planning.plan import Assignment, Plan
 
 _OVERRIDDEN = "a later source sets its weight"
 _WITHOUT_MOMENTS = "some of its optimizer's moments start afresh, or are of another source"
+_FRESH = "a LoRA factor, which keeps its value so that it can learn"
+_RESET = "set to zero, since the trained LoRA update was for another weight"
 
 
-def kept_whole(plans: Plans, model: Model, partial: bool) -> Plans:
-    """The plans without the state that would not fit what else is loaded. `partial`: the model is still being built."""
+def made_consistent(plans: Plans, model: Model, partial: bool) -> Plans:
+    """`partial`: the model is still being built."""
+    return _without_stale_slots(_without_old_updates(plans, model), model, partial)
+
+
+def _without_stale_slots(plans: Plans, model: Model, partial: bool) -> Plans:
+    """The plans without the state that would not fit what else is loaded."""
     if not model.steps and not any(variable.follows for variable in model.variables):
         return plans
     last = _last_positions(plans)
@@ -51,3 +65,25 @@ def _without(plan: Plan, variables: list[Variable], why: str) -> Plan:
         return plan
     kept = tuple(assignment for assignment in plan.assignments if assignment.variable not in dropped)
     return replace(plan, assignments=kept, left_alone={**plan.left_alone, **dict.fromkeys(dropped, why)})
+
+
+def _without_old_updates(plans: Plans, model: Model) -> Plans:
+    """Reset the LoRA update of each weight that is loaded without its factors.
+
+    Only the second factor is set to zero, as it was at first. With both at zero, neither would get a gradient.
+    """
+    if not model.adapters:
+        return plans
+    last = _last_positions(plans)
+    resets: dict[int, list[Assignment]] = {position: [] for position in plans}
+    causes = {}
+    for base, a, b, _, has_effect in model.adapters:
+        if base not in last or b in last:
+            continue
+        causes.update({a: _FRESH, b: _FRESH})
+        if has_effect and b not in plans[last[base]].left_alone:
+            resets[last[base]].append(Assignment(b, convert(Fill(0, b.sizes, b.dtype, _RESET)), PLACE, Fit()))
+    return {
+        position: replace(plan, assignments=(*plan.assignments, *resets[position]), causes={**causes, **plan.causes})
+        for position, plan in plans.items()
+    }

@@ -1,7 +1,7 @@
 """Stored layers that fit one place in the model only, and the rules that would take them there."""
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from sessinit.conventions.leaf_names import spellings_of
 
 
 class Size(NamedTuple):
-    """What no change of layout alters."""
+    """What is left of a shape if its layout is not known."""
 
     elements: int
     is_matrix: bool
@@ -47,6 +47,7 @@ class _Move(NamedTuple):
 
 
 def rules(stored: Names, wanted: Names, taken: Set[str]) -> dict[str, str]:
+    """`stored`: the unused names. `wanted`: the unfilled ones. `taken`: those that are paired."""
     # A series that is partly paired may be off by one, and moving the rest would only hide that.
     begun = {template(_scope(name)) for name in taken if _NUMBER.search(_scope(name))}
     moves = _same_scopes(stored, wanted) + _moves(_series(stored, True), _series(wanted, True), begun)
@@ -55,13 +56,17 @@ def rules(stored: Names, wanted: Names, taken: Set[str]) -> dict[str, str]:
     left = [{n: size for n, size in side.items() if n not in done} for side, done in ((stored, goal), (wanted, filled))]
     moves += _moves(_series(left[0], False), _series(left[1], False), begun)
     goal = _goal(stored, moves)
-    for short in (True, False):
-        found = dict(rule for move in sorted(moves, key=lambda m: -len(m.old)) for rule in _spell(move, short))
-        if all(_applied(found, name) == goal.get(name, name) for name in (*stored, *(taken if short else ()))):
-            return found
-        if short and (mixed := _shortened(moves, stored, goal, taken)):
-            return mixed
-    return {}
+
+    def reach_the_goal(found: dict[str, str], names: Iterable[str]) -> bool:
+        return all(_applied(found, name) == goal.get(name, name) for name in names)
+
+    longest_first = sorted(moves, key=lambda move: -len(move.old))
+    short, full = (dict(rule for move in longest_first for rule in _spell(move, way)) for way in (True, False))
+    if reach_the_goal(short, (*stored, *taken)):
+        return short
+    if (mixed := _shortened(moves, stored, goal, taken)) and reach_the_goal(mixed, stored):
+        return mixed
+    return full if reach_the_goal(full, stored) else {}
 
 
 def _shortened(moves: list[_Move], stored: Names, goal: dict[str, str], taken: Set[str]) -> dict[str, str]:
@@ -71,7 +76,7 @@ def _shortened(moves: list[_Move], stored: Names, goal: dict[str, str], taken: S
         short = dict(_spell(move, True))
         safe = all(_applied(short, name) in (name, goal.get(name)) for name in (*stored, *taken))
         found.update(short if safe else _spell(move, False))
-    return found if all(_applied(found, name) == goal.get(name, name) for name in stored) else {}
+    return found
 
 
 def _scope(name: str) -> str:
@@ -161,6 +166,7 @@ def _move(old: _Series, new: _Series) -> _Move | None:
 
 
 def _goal(stored: Names, moves: list[_Move]) -> dict[str, str]:
+    """The new name of each stored one that the moves change."""
     by_template: dict[str, dict[str, str]] = {}
     for move in moves:
         by_template.setdefault(template(move.old), {}).update(_spell(move, False))

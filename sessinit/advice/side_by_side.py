@@ -1,4 +1,4 @@
-"""The two sides of an ambiguous load, as a short table with shapes."""
+"""Where no hint is safe: the unused values beside the missing weights, as a short table with shapes."""
 
 import itertools
 import re
@@ -22,11 +22,11 @@ _ADVICE = (
 
 def table(plans: Collection[Plan], missing: Collection[Variable]) -> list[str]:
     """A sentence and the rows, or nothing unless some unused value has the size of some missing weight."""
-    stored = (
-        [(e.shown(), e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT]
-        if missing
-        else []
-    )
+    if not missing:
+        return []
+    stored = [
+        (e.shown(), e.shape) for plan in plans if not plan.is_stated for e in plan.unused if e.role == roles.WEIGHT
+    ]
     wanted = [(variable.shown, variable.sizes) for variable in missing]
     common = {size_of(shape) for _, shape in stored} & {size_of(shape) for _, shape in wanted}
     if not common:

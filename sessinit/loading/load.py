@@ -1,27 +1,35 @@
-"""One load, in as many rounds as it takes for the variables to exist. Most loads take one."""
+"""One load of an open chain into a model.
+
+A round lists the model, and then runs match, check, summary and commit. Most loads take one round. Variables that are
+made later, such as an optimizer's slots or the layers of a `deferred` block, get further rounds.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from sessinit.backends import kinds, workers
+from sessinit.backends import kinds, optimizers, workers
 from sessinit.backends.keras import keras_training
 from sessinit.backends.keras.freezing import Freezer
+from sessinit.backends.keras.protocols import KerasModel
 from sessinit.backends.target import Target
+from sessinit.core import roles
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.core.text import printable
-from sessinit.loading import check, lora, summary, training_state
+from sessinit.loading import check, dependent_state, provenance, summary
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.commit import commit, write_values
 from sessinit.loading.match import Plans, match
+from sessinit.loading.provenance import Provenance
 from sessinit.matching.pairing import Handover
 from sessinit.planning.plan import Plan
 from sessinit.report import render
-from sessinit.report.folding import folded
+from sessinit.report.name_lists import folded
 from sessinit.report.report import Report
 from sessinit.sources.spool import Spool
 from sessinit.transforms.folded_norms import is_lost_variance
@@ -31,16 +39,16 @@ Notice = Callable[[Iterable[Variable]], None]
 
 
 class Load:
-    def __init__(self, opened: OpenChain, subject: object, before_writing: Notice = lambda variables: None) -> None:
+    def __init__(self, opened: OpenChain, subject: object, before_writing: Notice | None = None) -> None:
         self._before_writing = before_writing
         self.opened, self.subject = opened, subject
         # By itself a Keras model means its weights. Resuming includes its compiled optimizer.
         self.has_optimizer = opened.chain.resumed is not None and keras_training.is_compiled(subject)
         self.report = Report()
-        self.is_logged = False
+        self._is_logged = False
         self.target: Target
         self.plans: Plans = {}
-        self.settled: dict[int, summary.Result] = {}  # by the variable's identity
+        self.settled: dict[int, Provenance] = {}  # by the variable's identity
         self._skipped: dict[tuple[int, int], Fault] = {}  # by position and identity; the values showed these
         self._handed: set[object] = set()
         self._first_steps: dict[int, np.ndarray] = {}  # by identity, from before the load
@@ -53,13 +61,12 @@ class Load:
         self.target = kinds.open_target(kinds.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
             plans = match(self.opened, self.target, not final, self.has_optimizer)
-            plans = lora.without_old_updates(plans, self.target.model)
-            self.plans = training_state.kept_whole(plans, self.target.model, not final)
+            self.plans = dependent_state.made_consistent(plans, self.target.model, not final)
             if assign:
                 self._take_back_early_steps()
             fresh = {position: self._fresh(position, plan, wanted) for position, plan in self.plans.items()}
             checked = check.check(self.opened, fresh, self.target.writer, spool, assign)
-            results = summary.results(checked.plans)
+            results = provenance.of(checked.plans)
             faults = [*self.opened.faults, *self._contradictions(final)]
             self.plans = {position: self._merged(position, plan) for position, plan in checked.plans.items()}
             loaded = {**results, **self.settled} if self.settled else results
@@ -69,16 +76,17 @@ class Load:
             vars(self.report).update(vars(report))
             if assign:
                 self.opened.chain.announce(self.report)
-                self.commit(checked, results, self.target)
+                self._commit(checked, results, self.target)
 
     def _take_back_early_steps(self) -> None:
-        """An optimizer without slots gets its step on trust. If its moments then start afresh, so does the step."""
+        """An optimizer that has no slots yet gets its stored step. Undo that if its slots then get no values."""
         writer = self.target.writer
-        filled = {variable for plan in self.plans.values() for variable in plan.filled()} if self._first_steps else ()
         for counters, moments, optimizer in self.target.model.steps:
             for counter in counters:
                 if counter.identity in self.settled:
-                    if counter.identity in self._first_steps and counter not in filled:
+                    if counter.identity in self._first_steps and not any(
+                        counter in p.filled() for p in self.plans.values()
+                    ):
                         write_values(writer, {counter: self._first_steps.pop(counter.identity)})
                         del self.settled[counter.identity]
                 elif optimizer and optimizer.unbuilt and not moments and writer.is_eager:
@@ -91,8 +99,43 @@ class Load:
             checked = check.check(self.opened, fresh, part.writer, spool, True)
             if any(plan.faults for plan in checked.plans.values()):
                 return False
-            self.commit(checked, summary.results(checked.plans), part)
+            self._commit(checked, provenance.of(checked.plans), part)
         return True
+
+    def create_slots(self) -> None:
+        """Before a model resumes, so that slots which do not fit are refused before any weight changes."""
+        if self.has_optimizer and not self.opened.faults:
+            target = kinds.open_target(kinds.WithOptimizer(self.subject))
+            if not target.model.unbuilt and any(p.waiting for p in match(self.opened, target, False, True).values()):
+                keras_training.build_optimizer(cast(KerasModel, self.subject))
+            target.model.let_go()
+
+    def fill_later_slots(self) -> None:
+        """Keep the sources open until each optimizer has made the slots that they have values for."""
+        if not self._waiting_optimizers():
+            return
+        known = {variable.identity: variable for variable in self.target.model.variables}
+        logged = set(self.report.warnings)
+
+        def is_new_slot(variable: Variable) -> bool:
+            return variable.role == roles.OPTIMIZER and variable.identity not in known
+
+        def on_slots(optimizer: object) -> bool:
+            with kinds.outside_traces(self.subject):
+                self.round(final=False, wanted=is_new_slot)
+            if self._is_logged:
+                for warning in self.report.warnings:
+                    if warning not in logged:
+                        logged.add(warning)
+                        render.warn(warning)
+            return any(other is optimizer for other in self._waiting_optimizers())
+
+        for optimizer in self._waiting_optimizers():
+            self.opened.hold()
+            optimizers.after_slot_creation(optimizer, self.opened, on_slots, self.opened.close)
+
+    def _waiting_optimizers(self) -> list[object]:
+        return [self.target.objects[node] for node in {node for plan in self.plans.values() for node in plan.waiting}]
 
     def _let_go(self) -> None:
         if hasattr(self, "target"):
@@ -100,12 +143,13 @@ class Load:
 
     def log(self) -> None:
         render.log(self.report, in_session=self.target.model.is_session)
-        self.is_logged = True
+        self._is_logged = True
 
-    def commit(self, checked: check.Checked, results: dict[int, summary.Result], target: Target) -> None:
+    def _commit(self, checked: check.Checked, results: dict[int, Provenance], target: Target) -> None:
         if not self.report.ok:
             raise self.refusal()
-        self._before_writing(job.variable for job in checked.stages[0].jobs)
+        if self._before_writing:
+            self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
         _freeze_folded_norms(checked.plans, target)
         if self.settled:
@@ -132,17 +176,19 @@ class Load:
 
     def _merged(self, position: int, checked: Plan) -> Plan:
         """The checked plan, with what earlier rounds skipped because of its values."""
-        variables = (assignment.variable for assignment in self.plans[position].assignments if self._skipped)
+        if not self._skipped:
+            return checked
+        variables = (assignment.variable for assignment in self.plans[position].assignments)
         faults = ((variable, self._skipped.get((position, variable.identity))) for variable in variables)
         return checked.with_faults(replace(fault, variable=variable) for variable, fault in faults if fault)
 
     def _contradictions(self, final: bool) -> list[Fault]:
-        """A match on half a model is a guess. Hold it against the match on what is there now."""
+        """Check that the variables of earlier rounds still match the same entries in the grown model."""
         if not self.settled:
             return []
         now = {}
         for position, plan in self.plans.items():
-            for identity, result in summary.results({position: plan}).items():
+            for identity, result in provenance.of({position: plan}).items():
                 if (position, identity) not in self._skipped:
                     now[identity] = result.position, result.entries
         wrong = [
@@ -152,12 +198,10 @@ class Load:
             and (final or variable.identity in now)
             and now.get(variable.identity) != (earlier.position, earlier.entries)
         ]
+        if not wrong:
+            return []
         cause = f"{some(wrong)} got values on creation that the finished model does not match to them"
-        return (
-            [Fault(Kind.AMBIGUOUS, cause, "Discard this model; build it first, then load with init().")]
-            if wrong
-            else []
-        )
+        return [Fault(Kind.AMBIGUOUS, cause, "Discard this model; build it first, then load with init().")]
 
     def refusal(self) -> SessInitError:
         message = render.as_error(self.report)

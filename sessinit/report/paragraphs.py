@@ -1,14 +1,14 @@
-"""The one layout of an outcome that the log, the terminal and a notebook all render."""
+"""An outcome as a headline and paragraphs, which the log, the terminal and a notebook all render."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sessinit.core.errors import some
 from sessinit.core.text import counted
-from sessinit.report.folding import fold, folded
+from sessinit.report.name_lists import fold, folded
 from sessinit.report.outcome import Outcome, Problem
 
 _REASONS = {"stated": "a stated rule", "name": "name", "place": "place", "order": "order", "run": "a run"}
@@ -17,9 +17,9 @@ _FAULT_LENGTH = 1000
 
 
 @dataclass
-class Section:
+class Paragraph:
     title: str
-    level: int
+    level: int = logging.INFO
     rows: list[tuple[str, str]] = field(default_factory=list)  # a name, and a remark on it
     is_hint: bool = False
     among: Collection[str] = ()  # all the names that a pattern could cover
@@ -50,14 +50,14 @@ def headline(outcome: Outcome) -> str:
 
 def fold_faults(problems: Iterable[Problem]) -> list[str]:
     """One line for all faults that differ only in their variable, and only a few lines for each kind."""
-    by_sort: dict[tuple[str, str], dict[str, list[Problem]]] = {}
+    by_kind: dict[tuple[str, str], dict[str, list[Problem]]] = {}
     for problem in {str(problem): problem for problem in problems}.values():
         gist = problem.cause if problem.variable else str(problem)
-        by_sort.setdefault((problem.source, problem.kind), {}).setdefault(gist, []).append(problem)
+        by_kind.setdefault((problem.source, problem.kind), {}).setdefault(gist, []).append(problem)
     lines = []
-    for by_gist in by_sort.values():
+    for by_gist in by_kind.values():
         groups = list(by_gist.values())
-        shown = groups[: max(1, _FAULT_LINES // len(by_sort))]
+        shown = groups[: max(1, _FAULT_LINES // len(by_kind))]
         lines += [_cut(str(group[0])) + _others("Likewise", group[1:]) for group in shown]
         lines[-1] += _others("Of the same kind are", [fault for group in groups[len(shown) :] for fault in group])
     return lines
@@ -74,44 +74,47 @@ def _others(lead: str, faults: list[Problem]) -> str:
     return f" {lead} {len(faults):,} more{': ' + names if names else ''}."
 
 
-def sections(outcome: Outcome) -> Iterator[Section]:
-    def weights(names: Iterable[str]) -> list[str]:
-        return [name for name in names if name not in outcome.training_state]
-
+def paragraphs(outcome: Outcome) -> Iterator[Paragraph]:
     for source in outcome.sources:
         origin = f"{source.path}: " if len(outcome.sources) > 1 else ""
-        yield Section(
-            f"{origin}{source.format}, {counted(source.variables, 'variable')} by {source.scheme}",
-            logging.INFO,
-        )
+        yield Paragraph(f"{origin}{source.format}, {counted(source.variables, 'variable')} by {source.scheme}")
     for fault in fold_faults(outcome.problems):
-        yield Section(f"Error: {fault}", logging.ERROR)
+        yield Paragraph(f"Error: {fault}", logging.ERROR)
     if reasons := Counter(item.reason for item in outcome.loaded.values()):
-        yield Section("Paired by " + ", ".join(f"{_REASONS[why]} ({n:,})" for why, n in reasons.items()), logging.INFO)
-    names = (*outcome.loaded, *outcome.missing, *outcome.unused, *outcome.skipped)
-    everything = [outcome.shown.get(name, name) for name in names]
+        yield Paragraph("Paired by " + ", ".join(f"{_REASONS[why]} ({n:,})" for why, n in reasons.items()))
+    yield from _lists_of_names(outcome)
+    for warning in _first(outcome.warnings, 12):
+        yield Paragraph(f"Warning: {warning}", logging.WARNING)
+    for note in outcome.notes:
+        yield Paragraph(f"Note: {note}")
+    level = logging.INFO if outcome.training_state.issuperset(outcome.missing) else logging.WARNING
+    for hint in outcome.hints:
+        yield Paragraph(f"Hint: {hint}", level, is_hint=True)
+    if outcome.sides:
+        yield Paragraph(outcome.sides[0].rstrip("."), rows=[(row, "") for row in outcome.sides[1:]])
+
+
+def _lists_of_names(outcome: Outcome) -> Iterator[Paragraph]:
+    """The weights that are missing, unused, skipped or converted, and then one line for each kind of training state."""
     converted = [(name, ", ".join(item.steps)) for name, item in outcome.loaded.items() if item.steps]
-    missing = [(name, outcome.causes.get(name, "")) for name in weights(outcome.missing)]
+    others = [*outcome.missing, *outcome.unused, *outcome.skipped]
+    if not converted and not others:
+        return
+    everything = [outcome.shown.get(name, name) for name in (*outcome.loaded, *others)]
+
+    def weights(names: Iterable[str], remarks: Mapping[str, str]) -> list[tuple[str, str]]:
+        return [(name, remarks.get(name, "")) for name in names if name not in outcome.training_state]
+
     for title, level, rows in (
-        ("Missing, in the model but not in the source", logging.WARNING, missing),
-        (
-            "Unused, in the source but not in the model",
-            logging.WARNING,
-            [(n, "") for n in weights(outcome.unused)],
-        ),
-        ("Skipped", logging.INFO, [(name, outcome.skipped[name]) for name in weights(outcome.skipped)]),
+        ("Missing, in the model but not in the source", logging.WARNING, weights(outcome.missing, outcome.causes)),
+        ("Unused, in the source but not in the model", logging.WARNING, weights(outcome.unused, {})),
+        ("Skipped", logging.INFO, weights(outcome.skipped, outcome.skipped)),
         ("Converted", logging.INFO, converted),
     ):
         if rows:
             shown = [(outcome.shown.get(name, name), text) for name, text in rows]
-            yield Section(f"{title} ({len(rows):,})", level, shown, among=everything)
+            yield Paragraph(f"{title} ({len(rows):,})", level, shown, among=everything)
     for kind, listed in (("missing", outcome.missing), ("unused", outcome.unused), ("left alone", outcome.skipped)):
         if state := [name for name in listed if name in outcome.training_state]:
             level = logging.WARNING if kind == "missing" else logging.INFO
-            yield Section(f"Training state, {len(state):,} {kind}: {folded(state, 8, everything)}", level)
-    yield from (Section(f"Warning: {warning}", logging.WARNING) for warning in _first(outcome.warnings, 12))
-    yield from (Section(f"Note: {note}", logging.INFO) for note in outcome.notes)
-    level = logging.WARNING if missing else logging.INFO
-    yield from (Section(f"Hint: {hint}", level, is_hint=True) for hint in outcome.hints)
-    if outcome.sides:
-        yield Section(outcome.sides[0].rstrip("."), logging.INFO, [(row, "") for row in outcome.sides[1:]])
+            yield Paragraph(f"Training state, {len(state):,} {kind}: {folded(state, 8, everything)}", level)
