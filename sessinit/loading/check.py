@@ -278,8 +278,7 @@ def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[So
 
 
 def _follow(tasks: Generator[list[Job], None, None], title: str, jobs: list[Job], show: bool | None) -> None:
-    total, sources = sum(job.nbytes for job in jobs), {id(job.source): job.source for job in jobs}.values()
-    with contextlib.closing(tasks), progress.reading(title, total, show, sources) as advance:
+    with contextlib.closing(tasks), progress.bar(title, sum(job.nbytes for job in jobs), show) as advance:
         for task in tasks:
             advance(sum(job.nbytes for job in task))
 
@@ -288,7 +287,7 @@ def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> 
     """What is wrong with these entries, for callers that cannot wait until variables are matched to them."""
     if faults := _fetch(source, entries, show):
         return faults
-    with progress.reading("Checking", sum(entry.nbytes for entry in entries), show, [source]) as advance:
+    with progress.bar("Checking", sum(entry.nbytes for entry in entries), show) as advance:
         for entry in entries:
             try:
                 source.tensors[entry.name].check()

@@ -100,7 +100,7 @@ def _write(
     with (
         contextlib.closing(ready),
         writer.expecting([part for job in batch for part in job.parts] for batch in batches),
-        progress.reading("Loading", sum(job.nbytes for job in jobs), show, sources) as advance,
+        progress.bar("Loading", sum(job.nbytes for job in jobs), show) as advance,
     ):
         for batch in batches:
             for _ in batch:

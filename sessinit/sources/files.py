@@ -202,7 +202,6 @@ class File:
         self.path = path
         self._lock = threading.Lock()
         self.mirror: Mirror | None = None
-        self.on_read: Callable[[int], object] | None = None
         with reporting(path):
             if stream is None and is_remote(path):
                 self.mirror = _mirror_of(path)
@@ -265,8 +264,6 @@ class File:
                     raise
             if not count:
                 raise _changed(self.path)
-            if on_read := self.on_read:
-                on_read(count)
             buffer, offset = buffer[count:], offset + count
 
     def _read_some(self, buffer: memoryview, offset: int) -> int:
