@@ -6,15 +6,13 @@ whole model. A last round at the block's end checks the earlier ones against the
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from sessinit.backends import kinds
-from sessinit.backends.tensorflow import handles, session
-from sessinit.backends.tensorflow.first_use import Growing, Watch
+from sessinit.backends import features, kinds
 from sessinit.backends.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import Layer, Model, Native
+from sessinit.core.live import Layer, Model, Module, Native
 from sessinit.loading import check, immediate
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.load import Load
@@ -27,15 +25,13 @@ _TRIES = 3  # uses of a variable that is not (yet) part of the target, before we
 
 @contextlib.contextmanager
 def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
-    if session.raw_session(subject):
+    if kinds.is_session(subject):
         raise SessInitError("deferred() is for eager models. Build the graph, then call init(sess).")
     if chain.foreign:
         raise SessInitError(f"deferred() cannot postpone {some(chain.foreign)}. Build the model, then call init().")
     if chain.builds_the_model:  # so that nothing is left to wait for
         yield immediate.load(chain, subject, assign=True)
         return
-    if not handles.works():
-        raise SessInitError("deferred() does not work with this TensorFlow. Build the model, then call init().")
     with contextlib.closing(OpenChain(chain)) as opened:
         load = Load(opened, subject)
         creation = _OnCreation(load)
@@ -55,12 +51,12 @@ def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
 class _OnCreation:
     def __init__(self, load: Load) -> None:
         self.load = load
-        self.watch = Watch(self.on_use)
+        self.watch = features.watch_first_uses(self.on_use)
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
         self.used_unloaded: dict[int, Native] = {}
-        self.forecasts: dict[int, LayerPlanner] = {}
-        self.growing: Growing
+        self.planners: dict[int, LayerPlanner] = {}
+        self.owner_of: Callable[[Native], Module | None]
 
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
@@ -76,20 +72,20 @@ class _OnCreation:
     def whole_round(self, together: bool = False) -> Model:
         load = self.load
         load.round(final=False, together=together)
-        self.growing = Growing(load.target)
-        self.forecasts = {position: LayerPlanner(plan, load.target.model) for position, plan in load.plans.items()}
+        self.owner_of = features.owner_finder(load.target)
+        self.planners = {position: LayerPlanner(plan, load.target.model) for position, plan in load.plans.items()}
         return load.target.model
 
     def part_round(self, plain: Native) -> Model | None:
         """Load only the variable's own module. None unless every source can be matched to that module alone."""
-        module = self.growing.owner_of(plain)
+        module = self.owner_of(plain)
         if module is None or self.load.target.part is None:
             return None
         part = self.load.target.part(module)
         part.model.layer_kinds |= self.load.target.model.layer_kinds
-        plans = {at: plan for at, forecast in self.forecasts.items() if (plan := forecast.plan_for(module, part.model))}
+        plans = {at: plan for at, planner in self.planners.items() if (plan := planner.plan_for(module, part.model))}
         dealt_with = [v for plan in plans.values() for v in (*plan.filled(), *plan.left_alone)]
-        if len(plans) < len(self.forecasts) or not any(copy is plain for copy in copies_of(dealt_with)):
+        if len(plans) < len(self.planners) or not any(copy is plain for copy in copies_of(dealt_with)):
             return None
         return part.model if self.load.part_round(part, plans) else None
 

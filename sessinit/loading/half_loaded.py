@@ -73,8 +73,8 @@ def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]
     for entry in unused:
         name = plan.current_name(entry)
         path, leaf = _without_counters(_path(name)), leaf_of(name)
-        # Keras's files number their values, and a number is no other name.
-        if path and is_parameter(name) and (path, leaf) not in leaves and not leaf.startswith("vars/"):
+        is_position = leaf.rpartition("/")[2].isdecimal()  # which is no other spelling
+        if path and is_parameter(name) and (path, leaf) not in leaves and not is_position:
             alike.setdefault((path, math.prod(entry.shape)), []).append(entry)
     found = {v: alike.get((_without_counters(_path(name)), math.prod(v.sizes))) for v, name in names.items()}
     return {variable: entries for variable, entries in found.items() if entries and is_parameter(variable.name)}

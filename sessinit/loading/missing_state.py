@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Set
 
+from sessinit.conventions.saved_state import follows_a_schedule, is_saved_merged, vocabulary_tables
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import ASSETS, Layer, Model, State, Variable, Vocabulary
+from sessinit.core.live import ASSETS, Layer, Model, Variable, Vocabulary
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.planning.plan import Plan
 from sessinit.report.name_lists import folded
@@ -22,23 +23,17 @@ def warnings(plans: Collection[Plan], without_value: list[Variable], loaded: Set
     found = []
     if layers := [v.layer.name for v in unloaded if v.layer and _lacks_assets(v.layer, v, loaded)]:
         found.append(Warn.NO_ASSETS(layers=folded(layers)))
+    state = [v.name for v in unloaded if v.role == roles.OPTIMIZER and not follows_a_schedule(v)]
     for plan in plans:
-        if plan.options.resumes and (state := [v.name for v in unloaded if _is_resumable(v)]):
+        if plan.options.resumes and state:
             found.append(Warn.STATE_ABSENT(path=plan.listing.path, names=folded(state)))
     return found
 
 
 def _lacks_assets(layer: Layer, variable: Variable, loaded: Set[int]) -> bool:
-    """A Keras 2 checkpoint holds a vocabulary as the layer's table."""
     if layer.children.get(ASSETS) is not variable or (isinstance(variable, Vocabulary) and variable.is_given):
         return False
-    tables = (child for label, child in layer.children.items() if isinstance(child, State) and "count" not in label)
-    return not any(table.identity in loaded for table in tables)
-
-
-def _is_resumable(variable: Variable) -> bool:
-    is_derived = variable.name.endswith("_current_learning_rate")  # tf_keras sets it from the schedule at each step
-    return variable.role == roles.OPTIMIZER and not is_derived
+    return not any(table.identity in loaded for table in vocabulary_tables(layer))
 
 
 def unresumed(plan: Plan, model: Model, without_value: list[Variable], step: int | None, final: bool) -> list[Fault]:
@@ -46,7 +41,8 @@ def unresumed(plan: Plan, model: Model, without_value: list[Variable], step: int
     if not plan.options.resumes or plan.faults:
         return []
     path, unloaded = plan.listing.path, [variable for variable in without_value if not variable.optional]
-    weights = [v.shown for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone and not _is_factor(v)]
+    wanted = (v for v in unloaded if v.role == roles.WEIGHT and v not in plan.left_alone)
+    weights = [variable.shown for variable in wanted if not is_saved_merged(variable)]
     if final and weights:
         cause = f"{path} lacks {folded(weights)}: its save was interrupted, or it is of another model"
         return [Fault(Kind.UNFILLED, cause, "Move that file away, or load what it has with SmartInit.")]
@@ -67,18 +63,13 @@ def _optimizer_state(model: Model, final: bool) -> set[Variable]:
     """The moments and steps that a resume must fill."""
     needed: set[Variable] = set()
     for counters, moments, optimizer in model.steps:
-        if any(_is_factor(weight) for slot in moments for weight in slot.follows):
-            continue
+        if any(is_saved_merged(weight) for slot in moments for weight in slot.follows):
+            continue  # those weights begin again, and their optimizer with them
         needed.update(moments)
         # A loss scale may be new. It starts afresh, and finds its level within a few steps.
         if final and not (optimizer and optimizer.wraps_another):
             needed.update(counters)
     return needed
-
-
-def _is_factor(weight: Variable) -> bool:
-    """Keras saves a LoRA kernel merged, so its factors begin again, and their optimizer with them."""
-    return bool(weight.layer and weight.layer.settings.get("lora_enabled") and weight.leaf.startswith("lora_"))
 
 
 def _not_made_yet(plan: Plan, model: Model) -> list[str]:
