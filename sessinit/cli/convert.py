@@ -26,7 +26,7 @@ from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source
-from sessinit.sources.tensors import Computed, Tensor
+from sessinit.sources.tensors import Computed, Tensor, refusals_saying
 from sessinit.sources.weights import Origin
 from sessinit.transforms.torch_layout import has_torch_name, is_matrix
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> Output:
     if (existing := writers.existing_outputs(output)) and not arguments.overwrite:
         raise file_error(existing[0], "exists", "Choose another name, or pass --overwrite.")
     ignore = Ignored(arguments.ignore)
-    with _origin(arguments).open() as source:
+    with _origin(arguments).open() as source, refusals_saying("Leave it out with --ignore."):
         selected = select(source, arguments, True, ignore)
         ignore.require_all_hit()
         _require_codes_kept(source, selected, arguments.dtype)

@@ -11,6 +11,7 @@ from sessinit.cli.selection import Ignored, select
 from sessinit.core.text import natural_key
 from sessinit.report.render import BOLD, GREEN, YELLOW
 from sessinit.sources.locate import locate
+from sessinit.sources.tensors import Refusal
 
 
 def run(arguments: argparse.Namespace) -> Output:
@@ -18,6 +19,7 @@ def run(arguments: argparse.Namespace) -> Output:
     shapes: list[dict[str, Any]] = []
     types: list[dict[str, Any]] = []
     values: list[dict[str, Any]] = []
+    unread: list[dict[str, Any]] = []
     with locate(arguments.a).open() as first, locate(arguments.b).open() as second:
         a, b = select(first, arguments, True, ignore), select(second, arguments, False, ignore)
         ignore.require_all_hit()
@@ -28,11 +30,15 @@ def run(arguments: argparse.Namespace) -> Output:
                 continue
             if a[name].dtype != b[name].dtype:
                 types.append({"name": name, "a": a[name].dtype, "b": b[name].dtype})
-            if change := _compare(first.read(a[name].name), second.read(b[name].name)):
-                values.append({"name": name, **change})
+            try:
+                if change := _compare(first.read(a[name].name), second.read(b[name].name)):
+                    values.append({"name": name, **change})
+            except Refusal as refusal:
+                unread.append({"name": name, "cause": refusal.fact})
     only_a, only_b = (sorted(names, key=natural_key) for names in (a.keys() - b.keys(), b.keys() - a.keys()))
-    equal = len(common) - len({item["name"] for item in (*shapes, *types, *values)})
+    equal = len(common) - len({item["name"] for item in (*shapes, *types, *values, *unread)})
     found = {"only_in_a": only_a, "only_in_b": only_b, "shapes": shapes, "dtypes": types, "values": values}
+    found["not_compared"] = unread
     result = Output({"a": first.path, "b": second.path, **found, "equal": equal}, status=FINDING * any(found.values()))
     for title, rows in (
         (f"Only in {first.path}", [[name] for name in only_a]),
@@ -40,6 +46,7 @@ def run(arguments: argparse.Namespace) -> Output:
         ("Changed shape", [[item["name"], f"{tuple(item['a'])} -> {tuple(item['b'])}"] for item in shapes]),
         ("Changed dtype", [[item["name"], f"{item['a']} -> {item['b']}"] for item in types]),
         ("Changed values", [_value_row(item) for item in values]),
+        ("Not compared; --ignore leaves them out", [[item["name"], item["cause"]] for item in unread]),
     ):
         if rows:
             result.say(f"{title} ({len(rows):,}):", f"{BOLD};{YELLOW}")

@@ -10,10 +10,11 @@ from sessinit.core.text import counted, natural_key
 from sessinit.matching.patterns import Patterns
 from sessinit.report.render import BOLD
 from sessinit.sources.locate import locate
+from sessinit.sources.tensors import refusals_saying
 
 
 def run(arguments: argparse.Namespace) -> Output:
-    with locate(arguments.path).open() as source:
+    with locate(arguments.path).open() as source, refusals_saying("Leave out --stats, or give a PATTERN for others."):
         entries = sorted(source.entries.values(), key=lambda entry: natural_key(entry.label))
         if pattern := arguments.pattern:
             patterns = Patterns([pattern])

@@ -1,12 +1,13 @@
 """The ways a tensor can lie in a file. Readers build these; nothing is read until somebody asks."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from sessinit.core import dtypes, limits
-from sessinit.core.errors import damaged, file_error
+from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.stored import Region, Shape
 from sessinit.sources.spans import Span
 
@@ -84,18 +85,35 @@ class Computed(Tensor):
         self._get()
 
 
+class Refusal(SessInitError):
+    """The error from reading a `Refused` tensor. Its way out is that of a load."""
+
+    fact = ""  # the message without the way out
+
+
+@contextlib.contextmanager
+def refusals_saying(way_out: str) -> Iterator[None]:
+    """For callers that read a whole source and have no `ignore=`."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise SessInitError(f"{refusal.fact} {way_out}") from None
+
+
 class Refused(Tensor):
     """A tensor that is listed, but whose value cannot be had. The file's other tensors can still be read."""
 
     def __init__(self, shape: Shape, dtype: str, path: str, cause: str, way_out: str) -> None:
         self.shape, self.dtype, self.checksummed = shape, dtype, False
-        self._reason = path, cause, way_out
+        self._fact, self._way_out = str(file_error(path, cause)), way_out
 
     def read_into(self, out: np.ndarray, region: Region | None = None) -> None:
         self.check()
 
     def check(self) -> None:
-        raise file_error(*self._reason)
+        refusal = Refusal(f"{self._fact} {self._way_out}")
+        refusal.fact = self._fact
+        raise refusal
 
 
 class Raw(Tensor):

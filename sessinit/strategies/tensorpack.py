@@ -20,7 +20,7 @@ from sessinit.sources.locate import Location, locate
 from sessinit.sources.python.mapping import as_array
 from sessinit.sources.python.named_arrays import NamedArrays
 from sessinit.sources.source import Source
-from sessinit.sources.tensors import Computed, Tensor
+from sessinit.sources.tensors import Computed, Tensor, refusals_saying
 from sessinit.sources.weights import open_weights, origin_of
 from sessinit.strategies.restorers import DictRestore
 from sessinit.transforms.torch_layout import is_matrix
@@ -28,6 +28,10 @@ from sessinit.transforms.torch_layout import is_matrix
 _TRAINING_NAME = re.compile(
     r"/((Adam|Adadelta|RMSProp)(_1)?|Momentum|Adagrad|AccumGrad)$|(^|/)EMA/|^(AccumGrad|apply_gradients)"
 )
+_READ_THE_OTHERS = (
+    "The other tensors can be read by name from open_weights(path), or loaded with SmartInit and ignore=."
+)
+_WRITE_THE_OTHERS = "`sessinit convert` with --ignore writes the other tensors."
 
 
 class CheckpointReaderAdapter:
@@ -202,7 +206,7 @@ def load_checkpoint_vars(path: files.PathLike | Mapping[str, object]) -> dict[st
     >>> list(load_checkpoint_vars("model.npz"))
     ['w']
     """
-    with open_weights(path) as weights:
+    with open_weights(path) as weights, refusals_saying(_READ_THE_OTHERS):
         values = dict(weights)
         is_npz = isinstance(weights.origin, Location) and weights.origin.format == "npz"
     by_op_name = NamedArrays((bare(name), value) for name, value in values.items())
@@ -222,7 +226,7 @@ def save_checkpoint_vars(dic: Mapping[str, object], path: files.PathLike) -> Non
     """
     if not isinstance(dic, Mapping):
         raise SessInitError(f"save_checkpoint_vars needs a mapping of names to values, not {type(dic).__name__}.")
-    with origin_of(dic).open() as source:
+    with origin_of(dic).open() as source, refusals_saying(_WRITE_THE_OTHERS):
         _require_nothing_to_turn(source)
         tensors = dict(source.tensors)
         if writers.format_for(files.as_path(path)) == "checkpoint":

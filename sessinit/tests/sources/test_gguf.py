@@ -1,10 +1,13 @@
 """GGUF files from the gguf package's writer, with tensors changed as llama.cpp's converter changes them."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, load_checkpoint_vars, open_weights
+from sessinit import SessInitError, SmartInit, load_checkpoint_vars, open_weights, save_checkpoint_vars
+from sessinit.cli.main import main
 from sessinit.sources.exported.gguf_changes import ARCHITECTURES
 from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, refused
 
@@ -82,6 +85,33 @@ def test_what_cannot_be_undone_is_refused_by_name(tmp_path, architecture, heads)
         SmartInit(path).init(model)
     SmartInit(path, ignore="*attn_q*").init(model)
     assert_same([model[UP].numpy()], [stored[UP]])
+
+
+def test_whoever_reads_a_whole_file_has_a_way_past_a_refused_tensor(tmp_path, capsys):
+    (tmp_path / "b").mkdir()
+    stored, output = {Q: noise(16, 6), UP: noise(16, 6)}, str(tmp_path / "out.safetensors")
+    a, b = (
+        str(write(tmp_path, "deepseek", stored)),
+        str(write(tmp_path / "b", "deepseek", {**stored, UP: noise(16, 6)})),
+    )
+    with pytest.raises(SessInitError, match=r"attn_q.*by name from open_weights"):
+        load_checkpoint_vars(a)
+    with open_weights(a) as weights:
+        assert_same([weights[UP]], [stored[UP]])
+        with pytest.raises(SessInitError, match=r"attn_q.*convert. with --ignore"):
+            save_checkpoint_vars(weights, output)
+    for command, way_out, mended in (
+        (["convert", a, output], "--ignore", ["--ignore", Q]),
+        (["ls", "--stats", a], "PATTERN", [UP]),
+    ):
+        assert main(command) == 2 and way_out in capsys.readouterr().err
+        assert main([*command, *mended]) == 0
+    capsys.readouterr()
+    assert main(["diff", a, b, "--json"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert [[item["name"] for item in found[key]] for key in ("values", "not_compared")] == [[UP], [Q]]
+    assert main(["diff", a, a]) == 1 and "--ignore" in capsys.readouterr().out
+    assert main(["diff", a, a, "--ignore", Q]) == 0
 
 
 @pytest.mark.parametrize("bare_first", [False, True])
