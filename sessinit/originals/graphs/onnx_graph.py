@@ -48,6 +48,7 @@ _OPS = {
     Op.NORM: "BatchNormalization LayerNormalization InstanceNormalization GroupNormalization RMSNormalization "
     "SimplifiedLayerNormalization",
     Op.RECURRENT: "LSTM GRU RNN",
+    Op.LOOP: "Loop Scan",
     Op.STEP: "Relu LeakyRelu Elu Selu Gelu Sigmoid HardSigmoid HardSwish Tanh Softplus Softmax LogSoftmax Clip "
     "MaxPool AveragePool GlobalMaxPool Resize Upsample",
 }

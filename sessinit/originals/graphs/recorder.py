@@ -6,7 +6,7 @@ from sessinit.core import dtypes
 from sessinit.core.conversions import Transpose
 from sessinit.core.value import Derived, Value, known_shape
 from sessinit.originals.activations import Activation
-from sessinit.originals.graphs import cells, norms
+from sessinit.originals.graphs import cells, norms, unrolled
 from sessinit.originals.graphs.dataflow import Dataflow, size_of
 from sessinit.originals.graphs.graph import Node, Op, Run
 from sessinit.originals.recording import ONLY_OUTPUT, Operation, Outputs, Recording, Use
@@ -41,7 +41,12 @@ class _Recorder:
     def __init__(self, flow: Dataflow, recording: Recording, forget_bias: float) -> None:
         self._flow, self._recording, self._forget_bias = flow, recording, forget_bias
         self._done: set[Node] = set()
+        self._unrolled: dict[Value, list[cells.Cell]] = {}  # those that are yet to be met, by their first parameter
         self._in_cells: set[Value] = set()
+        for parameters, features in unrolled.steps_in(flow):
+            if self._in_cells.isdisjoint(parameters) and (found := self._cells(parameters, features)):
+                self._unrolled[parameters[0]] = found
+                self._in_cells.update(parameters)
 
     def find_uses(self) -> None:
         """Each finder says whether it has recognised the node."""
@@ -55,10 +60,13 @@ class _Recorder:
             Op.LOOP: self._loop,
         }
         for node in flow.nodes:
-            parameters = [value for value in flow.parameters_of(node) if value not in self._in_cells]
+            parameters = flow.parameters_of(node)
             if node in self._done or node.outputs[0] not in flow.moving or not parameters:
                 continue
-            if not finders.get(node.op, self._norm)(node):
+            if not self._in_cells.isdisjoint(parameters):
+                for value in parameters:
+                    self._add_cells(node, self._unrolled.pop(value, ()), "")
+            elif not finders.get(node.op, self._norm)(node):
                 for value in parameters:
                     self._add(node, {"weight": value}, flow.activations(*flow.moving_inputs(node)[:1]))
 
@@ -88,8 +96,6 @@ class _Recorder:
         kernel = self._flow.values.get(node.inputs[side])
         if kernel is None or size_of(kernel) != known_shape(kernel)[-1] * (1, *known_shape(kernel))[-2]:
             return False
-        if self._unrolled(node):
-            return True
         kernel = reshaped(
             kernel, (*known_shape(kernel), 1)[:2] if len(known_shape(kernel)) < 3 else known_shape(kernel)[-2:]
         )
@@ -156,42 +162,16 @@ class _Recorder:
         sequence = next((tensor for tensor, array in arrays.items() if array.ndim == 3 and array.dtype.kind == "f"), "")
         if not sequence:
             return False
-        parameters = list(flow.parameters_of(node))
+        found = self._cells(list(flow.parameters_of(node)), arrays[sequence].shape[-1])
+        self._add_cells(node, found, sequence)
+        return bool(found)
+
+    def _cells(self, parameters: list[Value], features: int) -> list[cells.Cell]:
+        if found := cells.of_tensorflow(parameters, features, self._forget_bias):
+            return found
         # With a fixed batch size, the first state is a constant matrix of zeros.
         without_states = [p for p in parameters if len(known_shape(p)) < 2 or self._recording.compute(p).any()]
-        for own in (parameters, without_states):
-            if found := cells.of_tensorflow(own, arrays[sequence].shape[-1], self._forget_bias):
-                self._add_cells(node, found, sequence)
-                return True
-        return False
-
-    def _unrolled(self, first: Node) -> bool:
-        """A TensorFlow 1 cell outside a loop. Each step multiplies the joined input and state by a kernel."""
-        flow = self._flow
-        joined = flow.producers.get(first.inputs[0])
-        if (
-            joined is None
-            or joined.op is not Op.CONCAT
-            or len(joined.inputs) != 2
-            or joined.inputs[0] not in flow.moving
-        ):
-            return False
-        if len(flow.takers[first.inputs[1]]) < 2 or first.inputs[1] not in flow.values:
-            return False
-        joins = [each for each in flow.takers[joined.inputs[0]] if each.op is Op.CONCAT]
-        products = [flow.next_node(each.outputs[0]) for each in joins]
-        parameters: list[Value] = []
-        for product in [first, *(each for each in products if each and each is not first)]:
-            kernel = flow.values.get(product.inputs[1]) if product.op is Op.MATMUL else None
-            if kernel and (bias := flow.added_next(product.outputs[0], known_shape(kernel)[-1])):
-                parameters += [kernel, bias[1]]
-        features = flow.arrays[joined.inputs[0]].shape[-1]
-        for own in (parameters[:2], parameters[:4]):  # a GRU has two products
-            if found := cells.of_tensorflow(own, features, self._forget_bias):
-                self._in_cells.update(own)
-                self._add_cells(first, found, "")
-                return True
-        return False
+        return cells.of_tensorflow(without_states, features, self._forget_bias)
 
     def _add_cells(self, node: Node, stacked: Sequence[cells.Cell], sequence: str) -> None:
         # Flat, since the graph may hold it with time first or reversed, which says nothing against a counterpart.

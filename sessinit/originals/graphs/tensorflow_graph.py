@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sessinit.core import dtypes, roles
+from sessinit.core import dtypes
 from sessinit.core.errors import file_error, some
+from sessinit.core.stored import Entry
 from sessinit.core.value import Value, compute
 from sessinit.originals.graphs import graph, tensorflow_operators
 from sessinit.originals.graphs.graph import Node, Op, Run, Signature, Spec, reachable
@@ -26,8 +27,9 @@ from sessinit.originals.graphs.tensorflow_nodes import (
 )
 from sessinit.originals.graphs.tensorflow_operators import ALLOWED, INPUTS, QUANTISING, VARIABLES, NodeDef
 from sessinit.originals.recording import Replaced
+from sessinit.sources import registry
 from sessinit.sources.source import Source
-from sessinit.sources.tensors import Computed
+from sessinit.sources.tensorflow import constants, messages
 
 v1 = tf.compat.v1
 _UPDATES = re.compile(r"Assign|Apply")
@@ -36,7 +38,7 @@ _BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 class TensorFlowGraph:
     def __init__(self, source: Source, graph_def: Any) -> None:
-        self.source, self._versions = source, graph_def.versions
+        self.source, self._graph_def, self._versions = source, graph_def, graph_def.versions
         self.signatures: dict[str, Signature] = {}
         self.variables: dict[str, Value] = {}  # by node
         for node in graph_def.node:
@@ -167,7 +169,7 @@ class TensorFlowGraph:
         others: dict[str, str] = {}
         for node in nodes.with_function_bodies():
             is_fed = node.op == "Placeholder" and f"{node.name}:0" in given
-            if node.op not in ALLOWED and node.op not in nodes.functions and not is_fed:
+            if node.op not in ALLOWED and node.op not in nodes.functions and not is_fed and not nodes.is_constant(node):
                 others.setdefault(node.op, f"{node.op} (at {node.name!r})")
         if found := [shown for operator, shown in others.items() if QUANTISING.fullmatch(operator)]:
             raise graph.quantised(path, found)
@@ -180,29 +182,37 @@ class TensorFlowGraph:
         variables = [name for name, node in nodes.items() if node.op in VARIABLES]
         if absent := [name for name in variables if name not in self.variables]:
             cause = f"it has no value for the variables {some(absent)}, which its outputs need"
-            raise file_error(
-                self.source.path, cause, "Pass the checkpoint that was saved with this graph, or feed them."
-            )
+            way_out = "Pass the checkpoint that was saved with this graph, or a session in which they are initialised."
+            raise file_error(self.source.path, cause, way_out)
         found = {name: self.variables[name] for name in variables}
         for name, node in nodes.items():
-            if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
-                sizes = [size.size for size in node.attr["value"].tensor.tensor_shape.dim]
-                if sizes and all(sizes):
-                    found[name] = self._constant(node, nodes.written_as.get(name, ("", name)), tuple(sizes))
+            if nodes.is_constant(node) and (entry := self._constant(nodes, node)):
+                found[name] = entry
         return {f"{name}:0": value for name, value in found.items() if dtypes.kind(value.dtype) == "float"}
 
-    def _constant(self, node: NodeDef, written_as: tuple[str, str], shape: tuple[int, ...]) -> Value:
-        """The entry that the reader has listed for it. Beside variables the reader lists none, so one is added."""
-        entries, (function, name) = self.source.entries, written_as
-        is_listed = not self.variables and not (function and self.source.format == "frozen GraphDef")
-        for key in (f"{function}/{name}", name) if is_listed else (node.name,):
-            if key in entries and entries[key].shape == shape:
-                return entries[key]
-        dtype = tf.as_dtype(node.attr["dtype"].type).name
-        read = functools.partial(tf.make_ndarray, node.attr["value"].tensor)
-        entry = entries.get(node.name) or self.source.add(node.name, Computed(shape, dtype, read))
-        entry.role = roles.STATE
-        return entry
+    def _constant(self, nodes: Nodes, node: NodeDef) -> Entry | None:
+        """Its entry, if it may be a weight. A scalar is one only if it was a variable before the graph was frozen."""
+        if node.op == "Const":
+            tensor = node.attr["value"].tensor
+            sizes = [axis.size for axis in tensor.tensor_shape.dim]
+            if (
+                not tf.as_dtype(tensor.dtype).is_floating
+                or not all(sizes)
+                or not (sizes or f"{node.name}/read" in nodes)
+            ):
+                return None
+        function, name = nodes.written_as.get(node.name, ("", node.name))
+        keys = (f"{function}/{name}", name) if function else (name,)
+        if not self.variables and (not function or self.source.format == registry.SAVED_MODEL):
+            for key in filter(self.source.entries.__contains__, keys):
+                return self.source.entries[key]
+        key = next(filter(self._constants.__contains__, keys), "")
+        return constants.add_unlisted(self.source, key, self._constants[key]) if key else None
+
+    @functools.cached_property
+    def _constants(self) -> dict[str, constants.Constant]:
+        """Under the names by which a replay will find them."""
+        return constants.weights_in(messages.parse("Graph", self._graph_def.SerializeToString()))
 
     def _translated(self, nodes: Nodes, outputs: Sequence[str], known: Collection[str]) -> list[Node]:
         """A TensorFlow 1 loop becomes one node, from what enters it to what leaves it."""
@@ -245,14 +255,13 @@ class TensorFlowGraph:
         nodes = nodes.part(nodes)
         feeds = {tensor: array for tensor, array in given.items() if node_of(tensor) in nodes}
         for tensor, value in self._parameters(nodes).items():
-            if nodes[node_of(tensor)].op == "Const" and value.entries[0].name in replaced:
+            if nodes[node_of(tensor)].op not in VARIABLES and value.entries[0].name in replaced:
                 feeds[tensor] = replaced[value.entries[0].name]
         initial = {}
         for name in [name for name, node in nodes.items() if node.op in VARIABLES]:
-            array = compute(
+            array = initial[name] = compute(
                 self.variables[name], lambda e: replaced[e.name] if e.name in replaced else self.source.read(e.name)
             )
-            initial[name] = array
             nodes.update(_with_initialiser(nodes[name], array))
         config = v1.ConfigProto(device_count={"GPU": 0})  # a GPU may round products to 19 bits
         config.graph_options.rewrite_options.disable_meta_optimizer = True

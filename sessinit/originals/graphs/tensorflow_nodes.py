@@ -82,6 +82,12 @@ class Nodes(dict[str, NodeDef]):
         part.written_as = self.written_as
         return part
 
+    def is_constant(self, node: NodeDef) -> bool:
+        """A Const, or a quantised weight: a Dequantize of such."""
+        if node.op != "Dequantize" or self.get(node.name) is not node:
+            return node.op == "Const"
+        return all(self[node_of(tensor)].op == "Const" for tensor in data_inputs(node))
+
     def takers(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {name: [] for name in self}
         for node in self.values():

@@ -36,7 +36,7 @@ _OPS = {
     Op.CONVOLUTION: "Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput Conv3DBackpropInputV2 _FusedConv2D",
     Op.GATHER: "Gather GatherV2 ResourceGather",
     Op.NORM: "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 BatchNormWithGlobalNormalization",
-    Op.SEQUENCE: "TensorListFromTensor TensorArrayScatterV3",
+    Op.SEQUENCE: "TensorListFromTensor TensorArrayScatterV2 TensorArrayScatterV3",
     Op.LOOP: "While StatelessWhile BlockLSTM",
     Op.STEP: "Relu Relu6 LeakyRelu Elu Selu Sigmoid Tanh Softplus Softsign Softmax LogSoftmax MaxPool MaxPoolV2 "
     "MaxPool3D AvgPool AvgPool3D ResizeBilinear ResizeBicubic ResizeNearestNeighbor ResizeArea LRN",
@@ -47,6 +47,8 @@ _OPS = {
         TensorArrayV3 TensorArrayReadV3 TensorArrayWriteV3 TensorArrayGatherV3 TensorArraySizeV3 TensorArrayConcatV3
         EmptyTensorList TensorListReserve TensorListGetItem TensorListSetItem TensorListStack TensorListLength
         TensorListPushBack TensorListPopBack TensorListElementShape TensorListGather TensorListConcatV2
+        TensorArraySplitV3 TensorListResize TensorListScatterIntoExistingList ControlTrigger VarIsInitializedOp
+        TensorArrayV2 TensorArrayReadV2 TensorArrayWriteV2 TensorArrayGatherV2 TensorArraySizeV2 IsVariableInitialized
         OptionalNone OptionalFromValue FakeParam LSTMBlockCell GRUBlockCell
         Abs Sign Exp Expm1 Log Log1p Erf Erfc Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Asinh Acosh Atanh Lgamma
         Floor Ceil Round Rint FloorDiv FloorMod Mod TruncateDiv TruncateMod MulNoNan Xdivy Xlogy Minimum ClipByValue
@@ -56,6 +58,7 @@ _OPS = {
         Pad PadV2 MirrorPad Reverse ReverseV2 ReverseSequence Roll GatherNd ResourceGatherNd ScatterNd
         TensorScatterUpdate TensorScatterAdd DynamicPartition DynamicStitch ParallelDynamicStitch Unique ListDiff
         InvertPermutation MatrixBandPart MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 Diag DiagPart SparseToDense
+        MatrixDiag MatrixDiagPart MatrixSetDiag MatrixInverse TopK InTopK Bucketize ScaleAndTranslate
         SegmentSum SegmentMean SegmentMax UnsortedSegmentSum UnsortedSegmentMax SparseSegmentSum SparseSegmentMean
         SparseTensorDenseMatMul DepthToSpace SpaceToDepth ExtractImagePatches CropAndResize MaxPoolWithArgmax
         Dilation2D DepthwiseConv2dNativeBackpropInput FusedPadConv2D FusedResizeAndPadConv2D RGBToHSV HSVToRGB
@@ -74,6 +77,7 @@ _INPUTS = {
     "Conv2DBackpropInput": [2, 1],
     "Conv3DBackpropInputV2": [2, 1],
     "BatchNormWithGlobalNormalization": [0, 4, 3, 1, 2],
+    "TensorArrayScatterV2": [2],
     "TensorArrayScatterV3": [2],
     "BlockLSTM": [1, 4, 8],
 }

@@ -8,11 +8,13 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from sessinit.backends import kinds
 from sessinit.backends.tensorflow.session import raw_session
+from sessinit.core import roles
 from sessinit.core.conversions import Slice
 from sessinit.core.errors import damaged, file_error
 from sessinit.core.value import Value, convert
-from sessinit.derived.live_models import LiveModel
+from sessinit.derived.live_models import of_target
 from sessinit.originals.graphs.graph import Signature
 from sessinit.originals.graphs.tensorflow_graph import TensorFlowGraph
 from sessinit.originals.graphs.tensorflow_nodes import Nodes, full_name, make_node, node_of
@@ -31,8 +33,7 @@ def of_file(source: Source, path: str) -> TensorFlowGraph:
         return TensorFlowGraph(source, _parsed(tf.compat.v1.GraphDef, source, path))
     path = graph_files.beside(path)
     if path.endswith(graph_files.SAVED_MODEL):
-        metas = _parsed(SavedModel, source, path).meta_graphs
-        meta = min(metas, key=lambda each: ("train" in each.meta_info_def.tags, len(each.meta_info_def.tags)))
+        meta = graph_files.for_inference(_parsed(SavedModel, source, path))
     else:
         meta = _parsed(tf.compat.v1.MetaGraphDef, source, path)
     graph = TensorFlowGraph(source, meta.graph_def)
@@ -64,11 +65,24 @@ def of_loaded(loaded: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
 
 
 def of_session(session: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
-    graph_def = raw_session(session).graph.as_graph_def()
-    has_variables = any(node.op in VARIABLES for node in graph_def.node)
-    source = cleanup.enter_context(LiveModel(session).open() if has_variables else Source("<Session>", "live model"))
+    live = raw_session(session).graph
+    graph_def = live.as_graph_def()
+    if not any(node.op in VARIABLES for node in graph_def.node):
+        return TensorFlowGraph(Source("<Session>", "live model"), graph_def)
+    target = kinds.open_target(session)
+    source, entries = of_target(target, session)
+    cleanup.enter_context(source).cleanup.callback(target.model.let_go)
     graph = TensorFlowGraph(source, graph_def)
-    graph.variables = _by_name(graph)
+    values = _by_name(graph)
+    for variable in live.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
+        part = variable.to_proto().save_slice_info_def
+        if whole := source.entries.get(roles.bare(part.full_name)):
+            extents = ":".join(map("{},{}".format, part.var_offset, part.var_shape))
+            values[variable.op.name] = _part_of(whole, extents)
+    empty = {entries[variable] for variable in target.writer.uninitialised(list(entries))}
+    for entry in empty:
+        entry.role = roles.STATE  # so that nothing reads it, unless the outputs need it
+    graph.variables = {name: value for name, value in values.items() if empty.isdisjoint(value.entries)}
     return graph
 
 

@@ -1,14 +1,12 @@
 """SavedModels: their variables, or the constants of a graph that was frozen before it was saved."""
 
 import functools
-import math
 
-from sessinit.core import dtypes, limits
+from sessinit.core import limits
 from sessinit.core.errors import SessInitError, some
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import bundle, graph_files, messages, object_graph, protos
-from sessinit.sources.tensors import Tensor
+from sessinit.sources.tensorflow import bundle, constants, graph_files, object_graph
 
 _VARIABLE_OPS = (b"VarHandleOp", b"Variable", b"VariableV2")
 _LOOKED_INTO_BYTES = 32 * limits.MIB  # a larger graph is not read for the sake of a note
@@ -17,11 +15,12 @@ _LOOKED_INTO_BYTES = 32 * limits.MIB  # a larger graph is not read for the sake 
 def is_frozen(prefix: str) -> bool:
     """Whether the graph is sound and has no variables, so that their files are absent with good reason."""
     try:
-        with files.File(graph_files.beside(prefix)) as file:
-            nodes = _nodes(file)
+        with files.File(graph_files.beside(prefix)) as file, parsing(file.path, "the graph"):
+            graph = graph_files.read(file)
     except SessInitError:
         return False
-    return bool(nodes) and not any(node.op in _VARIABLE_OPS for _, node in nodes)
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    return bool(nodes) and not any(node.op in _VARIABLE_OPS for node in nodes)
 
 
 def read(source: Source, prefix: str) -> None:
@@ -32,8 +31,8 @@ def read(source: Source, prefix: str) -> None:
     if source.entries.keys() - {object_graph.KEY}:
         source.notes += _about_constants(path)
     elif files.is_available(path):
-        for name, tensor in _constants(source.open(path)).items():
-            source.add(name, tensor)
+        for name, constant in _constants(source.open(path)).items():
+            source.add(name, constant.tensor(path, name))
         source.notes.append("It has no variables, so its constants are taken, except scalars, sizes and strings.")
 
 
@@ -50,30 +49,6 @@ def _about_constants(path: str) -> list[str]:
     return [f"Passed over the constants in its graph, which are no variables: {some(names)}."] if names else []
 
 
-def _nodes(file: files.File) -> list[tuple[str, messages.Message]]:
-    """Each node of the graph, and of its functions with their names."""
+def _constants(file: files.File) -> dict[str, constants.Constant]:
     with parsing(file.path, "the graph"):
-        graph = messages.parse("SavedModel", file.read(0, file.size)).meta_graphs[0].graph_def
-    nodes = [("", node) for node in graph.node]
-    for function in graph.library.function:
-        nodes += [(messages.text(function.signature.name) + "/", node) for node in function.node_def]
-    return nodes
-
-
-def _constants(file: files.File) -> dict[str, Tensor]:
-    found, first = {}, dict[str, messages.Message]()
-    for function, node in _nodes(file):
-        if node.op != b"Const":
-            continue
-        with parsing(file.path, "the graph"):
-            name, message = messages.text(node.name), {item.key: item.value for item in node.attr}[b"value"].tensor
-        dtype, shape = protos.DTYPES.get(message.dtype, ""), protos.shape_of(file.path, name, message.tensor_shape)
-        least_rank = {"float": 1, "complex": 1, "int": 2}.get(dtypes.kind(dtype))
-        if least_rank is None or len(shape) < least_rank or not math.prod(shape):
-            continue
-        if name in first and first[name] == message:
-            continue  # each trace of a function repeats its constants
-        first.setdefault(name, message)
-        unique = function + name if name in found else name
-        found[unique] = protos.tensor_of(file.path, name, message, shape, dtype, in_graph=True)
-    return found
+        return constants.weights_in(graph_files.read(file))

@@ -22,11 +22,11 @@ _OTHER_ORDER: _Settings = {"has_other_order": True}
 def describe(source: Source) -> None:
     """Note it on each cell's bias. Without a graph that can be read, a load asks the user for it."""
     biases = [e for name, e in source.entries.items() if name.endswith(("/bias", "/biases")) and _CELL.search(name)]
-    if not biases:
+    if not biases or not (path := source.find_graph()):
         return
     found: dict[str, list[_Settings]] = {}
-    with contextlib.suppress(ValueError), parsing(source.path, "the graph"):
-        for variable, settings in [use for graph in _graphs(source.find_graph()) for use in _Body.of(graph).cells()]:
+    with contextlib.suppress(ValueError), parsing(path, "the graph"):
+        for variable, settings in list(_cells_in(path)):
             found.setdefault(variable, []).append(settings)
     for entry in biases:
         uses = found.get(entry.name) or found.get(f"{entry.name}/part_0") or [{}]
@@ -36,15 +36,10 @@ def describe(source: Source) -> None:
             entry.settings = uses[0]
 
 
-def _graphs(path: str) -> list[Message]:
-    if not path:
-        return []
+def _cells_in(path: str) -> Iterator[tuple[str, _Settings]]:
     with files.File(path) as file:
         limits.require(path, "header size", file.size, limits.HEADER_BYTES)
-        data = file.read(0, file.size)
-    is_saved_model = path.endswith(graph_files.SAVED_MODEL)
-    metas = messages.parse("SavedModel", data).meta_graphs if is_saved_model else [messages.parse("MetaGraph", data)]
-    return [meta.graph_def for meta in metas]
+        return _Body.of(graph_files.read(file)).cells()
 
 
 class _Body:

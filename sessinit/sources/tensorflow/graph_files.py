@@ -1,8 +1,10 @@
-"""Where a checkpoint or a SavedModel keeps its graph."""
+"""Where a checkpoint or a SavedModel keeps its graph, and reading one without TensorFlow."""
 
 import re
 
 from sessinit.sources import files
+from sessinit.sources.tensorflow import messages
+from sessinit.sources.tensorflow.messages import Message
 
 SAVED_MODEL = "saved_model.pb"
 
@@ -19,3 +21,21 @@ def beside(prefix: str) -> str:
 def find(prefix: str) -> str:
     """That file, if it is there."""
     return path if files.is_available(path := beside(prefix)) else ""
+
+
+def read(file: files.File) -> Message:
+    """The graph in a saved_model.pb, a .meta or a frozen file. Raises ValueError if it is malformed."""
+    name, data = files.split(file.path)[1], file.read(0, file.size)
+    if name == SAVED_MODEL:
+        return for_inference(messages.parse("SavedModel", data)).graph_def
+    return messages.parse("MetaGraph", data).graph_def if name.endswith(".meta") else messages.parse("Graph", data)
+
+
+def for_inference(saved_model: Message) -> Message:
+    """A SavedModel may hold further meta graphs, for training or for a TPU. It may be our message or TensorFlow's."""
+
+    def unsuitability(meta: Message) -> tuple[bool, int]:
+        tags = meta.meta_info_def.tags
+        return not {"train", b"train"}.isdisjoint(tags), len(tags)
+
+    return min(saved_model.meta_graphs, key=unsuitability)

@@ -36,7 +36,7 @@ _SCHEMA = {
     "TrackableObject": ["children 1 Reference*", "attributes 2 Attribute*", "slot_variables 3 SlotReference*"],
     "TrackableObjectGraph": ["nodes 1 bytes*"],  # parsed one by one, which takes less memory
     "FunctionName": ["name 1 bytes"],
-    "AttrValue": ["f 4 float", "tensor 8 Tensor", "func 10 FunctionName"],
+    "AttrValue": ["s 2 bytes", "i 3 int64", "f 4 float", "b 5 bool", "tensor 8 Tensor", "func 10 FunctionName"],
     "Attr": ["key 1 bytes", "value 2 AttrValue"],
     "Node": ["name 1 bytes", "op 2 bytes", "input 3 bytes*", "attr 5 Attr*"],
     "Argument": ["name 1 bytes"],
@@ -47,7 +47,8 @@ _SCHEMA = {
     "ConcreteFunction": ["bound_inputs 2 int32*"],
     "NamedFunction": ["key 1 bytes", "value 2 ConcreteFunction"],
     "SavedObjectGraph": ["concrete_functions 2 NamedFunction*"],
-    "MetaGraph": ["graph_def 2 Graph", "object_graph_def 7 SavedObjectGraph"],
+    "MetaInfo": ["tags 4 bytes*"],
+    "MetaGraph": ["meta_info_def 1 MetaInfo", "graph_def 2 Graph", "object_graph_def 7 SavedObjectGraph"],
     "SavedModel": ["meta_graphs 2 MetaGraph*"],
     "CheckpointState": ["model_checkpoint_path 1 bytes", "all_model_checkpoint_paths 2 bytes*"],
 }

@@ -1,0 +1,72 @@
+"""Recurrent cells whose steps are written out one after another, as static_rnn and Keras's unroll=True leave them.
+
+A kernel is recurrent if one product with it leads to the next. The nodes between the two are one step of its cell.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sessinit.core.value import Value
+from sessinit.originals.graphs.dataflow import Dataflow
+from sessinit.originals.graphs.graph import Node, Op
+
+
+class Step(NamedTuple):
+    parameters: list[Value]  # in order of use
+    features: int
+
+
+def steps_in(flow: Dataflow) -> Iterator[Step]:
+    """A step for each recurrent kernel. Whether its parameters make a cell is for the caller to see."""
+    products: dict[Value, list[Node]] = {}
+    for node in flow.nodes:
+        is_plain = node.op is Op.MATMUL and not any(node.attributes["turned"]) and node.inputs[0] in flow.moving
+        if is_plain and node.inputs[1] in flow.values:
+            products.setdefault(flow.values[node.inputs[1]], []).append(node)
+    for alike in products.values():
+        if len(alike) > 1 and (nodes := _between(flow, *alike[-2:])) and (step := _step(flow, nodes)):
+            yield step
+
+
+def _between(flow: Dataflow, first: Node, last: Node) -> list[Node]:
+    """The nodes on any path from one to the other, with the first."""
+    window = flow.nodes[flow.time[first] : flow.time[last]]
+    after, before = set(first.outputs), set(last.inputs)
+    for node in window:
+        if not after.isdisjoint(node.inputs):
+            after.update(node.outputs)
+    found = []
+    for node in reversed(window):
+        if not after.isdisjoint(before.intersection(node.outputs)):
+            before.update(node.inputs)
+            found.append(node)
+    return found[::-1]
+
+
+def _step(flow: Dataflow, nodes: list[Node]) -> Step | None:
+    """TensorFlow 1 joins the input to the state. Keras has a product of the input alone, and adds that."""
+    joined = flow.producers.get(nodes[0].inputs[0])
+    if joined and joined.op is Op.CONCAT:
+        given = joined.inputs[0]
+    else:
+        inner = {tensor for node in nodes for tensor in node.outputs}
+        added = (tensor for node in nodes if node.op is Op.ADD for tensor in flow.moving_inputs(node))
+        ways = [way for tensor in added if tensor not in inner and (way := _from_a_product(flow, tensor))]
+        if not ways:
+            return None
+        given, nodes = ways[0][0].inputs[0], [*ways[0], *nodes]
+    if given not in flow.arrays:
+        return None
+    parameters = dict.fromkeys(value for node in nodes for value in flow.parameters_of(node))
+    return Step(list(parameters), flow.arrays[given].shape[-1])
+
+
+def _from_a_product(flow: Dataflow, tensor: str) -> list[Node]:
+    """The nodes from a product to this tensor, if they only add a bias and take a part."""
+    way: list[Node] = []
+    while (node := flow.producers.get(tensor)) and len(flow.moving_inputs(node)) == 1:
+        way.insert(0, node)
+        if node.op not in (Op.ADD, Op.SPLIT, Op.SLICE):
+            break
+        (tensor,) = flow.moving_inputs(node)
+    return way if way and way[0].op is Op.MATMUL else []
