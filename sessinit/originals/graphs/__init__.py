@@ -2,5 +2,5 @@
 
 1. `original.py` opens one, and `endpoints.py` settles which tensors are fed and which are the outputs.
 2. The format's translator checks the operators, runs them in the format's own runtime, and gives a `Run` (`graph.py`).
-3. `recorder.py` finds the uses of parameters in that run, with `dataflow.py`, `norms.py` and `cells.py`.
+3. `recorder.py` finds the uses of parameters in that run, with `dataflow.py`, `norms.py`, `cells.py` and `unrolled.py`.
 """

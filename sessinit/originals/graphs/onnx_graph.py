@@ -145,25 +145,36 @@ class OnnxGraph:
     def _execute(
         self, nodes: Sequence[Message], needed: set[str], given: dict[str, np.ndarray], fetches: list[str]
     ) -> dict[str, np.ndarray]:
-        onnx, whole = self._onnx, self._model
         # The runtime gets the values that lie in other files from us, so that it opens none.
-        held = {tensor.name: tensor for tensor in whole.graph.initializer}
+        held = {tensor.name: tensor for tensor in self._model.graph.initializer}
         held.update({node.output[0]: node for node in nodes if node.op_type == "Constant"})
         given = {name: array for name, array in given.items() if name in needed}
         for name in needed.intersection(held).difference(given):
             if _is_external(held[name]):
                 given[name] = self._tensors[name].read()
+        model = self._part([node for node in nodes if node.output[0] not in given], needed.difference(given), given)
+        model.graph.output.extend(self._onnx.ValueInfoProto(name=name) for name in fetches)
+        options = self._runtime.SessionOptions()
+        options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        session = self._runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        results = zip(fetches, session.run(fetches, given), strict=True)
+        return {name: array for name, array in results if isinstance(array, np.ndarray) and array.dtype.kind in "fiub"}
+
+    def _part(self, nodes: Sequence[Message], kept: Collection[str], given: Mapping[str, np.ndarray]) -> Message:
+        """A model that the runtime accepts, of these nodes and those initialisers that are `kept`."""
+        onnx, whole = self._onnx, self._model
         inputs = [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in given.items()
         ]
         body = onnx.helper.make_graph(
-            [node for node in nodes if node.output[0] not in given],
+            nodes,
             "port",
             inputs,
             [],
-            [tensor for tensor in whole.graph.initializer if tensor.name in needed and tensor.name not in given],
-            sparse_initializer=[tensor for tensor in whole.graph.sparse_initializer if tensor.values.name in needed],
+            [tensor for tensor in whole.graph.initializer if tensor.name in kept],
+            sparse_initializer=[tensor for tensor in whole.graph.sparse_initializer if tensor.values.name in kept],
         )
         if _is_external(body):
             cause = "a subgraph or an attribute keeps its data in another file, which the runtime may not open"
@@ -174,13 +185,7 @@ class OnnxGraph:
             from onnx import version_converter
 
             model = version_converter.convert_version(model, _OLDEST_OPSET + 1)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in fetches)
-        options = self._runtime.SessionOptions()
-        options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        session = self._runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        results = zip(fetches, session.run(fetches, given), strict=True)
-        return {name: array for name, array in results if isinstance(array, np.ndarray) and array.dtype.kind in "fiub"}
+        return model
 
 
 def _subgraphs(node: Message) -> list[Message]:

@@ -5,17 +5,23 @@ import os
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from sessinit.backends import libraries
 from sessinit.core import dtypes, roles, urls
 from sessinit.core.errors import file_error
+from sessinit.core.stored import Entry
 from sessinit.originals.activations import Padding
-from sessinit.originals.graphs import constants, endpoints, recorder
-from sessinit.originals.graphs.graph import Graph
+from sessinit.originals.graphs import endpoints, recorder
+from sessinit.originals.graphs.dataflow import size_of
+from sessinit.originals.graphs.graph import Graph, Op, Run
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Recording, Replaced
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
-from sessinit.sources.source import parsing
+from sessinit.sources.source import Source, parsing
+from sessinit.sources.tensorflow.constants import UNLISTED
+from sessinit.transforms.torch_values import reshaped
 
 _WITH_GRAPH = ("ONNX", "frozen GraphDef", *registry.TENSORFLOW_CHECKPOINTS)
 
@@ -28,7 +34,6 @@ class GraphOriginal:
     ) -> None:
         self._graph, shown = _open(original, cleanup)
         self.source = self._graph.source
-        self._listed = set(self.source.entries)  # a run adds the constants that it finds
         with parsing(self.source.path, "the graph"):
             self._endpoints = endpoints.choose(self._graph, shown, inputs, outputs)
 
@@ -42,7 +47,7 @@ class GraphOriginal:
     def record(self, example: Inputs, padding: Padding, replaced: Replaced) -> Recording:
         feeds, _, outputs = self._endpoints
         run = self._graph.run(feeds, list(outputs.values()), replaced)
-        constants.avoid_unlisted(run, self.source, self._listed)
+        _avoid_unlisted(run, self.source)
         parameters = {entry for value in run.stored.values() for entry in value.entries}
         for entry in self.source.weights():
             if entry not in parameters and len(entry.shape) < (1 if dtypes.kind(entry.dtype) == "float" else 2):
@@ -74,3 +79,40 @@ def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:
         from sessinit.originals.graphs import tensorflow_originals
 
         return tensorflow_originals.of_file(source, location.path), shown
+
+
+def _avoid_unlisted(run: Run, source: Source) -> None:
+    """Do without the constants beside variables where that loses nothing, so that a replay needs no graph."""
+    neutral = _neutral_numbers(run)
+    used = {entry for value in run.stored.values() for entry in value.entries}
+    for tensor, value in list(run.stored.items()):
+        if not isinstance(value, Entry) or not value.name.startswith(UNLISTED):
+            continue
+        array = source.read(value.name)
+        if tensor in neutral and (array == neutral[tensor]).all():
+            del run.stored[tensor]
+            run.arrays[tensor] = array
+        elif (variable := _copied_variable(array, source)) and variable not in used:
+            run.stored[tensor] = reshaped(variable, array.shape)
+
+
+def _neutral_numbers(run: Run) -> dict[str, int]:
+    """A fused batch norm that has no scale is given ones for it, and one that has no offset zeros."""
+    origins: dict[str, str] = {}
+    neutral: dict[str, int] = {}
+    for node in run.nodes:
+        inputs = [origins.get(tensor, tensor) for tensor in node.inputs]
+        if node.op is Op.IDENTITY:
+            origins.update(zip(node.outputs, inputs, strict=False))
+        elif node.op is Op.NORM and node.settings.get("norm") == "batch":
+            neutral.update(zip(inputs[1:], (1, 0), strict=False))
+    return neutral
+
+
+def _copied_variable(array: np.ndarray, source: Source) -> Entry | None:
+    """Keras's Normalization computes with copies of its variables. Zeros and ones could be equal by chance."""
+    if source.format != registry.SAVED_MODEL or np.isin(array, (0, 1)).all():
+        return None
+    alike = (entry for entry in source.weights() if entry.shape and size_of(entry) == array.size)
+    equal = [entry for entry in alike if np.array_equal(source.read(entry.name).ravel(), array.ravel())]
+    return equal[0] if len(equal) == 1 else None

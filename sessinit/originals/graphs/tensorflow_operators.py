@@ -90,30 +90,36 @@ def translated(message: NodeDef, outputs: list[str]) -> Node:
     if name in _INPUTS:
         inputs = [inputs[position] for position in _INPUTS[name]]
     node = Node(ALLOWED[name], message.name, inputs, outputs)
-
-    def flag(*keys: str) -> bool:
-        return any(key in given and given[key].b for key in keys)
-
     node.attributes["is_fused"] = "fused_ops" in given and len(given["fused_ops"].list.s) > 1
     if node.op is Op.CONCAT:
         node.inputs = inputs[1:] if name == "Concat" else inputs[:-1]
     elif node.op is Op.MATMUL:
-        node.attributes["turned"] = flag("transpose_a", "adj_x"), flag("transpose_b", "adj_y")
+        node.attributes["turned"] = _flag(message, "transpose_a", "adj_x"), _flag(message, "transpose_b", "adj_y")
     elif node.op is Op.EINSUM:
         node.settings = {"equation": given["equation"].s.decode()}
     elif node.op is Op.CONVOLUTION:
         node.attributes.update(channels_first=_is_channels_first(message), is_torch=False)
         node.settings = {"kind": next(kind for word, kind in _KINDS.items() if word in name), **_window(message)}
-    elif name == "BatchNormWithGlobalNormalization":
-        node.inputs[1] = inputs[1] if flag("scale_after_normalization") else ""
-        node.settings = {"kind": "norm", "norm": "batch", "epsilon": given["variance_epsilon"].f}
     elif node.op is Op.NORM:
-        if "is_training" not in given or flag("is_training"):
-            node.inputs = inputs[:3]
-        node.settings = {"kind": "norm", "norm": "batch", "epsilon": given["epsilon"].f if "epsilon" in given else 1e-4}
+        node.inputs, epsilon = _batch_norm(message, inputs)
+        node.settings = {"kind": "norm", "norm": "batch", "epsilon": epsilon}
     elif node.op is Op.STEP:
         node.settings = {**settings.kind_of([name]), **(_window(message) if "ksize" in given else {})}
     return node
+
+
+def _batch_norm(message: NodeDef, inputs: list[str]) -> tuple[list[str], float]:
+    """The inputs that it really uses, and its epsilon."""
+    given = message.attr
+    if message.op == "BatchNormWithGlobalNormalization":
+        scale = inputs[1] if _flag(message, "scale_after_normalization") else ""
+        return [inputs[0], scale, *inputs[2:]], given["variance_epsilon"].f
+    is_training = "is_training" not in given or given["is_training"].b
+    return inputs[:3] if is_training else inputs, given["epsilon"].f if "epsilon" in given else 1e-4
+
+
+def _flag(message: NodeDef, *keys: str) -> bool:
+    return any(key in message.attr and message.attr[key].b for key in keys)
 
 
 def _is_channels_first(message: NodeDef) -> bool:

@@ -72,24 +72,28 @@ def dequantised(codes: Tensor, node: Node, tensors: Mapping[str, Tensor]) -> Ten
     if not given or not all(name in tensors for name in given):
         raise ValueError("its scale or zero point is not stored")
     scale, *zero = (tensors[name] for name in given)
-    axis, block, count = node.attributes.get("axis", 1), node.attributes.get("block_size", 0), math.prod(scale.shape)
-    shape = [1] * len(codes.shape)
-    if count != 1:
-        if not -len(shape) <= axis < len(shape) or block < 0:
-            raise ValueError(f"{codes.shape} has no axis {axis}, or no blocks of {block}")
-        axis %= len(shape)
-        shape = list(codes.shape) if block else shape
-        shape[axis] = -(-codes.shape[axis] // (block or 1))
-        if scale.shape != (tuple(shape) if block else (shape[axis],)):
-            raise ValueError(f"its scales {scale.shape} do not fit the axis {axis} of {codes.shape}")
+    count = math.prod(scale.shape)
+    shape, blocks = ((1,) * len(codes.shape), None) if count == 1 else _grid(codes.shape, scale.shape, node)
     if any(math.prod(tensor.shape) != count for tensor in zero) or dtypes.kind(scale.dtype) != "float":
         raise ValueError("its zero points do not fit its scales, or those are no floats")
     if any(dtypes.kind(tensor.dtype) not in ("int", "float") for tensor in (codes, *zero)):
         raise ValueError("its codes are no numbers")
     dtype = scale.dtype if scale.dtype in ("float16", "bfloat16") else "float32"
-    blocks = (axis, block) if block and count != 1 else None
-    decode = functools.partial(_decoded, codes, scale, zero, tuple(shape), blocks)
+    decode = functools.partial(_decoded, codes, scale, zero, shape, blocks)
     return Computed(codes.shape, dtype, decode, spans=[span for part in (codes, scale, *zero) for span in part.spans()])
+
+
+def _grid(codes: Shape, scales: Shape, node: Node) -> tuple[Shape, tuple[int, int] | None]:
+    """The shape in which several scales lie over the codes. For blocks, also their axis and their size."""
+    axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
+    if not -len(codes) <= axis < len(codes) or block < 0:
+        raise ValueError(f"{codes} has no axis {axis}, or no blocks of {block}")
+    axis %= len(codes)
+    shape = list(codes) if block else [1] * len(codes)
+    shape[axis] = -(-codes[axis] // (block or 1))
+    if scales != (tuple(shape) if block else (shape[axis],)):
+        raise ValueError(f"its scales {scales} do not fit the axis {axis} of {codes}")
+    return tuple(shape), (axis, block) if block else None
 
 
 def _decoded(
