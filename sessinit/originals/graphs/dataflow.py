@@ -99,6 +99,9 @@ class Dataflow:
             raise ValueError("it takes every other row, say")
         return part
 
+    def array(self, tensor: str) -> np.ndarray:
+        return self.arrays[tensor] if tensor in self.arrays else self._recording.compute(self.values[tensor])
+
     def moving_inputs(self, node: Node) -> list[str]:
         return [tensor for tensor in node.inputs if tensor in self.moving]
 

@@ -45,7 +45,7 @@ class _Chooser:
         return signatures[names[0]] if having or len(names) == 1 else Signature({}, {})
 
     def endpoints(self, inputs: object) -> Endpoints:
-        graph, outputs = self._graph, self._outputs()
+        graph, outputs = self._graph, self._outputs(inputs)
         tensors = list(outputs.values())
         if isinstance(inputs, Mapping):
             given = {self._fed_tensor(str(key), outputs): value for key, value in inputs.items()}
@@ -63,10 +63,10 @@ class _Chooser:
                 )
             needed.sort(key=lambda tensor: declared.index(tensor) if tensor in declared else len(declared))
             given = dict(zip(needed, values, strict=True))
-        feeds = {tensor: self._as_declared(tensor, value) for tensor, value in given.items()}
+        feeds = {tensor: self._as_declared(tensor, value, outputs) for tensor, value in given.items()}
         return Endpoints(feeds, {tensor: self._keys.get(tensor, tensor) for tensor in feeds}, outputs)
 
-    def _outputs(self) -> dict[str, str]:
+    def _outputs(self, inputs: object) -> dict[str, str]:
         declared = self._signature.outputs
         if self._stated:
             known = {**{str(position): tensor for position, tensor in enumerate(declared.values())}, **declared}
@@ -74,10 +74,20 @@ class _Chooser:
             if unknown := [repr(name) for name, tensor in found.items() if not tensor]:
                 raise self._unclear(f"outputs= names {some(unknown)}, which it does not compute", {})
             return found
-        outputs = declared or self._by_key(self._graph.likely_outputs())
-        if not declared and len(outputs) != 1:
+        if declared:
+            return declared
+        likely = self._graph.likely_outputs()
+        if len(likely) > 1:
+            likely = [tensor for tensor in likely if self._suffices(inputs, tensor)]
+        if len(likely) != 1:
             raise self._unclear("it does not say which tensor is its output", {})
-        return outputs
+        return self._by_key(likely)
+
+    def _suffices(self, inputs: object, output: str) -> bool:
+        """Whether the example has just what this output needs. A loss, for one, also needs labels."""
+        if isinstance(inputs, Mapping):
+            return not self._graph.inputs_of([output], [self._fed_tensor(str(key), {}) for key in inputs])
+        return len(self._graph.inputs_of([output], ())) == (len(inputs) if isinstance(inputs, tuple) else 1)
 
     def _fed_tensor(self, key: str, outputs: Mapping[str, str]) -> str:
         tensor = self._signature.inputs.get(key) or self._graph.find(key)
@@ -85,9 +95,16 @@ class _Chooser:
             raise self._unclear(f"the example names {key!r}, which is none of its tensors", outputs)
         return tensor
 
-    def _as_declared(self, tensor: str, value: object) -> np.ndarray:
+    def _as_declared(self, tensor: str, value: object, outputs: Mapping[str, str]) -> np.ndarray:
         array, (shape, dtype) = as_array(value), self._graph.spec(tensor)
         path, key = self._graph.source.path, self._keys.get(tensor, tensor)
+        if dtype is not None and dtype.hasobject and array.dtype.kind in "fiub":
+            parsed = self._graph.parsed_from(tensor, list(outputs.values()))
+            call = self._call(
+                [*parsed, *self._by_key(self._graph.inputs_of(list(outputs.values()), parsed))], list(outputs)
+            )
+            cause = f"{key!r} takes strings, and the example has numbers"
+            raise file_error(path, cause, f"Feed the numbers that the graph makes of them, as in {call}")
         if shape is not None:
             differing = [
                 axis for axis, (a, b) in enumerate(zip(shape, array.shape, strict=False)) if a not in (b, None)
@@ -100,9 +117,6 @@ class _Chooser:
                 raise file_error(path, cause, "Pass it as the graph takes it, and the model's own as model_inputs=.")
         if dtype is None:
             return array
-        if dtype.kind == "O" and array.dtype.kind in "fiub":
-            way_out = "Feed the tensor that it parses them into, by its name in a dict of inputs."
-            raise file_error(path, f"{key!r} takes strings, and the example has numbers", way_out)
         if dtype.kind in "iub" and not np.array_equal(array.astype(dtype), array):
             raise file_error(path, f"{key!r} takes {dtype}, which cannot hold the example's values", "Convert them.")
         return array.astype(dtype)

@@ -89,6 +89,9 @@ class Graph(Protocol):
     def inputs_of(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
         """The tensors that must still be fed to compute these."""
 
+    def parsed_from(self, strings: str, outputs: Sequence[str]) -> list[str]:
+        """The first tensors of numbers that are made of this input on the way to the outputs."""
+
     def likely_outputs(self) -> list[str]:
         """The ends of its forward pass, the likeliest first."""
 

@@ -88,6 +88,9 @@ class OnnxGraph:
         needed = set(self._needed(outputs, fed))
         return [name for name in self.signatures["default"].inputs if name in needed and name not in fed]
 
+    def parsed_from(self, strings: str, outputs: Sequence[str]) -> list[str]:
+        return [node.output[0] for node in self._model.graph.node if strings in node.input]
+
     def likely_outputs(self) -> list[str]:
         products = [node for node in self._model.graph.node if _OP_OF.get(node.op_type) in (Op.MATMUL, Op.ADD)]
         return [node.output[0] for node in products[-1:]]

@@ -34,6 +34,7 @@ from sessinit.sources.tensorflow import constants, messages
 v1 = tf.compat.v1
 _UPDATES = re.compile(r"Assign|Apply")
 _BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+_PRODUCTS = (Op.MATMUL, Op.EINSUM, Op.CONVOLUTION, Op.LOOP)
 
 
 class TensorFlowGraph:
@@ -54,12 +55,8 @@ class TensorFlowGraph:
             return None
         return tensor if definition(node.op) is None or int(index) < len(typed_outputs(node)) else None
 
-    def _dtype(self, tensor: str) -> tf.DType | None:
-        types = typed_outputs(self.nodes[node_of(tensor)])
-        return tf.as_dtype(types[int(tensor.partition(":")[2])][1]).base_dtype if types else None
-
     def spec(self, tensor: str) -> Spec:
-        node, index, dtype = self.nodes[node_of(tensor)], int(tensor.partition(":")[2]), self._dtype(tensor)
+        node, index, dtype = self.nodes[node_of(tensor)], int(tensor.partition(":")[2]), self.nodes.dtype(tensor)
         shape = tf.TensorShape(None)
         if node.op.startswith("Placeholder") and "shape" in node.attr:
             # Early versions wrote an unknown shape like that of a scalar.
@@ -103,40 +100,52 @@ class TensorFlowGraph:
         order = {name: position for position, name in enumerate(self.nodes)}
         return sorted(found, key=lambda tensor: (order[node_of(tensor)], tensor))
 
-    def likely_outputs(self) -> list[str]:
-        """The last floats that are computed from parameters and data, before any labels come in."""
-        nodes, loops, takers = self.nodes, self.nodes.loops(), self.nodes.takers()
+    def parsed_from(self, strings: str, outputs: Sequence[str]) -> list[str]:
+        nodes = self.nodes.part(outputs)
+        takers, read = nodes.takers(), {tensor for node in nodes.values() for tensor in node.input}
 
-        def outputs_of(name: str) -> list[str]:
-            return [f"{name}:{index}" for index in range(len(typed_outputs(nodes[name])) or 1)]
+        def onward(tensor: str) -> list[str]:
+            made = (each for name in takers[node_of(tensor)] for each in nodes.outputs_of(name))
+            return [] if _holds_numbers(nodes, tensor) else [each for each in made if each in read]
+
+        return [tensor for tensor in reachable([strings], onward) if _holds_numbers(nodes, tensor)]
+
+    def likely_outputs(self) -> list[str]:
+        """The last floats that are computed from each set of inputs: before any labels come in, and after."""
+        nodes, loops, takers = self.nodes, self.nodes.loops(), self.nodes.takers()
 
         def onward(tensor: str) -> Iterator[str]:
             for node in map(nodes.__getitem__, takers[node_of(tensor)]):
                 is_forward = not _BACKWARD.search(node.name) and not _UPDATES.search(node.op)
                 if tensor in node.input and is_forward and ALLOWED.get(node.op) is not Op.SHAPE:
-                    yield from outputs_of(node.name)
+                    yield from nodes.outputs_of(node.name)
 
         def is_result(tensor: str) -> bool:
-            node, dtype = nodes[node_of(tensor)], self._dtype(tensor)
+            node, dtype = nodes[node_of(tensor)], nodes.dtype(tensor)
             is_main = tensor.endswith(":0") or node.op == "IdentityN"
             is_inner = node.name in loops or node.op.startswith(("Switch", "TensorArray"))
             return is_main and not is_inner and (dtype is None or dtype.is_floating)
 
         data: dict[str, tuple[str, ...]] = {}  # by tensor: the inputs of the graph that it is computed from
-        for given in (t for name, node in nodes.items() if INPUTS.fullmatch(node.op) for t in outputs_of(name)):
+        for given in (t for name, node in nodes.items() if INPUTS.fullmatch(node.op) for t in nodes.outputs_of(name)):
             if self.spec(given).shape != ():
-                for tensor in filter(is_result, reachable(onward(given), onward)):
+                for tensor in reachable([given], onward):
                     data[tensor] = (*data.get(tensor, ()), given)
         ends: list[str] = []
         for sources in dict.fromkeys(data.values()):
-            alike = [tensor for tensor in data if data[tensor] == sources]
+            alike = [t for t in data if data[t] == sources and t not in sources and is_result(t)]
             earlier = nodes.part(each for tensor in alike for each in nodes[node_of(tensor)].input)
             ends += [tensor for tensor in alike if node_of(tensor) not in earlier]
-        if len(ends) > 1:
-            ends.sort(
-                key=lambda tensor: (self.spec(tensor).shape == (), -len(nodes.part([tensor])) / len(data[tensor]))
-            )
-        return ends
+        return self._likeliest(ends, data) if len(ends) > 1 else ends
+
+    def _likeliest(self, ends: list[str], data: Mapping[str, Sequence[str]]) -> list[str]:
+        """An output comes after a product with weights, and before none. A loss needs labels, or is a scalar."""
+        nodes = self.nodes
+        products = [node for node in nodes.values() if ALLOWED.get(node.op) in _PRODUCTS and f"{node.name}:0" in data]
+        weighted = {node.name for node in products if not data.keys() >= set(node.input)}
+        inner = nodes.part(tensor for name in weighted for tensor in nodes[name].input)
+        outer = [t for t in ends if node_of(t) not in inner and not weighted.isdisjoint(nodes.part([t]))]
+        return sorted(outer or ends, key=lambda t: (self.spec(t).shape == (), len(data[t]), -len(nodes.part([t]))))
 
     def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run:
         nodes = self.nodes.part(outputs, feeds)
@@ -297,9 +306,8 @@ def _with_initialiser(variable: NodeDef, array: np.ndarray) -> dict[str, NodeDef
 
 
 def _holds_numbers(nodes: Nodes, tensor: str) -> bool:
-    node = nodes[node_of(tensor)]
-    dtype = tf.as_dtype(typed_outputs(node)[int(tensor.partition(":")[2])][1])
-    return dtype.is_floating or dtype.is_integer or dtype.is_bool
+    dtype = nodes.dtype(tensor)
+    return dtype is not None and (dtype.is_floating or dtype.is_integer or dtype.is_bool)
 
 
 def _forget_bias(nodes: Nodes) -> float:

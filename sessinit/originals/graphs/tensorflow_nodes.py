@@ -82,6 +82,14 @@ class Nodes(dict[str, NodeDef]):
         part.written_as = self.written_as
         return part
 
+    def outputs_of(self, name: str) -> list[str]:
+        return [f"{name}:{index}" for index in range(len(typed_outputs(self[name])) or 1)]
+
+    def dtype(self, tensor: str) -> tf.DType | None:
+        """None if TensorFlow does not have its operator."""
+        types = typed_outputs(self[node_of(tensor)])
+        return tf.as_dtype(types[int(tensor.partition(":")[2])][1]).base_dtype if types else None
+
     def is_constant(self, node: NodeDef) -> bool:
         """A Const, or a quantised weight: a Dequantize of such."""
         if node.op != "Dequantize" or self.get(node.name) is not node:

@@ -73,17 +73,25 @@ def of_session(session: object, cleanup: contextlib.ExitStack) -> TensorFlowGrap
     source, entries = of_target(target, session)
     cleanup.enter_context(source).cleanup.callback(target.model.let_go)
     graph = TensorFlowGraph(source, graph_def)
-    values = _by_name(graph)
-    for variable in live.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
-        part = variable.to_proto().save_slice_info_def
-        if whole := source.entries.get(roles.bare(part.full_name)):
-            extents = ":".join(map("{},{}".format, part.var_offset, part.var_shape))
-            values[variable.op.name] = _part_of(whole, extents)
+    values = {**_by_name(graph), **_partitions(live, source)}
     empty = {entries[variable] for variable in target.writer.uninitialised(list(entries))}
     for entry in empty:
         entry.role = roles.STATE  # so that nothing reads it, unless the outputs need it
     graph.variables = {name: value for name, value in values.items() if empty.isdisjoint(value.entries)}
     return graph
+
+
+def _partitions(live: tf.Graph, source: Source) -> dict[str, Value]:
+    """The source has a partitioned variable as one entry, and the graph a node for each part."""
+    found = {}
+    with live.as_default():
+        for variable in tf.compat.v1.global_variables():
+            part = variable.to_proto().save_slice_info_def
+            if whole := source.entries.get(roles.bare(part.full_name)):
+                found[variable.op.name] = _part_of(
+                    whole, ":".join(map("{},{}".format, part.var_offset, part.var_shape))
+                )
+    return found
 
 
 def _parsed(kind: Any, source: Source, path: str) -> Message:

@@ -24,7 +24,8 @@ def steps_in(flow: Dataflow) -> Iterator[Step]:
         if is_plain and node.inputs[1] in flow.values:
             products.setdefault(flow.values[node.inputs[1]], []).append(node)
     for alike in products.values():
-        if len(alike) > 1 and (nodes := _between(flow, *alike[-2:])) and (step := _step(flow, nodes)):
+        nodes = _between(flow, *alike[-2:]) if len(alike) > 1 else _only_step(flow, alike[0])
+        if nodes and (step := _step(flow, nodes)):
             yield step
 
 
@@ -41,6 +42,20 @@ def _between(flow: Dataflow, first: Node, last: Node) -> list[Node]:
             before.update(node.inputs)
             found.append(node)
     return found[::-1]
+
+
+def _only_step(flow: Dataflow, product: Node) -> list[Node]:
+    """The last output of a bidirectional layer needs one backward step, whose input is joined to a state of zeros."""
+    joined = flow.producers.get(product.inputs[0])
+    if joined is None or joined.op is not Op.CONCAT or len(joined.inputs) != 2:
+        return []
+    given, state = joined.inputs
+    if state in flow.moving or flow.array(state).any():
+        return []
+    # A GRU joins the input again, to what its gates have made of the state.
+    others = (flow.next_node(node.outputs[0]) for node in flow.takers[given] if node.op is Op.CONCAT)
+    products = [product, *(other for other in others if other and _between(flow, product, other))]
+    return [node for each in products for node in (each, flow.next_node(each.outputs[0])) if node]
 
 
 def _step(flow: Dataflow, nodes: list[Node]) -> Step | None:

@@ -15,8 +15,8 @@ _READS = {b"ReadVariableOp": 2, b"ResourceGather": 1}  # how many parts at the e
 
 def scopes_by_node(source: Source) -> dict[int, list[str]]:
     """For each node of the object graph that a function reads, the scope of the first read."""
-    path = source.find_graph()
-    if not path.endswith(graph_files.SAVED_MODEL):
+    path = graph_files.beside(source.path)
+    if not source.files or not path.endswith(graph_files.SAVED_MODEL) or not files.is_available(path):
         return {}
     scopes: dict[int, list[str]] = {}
     with files.File(path) as file, parsing(path, "the graph"):

@@ -99,7 +99,7 @@ def test_a_checkpoint_with_its_meta_and_its_session(style, tmp_path):
         saver.save(session, str(tmp_path / "model"), 2)
         later, before = session.run("logits:0", {"image:0": other, "rate:0": 0}), session.graph_def
         PortFrom(session, feed, outputs="logits").init(live)
-    PortFrom(session, feed, outputs="logits").init(live)
+    PortFrom(session, feed).init(live)  # the loss would also need labels
     assert session.graph_def == before
     session.close()
     assert_computes(live, other, later)
@@ -217,6 +217,26 @@ def test_the_cells_of_tensorflow_1(is_unrolled, tmp_path):
     assert_replays(report, path, model)
     with pytest.raises(SessInitError, match=r"fixed batch size of 2.*\(2, 5, 3\)"):
         PortFrom(path, centred(3, 5, 3)).init(model)
+
+
+@pytest.mark.parametrize(("kind", "layer", "options"), [("lstm", L.LSTM, {}), ("gru", L.GRU, {"reset_after": False})])
+def test_stacked_cells_of_which_one_takes_a_single_step(kind, layer, options, tmp_path):
+    """The last output of static_bidirectional_rnn needs only the first backward step."""
+    x, other = centred(2, 3, 4), centred(2, 3, 4)
+
+    def unrolled(steps):
+        step, state = cell(kind, 4), (tf.zeros((2, 4)),) * 2
+        return [(state := step(each, *state))[0] for each in steps]
+
+    with as_in_tensorflow_1(), new_session() as session:
+        steps = unrolled(tf.unstack(v1.placeholder("float32", (2, 3, 4), "x"), axis=1))
+        tf.concat([unrolled(steps)[-1], unrolled(steps[::-1])[0]], 1, "y")
+        path = freeze(session, tmp_path / "frozen.pb", "y")
+        expected = session.run("y:0", {"x:0": other})
+    first, second = (layer(4, return_sequences=True, **options) for _ in range(2))
+    model = keras.Sequential([keras.Input((3, 4)), first, L.Bidirectional(second), L.Lambda(lambda x: x[:, -1])])
+    PortFrom(path, x).init(model)
+    assert_computes(model, other, expected)
 
 
 def test_a_twin_that_has_its_norm_folded(tmp_path):
