@@ -50,8 +50,8 @@ class GraphOriginal:
         _avoid_unlisted(run, self.source)
         parameters = {entry for value in run.stored.values() for entry in value.entries}
         for entry in self.source.weights():
-            if entry not in parameters and len(entry.shape) < (1 if dtypes.kind(entry.dtype) == "float" else 2):
-                entry.role = roles.STATE  # an epsilon, a size or an axis, which no model is expected to have
+            if entry not in parameters and (not entry.shape or dtypes.kind(entry.dtype) != "float"):
+                entry.role = roles.STATE  # an epsilon, a size or a padding, which no model is expected to have
         return recorder.record(run, outputs, Recording(self.source, padding=padding, replaced=replaced))
 
 

@@ -32,7 +32,7 @@ def record(run: Run, outputs: Mapping[str, str], recording: Recording) -> Record
                 recording.operations.append(
                     Operation(node.name, node.settings, flow.activation(node.inputs[0]), output)
                 )
-    integers = (entry for entry in recording.source.weights() if dtypes.kind(entry.dtype) == "int")
+    integers = (entry for entry in recording.source.entries.values() if dtypes.kind(entry.dtype) == "int")
     recording.integers = {entry.name: entry for entry in integers if len(entry.shape) > 1}
     return recording
 

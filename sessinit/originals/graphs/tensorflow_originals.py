@@ -8,13 +8,12 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from sessinit.backends import kinds
 from sessinit.backends.tensorflow.session import raw_session
 from sessinit.core import roles
 from sessinit.core.conversions import Slice
-from sessinit.core.errors import damaged, file_error
+from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.value import Value, convert
-from sessinit.derived.live_models import of_target
+from sessinit.derived.live_models import LiveModel
 from sessinit.originals.graphs.graph import Signature
 from sessinit.originals.graphs.tensorflow_graph import TensorFlowGraph
 from sessinit.originals.graphs.tensorflow_nodes import Nodes, full_name, make_node, node_of
@@ -67,17 +66,16 @@ def of_loaded(loaded: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
 def of_session(session: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
     live = raw_session(session).graph
     graph_def = live.as_graph_def()
-    if not any(node.op in VARIABLES for node in graph_def.node):
-        return TensorFlowGraph(Source("<Session>", "live model"), graph_def)
-    target = kinds.open_target(session)
-    source, entries = of_target(target, session)
-    cleanup.enter_context(source).cleanup.callback(target.model.let_go)
+    has_variables = any(node.op in VARIABLES for node in graph_def.node)
+    source = cleanup.enter_context(LiveModel(session).open() if has_variables else Source("<Session>", "live model"))
     graph = TensorFlowGraph(source, graph_def)
-    values = {**_by_name(graph), **_partitions(live, source)}
-    empty = {entries[variable] for variable in target.writer.uninitialised(list(entries))}
-    for entry in empty:
-        entry.role = roles.STATE  # so that nothing reads it, unless the outputs need it
-    graph.variables = {name: value for name, value in values.items() if empty.isdisjoint(value.entries)}
+    for name, value in {**_by_name(graph), **_partitions(live, source)}.items():
+        (entry,) = value.entries
+        try:
+            source.tensors[entry.name].check()
+            graph.variables[name] = value
+        except SessInitError:  # it is not initialised, which matters only if the outputs need it
+            entry.role = roles.STATE
     return graph
 
 
