@@ -7,9 +7,8 @@ from collections.abc import Collection
 from sessinit.advice.hints import size_of
 from sessinit.core import roles
 from sessinit.core.live import Variable
-from sessinit.core.stored import Listing, Shape
+from sessinit.core.stored import Shape
 from sessinit.planning.plan import Plan
-from sessinit.sources import files, registry
 
 _NUMBER = re.compile(r"[0-9]+(?=[/._]|$)")
 _ROWS = 6
@@ -33,18 +32,8 @@ def table(plans: Collection[Plan], missing: Collection[Variable]) -> list[str]:
         return []
     left, right = ([title, *_rows(side)] for title, side in (("In the source", stored), ("In the model", wanted)))
     width = max(map(len, left))
-    advice = _ADVICE.format(_port_of([plan.listing for plan in plans]))
+    advice = _ADVICE.format(next(iter(plans)).listing.port_call if len(plans) == 1 else "PortFrom(original, inputs)")
     return [advice, *(f"{a:{width}}  |  {b}".rstrip() for a, b in itertools.zip_longest(left, right, fillvalue=""))]
-
-
-def _port_of(listings: list[Listing]) -> str:
-    path, format = listings[0].path, listings[0].format
-    has_meta = format in registry.TENSORFLOW_CHECKPOINTS and files.is_available(path + ".meta")
-    if len(listings) > 1 or not (has_meta or format in ("ONNX", "frozen GraphDef", registry.SAVED_MODEL)):
-        return "If the original model can be run, PortFrom(original, inputs)"
-    if format == registry.SAVED_MODEL:
-        path = re.sub(r"[/\\]variables[/\\]variables$", "", path)
-    return f"The file carries its graph, so PortFrom({path!r}, inputs)"
 
 
 def _rows(side: list[tuple[str, Shape]]) -> list[str]:

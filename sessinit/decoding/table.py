@@ -164,6 +164,12 @@ ENCODINGS = (
         "Subtract the zero point, and multiply",
         "ONNX's reference evaluator",
     ),
+    Encoding(
+        "TensorFlow's Dequantize",
+        "That operator takes constant codes and their range, with its `mode` and `axis`",
+        "Spread the codes over the range",
+        "TensorFlow",
+    ),
     Encoding("GGUF's block types", "The tensor's type", "The gguf package dequantises it", "gguf"),
     Encoding(
         "GGUF's changed tensors",

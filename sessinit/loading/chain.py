@@ -16,6 +16,7 @@ from sessinit.matching.pairing import Pairing, Request
 from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
 from sessinit.sources.source import Source
+from sessinit.sources.tensorflow import constants
 
 
 class OwnMatcher(Protocol):
@@ -111,6 +112,9 @@ class OpenChain:
                 try:
                     if isinstance(link, Link):
                         self.sources[position] = cleanup.enter_context(link.open())
+                        if mapping := link.options.mapping:
+                            names = (entry.name for section in mapping.sections for entry in section.entries)
+                            constants.add_named(self.sources[position], names)
                 except SessInitError as error:
                     self.faults.append(unreadable(error))
             self._cleanup = cleanup.pop_all()

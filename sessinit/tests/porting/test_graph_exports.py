@@ -168,3 +168,27 @@ def test_a_message_offers_a_port_of_the_file_only_if_it_has_a_graph(tmp_path):
     os.remove(path + ".meta")
     with pytest.raises(SessInitError, match=r"PortFrom\(original, inputs\) with the model"):
         SmartInit(path).init(model)
+
+
+def test_a_constant_beside_variables_replays(tmp_path):
+    table, kernel, tokens = noise(9, 4), noise(4, 3), np.arange(6).reshape(2, 3)
+    model = keras.Sequential(
+        [keras.Input((3,), dtype="int32"), layers.Embedding(9, 4), layers.Dense(3, use_bias=False)]
+    )
+    with tf.Graph().as_default(), v1.Session() as session:
+        given = v1.placeholder("int32", (None, 3))
+        result = tf.gather(table, given) @ v1.Variable(kernel)
+        session.run(v1.global_variables_initializer())
+        checkpoint = v1.train.Saver().save(session, str(tmp_path / "model"))
+        v1.saved_model.simple_save(session, str(tmp_path / "saved"), {"tokens": given}, {"result": result})
+    module = tf.Module()
+    module.kernel = tf.Variable(kernel)
+    module.call = tf.function(lambda x: tf.gather(table, x) @ module.kernel, [tf.TensorSpec((None, 3), "int32")])
+    tf.saved_model.save(module, str(tmp_path / "module"), module.call)
+    for path in (tmp_path / "saved", tmp_path / "module", checkpoint):
+        mapping = PortFrom(path, tokens).init(model).mapping
+        SmartInit(path, mapping=mapping, strict=True).init(randomise(model))
+        assert_same(values_of(model), [table, kernel])
+    os.remove(checkpoint + ".meta")
+    with pytest.raises(SessInitError, match="lacks: constants/"):
+        SmartInit(checkpoint, mapping=mapping).init(model)

@@ -21,6 +21,7 @@ TESTS = {
         "test_theano_kernels_are_flipped": ["Theano's convolutions"],
     },
     "sources/test_onnx.py": {"test_dequantize_linear": ["ONNX's DequantizeLinear"]},
+    "porting/test_graph_exports.py": {"test_dequantize": ["TensorFlow's Dequantize"]},
     "sources/test_gguf.py": {
         "test_quantised_rows_go_into_a_dense_layer": ["GGUF's block types"],
         "test_llama_rows_get_their_order_back": ["GGUF's changed tensors"],
