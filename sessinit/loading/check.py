@@ -20,7 +20,7 @@ from sessinit.core.stored import Entry
 from sessinit.core.value import conversions_in, label_of
 from sessinit.loading import pipeline, progress
 from sessinit.loading.chain import Foreign, OpenChain
-from sessinit.loading.jobs import Job
+from sessinit.loading.jobs import Job, total_bytes
 from sessinit.loading.match import Plans
 from sessinit.loading.provenance import overlays_in
 from sessinit.matching.pairing import Handover
@@ -258,8 +258,7 @@ def _trial(handover: Handover, source: Source) -> Fault | None:
 
 def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[Source, Fault]]:
     """Check every checksum. A load small enough to hold is read into its buffers at once, and so only once."""
-    total = sum(job.nbytes for job in jobs)
-    hold = may_hold and total <= _HELD_BYTES and len(jobs) <= _HELD_JOBS
+    hold = may_hold and total_bytes(jobs) <= _HELD_BYTES and len(jobs) <= _HELD_JOBS
     damage = []
 
     def verify(job: Job) -> None:
@@ -278,9 +277,9 @@ def _verify(jobs: list[Job], show: bool | None, may_hold: bool) -> list[tuple[So
 
 
 def _follow(tasks: Generator[list[Job], None, None], title: str, jobs: list[Job], show: bool | None) -> None:
-    with contextlib.closing(tasks), progress.bar(title, sum(job.nbytes for job in jobs), show) as advance:
+    with contextlib.closing(tasks), progress.bar(title, total_bytes(jobs), show) as advance:
         for task in tasks:
-            advance(sum(job.nbytes for job in task))
+            advance(total_bytes(task))
 
 
 def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> list[Fault]:

@@ -15,7 +15,7 @@ from sessinit.core.text import printable
 from sessinit.loading import pipeline, progress, signals
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.check import Checked, Stage
-from sessinit.loading.jobs import Job, in_groups
+from sessinit.loading.jobs import Job, in_groups, total_bytes
 from sessinit.report import render
 from sessinit.report.name_lists import folded
 from sessinit.sources.source import Source
@@ -88,7 +88,7 @@ def _write(
         unchecked = 0
         with contextlib.closing(pipeline.run(jobs, fill, lambda job: job.allocate(in_place=True))) as tasks:
             for task in tasks:
-                unchecked += sum(job.nbytes for job in task)
+                unchecked += total_bytes(task)
                 if unchecked >= _RECHECK_BYTES or task[-1] is jobs[-1]:
                     unchecked = 0
                     for source in sources:
@@ -96,17 +96,18 @@ def _write(
                 yield from task
 
     batches = list(in_groups(jobs, writer.batch_bytes, writer.batch_jobs))
-    ready = (job for job in jobs) if all(job.buffers for job in jobs) else filled()
+    is_held, ready = all(job.buffers for job in jobs), filled()  # a small load was read when it was checked
     with (
         contextlib.closing(ready),
         writer.expecting([part for job in batch for part in job.parts] for batch in batches),
-        progress.bar("Loading", sum(job.nbytes for job in jobs), show) as advance,
+        progress.bar("Loading", total_bytes(jobs), show) as advance,
     ):
         for batch in batches:
-            for _ in batch:
-                next(ready)
+            if not is_held:
+                for _ in batch:
+                    next(ready)
             _assign(batch, writer, touched)
-            advance(sum(job.nbytes for job in batch))
+            advance(total_bytes(batch))
 
 
 def _assign(batch: list[Job], writer: Writer, touched: set[Variable]) -> None:

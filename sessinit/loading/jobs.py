@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -135,6 +136,10 @@ def _copy(destination: np.ndarray, value: np.ndarray) -> None:
     # A transposed copy misses the cache at every element unless it goes in narrow strips.
     for start in range(0, value.shape[-1], _TILE):
         dtypes.copy_into(destination[..., start : start + _TILE], value[..., start : start + _TILE])
+
+
+def total_bytes(jobs: Iterable[Job]) -> int:
+    return sum(map(operator.attrgetter("nbytes"), jobs))
 
 
 def in_groups(jobs: Iterable[Job], most_bytes: int, most_jobs: int) -> Iterator[list[Job]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sessinit.core.limits import MIB
 from sessinit.core.threads import Pool
-from sessinit.loading.jobs import Job, in_groups
+from sessinit.loading.jobs import Job, in_groups, total_bytes
 
 _TASK_BYTES, _TASK_JOBS = 4 * MIB, 1000
 _IN_FLIGHT = 24 * MIB
@@ -46,7 +46,7 @@ def run(
     flying: deque[_Task] = deque()
     try:
         for group in in_groups(jobs, _TASK_BYTES, _TASK_JOBS):
-            size = sum(job.nbytes for job in group)
+            size = total_bytes(group)
             while flying and (not flying[0].future or not _has_room(flying, size, bounded)):
                 yield flying.popleft().finished()
             if prepare:

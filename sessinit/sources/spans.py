@@ -34,16 +34,14 @@ class Span:
         self.file, self.offset, self.size, self.name = file, offset, size, name
         self.crc = crc
         self.expected = expected if crc else None  # None: there is nothing, or nothing more, to check
-        self._require_stored()
+        stop = self.extent[1]
+        if offset < 0 or size < 0 or stop > file.size:
+            file.require(offset, stop - offset, f"'{name}'")
 
     @property
     def extent(self) -> tuple[int, int]:
         """Where it starts and stops in the file."""
         return self.offset, self.offset + self.size
-
-    def _require_stored(self) -> None:
-        if self.offset < 0 or self.size < 0 or self.extent[1] > self.file.size:
-            self.file.require(self.offset, self.extent[1] - self.offset, f"'{self.name}'")
 
     def chunks(self) -> Iterator[memoryview]:
         """The content piece by piece, unchecked. Each piece is valid until the next."""

@@ -148,8 +148,8 @@ class Raw(Tensor):
                 out[done : done + rows] = strip[(slice(None), *region[1:])]
 
     def _read_rows(self, out: np.ndarray, first: int) -> None:
-        start = self.start + first * math.prod(self.shape[1:]) * out.itemsize
-        self.span.read_into(dtypes.as_bytes(out), start)
+        skipped = first and first * math.prod(self.shape[1:]) * out.itemsize
+        self.span.read_into(dtypes.as_bytes(out), self.start + skipped)
         if self.swapped:
             unit = out.itemsize // 2 if out.dtype.kind == "c" else out.itemsize
             out.reshape(-1).view(f"u{unit}").byteswap(inplace=True)
