@@ -1,11 +1,11 @@
 """The strategies that are made of others, and SmartInit, which picks one."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-import numpy as np
-
+from sessinit.backends import variables
 from sessinit.core.errors import SessInitError, some
 from sessinit.derived import live_models
 from sessinit.loading.chain import Chain
@@ -58,7 +58,7 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     """The strategy that loads `obj`.
 
     Args:
-        obj: A path, a URL, a mapping, a live model, a SessionInit, a list of these, or None.
+        obj: A path, a URL, a mapping, a live model or its variables, a SessionInit, a list of these, or None.
         ignore_mismatch: Whether a value that cannot fit is skipped with a warning.
         **options: `rename` ({regex: replacement} for the stored names), `prefix`, `ignore` and `only` (names, scopes,
             globs or variables), `strict`, `weights_only`, `ema`, `layout`, `transform`, `mapping` and
@@ -80,6 +80,8 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False, **options: Any) -> Ses
     if _is_nothing(obj):
         return JustCurrentSession()
     if isinstance(obj, (list, tuple)):
+        if all(map(variables.is_variable, obj)):  # such as model.weights: one source, and not a chain of many
+            return DictRestore._of(live_models.LiveModel(_distinctly_named(obj)), checked)
         return ChainInit(_members(obj, options, checked), strict=checked.strict)
     if isinstance(obj, Mapping):
         return DictRestore(obj, **options)
@@ -103,8 +105,17 @@ def _require_no_options(init: object, options: dict[str, Any]) -> None:
         raise SessInitError(f"{some(extra)} cannot be added to a {type(init).__name__}. Give them where it is made.")
 
 
+def _distinctly_named(given: Sequence[object]) -> list[object]:
+    listed = list({id(variable): variable for variable in given}.values())
+    if shared := [name for name, count in Counter(map(variables.own_name, listed)).items() if count > 1]:
+        raise SessInitError(
+            f"Several variables in the list are called {some(shared)}. Pass a dict by name, or pass their model."
+        )
+    return listed
+
+
 def _members(items: Sequence[object], options: dict[str, Any], checked: Options) -> list[Any]:
-    if all(isinstance(item, np.ndarray) for item in items):
+    if all(hasattr(item, "__array__") for item in items):
         raise SessInitError(
             "Arrays in a list have positions in place of names. Pass them in a dict by name, or pass their model."
         )

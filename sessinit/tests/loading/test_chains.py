@@ -118,3 +118,17 @@ def test_a_worker_waits_for_the_chiefs_load():
     task(False)
     chief.join()
     assert seen == {True: (5, True), False: (5, False)}
+
+
+def test_a_list_of_variables_is_one_source():
+    saved = [tf.Variable(noise(2), name=name) for name in ("body/w", "old/w", "spare/w")]
+    model = {name: tf.Variable(noise(2)) for name in ("body/w", "head/w")}
+    head = model["head/w"].numpy()
+    SmartInit(saved, only="body").init(model)
+    assert_same(values_of(model), [saved[0].numpy(), head])
+    assert SmartInit(saved, rename={"^old": "head"}).init(model).unused == ["spare/w"]
+    assert_same(values_of(model), [saved[0].numpy(), saved[1].numpy()])
+    with pytest.raises(SessInitError, match="Several variables in the list are called body/w"):
+        SmartInit([*saved, tf.Variable(noise(2), name="body/w")])
+    with pytest.raises(SessInitError, match="positions in place of names"):
+        SmartInit([tf.constant(noise(2))], only="body")
