@@ -15,7 +15,7 @@ from sessinit.advice import surgery
 from sessinit.advice.moved_layers import Size
 from sessinit.advice.renames import Inference
 from sessinit.conventions import state_names
-from sessinit.conventions.writers import Structure
+from sessinit.conventions.writers import BACKBONE, Structure
 from sessinit.core import live, roles
 from sessinit.core.conversions import Average, Transpose
 from sessinit.core.faults import Kind
@@ -191,12 +191,12 @@ class _Advisor:
 
     def _patterns(self, variables: list[Variable]) -> list[str]:
         """Few patterns that hit these variables and no others."""
-        for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", v.shown) for v in variables}):
+        for masks in ({"*" + _leaf(v) for v in variables}, {re.sub(r"\d+", "*", _pattern(v)) for v in variables}):
             patterns = Patterns(sorted(masks))
             hit = (variable for variable in self.model.variables if patterns.matching(variable.aliases()))
             if len(masks) < len(variables) and set(hit) == set(variables):
                 return patterns.all
-        return [variable.shown for variable in variables]
+        return list(map(_pattern, variables))
 
     def for_layout(self) -> Iterator[Hint]:
         if changes := self._layout(self.plan):
@@ -219,7 +219,7 @@ class _Advisor:
         found |= surgery.for_shapes(shapes, self.model)
         if not found:
             return
-        changes = {"transform": {**self.options.transform, **{v.shown: each.step for v, each in found.items()}}}
+        changes = {"transform": {**self.options.transform, **{_pattern(v): each.step for v, each in found.items()}}}
         trial = self.trial(changes)
         if found.keys() <= trial.filled():
             effects = dict.fromkeys(each.effect for each in found.values())
@@ -230,7 +230,7 @@ class _Advisor:
     def for_shapes(self) -> Iterator[Hint]:
         """Ignore the weights whose size has changed, which no conversion could mend."""
         resized = _resized(self.plan)
-        names = [variable.shown for variable in resized]
+        names = list(map(_pattern, resized))
         scopes = dict.fromkeys(name.rpartition("/")[0] + "/*" if "/" in name else name for name in names)
         if not 0 < len(scopes) <= 8:
             return
@@ -281,6 +281,14 @@ def _resized(plan: Plan) -> list[Variable]:
         (f.variable, f.shape) for f in plan.faults if f.kind is Kind.MISFIT and f.variable and f.shape is not None
     )
     return [v for v, shape in misfits if v.role == roles.WEIGHT and math.prod(shape) != math.prod(v.sizes)]
+
+
+def _pattern(variable: Variable) -> str:
+    """The name to write into an option. A KerasHub backbone's own has a counter, which differs between processes."""
+    if f"_{BACKBONE}" not in variable.name.split("/"):
+        return variable.shown
+    public = (name for name in variable.aliases() if BACKBONE in name.split("/"))
+    return min(public, key=lambda name: name.count("/_"), default=variable.shown)
 
 
 def _leaf(variable: Variable) -> str:

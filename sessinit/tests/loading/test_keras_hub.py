@@ -14,8 +14,8 @@ IDS = np.random.default_rng(0).integers(1, 30, (2, 6))
 X = {"token_ids": IDS, "segment_ids": 0 * IDS, "padding_mask": np.ones_like(IDS)}
 
 
-def backbone():
-    return hub.BertBackbone(30, 2, 2, 8, 16, max_sequence_length=8)
+def backbone(words=30):
+    return hub.BertBackbone(words, 2, 2, 8, 16, max_sequence_length=8)
 
 
 def classifier(classes=3):
@@ -57,6 +57,16 @@ def test_a_new_head_is_named_as_people_know_it(saved):
     SmartInit(folder / "task", strict=True, **caught.value.report.hints[0].options).init(model)
     assert_same(values_of(model.backbone), values_of(task.backbone))
     assert len(SmartInit(folder / "task", only="backbone").init(model).loaded) == len(model.backbone.weights)
+
+
+def test_a_hint_for_a_backbone_also_serves_the_next_model(saved):
+    task, folder = saved
+    first, second = (hub.BertTextClassifier(backbone(40), 3, preprocessor=None) for _ in range(2))
+    (hint,) = SmartInit(folder / "task").plan(first).hints
+    assert '"backbone/token_embedding/embeddings"' in hint
+    SmartInit(folder / "task", **hint.options).init(second)
+    tables = [model.backbone.token_embedding.embeddings.numpy()[:30] for model in (second, task)]
+    assert_same(tables[:1], tables[1:])
 
 
 def test_a_lora_file_follows_its_base_or_is_merged(saved, tmp_path):
