@@ -16,7 +16,7 @@ from sessinit.originals.activations import LOOSE, Activation, is_reordered
 from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
 from sessinit.porting.claims import RIVALS, Claims, without_numbers
-from sessinit.porting.layouts import Candidate, Kernel
+from sessinit.porting.layouts import Candidate, Kernel, Piece
 from sessinit.transforms import idioms
 
 _MOST_JOINED = 6
@@ -76,19 +76,26 @@ class CandidateFinder:
     def _could_serve(self, use: Use) -> bool:
         return any(self._of_use(use)) or any(self._joined(self._claims.beside(use)))
 
-    def _of_use(self, use: Use) -> Iterator[Candidate]:
-        visit, taken = self._visit, self._claims.taken(use)
+    def _of_use(self, use: Use) -> list[Candidate]:
+        visit, claims = self._visit, self._claims
         if len(cells := layouts.cells_of(visit.variables)) > 1:
-            return layouts.for_stacked_cells(cells, self._claims.following(use, len(cells)))
+            return list(layouts.for_stacked_cells(cells, claims.following(use, len(cells))))
+        key = use, tuple(claims.taken(use)), tuple(visit.variables), visit.is_leaf, visit.channels
+        if key not in claims.candidates:
+            claims.candidates[key] = self._layouts_of(use, claims.taken(use))
+        return claims.candidates[key]
+
+    def _layouts_of(self, use: Use, taken: Sequence[Piece]) -> list[Candidate]:
+        visit = self._visit
         plain: list[Candidate] = []
         if visit.is_leaf and not taken:
             plain = [*layouts.for_recurrent(visit.variables, use), *layouts.by_role(visit.variables, use)]
             plain += layouts.with_another_bias(visit.variables, use)
         both_convolve = use.is_convolution and len(visit.variables[0].sizes) > 2
         if not visit.kernel or (plain and both_convolve):
-            return iter(plain)
-        products = layouts.for_kernel(visit.kernel, use, taken)
-        return itertools.chain(plain, products) if any(map(idioms.registered, visit.variables)) else products
+            return plain
+        products = list(layouts.for_kernel(visit.kernel, use, taken))
+        return plain + products if any(map(idioms.registered, visit.variables)) else products
 
     def _joined(self, uses: Sequence[Use]) -> Iterator[Candidate]:
         whole = [use for use in uses if not self._claims.taken(use)][:_MOST_JOINED]
@@ -97,7 +104,7 @@ class CandidateFinder:
 
     def of(self, uses: Sequence[Use]) -> list[Candidate]:
         """The candidates from each of the uses, the likeliest first."""
-        each = itertools.islice(filter(None, (list(self._of_use(use)) for use in uses)), RIVALS)
+        each = itertools.islice(filter(None, map(self._of_use, uses)), RIVALS)
         # The keys of all cross-attention layers share one input, and the first block's come first.
         firsts = {without_numbers(use.name): use for use in reversed(uses)}.values()
         name = self._visit.variables[0].name.rpartition("/")[0]

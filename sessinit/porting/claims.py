@@ -1,5 +1,6 @@
 """Which of the original's uses, and which parts of them, the model's layers have claimed so far."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +10,13 @@ import numpy as np
 from sessinit.core.value import Value
 from sessinit.originals.activations import LOOSE, Activation
 from sessinit.originals.recording import Recording, Use
-from sessinit.porting.layouts import Claim, Piece
+from sessinit.porting.layouts import Candidate, Claim, Piece
 
 RIVALS = 8  # how many uses may share one input
 _HORIZON = 64  # how far ahead a use may be, where its input does not show it
 
 
+@functools.lru_cache(maxsize=4096)
 def without_numbers(name: str) -> str:
     """A name that is the same in every block."""
     return re.sub(r"\d+", "#", name)
@@ -27,6 +29,8 @@ class Claims:
         self._ignored = np.array([use in self._taken for use in recording.uses], bool)
         self._index = {use: index for index, use in enumerate(recording.uses)}
         self._free = ~self._ignored
+        self._ranks: dict[Use, int] = {}
+        self.candidates: dict[object, list[Candidate]] = {}  # made once, since backtracking asks for them again
         self._by_values: dict[tuple[Value, ...], list[Use]] = {}
         for use in recording.uses:
             self._by_values.setdefault(tuple(use.values.values()), []).append(use)
@@ -80,8 +84,11 @@ class Claims:
 
     def rank(self, use: Use) -> int:
         """How many uses just before it were given the same input."""
-        index = self._index.get(use, 0)
-        return sum(_share_input(use, other) for other in self.recording.uses[max(index - RIVALS, 0) : index])
+        if use not in self._ranks:
+            index = self._index.get(use, 0)
+            before = self.recording.uses[max(index - RIVALS, 0) : index]
+            self._ranks[use] = sum(_share_input(use, other) for other in before)
+        return self._ranks[use]
 
     def again(self, claims: Iterable[Claim]) -> Iterator[Claim]:
         """The same parts of the same parameters at their next use, for a layer that is called once more."""

@@ -10,9 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from sessinit.core.conversions import Fill, Reshape
 from sessinit.core.live import Layer, Variable
-from sessinit.core.value import conversions_in
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, value_error
 from sessinit.originals.recording import Use
 from sessinit.originals.trial import Trial
@@ -203,9 +201,7 @@ class Decisions:
     def _signature(self, candidate: Candidate) -> tuple[object, ...]:
         """What a choice has in common with the same choice in another block."""
         uses = [claim.use for claim in candidate.claims]
-        steps = [step for value in candidate.values.values() for step in conversions_in(value)]
-        without_shapes = tuple(type(step) if isinstance(step, (Reshape, Fill)) else step for step in steps)
-        return tuple(without_numbers(use.name) for use in uses), without_shapes, self._claims.rank(uses[0])
+        return tuple(without_numbers(use.name) for use in uses), candidate.steps, self._claims.rank(uses[0])
 
     @property
     def tight(self) -> float:

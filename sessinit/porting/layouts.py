@@ -1,6 +1,7 @@
 """The ways in which a group of the original's parameters could fill a layer. Running decides among them."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice, Transpose
 from sessinit.core.live import Variable
 from sessinit.core.stored import Shape
-from sessinit.core.value import Value, chain, convert, known_shape
+from sessinit.core.value import Value, chain, conversions_in, convert, known_shape
 from sessinit.originals.recording import Use, role_of
 from sessinit.transforms import einsum, idioms
 from sessinit.transforms.regroup import reshaped
@@ -67,7 +68,13 @@ class Candidate:
     def is_whole(self) -> bool:
         return all(claim.piece.is_whole for claim in self.claims)
 
-    @property
+    @functools.cached_property
+    def steps(self) -> tuple[object, ...]:
+        """Its conversions, without the shapes that may differ from block to block."""
+        steps = (step for value in self.values.values() for step in conversions_in(value))
+        return tuple(type(step) if isinstance(step, (Reshape, Fill)) else step for step in steps)
+
+    @functools.cached_property
     def origin(self) -> tuple[Claim, ...]:
         """Equal for two candidates that differ only in their layout."""
         return tuple(Claim(claim.use) if claim.piece.is_whole else claim for claim in self.claims)
