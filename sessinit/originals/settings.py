@@ -50,6 +50,7 @@ TABLE = {
 }
 # The arguments of a Keras layer's call that switch something on.
 CALL_SWITCHES = {"use_causal_mask": "a causal mask"}
+PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
 # The kinds of layer, by their class or function in any library. The first that matches counts.
 _KINDS = {
     "recurrent": r"lstm|gru|rnn",

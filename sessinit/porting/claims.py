@@ -90,6 +90,11 @@ class Claims:
             self._ranks[use] = sum(_share_input(use, other) for other in before)
         return self._ranks[use]
 
+    def is_repeat(self, use: Use) -> bool:
+        """Whether the original only computes again here what it does at a use that is taken."""
+        same = self._by_values.get(tuple(use.values.values()), ())
+        return any(other is not use and self.taken(other) and _share_input(use, other) for other in same)
+
     def again(self, claims: Iterable[Claim]) -> Iterator[Claim]:
         """The same parts of the same parameters at their next use, for a layer that is called once more."""
         for use, piece in claims:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sessinit.core.live import Layer, Variable
-from sessinit.core.value import Value
+from sessinit.core.stored import Shape
+from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
+from sessinit.originals.settings import PRODUCTS
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import RIVALS, Claims
 from sessinit.porting.layer_trace import LayerTrace, Trace
@@ -39,7 +41,7 @@ class PairedLayer:
     @property
     def is_known(self) -> bool:
         """Whether it is of a kind that needs all its weights, unlike some layers of the author's own."""
-        return self.visit.is_standard or self.layer.settings.get("kind") in ("embedding", "recurrent")
+        return self.visit.is_standard or self.layer.settings.get("kind") in ("embedding", "recurrent", "norm")
 
 
 def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) -> list[PairedLayer]:
@@ -77,23 +79,24 @@ def _take_a_leftover(paired: PairedLayer, following: PairedLayer | None, claims:
 
 
 def family_of(use: Use) -> str:
-    return _family(use.settings.get("kind"), [len(value.shape or ()) for value in use.values.values()])
+    return _family(use.settings.get("kind"), [known_shape(value) for value in use.values.values()])
 
 
 def family_of_layer(layer: LayerTrace) -> str:
-    return _family(layer.settings.get("kind"), [len(variable.sizes) for variable in layer.variables])
+    return _family(layer.settings.get("kind"), [variable.sizes for variable in layer.variables])
 
 
-def _family(kind: object, ranks: list[int]) -> str:
+def _family(kind: object, shapes: list[Shape]) -> str:
     """Coarser than the kind, so that it is the same for a layer and any counterpart."""
     if kind in ("embedding", "recurrent", "norm"):
         return str(kind)
-    return "product" if max(ranks) > 1 else "norm"
+    has_a_matrix = any(sum(size > 1 for size in shape) > 1 for shape in shapes)
+    return "product" if has_a_matrix or kind in PRODUCTS else "norm"
 
 
 def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
     """By its values, which still tell after the two runs have parted. Otherwise by its input, or else by order."""
-    visit, upcoming = paired.visit, claims.upcoming()
+    visit, upcoming = paired.visit, list(itertools.filterfalse(claims.is_repeat, claims.upcoming()))
     present = {variable: paired.layer.runner.target.writer.read(variable) for variable in visit.variables}
     finder = CandidateFinder(visit, claims)
     near = finder.near(TIGHT)
@@ -106,7 +109,7 @@ def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
     paired.holds_its_values = paired.candidate is not None
     paired.by_input = close[0].claims[0].use if close else None
     if not paired.candidate and paired.is_known:
-        _find_for_other_values(paired, present, close, claims)
+        _find_for_other_values(paired, present, close, upcoming, claims)
     if paired.candidate:
         paired.use = paired.candidate.claims[0].use
         claims.take(paired.candidate.claims)
@@ -115,7 +118,11 @@ def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
 
 
 def _find_for_other_values(
-    paired: PairedLayer, present: dict[Variable, np.ndarray], close: list[Candidate], claims: Claims
+    paired: PairedLayer,
+    present: dict[Variable, np.ndarray],
+    close: list[Candidate],
+    upcoming: list[Use],
+    claims: Claims,
 ) -> None:
     """The layer holds none of the original's values as they should lie. `close`: the candidates for its input."""
 
@@ -128,7 +135,7 @@ def _find_for_other_values(
     family = family_of_layer(paired.layer)
     beside = claims.in_order(use for _, use in claims.by_distance(paired.visit.inputs[:1], LOOSE))
     paired.alike = [use for use in beside if family_of(use) == family]
-    paired.alike = paired.alike or [use for use in claims.upcoming() if family_of(use) == family][:RIVALS]
+    paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:RIVALS]
     shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)
     paired.candidate, paired.is_shuffled = shuffled or next((c for c in close if c.is_whole), None), bool(shuffled)
     if not paired.candidate:

@@ -20,11 +20,11 @@ from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.recording import Recording, Use
 from sessinit.originals.running import Runner, is_batch_variance
+from sessinit.originals.settings import PRODUCTS
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.regroup import reshaped
 
-_PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
 _LOOK_AROUND = 8  # how many layers may be called between a product and its norm
 
 
@@ -65,7 +65,7 @@ def _paired(recording: Recording, ours: dict[int, list[_Product]]) -> Iterator[t
     """Layers of one size are told apart by their order, unless the model treats them all alike."""
     theirs: dict[int, list[Use]] = {}
     for use in recording.uses:
-        if use.settings.get("kind") in _PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
+        if use.settings.get("kind") in PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
             theirs.setdefault(_size(use.values["weight"]), []).append(use)
     for size, uses in theirs.items():
         alike = ours.get(size, [])
@@ -108,7 +108,7 @@ def _size(value: Value) -> int:
 
 def _kernels(layer: LayerTrace) -> list[Variable]:
     kernels = [variable for variable in layer.variables if variable.leaf.endswith("kernel")]
-    return kernels if kernels and layer.settings.get("kind") in _PRODUCTS else []
+    return kernels if kernels and layer.settings.get("kind") in PRODUCTS else []
 
 
 def _products_of(trace: Trace, ignores: Ignores) -> dict[int, list[_Product]]:

@@ -18,6 +18,7 @@ _BETWEEN_LAYERS = [
     stated.recent_layers,
     arithmetic.activation_at_another_place,
     arithmetic.activation,
+    arithmetic.border,
     experiments.operations,
     arithmetic.pooling,
     experiments.changed_calls,
@@ -27,13 +28,15 @@ _BETWEEN_LAYERS = [
     experiments.layer_of_the_original_alone,
     stated.layer_of_the_model_alone,
     experiments.attention,
+    arithmetic.merge,
     arithmetic.linear,
     experiments.linear_before_an_operation,
     arithmetic.activation_before_a_sum,
-    arithmetic.merge,
+    arithmetic.activation_of_a_branch,
     arithmetic.last_step,
     arithmetic.other_result,
     stated.unloaded_parameters,
+    stated.layers_passed_over,
 ]
 
 

@@ -78,19 +78,49 @@ def activation_before_a_sum(gap: Gap) -> Iterator[Finding]:
             yield Finding(branch.layer.name, cause, "Apply the activation to the sum.")
 
 
+def activation_of_a_branch(gap: Gap) -> Iterator[Finding]:
+    """The model has f(a) + b, and the original g(a) + b."""
+    ours = gap.ours.array
+    sources = [(each.layer, each.layer.plain.array) for each in gap.earlier[-1:] if each.layer.plain]
+    skips = [term for term in gap.terms.values() if term.shape == ours.shape]
+    for (source, x), skip, theirs in itertools.product(sources, skips, gap.layouts):
+        mine = relations.activation_between(x, ours - skip)
+        if (its := mine and relations.activation_between(x, theirs - skip)) and its != mine:
+            yield differing_activation(source, source.name, mine, its)
+
+
 def merge(gap: Gap) -> Iterator[Finding]:
     """Both values merge the same two in different ways. Operators are no layers, so no call can be changed."""
     ours = gap.ours.array
-    values = {site.name: site.value.array for site in gap.sites if site.value.array.shape == ours.shape}
+    values = {site.name: site.value.array for site in gap.sites if _spreads_over(site.value.array, ours)}
     for operation in gap.recording.operations:
         if operation.output and fits(gap.ours, operation.output) and (site := gap.site_of(operation.given)):
             values |= {f"the {operation.name} of {site.name}": a for a in aligned(ours, operation.output.array)}
     for (first, a), (second, b) in itertools.combinations(list(values.items())[-8:], 2):
-        if mine := relations.merge_between(a, b, ours):
+        if ours.shape in (a.shape, b.shape) and (mine := relations.merge_between(a, b, ours)):
             for its in {relations.merge_between(a, b, theirs) for theirs in gap.layouts} - {"", mine}:
                 yield Finding(
                     gap.name, f"The model takes the {mine} of {first} and {second}, and the original their {its}."
                 )
+
+
+def _spreads_over(part: np.ndarray, whole: np.ndarray) -> bool:
+    return part.ndim == whole.ndim and relations.broadcasts(part, whole)
+
+
+def border(gap: Gap) -> Iterator[Finding]:
+    """Both values are the same one with a border, and the borders differ."""
+    for step in gap.recording.operations:
+        if step.settings.get("kind") == "padding" and step.given and step.output in gap.theirs and step.output:
+            theirs, ours = step.output.array, gap.ours.array
+            pads = relations.padding_between(step.given.array, theirs)
+            inside = tuple(
+                slice(before, size - after) for (before, after), size in zip(pads, theirs.shape, strict=False)
+            )
+            mine = [each for each in (ours, np.moveaxis(ours, -1, 1)) if each.shape == theirs.shape]
+            if pads and any(gap.same(Activation(each[inside]), step.given) for each in mine):
+                cause = f"The padding before {gap.name} has other values than the original's"
+                yield Finding(gap.name, f"{cause}, whose mode is {step.settings['padding_mode']}.")
 
 
 def last_step(gap: Gap) -> Iterator[Finding]:
@@ -155,13 +185,5 @@ def other_value(gap: Gap) -> Iterator[Finding]:
 def linear(gap: Gap) -> Iterator[Finding]:
     """A scale, a shift or an added term."""
     for layout in gap.layouts:
-        if relation := relations.linear_relation(gap.ours.array, layout, terms_at(gap)):
+        if relation := relations.linear_relation(gap.ours.array, layout, gap.terms):
             yield Finding(gap.name, f"Before {gap.name}, {relation}.")
-
-
-def terms_at(gap: Gap) -> dict[str, np.ndarray]:
-    """The values that one side may have added, by name."""
-    terms = {site.name: site.value.array for site in reversed(gap.sites)}
-    if gap.at:
-        terms |= {f"the output of its {use.name}": use.output.array for use in gap.at.passed_over if use.output}
-    return terms

@@ -18,7 +18,6 @@ from sessinit.porting.counterparts import family_of, family_of_layer
 from sessinit.porting.layer_trace import Change, LayerTrace
 
 _MERGES = {"adds": operator.add, "multiplies": operator.mul, "averages": lambda a, b: (a + b) / 2}
-_LARGEST_ATTENTION = 1 << 18  # scores for each head
 
 Experiment = tuple[Change, Finding]  # what to try on one call, and what it shows if the runs then agree
 
@@ -72,15 +71,15 @@ def _missing_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Find
 
 def layer_of_the_original_alone(gap: Gap) -> Iterator[Finding]:
     """A layer with weights that the model lacks, or runs at another place."""
-    claimed = {claim.use for each in gap.earlier if each.candidate for claim in each.candidate.claims}
-    passed = gap.at.passed_over if gap.at else [use for use in gap.recording.uses if use not in claimed]
-    for use in passed:
+    for use in gap.passed_over:
         if not use.inputs or not use.output or not (site := gap.site_of(use.inputs[0])):
             continue
         surplus = stated.surplus(gap, family_of(use))
         if surplus < 0 and _closes_with(gap, site, use.output):
             cause = f"Only the original runs {use.name} ({use.settings.get('kind', 'a layer')}) on {site.name}."
             yield Finding(gap.name, cause, "Add that layer to the model.")
+        if surplus < 0 and not gap.site_of(use.output):
+            yield from _other_step(gap, Operation(f"its layer {use.name}", {}, use.inputs[0], use.output), site)
         if surplus == 0 and gap.at and family_of(use) == "norm":
             cause = f"The order of the layers differs: the original runs {use.name} on {site.name}, before {gap.name}."
             yield Finding(gap.name, cause)
@@ -88,12 +87,12 @@ def layer_of_the_original_alone(gap: Gap) -> Iterator[Finding]:
 
 def linear_before_an_operation(gap: Gap) -> Iterator[Finding]:
     """A scale, a shift or an added term that a later step, such as an activation, hides."""
-    steps, terms = gap.recording.operations, arithmetic.terms_at(gap)
+    steps = gap.recording.operations
     start = next((index for index, step in enumerate(steps) if gap.site_of(step.given)), 0)
     unmatched = (step.given for step in steps[start:] if step.given and not gap.site_of(step.given))
     for theirs, site in itertools.product(itertools.islice(unmatched, 4), gap.sites[:-5:-1]):
         for layout in aligned(site.value.array, theirs.array):
-            relation = relations.linear_relation(site.value.array, layout, terms)
+            relation = relations.linear_relation(site.value.array, layout, gap.terms)
             if relation and gap.closes_with(site.holding(layout)):
                 yield Finding(site.layer.name, f"At {site.name}, {relation}.")
 
@@ -209,35 +208,46 @@ def exchanged_layers(gap: Gap) -> Iterator[Finding]:
 
 
 def attention(gap: Gap) -> Iterator[Finding]:
+    """An attention may lie between any product and the three before it, unless that product's input agrees."""
+    products = [each for each in gap.recent_and_own if family_of_layer(each.layer) == "product"]
+    for position in reversed(range(1, len(products))):
+        last = products[position]
+        if last is gap.at or last.input_error is None:
+            before = [each.layer for each in products[max(position - 3, 0) : position]]
+            yield from _attention_before(last.layer, before, gap)
+
+
+def _attention_before(last: LayerTrace, before: list[LayerTrace], gap: Gap) -> Iterator[Finding]:
     """Find the settings of the model's attention from its projections, and try each with one setting changed."""
-    layers = [each.layer for each in gap.recent_and_own if family_of_layer(each.layer) == "product"]
-    for position in reversed(range(1, len(layers))):
-        last = layers[position]
-        if not last.given or not (three := _projections(layers[max(position - 3, 0) : position], last.given.array)):
-            continue
-        result = last.given.array.reshape(three[0].shape)
-        mask = next((mask for mask in gap.recording.padding.masks if mask.shape == three[1].shape[:2]), None)
-        if ours := relations.attention_between(three, result, mask):
-            for other in ours.neighbours(three[0].shape[-1], mask is not None):
-                made = other.apply(three, mask).reshape(last.given.array.shape)
-                if gap.at and last is gap.at.layer:
-                    closes = gap.is_closed_by(gap.recording.padding.activation(made))
-                else:
-                    closes = gap.closes_with(Site(last, "given", last.given).holding(made))
-                if closes:
+    given = last.given
+    if not given or given.array.ndim < 3 or len(three := _projections(before, given.array)) != 3:
+        return
+    result, is_at_the_gap = given.array.reshape(*given.array.shape[:2], -1), gap.at and last is gap.at.layer
+
+    def closes(made: np.ndarray) -> bool:
+        if is_at_the_gap:
+            return gap.is_closed_by(gap.recording.padding.activation(made))
+        return gap.closes_with(Site(last, "given", given).holding(made))
+
+    for own in relations.as_attention_inputs(three, result):
+        mask = next((mask for mask in gap.recording.padding.masks if mask.shape == own[1].shape[:2]), None)
+        if ours := relations.attention_between(own, result, mask):
+            # A search that failed here may have left the projections in any order.
+            orders = _alike_orders(own) if is_at_the_gap else [own]
+            for order, other in itertools.product(orders, ours.neighbours(own, mask is not None)):
+                if closes(other.apply(order, mask).reshape(given.array.shape)):
                     yield Finding(last.name, f"In the attention before {last.name}, {ours.against(other)}.")
+            return
+
+
+def _alike_orders(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
+    shapes = [array.shape for array in arrays]
+    return [list(order) for order in itertools.permutations(arrays) if [array.shape for array in order] == shapes]
 
 
 def _projections(layers: list[LayerTrace], result: np.ndarray) -> list[np.ndarray]:
-    """Query, key and value as (batch, time, width), if these layers give ones that fit an attention's result."""
+    """Their outputs as (batch, time, width), or the thirds of a fused one."""
     # As they are at the padded positions too, which an attention without a mask reads.
     outputs = [array for each in layers for array in each.runner.arrays_in(each.result)[:1]]
-    if not outputs or any(array.ndim < 3 for array in (result, *outputs)):
-        return []
-    result, *flat = (array.reshape(*array.shape[:2], -1) for array in (result, *outputs))
-    three = np.split(flat[-1], 3, -1) if flat[-1].shape[-1] == 3 * result.shape[-1] else flat
-    if len(three) != 3:
-        return []
-    query, key, value = three
-    fits = query.shape == result.shape and key.shape == value.shape and key.shape[::2] == query.shape[::2]
-    return three if fits and query.shape[1] * key.shape[1] <= _LARGEST_ATTENTION else []
+    flat = [array.reshape(*array.shape[:2], -1) for array in outputs if array.ndim > 2]
+    return np.split(flat[-1], 3, -1) if flat and flat[-1].shape[-1] == 3 * result[0, 0].size else flat

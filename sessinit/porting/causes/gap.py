@@ -11,11 +11,13 @@ import numpy as np
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
 from sessinit.originals.activations import LOOSE, Activation, aligned, fits, is_reordered, layer_error, value_error
-from sessinit.originals.recording import Recording
+from sessinit.originals.recording import Recording, Use
+from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace
 
 _LOOK_BACK = 5  # layers with weights
+_LONGEST_SKIP = 12  # those that a residual connection may pass
 _MOST_RUNS = 40
 MEND = "Make the model do as the original does there."
 
@@ -75,27 +77,46 @@ class Gap:
     @functools.cached_property
     def window(self) -> list[LayerTrace]:
         """The calls that may be to blame, with the layers around them."""
-        start = self.recent[0].layer.index if len(self.earlier) >= _LOOK_BACK else 0
+        return self._calls_since(_LOOK_BACK)
+
+    def _calls_since(self, count: int) -> list[LayerTrace]:
+        start = self.earlier[-count].layer.index if len(self.earlier) >= count else 0
         stop = self.at.layer.index if self.at else len(self.trace.layers)
         return [layer for layer in self.trace.layers[:stop] if layer.end > start]
 
     @functools.cached_property
     def sites(self) -> list[Site]:
-        """The values in the window, in order. One that a layer hands straight to the next is listed once."""
+        return self._sites_in(self.window)
+
+    @functools.cached_property
+    def terms(self) -> dict[str, np.ndarray]:
+        """The values that one side may have added, by name, the latest first."""
+        terms = {site.name: site.value.array for site in reversed(self._sites_in(self._calls_since(_LONGEST_SKIP)))}
+        if self.at:
+            terms |= {f"the output of its {use.name}": use.output.array for use in self.at.passed_over if use.output}
+        return terms
+
+    def _sites_in(self, calls: list[LayerTrace]) -> list[Site]:
+        """Their values in order. One that a layer hands straight to the next is listed once."""
         found: list[Site] = []
-        for layer in self.window:
+        for layer in calls:
             if layer.is_leaf:
-                parts = {
-                    "given": layer.given,
-                    "plain": layer.plain if layer.activates else None,
-                    "output": layer.output,
-                }
-                for part, value in parts.items():
+                plain = layer.plain if layer.activates else None
+                for part, value in (("given", layer.given), ("plain", plain), ("output", layer.output)):
                     if value and value.is_float and not any(_is_identical(value, site.value) for site in found):
                         found.append(Site(layer, part, value))
         if self.at and not any(_is_identical(self.ours, site.value) for site in found):
             found.append(Site(self.at.layer, "given", self.ours))
         return found
+
+    @property
+    def passed_over(self) -> list[Use]:
+        """The original's layers before this place that have no counterpart so far."""
+        if self.at:
+            return list(self.at.passed_over)
+        claims = Claims(self.recording)
+        claims.take(claim for each in self.earlier if each.candidate for claim in each.candidate.claims)
+        return [use for use in self.recording.uses if not claims.taken(use) and not claims.is_repeat(use)]
 
     @property
     def recent_and_own(self) -> list[PairedLayer]:

@@ -9,6 +9,7 @@ import numpy as np
 
 NO_ACTIVATION = "no activation"
 _SAMPLE = 4096
+_LARGEST_ATTENTION = 1 << 18  # scores for each head
 _EXPLAINED = 2e-4  # a relation holds if it leaves less than this share of the values unexplained
 
 
@@ -158,7 +159,7 @@ def linear_relation(ours: np.ndarray, theirs: np.ndarray, terms: Mapping[str, np
         return f"a scale differs: the original has {1 + factors[0]:.4g} times the model's values"
     if (factors := fit(mine, np.ones_like(mine))) is not None:
         return f"the original has {1 + factors[0]:.4g} times the model's values, plus {factors[1]:.4g}"
-    sampled = {name: np.broadcast_to(a, ours.shape).flat[places] for name, a in terms.items() if _broadcasts(a, ours)}
+    sampled = {name: np.broadcast_to(a, ours.shape).flat[places] for name, a in terms.items() if broadcasts(a, ours)}
     for name, term in sampled.items():
         factors = fit(term)
         if factors is None:
@@ -176,7 +177,7 @@ def linear_relation(ours: np.ndarray, theirs: np.ndarray, terms: Mapping[str, np
     return "each channel has another scale and shift in the original" if _is_affine_by_channel(ours, theirs) else ""
 
 
-def _broadcasts(term: np.ndarray, array: np.ndarray) -> bool:
+def broadcasts(term: np.ndarray, array: np.ndarray) -> bool:
     sizes = zip(reversed(term.shape), reversed(array.shape), strict=False)
     return 0 < term.ndim <= array.ndim and all(size in (1, wanted) for size, wanted in sizes)
 
@@ -190,43 +191,27 @@ def _is_affine_by_channel(ours: np.ndarray, theirs: np.ndarray) -> bool:
         return _misfit(x * (x * y).sum(0) / (x * x).sum(0), y) < _misfit(x, y) / 1000 + 1e-6
 
 
-class Attention(NamedTuple):
-    """Dot-product attention, with the settings that ports get wrong."""
+class Rotary(NamedTuple):
+    """Rotary position embeddings: pairs of a head's features are turned by an angle that grows with the position."""
 
-    heads: int
-    scale: str
-    is_causal: bool
-    masks_padding: bool
+    pairs: str  # "halves" or "neighbours"
+    base: int
 
-    def apply(self, projections: list[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
-        """On query, key and value of (batch, time, width). `mask`: (batch, time), False at padding."""
-        query = projections[0]
-        q, k, v = (a.reshape(*a.shape[:2], self.heads, -1).swapaxes(1, 2) for a in projections)
-        scores = q @ k.swapaxes(2, 3) * _SCALES[self.scale](q.shape[-1], query.shape[-1])
-        if self.is_causal:
-            scores = np.where(np.tri(q.shape[2], k.shape[2]) > 0, scores, -1e9)
-        if self.masks_padding and mask is not None:
-            scores = np.where(mask[:, None, None], scores, -1e9)
-        return (_softmax(scores) @ v).swapaxes(1, 2).reshape(*query.shape[:2], -1).astype(query.dtype)
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        """On (batch, heads, time, features). It may reorder the features, but does so for query and key alike."""
+        first, second = np.split(x, 2, -1) if self.pairs == "halves" else (x[..., ::2], x[..., 1::2])
+        angles = np.arange(x.shape[2])[:, None] * self.base ** -np.linspace(0, 1, first.shape[-1], endpoint=False)
+        cos, sin = np.cos(angles, dtype=x.dtype), np.sin(angles, dtype=x.dtype)
+        return np.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
 
-    def neighbours(self, width: int, has_padding: bool) -> Iterator["Attention"]:
-        """Those that differ from it in one setting."""
-        yield self._replace(is_causal=not self.is_causal)
-        if has_padding:
-            yield self._replace(masks_padding=not self.masks_padding)
-        yield from (self._replace(scale=scale) for scale in _SCALES if scale != self.scale)
-        yield from (self._replace(heads=heads) for heads in _head_counts(width) if heads != self.heads)
-
-    def against(self, other: "Attention") -> str:
-        if self.heads != other.heads:
-            return f"the model has {self.heads} attention heads, and the original {other.heads}"
-        if self.scale != other.scale:
-            return f"the scale of the scores is {self.scale} in the model, and {other.scale} in the original"
-        if self.is_causal != other.is_causal:
-            return f"only the {'model' if self.is_causal else 'original'} has a causal mask"
-        return f"only the {'model' if self.masks_padding else 'original'} masks the padding"
+    def __str__(self) -> str:
+        return f"rotary embeddings that pair {self.pairs}, with the base {self.base:,}"
 
 
+_ROTARIES = [
+    None,
+    *itertools.starmap(Rotary, itertools.product(("halves", "neighbours"), (10_000, 100_000, 500_000, 1_000_000))),
+]
 _SCALES: dict[str, Callable[[int, int], float]] = {
     "1/sqrt(head size)": lambda size, width: size**-0.5,
     "1": lambda size, width: 1,
@@ -235,18 +220,82 @@ _SCALES: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def _head_counts(width: int) -> list[int]:
-    return [heads for heads in range(1, min(width, 64) + 1) if width % heads == 0]
+class Attention(NamedTuple):
+    """Dot-product attention, with the settings that ports get wrong."""
+
+    rotary: Rotary | None
+    scale: str
+    heads: int
+    is_causal: bool
+    masks_padding: bool
+
+    def suits(self, projections: list[np.ndarray]) -> bool:
+        """Key and value may have fewer heads, each for a group of the query's."""
+        query, key, _ = (array.shape[-1] for array in projections)
+        size, rest = divmod(query, self.heads)
+        return not rest and not key % size and not query % key and not (self.rotary and size % 2)
+
+    def apply(self, projections: list[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
+        """On query, key and value of (batch, time, width). `mask`: (batch, time), False at padding."""
+        query = projections[0]
+        size = query.shape[-1] // self.heads
+        q, k, v = (a.reshape(*a.shape[:2], -1, size).swapaxes(1, 2) for a in projections)
+        if self.rotary:
+            q, k = self.rotary.apply(q), self.rotary.apply(k)
+        k, v = (a.repeat(self.heads // a.shape[1], 1) for a in (k, v))
+        scores = q @ k.swapaxes(2, 3) * _SCALES[self.scale](size, query.shape[-1])
+        if self.is_causal:
+            scores = np.where(np.tri(q.shape[2], k.shape[2]) > 0, scores, -1e9)
+        if self.masks_padding and mask is not None:
+            scores = np.where(mask[:, None, None], scores, -1e9)
+        return (_softmax(scores) @ v).swapaxes(1, 2).reshape(query.shape).astype(query.dtype)
+
+    def neighbours(self, projections: list[np.ndarray], has_padding: bool) -> list["Attention"]:
+        """Those that differ from it in one setting."""
+        every = _attentions(projections, has_padding)
+        return [other for other in every if sum(a != b for a, b in zip(self, other, strict=True)) == 1]
+
+    def against(self, other: "Attention") -> str:
+        if self.heads != other.heads:
+            return f"the model has {self.heads} attention heads, and the original {other.heads}"
+        if self.rotary != other.rotary:
+            return f"the model has {self.rotary or 'no rotary embeddings'}, and the original {other.rotary or 'none'}"
+        if self.scale != other.scale:
+            return f"the scale of the scores is {self.scale} in the model, and {other.scale} in the original"
+        if self.is_causal != other.is_causal:
+            return f"only the {'model' if self.is_causal else 'original'} has a causal mask"
+        return f"only the {'model' if self.masks_padding else 'original'} masks the padding"
+
+
+def _attentions(projections: list[np.ndarray], has_padding: bool) -> list[Attention]:
+    """All that suit these projections, the plainest first."""
+    heads = range(1, min(projections[0].shape[-1], 64) + 1)
+    every = itertools.product(_ROTARIES, _SCALES, heads, (False, True), (True, False) if has_padding else (False,))
+    return [attention for attention in itertools.starmap(Attention, every) if attention.suits(projections)]
+
+
+def as_attention_inputs(three: list[np.ndarray], result: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The orders in which they could be query, key and value. An attention's result is a mean of its values."""
+    for query, key, value in itertools.permutations(three):
+        if query.shape != result.shape or key.shape != value.shape or len(key) != len(query):
+            continue
+        if query.shape[1] * key.shape[1] > _LARGEST_ATTENTION:
+            continue
+        if value.shape[-1] == result.shape[-1]:
+            outside = result - result.clip(value.min(1, keepdims=True), value.max(1, keepdims=True))
+            if np.abs(outside[result != 0]).max(initial=0) > _EXPLAINED * np.abs(result).max():
+                continue
+        yield [query, key, value]
 
 
 def attention_between(projections: list[np.ndarray], result: np.ndarray, mask: np.ndarray | None) -> Attention | None:
-    """The attention that makes `result` of query, key and value."""
-    paddings = (False,) if mask is None else (True, False)
-    is_real = result != 0
-    for scale, heads, is_causal, masks in itertools.product(
-        _SCALES, _head_counts(result.shape[-1]), (False, True), paddings
-    ):
-        attention = Attention(heads, scale, is_causal, masks)
-        if _misfit(attention.apply(projections, mask)[is_real], result[is_real]) < _EXPLAINED:
-            return attention
-    return None
+    """The attention that makes `result` of query, key and value. Most are ruled out by the first few queries."""
+
+    def gives_it(attention: Attention, batch: slice, queries: slice) -> bool:
+        query, key, value = (array[batch] for array in projections)
+        made = attention.apply([query[:, queries], key, value], None if mask is None else mask[batch])
+        wanted = result[batch, queries]
+        return _misfit(made[wanted != 0], wanted[wanted != 0]) < _EXPLAINED
+
+    likely = (each for each in _attentions(projections, mask is not None) if gives_it(each, slice(1), slice(3)))
+    return next((each for each in likely if gives_it(each, slice(None), slice(None))), None)

@@ -81,6 +81,8 @@ def parameters_and_settings(paired: PairedLayer, use: Use, gap: Gap) -> Iterator
     """The parameters and the settings that only one of the two has."""
     layer = paired.layer
     roles = {role_of(variable.leaf) for variable in layer.variables}
+    # Another kind of norm has other parameters, and the kind is the cause.
+    is_same_kind = all(each.setting != "norm" for each in settings.differences(layer.settings, use.settings))
     for role, setting in (
         ("bias", "center=True" if family_of(use) == "norm" else "use_bias=True"),
         ("weight", "scale=True"),
@@ -88,7 +90,7 @@ def parameters_and_settings(paired: PairedLayer, use: Use, gap: Gap) -> Iterator
         names = [name for name in use.values if name == role or (role == "bias" and name.startswith("bias_"))]
         neutral = float(role == "weight")
         matters = any((gap.recording.compute(use.values[name]) != neutral).any() for name in names)
-        if paired.is_known and role not in roles and matters:
+        if paired.is_known and is_same_kind and role not in roles and matters:
             cause = f"{layer.name} has no {role}, and its counterpart {use.name} has one."
             yield Finding(layer.name, cause, f"Build it with {setting}.")
     yield from other_settings(layer, use.name, _in_our_layout(use, layer), use.inputs[0] if use.inputs else None, gap)
@@ -178,7 +180,8 @@ def recent_layers(gap: Gap) -> Iterator[Finding]:
 
 
 def layer_of_the_model_alone(gap: Gap) -> Iterator[Finding]:
-    if gap.at and surplus(gap, family_of_layer(gap.at.layer)) > 0 and gap.is_in_the_original(gap.ours):
+    layer = gap.at and gap.at.layer
+    if layer and surplus(gap, family_of_layer(layer)) >= _size_of(layer) and gap.is_in_the_original(gap.ours):
         cause = f"Only the model runs {gap.name}: the original has this value, and gives it to no such layer."
         yield Finding(gap.name, cause, "Remove it.")
 
@@ -186,9 +189,13 @@ def layer_of_the_model_alone(gap: Gap) -> Iterator[Finding]:
 def surplus(gap: Gap, family: str) -> int:
     """How many more weights the model has than the original in layers of one family, biases aside."""
     layers = {each.call.node: each for each in gap.trace.layers if each.variables and family_of_layer(each) == family}
-    ours = sum(max(math.prod(variable.sizes) for variable in each.variables) for each in layers.values())
+    ours = sum(map(_size_of, layers.values()))
     groups = {tuple(use.values.values()) for use in gap.recording.uses if family_of(use) == family}
     return ours - sum(max(math.prod(known_shape(value)) for value in group) for group in groups)
+
+
+def _size_of(layer: LayerTrace) -> int:
+    return max(math.prod(variable.sizes) for variable in layer.variables)
 
 
 def unloaded_parameters(gap: Gap) -> Iterator[Finding]:
@@ -198,3 +205,11 @@ def unloaded_parameters(gap: Gap) -> Iterator[Finding]:
             own = some(f"{variable.leaf} {variable.sizes}" for variable in paired.layer.variables)
             cause = f"{gap.unexplained().cause} The values of {own} in {paired.layer.name} are none of the original's."
             yield Finding(paired.layer.name, cause, "Check their shapes, and the code that uses them.")
+
+
+def layers_passed_over(gap: Gap) -> Iterator[Finding]:
+    """The original runs layers here for which the model has no weights. No experiment shows that they are the cause."""
+    since = max((each.use.time for each in gap.earlier if each.use), default=-1)
+    if names := [use.name for use in gap.passed_over if use.time > since and surplus(gap, family_of(use)) < 0]:
+        place = gap.unexplained()
+        yield place._replace(cause=f"{place.cause} There only the original runs {some(dict.fromkeys(names))}.")

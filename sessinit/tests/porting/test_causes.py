@@ -145,7 +145,46 @@ def tagger(mistake=""):
     return keras.Model(given, L.Activation(pick("softmax", "softmax", "log_softmax"))(x))
 
 
-NETWORKS = {unet: (Unet, IMAGES), decoder: (Decoder, TEXT), tagger: (Tagger, SEQUENCES)}
+def rotated(x, library, base=1e4, pairs="halves"):
+    angles = (np.arange(5)[:, None, None] * base ** -np.array([0, 0.5])).astype("float32")
+    cos, sin = (library.asarray(function(angles)) for function in (np.cos, np.sin))
+    a, b = (x[..., :2], x[..., 2:]) if pairs == "halves" else (x[..., ::2], x[..., 1::2])
+    return (torch.cat if library is torch else keras.ops.concatenate)([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+class Rotary(nn.Module):
+    """It calls its first norm three times on one input, which is no difference."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.q, self.k, self.v = nn.RMSNorm(6, 1e-6), nn.Linear(6, 8), nn.Linear(6, 4), nn.Linear(6, 4)
+        self.out, self.gate, self.last = nn.Linear(8, 6), nn.Linear(6, 6), nn.LayerNorm(6)
+        self.act, self.conv, self.fc = nn.PReLU(), nn.Conv1d(6, 4, 3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        q, k, v = (f(self.norm(x)).unflatten(-1, (-1, 4)) for f in (self.q, self.k, self.v))
+        q, k, v = (part.transpose(1, 2) for part in (rotated(q, torch), rotated(k, torch), v))
+        y = self.out(F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2))
+        y = self.act(self.last(x + self.gate(y))).transpose(1, 2)
+        return self.fc(self.conv(F.pad(y, (1, 1), "reflect"))[..., 0])
+
+
+def rotary(mistake=""):
+    L, ops, given, pick = keras.layers, keras.ops, keras.Input((5, 6)), picker(mistake)
+    normal = L.RMSNormalization(epsilon=1e-6)(given)
+    q, k, v = (ops.reshape(L.Dense(4 * heads)(normal), (-1, 5, heads, 4)) for heads in (2, 1, 1))
+    if mistake != "no rotation":
+        q, k = (rotated(x, np, pick("base", 5e5, 1e4), pick("pairs", "neighbours", "halves")) for x in (q, k))
+    weights = ops.softmax(ops.einsum("bqhd,bkd->bhqk", q, k[:, :, 0]) / 2)
+    y = L.Dense(6)(L.Dense(6)(ops.reshape(ops.einsum("bhqk,bkd->bqhd", weights, v[:, :, 0]), (-1, 5, 8))))
+    y = pick("long skip", y, given + pick("branch", ops.relu(y), y))
+    y = pick("no norm", y, pick("norm kind", L.RMSNormalization, L.LayerNormalization)(epsilon=1e-5)(y))
+    y = pick("relu", L.ReLU(), L.PReLU(shared_axes=[1, 2]))(y)
+    y = L.Conv1D(4, 3)(ops.pad(y, ((0, 0), (1, 1), (0, 0)), pick("border", "constant", "reflect")))
+    return keras.Model(given, L.Dense(3)(y[:, 0]))
+
+
+NETWORKS = {unet: (Unet, IMAGES), decoder: (Decoder, TEXT), tagger: (Tagger, SEQUENCES), rotary: (Rotary, SEQUENCES)}
 CAUSES = {
     (unet, "scaling"): "Only the model runs rescaling",
     (unet, "bgr"): "channels are reversed",
@@ -187,6 +226,15 @@ CAUSES = {
     (tagger, "sum"): "takes the sum .* its mean",
     (tagger, "softmax"): "applies softmax, and the original log-softmax",
     (tagger, "last step"): "takes the last position .* its mean",
+    (rotary, "no rotation"): "no rotary embeddings, and the original rotary embeddings that pair halves",
+    (rotary, "pairs"): "pair neighbours, .* pair halves",
+    (rotary, "base"): "base 500,000, .* base 10,000",
+    (rotary, "long skip"): "only the original adds the input of",
+    (rotary, "branch"): "applies ReLU, and the original no activation",
+    (rotary, "norm kind"): "rms normalisation, .* layer normalisation",
+    (rotary, "no norm"): r"only the original runs last\.",
+    (rotary, "relu"): "applies ReLU to .*, and the original its layer act",
+    (rotary, "border"): "padding before .* mode is reflect",
 }
 
 
@@ -264,7 +312,7 @@ class Gated(nn.Module):
     [
         ("padding", r"padding differs: conv has \(1, 1\), and conv has \(2, 0\)"),
         ("key_dim", r"shapes differ.*\(8, 2, 8\)"),
-        ("residual", "the model adds the output of norm, and the original the input of norm"),
+        ("residual", "the model adds the output of norm, and the original the output of conv"),
         ("merge", "takes the sum of .* their product"),
         ("length", "Only the original applies L2 normalisation"),
         ("state", "result 1 of lstm, and the original result 2"),
