@@ -28,8 +28,9 @@ class _Kind(NamedTuple):
 
 def model_in(subject: object) -> object:
     """The Keras model that a port runs: the subject itself, or the only one in a checkpoint."""
-    held = vars(subject).values() if libraries.is_tensorflow(subject, "Checkpoint") else ()
-    layers = [item for item in held if libraries.is_layer(item)]
+    if not libraries.is_tensorflow(subject, "Checkpoint"):
+        return subject
+    layers = [item for item in vars(subject).values() if libraries.is_layer(item)]
     return layers[0] if len(layers) == 1 else subject
 
 

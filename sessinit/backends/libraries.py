@@ -28,10 +28,6 @@ def is_layer(obj: object) -> bool:
     return _descends(obj, (*KERAS, "tensorflow"), "Layer") and not is_metric(obj)
 
 
-def is_sequential(obj: object) -> bool:
-    return _descends(obj, KERAS, "Sequential")
-
-
 def is_keras(obj: object, *names: str) -> bool:
     return _descends(obj, KERAS, *names)
 

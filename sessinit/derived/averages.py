@@ -154,18 +154,23 @@ def _other_meanings(other: Source, last: Source, pairs: dict[Entry, Entry], kind
         yield f"'{codes[0].label}' holds quantised codes, each for its own scale"
     if _assets_of(other, kinds) != _assets_of(last, kinds):
         yield "their vocabularies or other assets differ"
-    for ours, theirs in pairs.items():
-        if ours.settings and theirs.settings and ours.settings != theirs.settings:
-            yield f"'{ours.label}' was saved with {theirs.settings} and with {ours.settings}"
-        elif ours.operand != theirs.operand:
-            yield f"'{ours.label}' has another layout in each"
-        elif ours.name.endswith("-keys") and _table(other, theirs) != _table(last, ours):
-            yield f"the vocabularies in '{ours.label}' differ"
-        elif _holds_words(ours) and not np.array_equal(other.value_of(theirs), last.value_of(ours)):
-            yield f"the strings in '{ours.label}' differ"
+    yield from filter(None, (_difference(other, theirs, last, ours) for ours, theirs in pairs.items()))
     for entry in last.entries.values():
         if entry.name.endswith("-keys") and entry not in pairs and entry.role != roles.WEIGHT:
             yield f"the vocabularies in '{entry.label}' differ"
+
+
+def _difference(other: Source, theirs: Entry, last: Source, ours: Entry) -> str:
+    """Why these two entries mean different things, or ""."""
+    if ours.settings and theirs.settings and ours.settings != theirs.settings:
+        return f"'{ours.label}' was saved with {theirs.settings} and with {ours.settings}"
+    if ours.operand != theirs.operand:
+        return f"'{ours.label}' has another layout in each"
+    if ours.name.endswith("-keys") and _table(other, theirs) != _table(last, ours):
+        return f"the vocabularies in '{ours.label}' differ"
+    if _holds_words(ours) and not np.array_equal(other.value_of(theirs), last.value_of(ours)):
+        return f"the strings in '{ours.label}' differ"
+    return ""
 
 
 def _holds_words(entry: Entry) -> bool:

@@ -121,7 +121,10 @@ class _Chooser:
         if not saves or len(steps) < len(saves):
             self._require_clear(sound, [name for name in latest if "final" not in name.text and self._open(name)])
             return [*by_name, *latest]
-        ranked = sorted(by_name, key=lambda name: (name.counts, steps.get(name, 0)), reverse=True)
+        return self._ranked_with_steps(steps, sound, warnings)
+
+    def _ranked_with_steps(self, steps: dict[Name, int], sound: list[Name], warnings: list[WarningText]) -> list[Name]:
+        ranked = sorted(self._by_name, key=lambda name: (name.counts, steps.get(name, 0)), reverse=True)
         first, highest = next(name for name in ranked if name in steps), max(steps, key=steps.__getitem__)
         # A recompile starts the step again, so a higher step beats a name only if its file is the later one too.
         is_open = first.epoch is None and not first.names_a_step
@@ -131,7 +134,7 @@ class _Chooser:
             ranked, first = [*sorted(steps, key=steps.__getitem__, reverse=True), *ranked], highest
         alike = [n for n in sound if steps.get(n) == steps[first] and (n.counts == first.counts or not is_clear)]
         self._require_clear(alike, [])
-        return list(dict.fromkeys([*self._ahead_of(first, steps[first]), *ranked, *latest]))
+        return list(dict.fromkeys([*self._ahead_of(first, steps[first]), *ranked, *self._contents.latest]))
 
     def _ahead_of(self, first: Name, step: int) -> list[Name]:
         """Those files, such as last.keras, that are newer than the series."""

@@ -97,8 +97,10 @@ def _references(obj: Any) -> list[tuple[object, object]]:
         return [("self", obj.__self__), ("function", obj.__func__)]
     if isinstance(obj, types.FunctionType):
         return [] if keras_callbacks.is_of_library(obj) else _used_by(obj)
-    if not hasattr(obj, "__dict__"):
-        return []
+    return _attributes(obj) if hasattr(obj, "__dict__") else []
+
+
+def _attributes(obj: object) -> list[tuple[object, object]]:
     if not libraries.is_keras(obj, "Callback"):
         # Of any other object only the variables, since a logger or a client leads to half of the program.
         is_plain = not keras_callbacks.is_of_library(type(obj)) and not libraries.is_keras(obj, "Layer", "Metric")

@@ -223,9 +223,7 @@ class DryRun:
             traced = tf.function(lambda data: function(iter([data])), autograph=False).get_concrete_function(batch)
         else:
             traced = function.get_concrete_function(iterator)
-        graph = traced.graph.as_graph_def()
-        nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-        self.random_operations.update(node.op for node in nodes if _RANDOM_OPS.fullmatch(node.op))
+        self.random_operations.update(filter(_RANDOM_OPS.fullmatch, pipelines.operations_in(traced)))
 
     def _build_eagerly(self, job: str, function: StepFunction, batch: object) -> None:
         if not self._is_keras_3:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -131,9 +130,7 @@ def float32_twin(model: KerasLayer) -> KerasLayer:
     def widened(value: object) -> object:
         return "float32" if isinstance(value, str) and re.fullmatch("(mixed_)?b?float16", value) else value
 
-    library = sys.modules[
-        next(cls for cls in type(model).__mro__ if cls.__name__ == "Layer").__module__.partition(".")[0]
-    ]
+    library = libraries.keras_of(model)
     classes = {
         type(layer).__name__: type(layer) for layer in model._flatten_layers() if not has_keras_call(type(layer))
     }

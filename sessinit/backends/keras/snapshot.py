@@ -10,19 +10,8 @@ import numpy as np
 from sessinit.backends import frameworks, libraries, variables
 from sessinit.core.live import Native
 
-_LIBRARIES = (
-    "tensorflow",
-    "keras",
-    "tf_keras",
-    "jax",
-    "jaxlib",
-    "builtins",
-    "numpy",
-    "threading",
-    "logging",
-    "weakref",
-    "inspect",
-)
+_LIBRARIES = {"tensorflow", *libraries.KERAS, "jax", "jaxlib", "numpy"}
+_LIBRARIES |= {"builtins", "threading", "logging", "weakref", "inspect"}
 
 
 @contextlib.contextmanager

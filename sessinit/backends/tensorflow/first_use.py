@@ -51,8 +51,8 @@ class Watch:
 
     def _create(self, next_creator: Callable[..., tf.Variable], **kwargs: object) -> tf.Variable:
         variable = next_creator(**kwargs)
-        for plain in variables.plain_variables(variable) if not self._busy and variables.is_variable(variable) else ():
-            if handles.can_watch(plain):
+        if not self._busy and variables.is_variable(variable):
+            for plain in filter(handles.can_watch, variables.plain_variables(variable)):
                 self._watched[id(plain)] = plain
                 handles.watch(plain, self._heard)
         return variable

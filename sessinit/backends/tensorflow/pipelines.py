@@ -1,6 +1,8 @@
 """What a `tf.data` pipeline is made of, and the state of its iterator where that is all of the pipeline's state."""
 
+import functools
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -17,34 +19,32 @@ _INFINITE, _UNKNOWN = -1, -2  # tf.data's cardinalities
 _SEEDED = ("_ShuffleDataset", "_ShuffleAndRepeatDataset", "_RandomDataset")
 _SEED_STATE = b"epoch_num_random_samples"
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_STATE_OPS = ("Variable", "Rng", "Random", "TruncatedNormal", "Multinomial", "SampleDistorted", "PyFunc")
+_STATE_OPS = re.compile(r"(?!Stateless).*(Variable|Rng|Random|TruncatedNormal|Multinomial|SampleDistorted|PyFunc)")
+_INNER_SEEDS = re.compile(r"(Shuffle|Random).*Dataset")  # of a dataset that a function makes
 
 
 class Pipeline:
     def __init__(self, iterator: Any) -> None:
         self._is_local = type(iterator).__name__ == "OwnedIterator" and vars(iterator).get("_dataset") is not None
         self._datasets = list(_datasets(vars(iterator)["_dataset"])) if self._is_local else []
-        self._read_functions()
-        self.can_be_saved = self._is_local and not self._hides_state
-        self.cardinality = int(self._datasets[0].cardinality()) if self._is_local else _UNKNOWN
-
-    def _read_functions(self) -> None:
-        functions = [wrapper.function for dataset in self._datasets for wrapper in dataset._functions()]
-        captured = [tensor for function in functions for tensor in function.captured_inputs]
-        graphs = [function.graph.as_graph_def() for function in functions]
-        operations = {node.op for graph in graphs for node in graph.node}
-        operations.update(node.op for graph in graphs for inner in graph.library.function for node in inner.node_def)
-        is_stateful = any(op._is_stateful for function in functions for op in function.graph.get_operations())
-        is_opaque = any("Variant" in type(d).__name__ or "Adapter" in type(d).__name__ for d in self._datasets)
-        # tf.data sees such state only in the parts that have begun, and so not in the second half of a concatenation.
-        stateful = [name for name in operations if not name.startswith("Stateless")]
-        self._has_outside_state = any(word in name for name in stateful for word in _STATE_OPS)
-        self._repeats_itself = not (is_stateful or is_opaque or self._seeded())
-        self.captured = {id(tensor) for tensor in captured}  # which are the identities of its variables
+        self._functions = [wrapper.function for dataset in self._datasets for wrapper in dataset._functions()]
+        operations = {name for function in self._functions for name in operations_in(function)}
+        captured = [tensor for function in self._functions for tensor in function.captured_inputs]
+        self.captured = set(map(id, captured))  # which are the identities of its variables
         self.runs_python = not self._is_local or bool(operations & _PYTHON_OPS)
-        self._hides_state = any(tensor.dtype.name == "variant" for tensor in captured) or any(
-            "Dataset" in name and name.startswith(("Shuffle", "Random")) for name in operations
+        self.cardinality = int(self._datasets[0].cardinality()) if self._is_local else _UNKNOWN
+        hides_state = any(tensor.dtype.name == "variant" for tensor in captured) or any(
+            map(_INNER_SEEDS.match, operations)
         )
+        self.can_be_saved = self._is_local and not hides_state
+        # tf.data sees such state only in the parts that have begun, and so not in the second half of a concatenation.
+        self._has_outside_state = any(map(_STATE_OPS.match, operations))
+
+    @functools.cached_property
+    def _repeats_itself(self) -> bool:
+        is_stateful = any(op._is_stateful for function in self._functions for op in function.graph.get_operations())
+        is_opaque = any("Variant" in type(d).__name__ or "Adapter" in type(d).__name__ for d in self._datasets)
+        return not (is_stateful or is_opaque or self._seeded())
 
     @property
     def is_endless(self) -> bool:
@@ -92,6 +92,12 @@ class Pipeline:
         self.can_be_saved = len(data) <= _MOST_BYTES
         # A shuffle that has not begun, or has run to its end, leaves out the seeds of its later rounds.
         return np.frombuffer(data, np.uint8) if data.count(_SEED_STATE) == len(self._seeded()) else None
+
+
+def operations_in(function: Any) -> set[str]:
+    """The kinds of operation in a traced function, and in those that it calls."""
+    graph = function.graph.as_graph_def()
+    return {node.op for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)) for node in nodes}
 
 
 def is_shuffled_without_seed(data: Any) -> bool:

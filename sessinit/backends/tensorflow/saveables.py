@@ -49,7 +49,7 @@ class _Loader:
         self._session, self._specs, self._is_table = session, specs, is_table
 
     def _import_op(self) -> tf.Operation | None:
-        users = self._specs[0].tensor.op.inputs[0].consumers() if self._is_table else ()
+        users = self._specs[0].tensor.op.inputs[0].consumers()
         return next((op for op in users if op.type.startswith("LookupTableImport") and not op.control_inputs), None)
 
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:

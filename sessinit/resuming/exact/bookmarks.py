@@ -49,6 +49,11 @@ class Bookmarks:
         """True while that is not known."""
         return not self.pipelines or any(pipeline.runs_python for pipeline in self.pipelines.values())
 
+    @property
+    def captured(self) -> set[int]:
+        """The identities of the variables that the data uses."""
+        return {identity for pipeline in self.pipelines.values() for identity in pipeline.captured}
+
     def take(self, iterator: object, epoch: int, batch: int) -> bool:
         """Called before a training step. Returns whether to call it before the next one too."""
         is_new, pipeline = self.see("train", iterator), self.pipelines["train"]

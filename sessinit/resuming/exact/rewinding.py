@@ -209,6 +209,5 @@ class Rewinding:
         self._on_arrival(self)
 
     def _restore(self) -> None:
-        seen = self._training.bookmarks.pipelines.values() if self.winds else ()
-        self._restorer.restore_variables({identity for pipeline in seen for identity in pipeline.captured})
+        self._restorer.restore_variables(self._training.bookmarks.captured if self.winds else set())
         self._restorer.restore_callbacks(self.callbacks.callbacks, is_running=self._goal.at != "end")

@@ -105,7 +105,7 @@ class Training:
 
     def _held_variables(self) -> dict[str, Any]:
         """Without the seeds and counters that the data moves on, since winding does that again."""
-        wound = {identity for pipeline in self.bookmarks.pipelines.values() for identity in pipeline.captured}
+        wound = self.bookmarks.captured
         held = state.held_variables(self.model, self.callbacks.callbacks)
         return {key: variable for key, variable in held.items() if not state.is_wound(variable, wound)}
 
