@@ -296,9 +296,9 @@ def damage_in(source: Source, entries: Collection[Entry], show: bool | None) -> 
     return faults
 
 
-def digest(jobs: list[Job]) -> int:
-    """A fingerprint of what would be written, whatever the order."""
-    total = 0
+def digest(jobs: list[Job], variables: list[Variable]) -> int:
+    """A fingerprint of what each variable would get. They count by position, since automatic names may differ."""
+    total, positions = 0, {variable: position for position, variable in enumerate(variables, 1)}
     for job in jobs:
         if not job.variable.is_spread:
             value = np.ascontiguousarray(job.stored_value())
@@ -306,5 +306,6 @@ def digest(jobs: list[Job]) -> int:
             value = np.ascontiguousarray(job.first_rows())  # each process reads other parts, and all read these
         else:
             continue
-        total += crc32c(b"".join(value.flat) if value.dtype.hasobject else dtypes.as_bytes(value))
-    return total
+        data = b"".join(value.flat) if value.dtype.hasobject else dtypes.as_bytes(value)
+        total += positions[job.variable] * crc32c(data)
+    return total % (1 << 48)  # the workers add theirs up in 64 bits

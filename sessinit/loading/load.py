@@ -67,7 +67,7 @@ class Load:
             self.plans = {position: self._merged(position, plan) for position, plan in checked.plans.items()}
             loaded = {**results, **self.settled} if self.settled else results
             report = summary.summarise(self.opened, self.plans, loaded, self.target, faults, final)
-            if objection := agree(report.ok, lambda: check.digest(checked.jobs)):
+            if objection := agree(report.ok, lambda: check.digest(checked.jobs, self.target.model.variables)):
                 report.add_faults([Fault(Kind.MODEL, objection)])
             vars(self.report).update(vars(report))
             if assign:

@@ -35,6 +35,10 @@ with pytest.raises(SessInitError, match="fc/bias" if index else "another worker 
     SmartInit({"fc/kernel": kernel + 1, "fc/bias": np.ones(4 + index, "f4")}).init(model)
 with pytest.raises(SessInitError, match="different weights"):
     SmartInit({"fc/kernel": kernel + 1 + index}).init(model)
+twins = {name: keras.Variable(np.zeros(4, "f4")) for name in "ab"}
+for swapped in ({"ab"[index]: bias, "ba"[index]: -bias}, {"ab"[index]: bias}):
+    with pytest.raises(SessInitError, match="different weights"):
+        SmartInit(swapped).init(twins)
 assert model.weights[0].value.sharding == sharding
 np.testing.assert_array_equal(model.weights[0].value.addressable_data(0), kernel[:, 2 * index : 2 * index + 2])
 np.testing.assert_array_equal(model.weights[1].value.addressable_data(0), bias)
