@@ -4,12 +4,12 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.backends import libraries
+from sessinit.backends import frameworks, libraries
 from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.conventions.writers import THEANO, TORCH, Structure
 from sessinit.core import dtypes, roles
@@ -18,6 +18,7 @@ from sessinit.core.stored import Entry, Region, Saved
 from sessinit.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
+from sessinit.sources.spool import Spool
 from sessinit.sources.tensors import Raw, Refused, Tensor, region_shape
 from sessinit.sources.weights import Origin
 
@@ -35,6 +36,8 @@ class Average:
         with contextlib.ExitStack() as opened:
             *others, last = sources = [opened.enter_context(origin.open()) for origin in self.origins]
             pairings = [_counterparts(other, last) for other in others]
+            for other, pairing in zip(others, pairings, strict=True):
+                _set_aside(other, pairing.values())
             path = f"the average of {some((source.path for source in sources), 3)}"
             for name, entry in last.entries.items():
                 if not all(entry in pairing for pairing in pairings):
@@ -52,6 +55,15 @@ class Average:
             last.adopt(other)
         last.path = path
         return last
+
+
+def _set_aside(source: Source, entries: Iterable[Entry]) -> None:
+    """Copy what may lie in the target's own memory. The load itself knows only where the last source's values lie."""
+    spool = source.cleanup.enter_context(contextlib.closing(Spool()))
+    writes_in_place = frameworks.of_keras() == frameworks.TORCH
+    for entry in entries:
+        if entry in source.unread or (writes_in_place and source.addresses.get(entry)):
+            source.tensors[entry.name] = spool.keep(source.read(entry.name), entry.dtype)
 
 
 def _kind(entry: Entry | None) -> str:

@@ -169,6 +169,19 @@ def a_source_in_the_memory_of_the_target():
         same(target.values(), [b, c, a])
 
 
+@case()
+def an_average_with_the_target():
+    def make():
+        return keras.Sequential(
+            [keras.Input((2100,)), *(layers.Dense(2100, None, False, "ones", name=n) for n in "ab")]
+        )
+
+    model, other = filled(make()), make()
+    a, b = values(model)
+    SmartInit(sessinit.average([model, other]), rename={"^a/": "c/", "^b/": "a/", "^c/": "b/"}).init(model)
+    same(model, [(b + 1) / 2, (a + 1) / 2])
+
+
 @case("torch")
 def a_module_in_the_memory_of_the_target():
     import torch
