@@ -51,6 +51,10 @@ def is_torch_module(obj: object) -> bool:
     return is_torch(obj) and not is_layer(obj)
 
 
+def is_torch_tensor(obj: object) -> bool:
+    return _descends(obj, ("torch",), "Tensor")
+
+
 def is_sonnet(obj: object) -> bool:
     return _descends(obj, ("sonnet",), "Module")
 

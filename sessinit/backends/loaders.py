@@ -19,6 +19,8 @@ from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, WORDS, State, Variable, Vocabulary
 from sessinit.core.text import decode_text
 
+_WITH_OWN_FORMAT = ("IndexLookup", "TextVectorization", "Discretization", "TorchModuleWrapper")
+
 
 def has_own_state(obj: object) -> bool:
     """Tables, dataset iterators and PythonState."""
@@ -30,7 +32,7 @@ def loads_itself(layer: KerasLayer) -> bool:
     """Whether the layer's entries in a Keras file are anything but its variables in order."""
     custom = not all(libraries.defined_by_keras(layer, m) for m in ("load_own_variables", "save_own_variables"))
     altered = getattr(layer, "quantization_mode", None)
-    return bool(custom or altered or libraries.is_keras(layer, "IndexLookup", "TextVectorization", "Discretization"))
+    return bool(custom or altered or libraries.is_keras(layer, *_WITH_OWN_FORMAT))
 
 
 class LayerLoader:

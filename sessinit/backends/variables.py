@@ -100,9 +100,9 @@ def copies_of(listed: Iterable[Variable]) -> list[Native]:
 
 
 def identity_of(inner: Native) -> int:
-    """Two objects with one handle, or with one of PyTorch's Parameters, are one variable."""
+    """Two objects with one handle, or with one of PyTorch's tensors, are one variable."""
     fields = getattr(inner, "__dict__", {})
-    if type(fields.get("_value")).__name__ == "Parameter":
+    if "_value" in fields and libraries.is_torch_tensor(fields["_value"]):
         return id(fields["_value"])
     return id(fields.get("_handle", inner))
 

@@ -43,7 +43,7 @@ def is_keras_3(layer: object) -> bool:
 def fields_of(layer: object) -> dict[str, Native]:
     """Its attributes. On PyTorch, those that are layers are kept apart from the others."""
     fields = vars(layer)
-    return {**fields, **fields["_modules"]} if libraries.is_torch(layer) else fields
+    return {**fields, **fields["_modules"], **wrapped_state(layer)} if libraries.is_torch(layer) else fields
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,7 +65,6 @@ def without_bookkeeping(layer: object, attributes: dict[str, object]) -> dict[st
 
 def describe(layer: KerasLayer) -> Layer:
     variables.take_back_state(layer)
-    require_no_buffers(layer)
     style = next((style for name, style in _STYLES.items() if libraries.is_keras(layer, name)), Style.LAYER)
     node = Layer(type(layer), name=layer.name, unbuilt=is_unbuilt(layer), style=style)
     node.kind, node.made_by = kind_of(type(layer).__name__), KERAS_3 if is_keras_3(layer) else KERAS_2
@@ -76,15 +75,25 @@ def describe(layer: KerasLayer) -> Layer:
     return node
 
 
-def require_no_buffers(layer: Native) -> None:
-    """Keras lists a wrapped module's parameters as variables, and not its buffers, which would be passed over."""
-    if libraries.is_keras(layer, "TorchModuleWrapper"):
-        state = layer.module.state_dict(keep_vars=True)
-        if buffers := [name for name, tensor in state.items() if type(tensor).__name__ != "Parameter"]:
-            raise SessInitError(
-                f"The layer {layer.name} wraps a torch.nn.Module with buffers ({some(buffers)}), which are no Keras "
-                "variables. Use Keras's own layers there, or load and save this model with Keras's own methods."
-            )
+def wrapped_state(layer: Native) -> dict[str, Native]:
+    """A wrapped torch.nn.Module's `state_dict`, as variables. Keras saves its buffers, but makes none for them."""
+    if not libraries.is_keras(layer, "TorchModuleWrapper"):
+        return {}
+    module, state = layer.module, layer.module.state_dict(keep_vars=True)
+    held = set(map(id, (*module.parameters(), *module.buffers())))
+    if others := [name for name, tensor in state.items() if id(tensor) not in held]:
+        raise SessInitError(
+            f"The layer {layer.name} wraps a torch.nn.Module whose {some(others)} is neither a parameter nor a buffer. "
+            "Load and save this model with Keras's own methods."
+        )
+    known = {
+        id(variable._value): variable for variable in (*layer._trainable_variables, *layer._non_trainable_variables)
+    }
+    for name, tensor in state.items():
+        if id(tensor) not in known:
+            known[id(tensor)] = libraries.keras_of(layer).Variable(tensor.detach(), trainable=False, name=name)
+            known[id(tensor)]._value = tensor
+    return {name: known[id(tensor)] for name, tensor in state.items()}
 
 
 def _gate_activation(function: Callable[[Native], Native], layer: KerasLayer) -> str:
@@ -141,6 +150,7 @@ def sublayers(layer: KerasLayer) -> list[KerasLayer]:
 def own_variables(layer: KerasLayer) -> list[Native]:
     fields, word = vars(layer), "variables" if is_keras_3(layer) else "weights"
     listed = [*fields.get(f"_trainable_{word}", ()), *fields.get(f"_non_trainable_{word}", ())]
+    listed += wrapped_state(layer).values()
     return list({id(variable): variable for variable in listed if variables.is_variable(variable)}.values())
 
 

@@ -24,6 +24,7 @@ _KERAS_HOLDERS = ("SeedGenerator", "RandomGenerator", "Container", "Loss", "Lear
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "jax", "jaxlib", "torch", "numpy", *sys.stdlib_module_names}
 _LIBRARIES -= {"types", "__main__"}
 _DEEPEST = 100
+_NO_PLAIN_CONFIG = ("Lambda", "IndexLookup", "TorchModuleWrapper")  # theirs holds code or data
 _NO_SETTING = {"name", "seed", "shared_object_id", "module", "registered_name", "jit_compile"}
 
 
@@ -50,7 +51,6 @@ class TrainingState:
             self._seen[id(layer)] = layer
             self.layers[key] = layer
             variables.take_back_state(layer)
-            keras_layers.require_no_buffers(layer)
             self._visit(keras_layers.own_variables(layer), f"{key}/vars")
             for index, inner in enumerate(keras_layers.sublayers(layer)):
                 self._add_layer(inner, f"{key}/layers/{index}")
@@ -88,7 +88,7 @@ class TrainingState:
         layers = {}
         for key, layer in self.layers.items():
             is_plain = libraries.defined_by_keras(layer, "get_config") and not keras_layers.sublayers(layer)
-            config = _config(layer) if is_plain and not libraries.is_keras(layer, "Lambda", "IndexLookup") else {}
+            config = _config(layer) if is_plain and not libraries.is_keras(layer, *_NO_PLAIN_CONFIG) else {}
             name = "" if automatic_kind(layer.name, kinds) or libraries.is_keras(layer, "TFOpLambda") else layer.name
             layers[key] = {**config, "class": type(layer).__name__, "name": name, "trainable": layer.trainable}
         return {

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sessinit.backends import frameworks, libraries, variables
+from sessinit.backends.keras import keras_layers
 from sessinit.core.live import Native
 
 _LIBRARIES = {"tensorflow", *libraries.KERAS, "jax", "jaxlib", "numpy"}
@@ -59,7 +60,8 @@ def _keep(obj: object, undo: contextlib.ExitStack) -> list[object]:
     if is_theirs or isinstance(obj, (type, types.ModuleType)) or not hasattr(obj, "__dict__"):
         return []
     undo.callback(_refill, vars(obj), dict, dict(vars(obj)))
-    return [value for name, value in vars(obj).items() if not name.endswith("bound_nodes")]
+    attributes = {**vars(obj), **keras_layers.wrapped_state(obj)}
+    return [value for name, value in attributes.items() if not name.endswith("bound_nodes")]
 
 
 def _keep_contents(obj: dict | list | set | deque | bytearray, undo: contextlib.ExitStack) -> list[object]:

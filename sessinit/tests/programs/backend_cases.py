@@ -384,9 +384,43 @@ def ports_from_pytorch():
     PortFrom(original, torch.tensor(X)).init(model)
     same(model, [tensor.detach().t() for tensor in original.parameters()])
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    wrapper = layers.TorchModuleWrapper(torch.nn.BatchNorm1d(4))
-    with pytest.raises(SessInitError, match="running_mean"):
-        sessinit.export(wrapper, "wrapper.npz")
+
+
+@case("torch")
+def wrapped_torch_modules():
+    import torch
+
+    def make(width=4):
+        module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
+        model = stack(layers.TorchModuleWrapper(module, name="wrapped"), layers.Dense(width, name="head"))
+        model(noise(5, 4), training=True)
+        return filled(model), module
+
+    saved, original = make()
+    saved.save("wrapped.keras")
+    saved.save_weights("wrapped.weights.h5")
+    assert "wrapped/1.running_var" in sessinit.export(saved, "wrapped.npz").written
+    for source in (saved, "wrapped.keras", "wrapped.weights.h5", "wrapped.npz"):
+        model, module = make()
+        assert len(SmartInit(source, strict=True).init(model).loaded) == 9
+        same([model(X, training=False)], [saved(X, training=False)])
+    model, module = make(3)
+    before = values(module.state_dict().values())
+    with pytest.raises(SessInitError, match="head/kernel"):
+        SmartInit("wrapped.keras").init(model)
+    same(module.state_dict().values(), before)
+    SmartInit(original, layout="tensorflow", strict=True).init(model.layers[0])
+    same(module.state_dict().values(), original.state_dict().values())
+
+    def train(folder, epochs):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), layers.TorchModuleWrapper(torch.nn.BatchNorm1d(4))])
+        model.compile("adam", "mse")
+        AutoResume(folder).fit(model, X, Y, epochs=epochs, verbose=0)
+        return model.layers[0].module.state_dict().values()
+
+    train("wrapped-twice", 1)
+    same(train("wrapped-twice", 2), train("wrapped-once", 2))
 
 
 @case("jax", "torch")
