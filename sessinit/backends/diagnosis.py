@@ -32,12 +32,14 @@ def examine(backend: str) -> Findings:
     frameworks.named(backend)
     if backend == frameworks.TENSORFLOW:
         return _examine_tensorflow()
+    from sessinit.backends.keras import placeholders
+
     devices = _jax_devices() if backend == frameworks.JAX else _torch_devices()
     in_place = backend == frameworks.TORCH and fast_paths.allowed()
     return Findings(
         {name: {"keras": functools.partial(_with_keras, device)} for name, device in devices.items()},
         any(not name.startswith("cpu") for name in devices),
-        {"reading into a variable's memory": in_place},
+        {"reading into a variable's memory": in_place, "building without random values": placeholders.is_available()},
         False,
     )
 
@@ -71,8 +73,7 @@ def _with_keras(device: Native, stored: Values, load: Load) -> Values:
 def _examine_tensorflow() -> Findings:
     import tensorflow as tf
 
-    from sessinit.backends.keras import placeholders
-    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers
+    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers, placeholders
 
     for gpu in tf.config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError):  # it is in use already

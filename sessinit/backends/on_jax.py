@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from sessinit.backends import variables
 from sessinit.backends.keras import nests
+from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
 from sessinit.backends.target import Buffer, EagerWrites, F
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError
@@ -19,6 +22,7 @@ from sessinit.core.stored import Region, Shape
 
 NAME = "jax"
 _ALIGNMENT = 64  # from which the CPU's devices adopt an array instead of copying it
+_LISTENER = "_sessinit_listener"
 _LOST = "an interrupted step has used up its value"
 
 
@@ -63,7 +67,7 @@ def _regions(value: jax.Array) -> dict[Native, Region | None]:
 
 
 def storage_of(inner: Native) -> tuple[str, tuple[Part, ...]]:
-    value = inner._value
+    value = variables.peek(inner)
     regions = {str(region): region for region in _regions(value).values()}.values()
     if not regions:
         raise SessInitError(f"{inner.path} lies only on the devices of other processes, which is not supported.")
@@ -154,6 +158,44 @@ def forget_traces() -> None:
     jax.clear_caches()  # they go by the step's method, which stays the same
 
 
+def new_placeholders() -> KerasPlaceholders:
+    return KerasPlaceholders(_watch, _release)
+
+
+@functools.cache
+def _watched_class(cls: type) -> type:
+    """Every use of a variable goes through its `_value`."""
+
+    def used(self: Native) -> Native:
+        if _LISTENER in vars(self) and not _only_finds_shapes():
+            vars(self)[_LISTENER]()
+        return vars(self)
+
+    def reduce(self: Native, protocol: int) -> object:  # a copy takes the attributes without asking for each
+        vars(self)[_LISTENER]()
+        return self.__reduce_ex__(protocol)
+
+    value = property(lambda self: used(self)["_value"], lambda self, value: used(self).update(_value=value))
+    return type(cls.__name__, (cls,), {"_value": value, "__reduce_ex__": reduce, "__module__": cls.__module__})
+
+
+def _only_finds_shapes() -> bool:
+    """Keras traces a layer to find its output's shape, and never runs that trace. A `build` within it does run."""
+    calls = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    deciding = (name for name in calls if name in ("compute_output_spec", "build", "__array__"))
+    return next(deciding, "") == "compute_output_spec"
+
+
+def _watch(plain: Native, listener: Listener) -> None:
+    plain.__dict__[_LISTENER] = listener
+    plain.__class__ = _watched_class(plain.__class__)
+
+
+def _release(plain: Native) -> None:
+    if plain.__dict__.pop(_LISTENER, None):
+        plain.__class__ = plain.__class__.__base__
+
+
 class _Processes:
     def __init__(self) -> None:
         self.size = self.replicas = jax.process_count()
@@ -172,5 +214,5 @@ class _Processes:
 
 def cluster_of(parts: Sequence[Part], model: Native = None) -> _Processes | None:
     held = [part.copies[0] for part in parts] if model is None else model.variables
-    is_shared = any(plain._value is not None and not plain._value.is_fully_addressable for plain in held)
+    is_shared = any(value is not None and not value.is_fully_addressable for value in map(variables.peek, held))
     return _Processes() if is_shared else None

@@ -12,6 +12,7 @@ from sessinit.backends import libraries, variables
 from sessinit.backends.target import F, Writer
 from sessinit.backends.tensorflow import host_buffers, session
 from sessinit.backends.tensorflow.eager import EagerWriter
+from sessinit.backends.tensorflow.placeholders import TensorFlowPlaceholders
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part
 from sessinit.core.stored import Shape
@@ -112,6 +113,10 @@ def untraced(function: F) -> F:
 
 def forget_traces() -> None:
     pass
+
+
+def new_placeholders() -> TensorFlowPlaceholders:
+    return TensorFlowPlaceholders()
 
 
 class _Strategy:

@@ -10,6 +10,7 @@ import torch
 
 from sessinit.backends import fast_paths
 from sessinit.backends.keras import nests
+from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
 from sessinit.backends.target import Buffer, EagerWrites, F
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, some
@@ -17,6 +18,10 @@ from sessinit.core.live import Model, Native, Part, Variable
 from sessinit.core.stored import Shape
 
 NAME = "torch"
+_LISTENER = "_sessinit_listener"
+_METADATA = ("shape", "ndim", "dtype", "device", "is_meta", "is_cpu", "is_leaf", "requires_grad", "grad_fn")
+_NO_USE = {getattr(torch.Tensor, name).__get__ for name in _METADATA} | {torch.Tensor.requires_grad.__set__}
+_NO_USE |= {torch.Tensor.numel, torch.Tensor.data_ptr, torch.Tensor.untyped_storage}
 
 
 class _Writer(EagerWrites):
@@ -159,6 +164,39 @@ def untraced(function: F) -> F:
 
 def forget_traces() -> None:
     pass  # torch.compile checks its constants at each call
+
+
+def new_placeholders() -> KerasPlaceholders:
+    return KerasPlaceholders(_watch, _release)
+
+
+class _Watched(torch.nn.Parameter):
+    """The Parameter is watched and not its variable, since `model.parameters()` leads past that."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Native, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if function not in _NO_USE:
+            for argument in nests.flatten([args, kwargs]):
+                if isinstance(argument, cls) and _LISTENER in vars(argument):
+                    vars(argument)[_LISTENER]()
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    def __deepcopy__(self, memo: dict) -> object:
+        vars(self)[_LISTENER]()
+        return self.__deepcopy__(memo)
+
+
+def _watch(plain: Native, listener: Listener) -> None:
+    vars(plain._value)[_LISTENER] = listener
+    plain._value.__class__ = _Watched
+
+
+def _release(plain: Native) -> None:
+    if vars(plain._value).pop(_LISTENER, None):
+        plain._value.__class__ = torch.nn.Parameter
 
 
 def cluster_of(parts: Sequence[Part], model: Native = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from sessinit.backends.placeholders import Placeholders
 from sessinit.core.live import Holder, Model, Module, Native, Part, Variable
 from sessinit.core.stored import Shape
 
@@ -129,6 +130,9 @@ class Backend(Protocol):
 
     def forget_traces(self) -> None:
         """Drop what the framework has compiled apart from a model's own functions."""
+
+    def new_placeholders(self) -> Placeholders:
+        """For one call of `build`."""
 
     def cluster_of(self, parts: Sequence[Part], model: object = None) -> Cluster | None:
         """The processes that share these parts, or that train this Keras model. None: there is one replica."""

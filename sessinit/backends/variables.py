@@ -37,11 +37,12 @@ def unwrap(variable: Native) -> Native:
     """The variable inside Keras's and tf.distribute's wrappers. None if Keras has yet to create it."""
     while type(variable).__name__ != _USUAL:
         if libraries.is_keras_variable(variable):
-            if variable._value is None and variable._initializer is None:
+            if peek(variable) is None and variable._initializer is None:
                 _take_back_from_fit(variable)
-            if variable._value is not None and not is_variable(variable._value):
+            value = peek(variable)
+            if value is not None and not is_variable(value):
                 break
-            variable = variable._value
+            variable = value
         elif type(variable).__name__.startswith("AutoCast"):
             variable = variable._variable
         elif libraries.is_tensorflow(variable, "AggregatingVariable", "CachingVariable"):
@@ -49,6 +50,14 @@ def unwrap(variable: Native) -> Native:
         else:
             break
     return variable
+
+
+def peek(variable: Native) -> Native:
+    """What a Keras variable holds, for its shape or its place. `build` does not take this for a use of the values."""
+    try:
+        return vars(variable)["_value"]
+    except KeyError:  # with Flax's NNX it is a property
+        return variable._value
 
 
 def take_back_state(model: Native) -> None:

@@ -48,12 +48,10 @@ def load_newest(
 def build(make_chain: Callable[[], Chain], make_model: Callable[[], M]) -> tuple[M, Report]:
     """Make a model and load it, without making the random values that the load would overwrite."""
     backend = frameworks.in_use()
-    if backend is None or backend.NAME != frameworks.TENSORFLOW:  # only there can a variable's first use be noticed
+    if backend is None:
         model = make_model()
         return model, load_newest(make_chain(), make_chain, model)[0]
-    from sessinit.backends.keras.placeholders import Placeholders
-
-    placeholders = Placeholders()
+    placeholders = backend.new_placeholders()
     writing: list[Native] = []
 
     def before_writing(variables: Iterable[Variable]) -> None:

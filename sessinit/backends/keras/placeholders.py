@@ -1,128 +1,87 @@
-"""Building a model without the random values that a load would overwrite.
-
-A variable starts with memory that nobody has written. It gets its initialiser's values when anything uses it, or
-when the load has left it alone. So only initialisers that give the same values at any time are put off.
-"""
+"""Putting off Keras's initialisers on JAX and PyTorch, where a placeholder holds zeros."""
 
 import contextlib
+import contextvars
 import copy
 import functools
-import inspect
 import threading
-import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
-import tensorflow as tf
-from tensorflow.python.eager import context
+import keras
 
-from sessinit.backends import fast_paths, libraries
-from sessinit.backends.tensorflow import handles
+from sessinit.backends import fast_paths, frameworks
+from sessinit.backends.placeholders import Initialiser, Placeholders, has_settled_seed
+from sessinit.core.live import Native
 
-Initialiser = Callable[[], tf.Tensor]
-_DTYPES = (tf.float16, tf.float32, tf.float64)
-
-
-class Placeholders:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._skipped: dict[int, tuple[weakref.ref[tf.Variable], Initialiser]] = {}
-        self._made: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
-
-    @contextlib.contextmanager
-    def creations(self) -> Iterator[None]:
-        """In the block, this thread's new variables are placeholders where that is safe."""
-        with tf.variable_creator_scope(self._create) if is_available() else contextlib.nullcontext():
-            yield
-
-    def _create(self, next_creator: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
-        variable = self._make(next_creator, arguments)
-        self._made[id(variable)] = variable
-        return variable
-
-    def has_made(self, variables: Iterable[tf.Variable]) -> bool:
-        return all(id(variable) in self._made for variable in variables)
-
-    def _make(self, next_creator: Callable[..., tf.Variable], arguments: dict[str, object]) -> tf.Variable:
-        found = _repeatable(arguments.get("initial_value")) if tf.executing_eagerly() else None
-        if found is None or tf.distribute.has_strategy():
-            return next_creator(**arguments)
-        initialiser, shape, dtype = found.run, tf.TensorShape(found.shape), tf.as_dtype(arguments["dtype"])
-        blank = tf.raw_ops.Empty(shape=shape.as_list(), dtype=dtype) if dtype in _DTYPES else tf.zeros(shape, dtype)
-        variable = next_creator(**{**arguments, "initial_value": blank})
-        if handles.can_watch(variable):
-            self._skipped[id(variable)] = weakref.ref(variable), initialiser
-            handles.watch(variable, self._on_use)
-        else:
-            variable.assign(initialiser())
-        return variable
-
-    @tf.autograph.experimental.do_not_convert
-    def _on_use(self, variable: tf.Variable) -> None:
-        # Both generations of Keras find shapes in a graph of this name, which never runs.
-        if tf.executing_eagerly() or not getattr(tf.compat.v1.get_default_graph(), "name", "").endswith(
-            "scratch_graph"
-        ):
-            self._fill(variable)
-
-    def _fill(self, variable: tf.Variable) -> None:
-        with self._lock, tf.init_scope(), context.eager_mode():  # an export's graph has no eager scope around it
-            if skipped := self._skipped.get(id(variable)):
-                handle = handles.unwatched(variable)
-                with tf.device(handle.device):
-                    tf.raw_ops.AssignVariableOp(resource=handle, value=skipped[1]())
-                del self._skipped[id(variable)]
-            handles.release(variable)
-
-    def overwriting(self, variables: Iterable[tf.Variable]) -> None:
-        """The load is about to write these whole, which is no use of them."""
-        for variable in variables:
-            if id(variable) in self._skipped:
-                handles.release(variable)
-
-    def finish(self, written: Iterable[tf.Variable]) -> None:
-        for variable in written:
-            self._skipped.pop(id(variable), None)
-        for reference, _ in list(self._skipped.values()):
-            if (variable := reference()) is not None:
-                self._fill(variable)
+Listener = Callable[[], None]
+_METHOD = "_initialize_with_initializer"
+_BASE: Native = keras.Variable.__mro__[
+    -2
+]  # a back end's own method makes the sharded variables, and leaves it the rest
+_ORIGINAL: Native = vars(_BASE).get(_METHOD)
+_current: contextvars.ContextVar["KerasPlaceholders | None"] = contextvars.ContextVar("placeholders", default=None)
+_open_blocks: set[object] = set()  # of all threads
+_patching = threading.Lock()
 
 
 def is_available() -> bool:
-    # A creator that runs after ours, as a strategy's does, would get the placeholder to work on.
-    others = getattr(tf.compat.v1.get_default_graph(), "_variable_creator_stack", True)
-    is_checked = context.context().op_callbacks  # a debugging check would see the memory that nobody has written
-    return fast_paths.allowed() and not is_checked and tf.executing_eagerly() and not others and handles.works()
+    return fast_paths.allowed() and _ORIGINAL is not None and not getattr(keras.config, "is_nnx_enabled", bool)()
 
 
-class _Repeatable(NamedTuple):
-    run: Initialiser
-    shape: Sequence[int]
+class KerasPlaceholders(Placeholders):
+    def __init__(self, watch: Callable[[Native, Listener], None], release: Callable[[Native], None]) -> None:
+        """After `watch`, each use of the variable's values calls the listener first, until `release`."""
+        super().__init__()
+        self._watch, self._unwatch = watch, release
 
+    @contextlib.contextmanager
+    def creations(self) -> Iterator[None]:
+        if not is_available():
+            yield
+            return
+        token = _current.set(self)
+        with _patching:
+            _open_blocks.add(self)
+            setattr(_BASE, _METHOD, _initialise_or_put_off)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            with _patching:
+                _open_blocks.remove(self)
+                if not _open_blocks:
+                    setattr(_BASE, _METHOD, _ORIGINAL)
 
-def _repeatable(given: object) -> _Repeatable | None:
-    """`given`, if it is the call of one of Keras's own random initialisers, whose seed is settled by now."""
-    if isinstance(given, functools.partial) and _is_keras_own(given.func) and given.args:  # Keras 2
-        generator = getattr(given.func, "_random_generator", None)
-        if getattr(generator, "_rng_type", "") != "stateless" or generator is None:
-            return None
-        generator.make_seed_for_stateless_op()  # it draws its seed at its first call, and later draws must not shift
-        return _Repeatable(functools.partial(copy.copy(given.func), *given.args, **given.keywords), given.args[0])
-    if inspect.isfunction(given) and given.__module__.startswith("keras."):
-        cells = zip(given.__code__.co_freevars, given.__closure__ or (), strict=True)
-        known = {name: cell.cell_contents for name, cell in cells}
-        has_seed = isinstance(getattr(known.get("initializer"), "seed", None), int)
-        if has_seed and _is_keras_own(known["initializer"]) and libraries.is_keras_variable(known.get("self")):
+    def create(self, variable: Native, initialiser: Native) -> None:
+        is_put_off = has_settled_seed(initialiser) and getattr(variable, "_layout", None) is None
+        _ORIGINAL(variable, keras.initializers.Zeros() if is_put_off else initialiser)
+        self._made[id(variable)] = variable
+        if is_put_off:
             # The model's code may go on to change the initialiser for its next layer.
-            own = {**known, "initializer": copy.copy(known["initializer"])}
-            closure = tuple(map(types.CellType, own.values()))
-            return _Repeatable(
-                types.FunctionType(given.__code__, given.__globals__, closure=closure), known["self"].shape
-            )
-    return None
+            later = functools.partial(copy.copy(initialiser), variable.shape, dtype=variable._dtype)
+            self._skipped[id(variable)] = weakref.ref(variable), later
+            self._watch(variable, functools.partial(self._on_use, weakref.ref(variable)))
+
+    def _on_use(self, reference: weakref.ref) -> None:
+        if (variable := reference()) is not None:
+            self._fill(variable)
+
+    def _release(self, variable: Native) -> None:
+        self._unwatch(variable)
+
+    def _initialise(self, variable: Native, initialiser: Initialiser) -> None:
+        self._unwatch(variable)
+        backend, device = frameworks.of(variable), variable._value.device
+        with (
+            backend.outside_traces(variable),
+            keras.device(str(device) if backend.NAME == frameworks.TORCH else device),
+        ):
+            backend.set_value(variable, keras.ops.convert_to_tensor(initialiser(), variable._dtype))
 
 
-def _is_keras_own(initialiser: object) -> bool:
-    library, _, module = type(initialiser).__module__.partition(".")
-    return library in libraries.KERAS and "initializers" in module
+def _initialise_or_put_off(variable: Native, initialiser: Native) -> None:
+    if placeholders := _current.get():
+        placeholders.create(variable, initialiser)
+    else:
+        _ORIGINAL(variable, initialiser)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, export, transforms
-from sessinit.backends.keras import placeholders
+from sessinit.backends.tensorflow import placeholders
 from sessinit.tests import models
 from sessinit.tests.helpers import assert_same, noise, randomise, two_replicas, values_of
 

@@ -7,6 +7,8 @@ imported here.
 """
 
 import contextlib
+import copy
+import functools
 import io
 import json
 import logging
@@ -28,6 +30,7 @@ from keras import layers  # noqa: E402
 
 import sessinit  # noqa: E402
 from sessinit import AutoResume, ChainInit, PortFrom, SessInitError, SmartInit  # noqa: E402
+from sessinit.backends import fast_paths  # noqa: E402
 from sessinit.cli.main import main  # noqa: E402
 
 SHARED = pathlib.Path(sys.argv[1]).absolute()
@@ -137,6 +140,46 @@ def chains_options_and_build():
     SmartInit(other, ignore=[model.weights[0]]).init(model)
     same(model, [kept, *values(other)[1:]])
     assert not report.missing
+
+
+@case("jax", "torch")
+def build_runs_only_the_initialisers_that_count():
+    class Scaled(layers.Layer):  # Keras has to call it to find its output's shape
+        def build(self, shape):
+            self.factor = self.add_weight((1, 4), name="factor")
+
+        def call(self, x):
+            return x * self.factor
+
+    def make(use=None):
+        keras.utils.set_random_seed(2)
+        inputs = keras.Input((4,))
+        model = keras.Model(inputs, layers.Dense(3, name="b")(layers.Dense(5, name="a")(Scaled(name="s")(inputs))))
+        seen.append(use and values([use(model.layers[2])]))
+        return model
+
+    seen, shapes, draw = [], [], keras.initializers.VarianceScaling.__call__
+    saved, fresh = filled(make()), make()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            keras.initializers.VarianceScaling, "__call__", lambda *a, **k: shapes.append(a[1]) or draw(*a, **k)
+        )
+        model, _ = SmartInit(saved, ignore="b").build(make)
+    assert shapes == [(5, 3)] or not fast_paths.allowed(), shapes
+    same(model, [*saved.weights[:3], *fresh.weights[3:]])
+    assert [(type(v), type(v.value)) for v in model.weights] == [(type(v), type(v.value)) for v in fresh.weights]
+
+    uses = [
+        lambda a: a(X),
+        lambda a: a.kernel.numpy(),
+        lambda a: copy.deepcopy(a.kernel),
+        lambda a: a.kernel.assign(X[:5].T),
+    ]
+    if BACKEND == "torch":
+        uses.append(lambda a: sum(parameter.data.mul_(2).sum() for parameter in a.parameters()))
+    for use in uses:
+        same(SmartInit(saved, only="b").build(functools.partial(make, use))[0].weights[:3], make(use).weights[:3])
+        same(*seen[-2:])
 
 
 @case()
