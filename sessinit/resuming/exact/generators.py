@@ -27,11 +27,15 @@ class Generators:
         return {name: generator for name, generator in found.items() if generator}
 
     def get(self) -> States:
+        return {**self.of_python(), **self._torch_states()}
+
+    def of_python(self) -> States:
+        """All but PyTorch's."""
         states: States = {"numpy": _as_json(np.random.get_state(legacy=False))}
         for name, generator in self._pythons().items():
             version, words, gauss = generator.getstate()
             states[name] = [version, list(words), gauss]
-        return {**states, **self._torch_states()}
+        return states
 
     def _torch_states(self) -> States:
         generators = keras_state.torch_generators(self._model)

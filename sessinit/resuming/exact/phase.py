@@ -148,6 +148,7 @@ class Phase:
         if save.record["replicas"] != training.team.replicas:
             causes.append(f"it was saved with {save.record['replicas']} replicas, and has {training.team.replicas}")
         causes += training.generators.sources_of_chance(training.callbacks.callbacks)
+        causes += training.batch_draws.sources_of_chance()
         if training.unsaved:
             causes.append(f"{some(sorted(training.unsaved))} start again, for lack of get_state() and set_state()")
         if new := restorer.new_callbacks(training.callbacks.callbacks):

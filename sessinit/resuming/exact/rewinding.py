@@ -82,6 +82,9 @@ class Rewinding:
             self._training.handle(event, forward, *arguments, **keywords)
         else:
             self._forwards[event] = forward
+            key = self._training.batch_draws.key(event, [*arguments, *keywords.values()])
+            if self.winds:
+                self._training.generators.replay(key)
             if method := getattr(self, event, None):
                 method(*arguments, **keywords)
 
@@ -200,6 +203,10 @@ class Rewinding:
             generators = {name: state for name, state in generators.items() if name not in in_use}
         self._restore()
         if begin_epoch:
+            redrawn = training.generators.history.get(f"begin {self._epoch}", {})
+            generators = {
+                name: state for name, state in training.generators.get().items() if name in redrawn
+            } | generators
             begin_epoch()
             self._restore()
         training.generators.set(generators)

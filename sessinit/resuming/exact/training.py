@@ -12,6 +12,7 @@ from sessinit.backends.keras import callback_reach, keras_callbacks, keras_fit, 
 from sessinit.backends.keras.keras_fit import Model, StepFunction
 from sessinit.backends.workers import Team
 from sessinit.resuming.exact import state
+from sessinit.resuming.exact.batch_draws import BatchDraws
 from sessinit.resuming.exact.bookmarks import Bookmarks
 from sessinit.resuming.exact.state import Position
 from sessinit.resuming.exact.steering import Steering
@@ -73,6 +74,7 @@ class Training:
         self.position = Position("batch", arguments["initial_epoch"], 0, step)
         self.logs: dict[str, Logs] = {"batch": {}, "epoch": {}}  # the last of each
         self.generators, self.bookmarks = Steering(model, arguments), Bookmarks(arguments)
+        self.batch_draws = BatchDraws(self.generators, model, arguments)
         self.termination, self.schedule = Termination(), Schedule(every, team)
         self.unsaved: set[str] = set()  # attributes of the user's callbacks that change, and that no save holds
         self.watching = contextlib.ExitStack()  # holds what waits for the next step's iterator
@@ -92,10 +94,14 @@ class Training:
         return self.termination.was_delivered and bool(self.model.stop_training)
 
     def handle(self, event: str, forward: Forward, *arguments: Any, **keywords: Any) -> None:
+        def recorded(*given: Any, **named: Any) -> None:
+            with self.batch_draws.recording(event, [*given, *named.values()]):
+                forward(*given, **named)
+
         if method := getattr(self, event, None):
-            method(forward, *arguments, **keywords)
+            method(recorded, *arguments, **keywords)
         else:
-            forward(*arguments, **keywords)
+            recorded(*arguments, **keywords)
 
     def on_train_begin(self, forward: Forward, logs: Logs = None) -> None:
         with self.generators.recording("train begin", True):

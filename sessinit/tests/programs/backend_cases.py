@@ -391,6 +391,33 @@ def fit_resumes_with_several_steps_per_call():
 
 
 @case("jax", "torch")
+def hooks_and_data_that_draw_in_turn():
+    class Noisy(keras.utils.PyDataset):
+        order = tuple(range(16))
+
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return X[None, self.order[index]] + np.random.rand(4).astype("f4"), Y[None, index]
+
+        def on_epoch_end(self):
+            self.order = np.random.permutation(16)
+
+    def train(fit, crash=None):
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
+        model.compile("sgd", "mse")
+        hooks = dict.fromkeys(["on_epoch_begin", "on_train_batch_end"], lambda at, logs: np.random.rand())
+        fit(model, Noisy(), epochs=3, verbose=0, callbacks=[Crash(crash), keras.callbacks.LambdaCallback(**hooks)])
+        return model
+
+    with pytest.raises(InterruptedError):
+        train(AutoResume("draws", save_every=14).fit, (1, 13))
+    same(train(AutoResume("draws").fit), train(keras.Model.fit))
+
+
+@case("jax", "torch")
 def fit_without_rewinding():
     with pytest.raises(InterruptedError):
         job("afresh", (1, 0), every=None)

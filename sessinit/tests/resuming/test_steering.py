@@ -94,6 +94,23 @@ def test_a_curriculum(tmp_path):
     assert not notes
 
 
+def test_a_batch_hook_draws_from_the_generator_that_shuffles(tmp_path):
+    class Shuffled(Batches):
+        def __getitem__(self, index):
+            return X[4 * index : 4 * index + 4] * self.weights[index], Y[4 * index : 4 * index + 4]
+
+        def on_epoch_end(self):
+            self.weights = np.random.rand(3).astype("f4")
+
+    def job(fit, dies_at):
+        callback = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: np.random.rand())
+        return [*train(fit, Shuffled(), callback, dies_at=dies_at), np.random.rand(1)]
+
+    actual, notes = resumed(job, tmp_path)
+    assert_same(actual, job(plain_fit, None))
+    assert not notes
+
+
 def test_what_no_save_holds_is_named(tmp_path):
     def job(fit, dies_at):
         class Averages(keras.callbacks.Callback):
