@@ -15,8 +15,8 @@ from sessinit.matching.options import Options
 from sessinit.matching.pairing import Pairing, Request
 from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
+from sessinit.sources import registry
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import constants
 
 
 class OwnMatcher(Protocol):
@@ -114,7 +114,7 @@ class OpenChain:
                         self.sources[position] = cleanup.enter_context(link.open())
                         if mapping := link.options.mapping:
                             names = (entry.name for section in mapping.sections for entry in section.entries)
-                            constants.add_named(self.sources[position], names)
+                            registry.add_unlisted(self.sources[position], names)
                 except SessInitError as error:
                     self.faults.append(unreadable(error))
             self._cleanup = cleanup.pop_all()

@@ -12,7 +12,7 @@ from sessinit.core.warnings import Warn, WarningText
 from sessinit.report.outcome import Resumed
 from sessinit.resuming.folder import fitting
 from sessinit.sources import files
-from sessinit.sources.save_names import Name, Pattern
+from sessinit.sources.save_names import Pattern, SaveName
 
 USE_FIT = "Call run.fit(model, ...) on the AutoResume in place of model.fit: it writes saves that hold all of this."
 _NAME_THE_EPOCH = f"Put {{epoch}} into the names of the saves, or pass initial_epoch. {USE_FIT}"
@@ -40,7 +40,7 @@ def _names_the_epoch(writer: Callback) -> bool:
     return "epoch" in Pattern(_filepath(writer)).fields
 
 
-def _written_by(writer: Callback) -> dict[str, Name]:
+def _written_by(writer: Callback) -> dict[str, SaveName]:
     """The files that fit its filepath, by their paths."""
     filepath = _filepath(writer)
     folder = files.split(filepath.rstrip("/").partition("{")[0])[0] or "."

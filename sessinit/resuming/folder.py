@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.sources import files, runs, save_names, unsupported
-from sessinit.sources.save_names import Name, Pattern
+from sessinit.sources.save_names import Pattern, SaveName
 from sessinit.sources.saves import marker
 
 _CUT_OFF = re.compile(r"_temp(_[0-9a-f]+)?$|\.tempstate[0-9]+$")
@@ -19,8 +19,8 @@ _LATEST = re.compile(r"last|latest|final|current", re.IGNORECASE)
 
 
 class Contents(NamedTuple):
-    series: list[Name]
-    latest: list[Name]  # such as "last.keras" beside the series; only its step can show that it is newer
+    series: list[SaveName]
+    latest: list[SaveName]  # such as "last.keras" beside the series; only its step can show that it is newer
     warnings: list[WarningText]
     has_state_file: bool = False
 
@@ -100,11 +100,11 @@ def _require_none_below(folder: str, inner: str, depth: int) -> None:
         runs.by_series(subfolders, lambda name: _require_none_below(folder, files.join(inner, name), depth - 1))
 
 
-def _is_aside(name: Name) -> bool:
+def _is_aside(name: SaveName) -> bool:
     return bool(_NO_SAVE.search(name.text) or _BEST.search(name.text))
 
 
-def _by_state_file(folder: str, found: list[Name], warnings: list[WarningText]) -> list[Name]:
+def _by_state_file(folder: str, found: list[SaveName], warnings: list[WarningText]) -> list[SaveName]:
     """The series that the state file names, with its current save even if that is gone."""
     state = files.join(folder, runs.STATE_FILE)
     try:
@@ -124,7 +124,7 @@ def _by_state_file(folder: str, found: list[Name], warnings: list[WarningText]) 
     return list(dict.fromkeys([*(name for name in alike if name not in later), current]))
 
 
-def _sort_out(folder: str, found: list[Name], warnings: list[WarningText]) -> tuple[list[Name], list[Name]]:
+def _sort_out(folder: str, found: list[SaveName], warnings: list[WarningText]) -> tuple[list[SaveName], list[SaveName]]:
     plain = [name for name in found if not _is_aside(name)]
     numbered = [name for name in plain if "#" in name.series]
     if numbered:
@@ -151,7 +151,7 @@ def _within(folder: str, pattern: str) -> str:
     return pattern
 
 
-def fitting(folder: str, pattern: str) -> list[Name]:
+def fitting(folder: str, pattern: str) -> list[SaveName]:
     """The saves whose names fit a pattern, which may begin with the folder."""
     test = Pattern(_within(folder, pattern))
     paths = [""]
@@ -163,7 +163,7 @@ def fitting(folder: str, pattern: str) -> list[Name]:
     return [name for text, name in found.items() if runs.prefix_of(text) == text or runs.prefix_of(text) not in found]
 
 
-def _by_pattern(folder: str, pattern: str) -> list[Name]:
+def _by_pattern(folder: str, pattern: str) -> list[SaveName]:
     series = fitting(folder, pattern)
     if not series and (others := [name for name in _candidates(folder) if not _is_aside(save_names.read(name))]):
         cause = f"nothing in it fits the pattern {pattern!r}, though it holds {some(others)}"

@@ -14,7 +14,7 @@ from sessinit.resuming import progress, soundness
 from sessinit.resuming.folder import Contents, list_saves, modified
 from sessinit.sources import files, registry, save_names
 from sessinit.sources.locate import Location, locate
-from sessinit.sources.save_names import Name
+from sessinit.sources.save_names import SaveName
 from sessinit.sources.source import Source
 
 _OPENED = 6  # of the newest by name, and as many of the newest by time, are asked for their step
@@ -25,7 +25,7 @@ _APART_SECONDS = 60  # files whose times are closer may have been copied, in any
 
 @dataclass(eq=False)
 class Save:
-    name: Name
+    name: SaveName
     location: Location
     source: Source  # open, and handed on to the load so that its checksums count as checked
     step: int | None
@@ -71,9 +71,9 @@ class _Chooser:
     def __init__(self, folder: str, contents: Contents) -> None:
         self._folder, self._contents = folder, contents
         self._by_name = sorted(contents.series, key=lambda name: name.counts, reverse=True)
-        self._opened: dict[Name, Save] = {}
-        self._unopenable: set[Name] = set()
-        self.faults: dict[Name, str] = {}
+        self._opened: dict[SaveName, Save] = {}
+        self._unopenable: set[SaveName] = set()
+        self.faults: dict[SaveName, str] = {}
 
     def close(self) -> None:
         for save in self._opened.values():
@@ -91,13 +91,13 @@ class _Chooser:
         choice.cut_off = tuple(map(self._path, self.faults))
         return choice
 
-    def _path(self, name: Name) -> str:
+    def _path(self, name: SaveName) -> str:
         return files.join(self._folder, name.text)
 
-    def _time(self, name: Name) -> float:
+    def _time(self, name: SaveName) -> float:
         return modified(self._path(name))
 
-    def _open(self, name: Name) -> Save | None:
+    def _open(self, name: SaveName) -> Save | None:
         if name not in self._opened and name not in self.faults:
             try:
                 location = locate(self._path(name))
@@ -110,7 +110,7 @@ class _Chooser:
                 self._opened[name] = Save(name, location, source, progress.step_in(source))
         return self._opened.get(name)
 
-    def _ranked(self, warnings: list[WarningText]) -> list[Name]:
+    def _ranked(self, warnings: list[WarningText]) -> list[SaveName]:
         """Newest first. The names decide, and the stored steps where the names leave it open."""
         by_name, latest = self._by_name, self._contents.latest
         recent = sorted(by_name, key=self._time, reverse=True)
@@ -123,7 +123,9 @@ class _Chooser:
             return [*by_name, *latest]
         return self._ranked_with_steps(steps, sound, warnings)
 
-    def _ranked_with_steps(self, steps: dict[Name, int], sound: list[Name], warnings: list[WarningText]) -> list[Name]:
+    def _ranked_with_steps(
+        self, steps: dict[SaveName, int], sound: list[SaveName], warnings: list[WarningText]
+    ) -> list[SaveName]:
         ranked = sorted(self._by_name, key=lambda name: (name.counts, steps.get(name, 0)), reverse=True)
         first, highest = next(name for name in ranked if name in steps), max(steps, key=steps.__getitem__)
         # A recompile starts the step again, so a higher step beats a name only if its file is the later one too.
@@ -136,7 +138,7 @@ class _Chooser:
         self._require_clear(alike, [])
         return list(dict.fromkeys([*self._ahead_of(first, steps[first]), *ranked, *self._contents.latest]))
 
-    def _ahead_of(self, first: Name, step: int) -> list[Name]:
+    def _ahead_of(self, first: SaveName, step: int) -> list[SaveName]:
         """Those files, such as last.keras, that are newer than the series."""
         ahead = {}
         for save in filter(None, map(self._open, self._contents.latest)):
@@ -165,13 +167,13 @@ class _Chooser:
             )
             raise file_error(self._folder, cause, "Move the saves of the abandoned run away.")
 
-    def _require_clear(self, series: list[Name], rivals: list[Name]) -> None:
+    def _require_clear(self, series: list[SaveName], rivals: list[SaveName]) -> None:
         if rivals or not save_names.order_is_clear(series):
             listed = some((name.text for name in [*rivals, *series]), 8)
             cause = f"neither their names nor a stored step shows which of these is the newest: {listed}"
             raise file_error(self._folder, cause, save_names.ASK_FOR_A_PATTERN)
 
-    def _is_whole(self, save: Save, earlier: Iterable[Name]) -> bool:
+    def _is_whole(self, save: Save, earlier: Iterable[SaveName]) -> bool:
         before = None if save.is_atomic else next(filter(None, map(self._open, earlier)), None)
         if before and (absent := _cut_off_from(save.source, before.source)):
             self.faults[save.name] = (

@@ -7,7 +7,7 @@ from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.stored import Entry, SavedOptimizer
-from sessinit.sources.save_names import Name
+from sessinit.sources.save_names import SaveName
 from sessinit.sources.source import Source
 
 _STEP = re.compile(r"(.*/)?(_?iterations|iter)|(global_|train_)?step")
@@ -36,7 +36,7 @@ def _is_count(entry: Entry) -> bool:
     return entry.shape == () and dtypes.kind(entry.dtype) == "int"
 
 
-def epoch_in(name: Name, step: int | None, is_checkpoint: bool) -> int | None:
+def epoch_in(name: SaveName, step: int | None, is_checkpoint: bool) -> int | None:
     """The epoch that a name states. A lone number is one, unless it may count steps or saves."""
     if name.epoch is not None or name.names_a_step or len(name.counts) != 1:
         return name.epoch

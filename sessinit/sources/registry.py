@@ -20,7 +20,7 @@ from sessinit.sources.keras import readers as keras
 from sessinit.sources.python import numpy_files, torch_files
 from sessinit.sources.saves import contents, marker
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import bundle, frozen, table, v1
+from sessinit.sources.tensorflow import bundle, constants, frozen, table, v1
 from sessinit.sources.tensors import Computed, valid_shape
 
 CHECKPOINT = "TensorFlow checkpoint"
@@ -141,3 +141,8 @@ def named(name: str) -> Format:
         if format.name == name:
             return format
     raise SessInitError(f"No format is called {name!r}.")
+
+
+def add_unlisted(source: Source, names: Iterable[str]) -> None:
+    """List those of these entries that the file holds and its reader leaves out, such as a graph's constants."""
+    constants.add_named(source, names)

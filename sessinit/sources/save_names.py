@@ -22,7 +22,7 @@ _LONE_NUMBER = re.compile(r"(?<![a-zA-Z0-9])(?<![0-9]\.)[0-9]+(?![0-9a-zA-Z]|\.[
 _NAMED_METRIC = re.compile(r"((?:loss|acc|accuracy|score)[-_=]?)[0-9]+\.[0-9]+")
 
 
-class Name(NamedTuple):
+class SaveName(NamedTuple):
     text: str
     series: str  # what the saves of one run have in common
     counts: tuple[int, ...]  # its whole numbers, the most telling first
@@ -31,13 +31,13 @@ class Name(NamedTuple):
     fields: tuple[tuple[str, str], ...] = ()  # those of the pattern that it fits, with their text
 
 
-def read(text: str) -> Name:
+def read(text: str) -> SaveName:
     stem = _SUFFIX.sub("", text)
     found = [(stem[: field.start()], int(field[0][:30])) for field in _FIELD.finditer(stem) if field["count"]]
     epochs = [count for before, count in found if _EPOCH_WORD.search(before)]
     steps = [count for before, count in found if _STEP_WORD.search(before)]
     counts = (*epochs, *steps) or tuple(count for _, count in found)
-    return Name(text, _FIELD.sub("#", stem) + text[len(stem) :], counts, next(iter(epochs), None), bool(steps))
+    return SaveName(text, _FIELD.sub("#", stem) + text[len(stem) :], counts, next(iter(epochs), None), bool(steps))
 
 
 def is_other_step(name: str, saved: str) -> bool:
@@ -54,7 +54,7 @@ def _without_progress(name: str) -> str:
     return before + mark + re.sub(r"[0-9]+\.[0-9]+", "#", after)
 
 
-def order_is_clear(names: Sequence[Name]) -> bool:
+def order_is_clear(names: Sequence[SaveName]) -> bool:
     """Whether their numbers put them in one order. In "resnet50-100" and "resnet101-200" they tell two runs apart."""
     if len({name.counts for name in names}) < len(names):
         return False
@@ -64,7 +64,7 @@ def order_is_clear(names: Sequence[Name]) -> bool:
     return len(columns) < 2 or all(list(column) == sorted(column) for column in columns)
 
 
-def require_one_run(folder: str, names: Sequence[Name], way_out: str = ASK_FOR_A_PATTERN) -> None:
+def require_one_run(folder: str, names: Sequence[SaveName], way_out: str = ASK_FOR_A_PATTERN) -> None:
     glued = {tuple(re.findall(r"[a-z]{3,}[0-9]+(?=[-_][0-9])", name.text)) for name in names if name.epoch is None}
     if len({name.series for name in names}) > 1 or (len(glued) > 1 and not names[0].names_a_step):
         listed = some((name.text for name in names), 20)
@@ -98,7 +98,7 @@ class Pattern:
             expression += re.escape(literal) + ("" if field is None else _expression(field, bool(is_text), following))
         self._expression = re.compile(expression)
 
-    def read(self, text: str) -> Name | None:
+    def read(self, text: str) -> SaveName | None:
         match = self._expression.fullmatch(text)
         if match is None:
             return None
@@ -106,7 +106,7 @@ class Pattern:
         counts = {field: int(values[field]) for field in _COUNTS if field in values}
         words = [value for value in values.values() if not re.fullmatch(f" *{NUMBER}", value)]
         series = " ".join([self.text, *words])  # saves that differ in a word are of different runs
-        return Name(
+        return SaveName(
             text, series, tuple(counts.values()), counts.get("epoch"), "epoch" not in counts, tuple(values.items())
         )
 
