@@ -11,6 +11,7 @@ from sessinit.tests import models
 from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of, with_all_hints
 
 SUFFIXES = [".keras", ".weights.h5", ".h5", ".ckpt", ".npz"]
+MAY_BE_REFUSED = {3, 4, 18, 22, 27}  # the seeds whose edit leaves two answers; any other refusal is a regression
 
 
 def build(keras, spec):
@@ -59,7 +60,7 @@ def test_no_edit_and_no_hint_leads_to_a_wrong_value(keras, tmp_path, seed):
     try:
         with_all_hints(save(saved, tmp_path, chance.choice(SUFFIXES)), model)
     except SessInitError:
-        assert after != spec
+        assert after != spec and seed in MAY_BE_REFUSED
     for identity, layer in new.items():
         is_untouched = np.array_equal(values_of(layer)[0], before[identity][0])
         assert_same(values_of(layer), before[identity] if is_untouched and after != spec else values_of(old[identity]))
