@@ -13,11 +13,11 @@ from sessinit.porting.counterparts import family_of
 from sessinit.porting.layer_trace import LayerTrace
 
 
-def differing_activation(source: LayerTrace, first: str, mine: str, its: str) -> Finding:
+def differing_activation(source: LayerTrace, first: str, mine: str, its: str, side: str = "after") -> Finding:
     if mine == NO_ACTIVATION:
-        return Finding(first, f"An activation is missing after {source.name}: the original applies {its}.", "Add it.")
-    cause = f"The activation after {source.name} differs: the model applies {mine}, and the original {its}."
-    is_own = source.activates and first == source.name
+        return Finding(first, f"An activation is missing {side} {source.name}: the original applies {its}.", "Add it.")
+    cause = f"The activation {side} {source.name} differs: the model applies {mine}, and the original {its}."
+    is_own = source.activates and first == source.name and side == "after"
     return Finding(first, cause, "Set the layer's attribute `activation` to the original's." if is_own else MEND)
 
 

@@ -45,7 +45,7 @@ def _other_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Findin
         mine = relations.activation_between(source.value.array, site.value.array)
         if (takes_it or mine) and _closes_with(gap, site, operation.output):
             if mine and its:
-                yield arithmetic.differing_activation(source.layer, layer.name, mine, its)
+                yield arithmetic.differing_activation(source.layer, layer.name, mine, its, source.side)
             cause = (
                 f"The model applies {mine or layer.name} to {source.name}, and the original {its or operation.name}."
             )
@@ -63,7 +63,11 @@ def _missing_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Find
     is_direct = gap.same(gap.ours, source.value) and gap.is_closed_by(operation.output)
     if is_direct or _closes_with(gap, source, operation.output):
         if its := relations.activation_between(operation.given.array, operation.output.array):
-            yield arithmetic.differing_activation(source.layer, gap.name, NO_ACTIVATION, its)
+            yield arithmetic.differing_activation(source.layer, gap.name, NO_ACTIVATION, its, source.side)
+        following = gap.trace.layers[gap.at.layer.end :][:1] if gap.at else []
+        if any(layer.settings.get("kind", "") == operation.settings.get("kind") for layer in following):
+            cause = f"The original runs {operation.name} before {gap.name}, and the model {following[0].name} after it."
+            yield Finding(gap.name, cause, "Exchange the two.")
         mode = operation.settings.get("padding_mode") if operation.settings.get("kind") == "padding" else None
         what = f"{operation.name}, with the padding mode {mode}," if mode else operation.name
         yield Finding(gap.name, f"Only the original runs {what} on {source.name}.", "Add that step to the model.")

@@ -40,6 +40,10 @@ class Site(NamedTuple):
     def name(self) -> str:
         return f"the {'input' if self.part == 'given' else 'output'} of {self.layer.name}"
 
+    @property
+    def side(self) -> str:
+        return "before" if self.part == "given" else "after"
+
     def holding(self, array: np.ndarray) -> dict[int, Change]:
         """The change that puts another value here."""
 

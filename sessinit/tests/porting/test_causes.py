@@ -276,6 +276,22 @@ def test_an_activation_before_the_residual_sum_is_named():
         PortFrom(Block(nn.Linear(6, 6)), SEQUENCES).init(model)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [("no relu", "missing before second"), ("order", "runs mean before norm, and the model pool after it")],
+)
+def test_the_place_of_a_step_is_named(mistake, cause):
+    class Original(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1]((x + self[0](x)).relu()).mean(1))
+
+    L, given, pick = keras.layers, keras.Input((5, 6)), picker(mistake)
+    x = L.Dense(4, name="second")(pick("no relu", lambda x: x, keras.ops.relu)(given + L.Dense(6)(given)))
+    norm, pool = L.LayerNormalization(epsilon=1e-5, name="norm"), L.GlobalAveragePooling1D(name="pool")
+    with refused(model := keras.Model(given, pool(norm(x)) if mistake == "order" else norm(pool(x))), cause):
+        PortFrom(trained(Original(nn.Linear(6, 6), nn.Linear(6, 4), nn.LayerNorm(4))), SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:
