@@ -28,7 +28,9 @@ class Activation:
         flat.partition(_EXTREMES)
         smallest = np.sort(flat[:_EXTREMES])
         flat.partition(-_EXTREMES)
-        return np.nan_to_num(np.concatenate([smallest, np.sort(flat[-_EXTREMES:]), sums]), nan=1e30)
+        # An infinity becomes a number small enough to be added to another.
+        found = np.concatenate([smallest, np.sort(flat[-_EXTREMES:]), sums])
+        return np.nan_to_num(found, nan=1e30, posinf=1e100, neginf=-1e100)
 
     @functools.cached_property
     def typical_size(self) -> float:

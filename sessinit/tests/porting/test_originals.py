@@ -95,6 +95,20 @@ def test_a_model_that_reads_the_padding_is_refused(keras3):
         PortFrom(scrambled(Encoder()), TEXT).init(model)
 
 
+def test_a_causal_mask_of_infinities_is_like_no_other_value(keras):
+    class Original(nn.ModuleList):
+        def forward(self, x):
+            x = self[0](x, x, x)[0]
+            return self[1](x, x, x, attn_mask=nn.Transformer.generate_square_subsequent_mask(5))[0]
+
+    original = scrambled(Original(nn.MultiheadAttention(6, 2, batch_first=True) for _ in range(2)))
+    x = given = keras.Input((5, 6))
+    for is_causal in (False, True):
+        x = keras.layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=is_causal)
+    PortFrom(original, SEQUENCES, strict=True).init(model := keras.Model(given, x))
+    assert_close(model(fresh := SEQUENCES[::-1] * 0.7), outputs_of(original, fresh), 1e-4)
+
+
 def test_a_table_with_added_tokens(keras, tmp_path):
     original, model, second = scrambled(Encoder()), encoder(keras, words=23), encoder(keras, words=23)
     added = model.get_layer("words").get_weights()[0][20:]
