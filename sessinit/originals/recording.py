@@ -48,6 +48,7 @@ class Use:
     inputs: list[Activation] = field(default_factory=list)  # none: it was used from outside its own module
     output: Activation | None = None  # None: its module does more than apply it
     settings: Settings = field(default_factory=dict)
+    follows: Use | None = None  # of one without inputs: a use that its input is known to depend on
 
     @property
     def is_table(self) -> bool:

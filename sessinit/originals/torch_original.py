@@ -156,6 +156,12 @@ class _Recorder:
                 if inputs and time:
                     recording.inner.setdefault(f"the input of {name}", inputs[0])
         recording.uses.sort(key=lambda use: use.time)
+        projections = {
+            use.name.rpartition(".")[0]: use for use in reversed(recording.uses) if use.settings.get("is_unmixed")
+        }
+        for use in recording.uses:
+            if use.name.endswith(".out_proj") and not use.inputs:  # MultiheadAttention never calls it
+                use.follows = projections.get(use.name.removesuffix(".out_proj"))
         recording.integers = dict(self._integers())
         return recording
 

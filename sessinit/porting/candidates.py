@@ -133,8 +133,9 @@ class CandidateFinder:
         return self._free(near, upcoming)
 
     def _unseen(self, upcoming: Sequence[Use]) -> list[Candidate]:
-        """From the parameters that the original uses outside their own module."""
-        return self.of([use for use in upcoming if not use.inputs])
+        """From the parameters that the original uses outside their own module, once their turn has come."""
+        is_free = self._claims.is_free
+        return self.of([use for use in upcoming if not use.inputs and not (use.follows and is_free(use.follows))])
 
     def _free(self, near: Sequence[Use], upcoming: Sequence[Use]) -> list[Candidate]:
         """For a layer of the author's own, each variable by itself."""

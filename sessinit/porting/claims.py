@@ -54,7 +54,7 @@ class Claims:
 
     def is_free(self, use: Use) -> bool:
         """Whether any part of it is left."""
-        return bool(self._free[self._index[use]])
+        return use in self._index and bool(self._free[self._index[use]])
 
     def upcoming(self) -> list[Use]:
         """The next uses that are not wholly taken."""

@@ -175,11 +175,12 @@ def other_value(gap: Gap) -> Iterator[Finding]:
     if paired and paired.use and paired.by_input and paired.by_input is not paired.use and paired.holds_its_values:
         cause = f"{gap.name} holds the weights of {paired.use.name}, but is given the input of {paired.by_input.name}."
         yield Finding(gap.name, cause, "Check the order of the layers, or load the model with PortFrom.")
-    for theirs in gap.theirs[:1]:
-        if right := gap.site_of(theirs):
-            mine = gap.site_of(gap.ours)
-            given = mine.name if mine else "another value"
-            yield Finding(gap.name, f"At {gap.name} the model has {given}, where the original has {right.name}.")
+    # With several inputs, as a cross-attention has, nothing says which of them the layer should be given.
+    alike = [theirs for theirs in gap.theirs if theirs.array.shape[-1:] == gap.theirs[0].array.shape[-1:]]
+    if alike and all(gap.same(alike[0], theirs) for theirs in alike) and (right := gap.site_of(alike[0])):
+        mine = gap.site_of(gap.ours)
+        given = mine.name if mine else "another value"
+        yield Finding(gap.name, f"At {gap.name} the model has {given}, where the original has {right.name}.")
 
 
 def linear(gap: Gap) -> Iterator[Finding]:

@@ -292,6 +292,23 @@ def test_the_place_of_a_step_is_named(mistake, cause):
         PortFrom(trained(Original(nn.Linear(6, 6), nn.Linear(6, 4), nn.LayerNorm(4))), SEQUENCES).init(model)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"), [("scale", "has 3 times the model's values"), ("no norm", "Only the original runs 1 ")]
+)
+def test_a_mistake_before_an_attention_is_named(mistake, cause):
+    class Original(nn.Sequential):
+        def forward(self, x):
+            memory = self[1](self[0](3 * x, 3 * x, 3 * x)[0])
+            return self[2](x + 1, memory, memory)[0]
+
+    first, second = (nn.MultiheadAttention(6, 2, batch_first=True) for _ in range(2))
+    L, given, pick = keras.layers, keras.Input((5, 6)), picker(mistake)
+    memory = L.MultiHeadAttention(2, 3)(*[given * pick("scale", 1, 3)] * 2)
+    memory = pick("no norm", memory, L.LayerNormalization(epsilon=1e-5)(memory))
+    with refused(model := keras.Model(given, L.MultiHeadAttention(2, 3)(given + 1, memory)), cause):
+        PortFrom(trained(Original(first, nn.LayerNorm(6), second)), SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:
