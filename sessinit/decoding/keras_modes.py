@@ -20,7 +20,7 @@ from sessinit.transforms.encodings import (
     UnpackTernary,
     UnpackUnsigned,
 )
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 WEIGHTS = ("kernel", "embeddings", "reverse_embeddings")  # those that Keras quantises
 # What follows a kernel and its bias in a file, by its count.

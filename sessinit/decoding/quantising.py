@@ -17,7 +17,7 @@ from sessinit.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_pa
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import CheckWidth, MatchWidth, NumberGroups, Pack4, Quantise
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 LOAD_FIRST = "Load the weights into the float model, and call quantize() afterwards."
 

@@ -7,7 +7,7 @@ from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert
 from sessinit.decoding.codes import Codes
 from sessinit.transforms.encodings import Dequantise, Exponent
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 
 def by_float_scales(codes: Codes) -> Value | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sessinit.core.conversions import Concat, Reorder, Shift, Slice, Sum, Transpose
 from sessinit.core.value import Value, convert, known_shape
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 Cell = dict[str, Value]  # by role
 

@@ -12,7 +12,7 @@ from sessinit.core.value import Derived, Value, convert, known_shape
 from sessinit.originals.activations import Activation
 from sessinit.originals.graphs.graph import Node, Op, Run
 from sessinit.originals.recording import Recording
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 
 class Path(Enum):

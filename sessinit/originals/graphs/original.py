@@ -21,7 +21,7 @@ from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow.constants import UNLISTED
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 _WITH_GRAPH = ("ONNX", "frozen GraphDef", *registry.TENSORFLOW_CHECKPOINTS)
 

@@ -11,7 +11,7 @@ from sessinit.originals.graphs.dataflow import Dataflow, size_of
 from sessinit.originals.graphs.graph import Node, Op, Run
 from sessinit.originals.recording import ONLY_OUTPUT, Operation, Outputs, Recording, Use
 from sessinit.transforms import einsum
-from sessinit.transforms.torch_values import reshaped
+from sessinit.transforms.regroup import reshaped
 
 
 def record(run: Run, outputs: Mapping[str, str], recording: Recording) -> Recording:
