@@ -143,10 +143,7 @@ def _wrong_type(subject: object, where: str) -> SessInitError:
 
 
 def _writer_for(model: Model, subject: object) -> Writer:
-    plain = (
-        v.storage[0].copies[0] if isinstance(v.storage, tuple) else v.storage for v in model.variables if v.is_tensor
-    )
-    one_of_each = {type(copy): copy for copy in plain}.values() or [first_in(subject)]
+    one_of_each = {type(copy): copy for copy in variables.first_copies(model)}.values() or [first_in(subject)]
     found = {frameworks.of(copy) for copy in one_of_each}
     if len(found) > 1:
         names = " and ".join(sorted(backend.NAME for backend in found))

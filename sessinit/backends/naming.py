@@ -146,7 +146,7 @@ def _name_held(node: Holder, route: _Route, rules: _Rules, in_checkpoint: bool) 
             _add_names(variable, scope.names_of(label, variable.leaf))
             continue
         variable.scope, variable.attribute, variable.own_name = scope, label, sys.intern(variable.name)
-        variable.name = _main_name(variable, route, rules)
+        variable.name = _main_name(variable, scope, route, rules)
         _settle_role(variable, in_layer, at_top=in_checkpoint and not route.owners)
 
 
@@ -156,11 +156,12 @@ def _add_names(variable: Variable, names: list[Name]) -> None:
         variable.other_names += tuple(name for name in names if name not in known)
 
 
-def _main_name(variable: Variable, route: _Route, rules: _Rules) -> str:
+def _main_name(variable: Variable, scope: Scope, route: _Route, rules: _Rules) -> str:
     if rules.listed:
         by_layers = variable.name_in(live.FULL_LAYER_NAMES)
         return by_layers or variable.own_name or "/".join((*route.attributes, variable.attribute))
-    return (rules.by_layer_names and variable.name_in(live.LAYER_NAMES)) or variable.name_in(rules.attribute_scheme)
+    by_layers = variable.name_in(live.LAYER_NAMES) if rules.by_layer_names else ""
+    return by_layers or scope.name_of(rules.attribute_scheme, variable.attribute, variable.leaf)
 
 
 def _settle_role(variable: Variable, in_layer: bool, at_top: bool) -> None:

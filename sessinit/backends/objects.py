@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 from sessinit.backends import libraries, loaders, naming, optimizers, variables
@@ -64,8 +64,6 @@ class Scan:
         self.positions = naming.name_variables(self.model, isinstance(subject, (list, tuple)), within)
 
     def _node(self, obj: object, role: str) -> Holder | Variable | None:
-        if not _may_hold_state(cast(Hashable, obj.__class__)):
-            return None
         if variables.is_variable(obj):
             return self._variable(obj, role)
         if libraries.is_tensorflow(obj, "DelegatingTrackableMixin"):
@@ -107,10 +105,10 @@ class Scan:
         if inner is None:
             return None
         identity = variables.identity_of(inner)
-        if identity not in self._variables:
-            self._variables[identity] = variables.describe(obj)
-            self._variables[identity].role = role
-        return self._variables[identity]
+        if not (variable := self._variables.get(identity)):
+            variable = self._variables[identity] = variables.describe(obj)
+            variable.role = role
+        return variable
 
     def _state(self, obj: object, role: str) -> Variable:
         from sessinit.backends.tensorflow.trackables import StateLoader
@@ -123,7 +121,7 @@ class Scan:
 
     def _expand(self, node: Holder, role: str) -> None:
         obj = self.objects[node]
-        attributes = _attributes(obj)
+        attributes = {label: value for label, value in _attributes(obj).items() if _may_hold_state(value.__class__)}
         if isinstance(node, Optimizer):
             attributes = optimizers.other_children(obj, attributes)
         elif isinstance(node, Layer) or libraries.is_metric(obj):
@@ -204,12 +202,13 @@ class Scan:
 
     def _layer_kinds(self) -> frozenset[str]:
         kinds = {node.kind for node in self.objects if isinstance(node, Layer)}
-        if not kinds and any(libraries.is_keras_variable(v.original) for v in self._variables.values()):
+        one_of_each = {type(variable.original): variable.original for variable in self._variables.values()}.values()
+        if not kinds and any(map(libraries.is_keras_variable, one_of_each)):
             return frozenset({"layer"})
         return frozenset(kinds)
 
 
-def _attributes(obj: Native) -> dict[str, object]:
+def _attributes(obj: Native) -> dict[str, Native]:
     if isinstance(obj, Mapping):
         return {str(key): item for key, item in obj.items()}
     if isinstance(obj, (list, tuple)):

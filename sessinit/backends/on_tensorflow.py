@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 600
 
 
 def writer_for(model: Model) -> Writer:
-    if not any(variables.is_in_graph(variable.parts[0].copies[0]) for variable in model.variables if variable.parts):
+    if not any(map(variables.is_in_graph, variables.first_copies(model))):
         return EagerWriter()
     default = tf.compat.v1.get_default_session()
     if default is None:

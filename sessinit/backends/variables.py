@@ -108,12 +108,18 @@ def copies_of(listed: Iterable[Variable]) -> list[Native]:
     return [copy for variable in listed for part in variable.parts for copy in part.copies]
 
 
+def first_copies(model: Model) -> list[Native]:
+    """One plain variable for each of the model's."""
+    storages = (variable.storage for variable in model.variables if variable.is_tensor)
+    return [storage[0].copies[0] if isinstance(storage, tuple) else storage for storage in storages]
+
+
 def identity_of(inner: Native) -> int:
     """Two objects with one handle, or with one of PyTorch's tensors, are one variable."""
     fields = getattr(inner, "__dict__", {})
-    if "_value" in fields and libraries.is_torch_tensor(fields["_value"]):
-        return id(fields["_value"])
-    return id(fields.get("_handle", inner))
+    if "_handle" in fields:
+        return id(fields["_handle"])
+    return id(fields["_value"] if libraries.is_torch_tensor(fields.get("_value")) else inner)
 
 
 def find(model: Model, given: Iterable[Native]) -> Iterator[tuple[Native, Variable | None]]:
@@ -135,7 +141,8 @@ def own_name(variable: Native) -> str:
 
 
 def is_in_graph(copy: Native) -> bool:
-    return libraries.is_tensorflow(vars(copy).get("_handle", vars(copy).get("_variable")), "SymbolicTensor")
+    fields = vars(copy)
+    return type(fields.get("_handle", fields.get("_variable"))).__name__ == "SymbolicTensor"
 
 
 def _part(variable: Native, region: Region | None = None) -> Part:
