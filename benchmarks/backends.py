@@ -17,7 +17,7 @@ import tempfile
 import time
 
 SIDES = ("sessinit", "load_weights", "plain copy")
-LAYERS, WIDTH = 64, 2048
+LAYERS, WIDTH = int(os.environ.get("LAYERS", 64)), 2048  # of 16 MiB each
 
 
 def memory(field: str) -> float:
