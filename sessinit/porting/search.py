@@ -157,8 +157,9 @@ class Search:
         visit, decisions = self._visit(number, call), self._decisions
         if visit.variables:
             position, assessment = decisions.position_of(visit), self._assess(call, visit)
-            # The right values at other places are a sign of a wrong choice, though some layouts look the same.
-            self._checkpoint(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
+            if assessment.evidence not in (Evidence.LATER, Evidence.NONE):  # these say nothing of its input
+                # The right values at other places are a sign of a wrong choice, though some layouts look the same.
+                self._checkpoint(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
             candidate = assessment.choices.first()
             if self._backtracking and self._backtracking.stages[0].unusual:
                 candidate = assessment.choices.after(None, unusual=True) or candidate

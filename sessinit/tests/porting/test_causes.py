@@ -309,6 +309,31 @@ def test_a_mistake_before_an_attention_is_named(mistake, cause):
         PortFrom(trained(Original(first, nn.LayerNorm(6), second)), SEQUENCES).init(model)
 
 
+def test_a_failed_search_keeps_its_first_guess_for_a_free_parameter():
+    """With another guess the model is no better, though the attention can then be filled blindly."""
+
+    class Original(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.token, self.places = nn.Parameter(torch.ones(1, 1, 6)), nn.Parameter(torch.ones(1, 6, 6))
+            self.blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 4, batch_first=True), 2)
+
+        def forward(self, x):
+            return self.blocks(torch.cat([self.token.expand(2, 1, 6), x], 1) + self.places)
+
+    class TokenLast(keras.layers.Layer):
+        def build(self, shape):
+            self.token, self.places = self.add_weight((1, 1, 6), name="token"), self.add_weight((6, 6), name="places")
+
+        def call(self, x):
+            return keras.ops.concatenate([x, keras.ops.tile(self.token, (2, 1, 1))], 1) + self.places
+
+    x = TokenLast()(given := keras.Input((5, 6), 2))
+    model = keras.Model(given, keras.layers.MultiHeadAttention(2, 3, name="attention")(x, x))
+    with refused(model, "arises between the input and attention/query"):
+        PortFrom(trained(Original()), SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:
