@@ -79,14 +79,14 @@ def _take_a_leftover(paired: PairedLayer, following: PairedLayer | None, claims:
 
 
 def family_of(use: Use) -> str:
-    return _family(use.settings.get("kind"), [known_shape(value) for value in use.values.values()])
+    return family_by(use.settings.get("kind"), [known_shape(value) for value in use.values.values()])
 
 
 def family_of_layer(layer: LayerTrace) -> str:
-    return _family(layer.settings.get("kind"), [variable.sizes for variable in layer.variables])
+    return family_by(layer.settings.get("kind"), [variable.sizes for variable in layer.variables])
 
 
-def _family(kind: object, shapes: list[Shape]) -> str:
+def family_by(kind: object, shapes: list[Shape]) -> str:
     """Coarser than the kind, so that it is the same for a layer and any counterpart."""
     if kind in ("embedding", "recurrent", "norm"):
         return str(kind)

@@ -15,7 +15,7 @@ from sessinit.porting.candidates import CandidateFinder
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import Finding, Gap
 from sessinit.porting.claims import Claims
-from sessinit.porting.counterparts import PairedLayer, family_of, family_of_layer
+from sessinit.porting.counterparts import PairedLayer, family_by, family_of, family_of_layer
 from sessinit.porting.layer_trace import LayerTrace
 
 
@@ -188,10 +188,18 @@ def layer_of_the_model_alone(gap: Gap) -> Iterator[Finding]:
 
 def surplus(gap: Gap, family: str) -> int:
     """How many more weights the model has than the original in layers of one family, biases aside."""
-    layers = {each.call.node: each for each in gap.trace.layers if each.variables and family_of_layer(each) == family}
-    ours = sum(map(_size_of, layers.values()))
+    layers = {each.call.node: each for each in gap.trace.layers if each.variables}
+    ours = sum(size for layer in layers.values() for own, size in _sizes_by_family(layer) if own == family)
     groups = {tuple(use.values.values()) for use in gap.recording.uses if family_of(use) == family}
     return ours - sum(max(math.prod(known_shape(value)) for value in group) for group in groups)
+
+
+def _sizes_by_family(layer: LayerTrace) -> list[tuple[str, int]]:
+    """The variables of a layer of the author's own count one by one, as the original's free parameters do."""
+    if "kind" in layer.settings:
+        return [(family_of_layer(layer), _size_of(layer))]
+    shapes = [v.sizes for v in layer.variables if role_of(v.leaf) not in ("bias", "mean", "variance")]
+    return [(family_by(None, [shape]), math.prod(shape)) for shape in shapes]
 
 
 def _size_of(layer: LayerTrace) -> int:

@@ -334,6 +334,28 @@ def test_a_failed_search_keeps_its_first_guess_for_a_free_parameter():
         PortFrom(trained(Original()), SEQUENCES).init(model)
 
 
+def test_free_parameters_do_not_make_a_late_norm_a_missing_one():
+    class Original(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.places = nn.Parameter(torch.ones(1, 1, 6)), nn.Parameter(torch.ones(5, 6))
+            self.norm, self.fc = nn.LayerNorm(6), nn.Linear(6, 6)
+
+        def forward(self, x):
+            return self.fc(self.norm(x * self.shift + self.places))
+
+    class Own(keras.layers.Layer):
+        def build(self, shape):
+            self.shift, self.places = self.add_weight((1, 1, 6), name="shift"), self.add_weight((5, 6), name="places")
+
+        def call(self, x):
+            return x * self.shift + self.places
+
+    model = keras.Sequential([keras.Input((5, 6)), Own(), keras.layers.Dense(6), keras.layers.LayerNormalization()])
+    with refused(model, "order of the layers differs: the original runs norm"):
+        PortFrom(trained(Original()), SEQUENCES).init(model)
+
+
 def test_the_remedies_for_a_small_difference_work():
     original, model = trained(Unet()), unet("epsilon")
     with refused(model, "epsilon = 1e-05") as caught:
