@@ -53,7 +53,10 @@ def run(arguments: argparse.Namespace) -> Output:
 
 def _outcome(trial: diagnosis.Trial) -> str:
     numbers = np.random.default_rng(0).uniform(1, 99, (256, 256))
-    stored = {dtype: numbers.astype(dtype) for dtype in ("float32", "float16", "int64")}
+    stored = {
+        dtype: numbers.astype(dtype)
+        for dtype in ("float32", "float16", "int32" if diagnosis.keras_backend() == "jax" else "int64")
+    }
     try:
         loaded = trial(stored, sessinit.SmartInit(stored, strict=True).init)
     except Exception as error:

@@ -25,6 +25,10 @@ def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
     operand = _operand_of(pair.value)
     if not _needs_turning(pair, kind, operand):
         return as_stored
+    if pair.recipe and kind is None and _may_be_from_keras(pair):
+        cause = "it is a PyTorch tensor with Keras's name, and its shape does not show whose layout it has"
+        remedy = 'Pass layout="tensorflow" if it comes from Keras on PyTorch, or layout="torch" if it was renamed.'
+        return _fault(pair, cause, remedy)
     turn = _from_torch(pair, kind)
     if turn is None:
         return _unknown_layer_fault(pair) if torch_layout.is_matrix(pair.value.shape) else as_stored
@@ -34,6 +38,12 @@ def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
     if operand and is_turned and (kind is None or operand.operator in _RECURRENT):
         return _unknown_operator_fault(pair, operand)
     return turn
+
+
+def _may_be_from_keras(pair: Pair) -> bool:
+    """Keras on PyTorch keeps its own layout in PyTorch's tensors."""
+    is_kernel = all(entry.label.endswith("kernel") for entry in pair.value.entries)
+    return is_kernel and pair.value.shape == pair.variable.sizes and torch_layout.is_matrix(pair.value.shape)
 
 
 def _from_flax(pair: Pair, kind: str | None) -> Turn | Fault:

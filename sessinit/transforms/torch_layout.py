@@ -57,7 +57,7 @@ def is_taken_as_stored(variable: Variable) -> bool:
 
 def recipes(variable: Variable) -> list[Recipe]:
     """The ways to fill the variable, most specific first. The first rule that knows its layer gives them."""
-    rules = (_registered, _recurrent, _attention, _einsum, _table, _sonnet_average, _main_weight)
+    rules = (_registered, _wrapped, _recurrent, _attention, _einsum, _table, _sonnet_average, _main_weight)
     return next(filter(None, (rule(variable) for rule in rules)), None) or _by_its_names(variable, None)
 
 
@@ -74,6 +74,10 @@ def _registered(variable: Variable) -> list[Recipe]:
         return _by_its_names(variable, row.turn)
     count = variable.sizes[0] if "*" in row.name and variable.sizes else 1
     return [Recipe(1, tuple(row.name.replace("*", str(number)) for number in range(count)), row.turn)]
+
+
+def _wrapped(variable: Variable) -> list[Recipe]:
+    return _by_its_names(variable, values.as_stored) if _is(variable.owners, 0, "TorchModuleWrapper") else []
 
 
 def _recurrent(variable: Variable) -> list[Recipe]:

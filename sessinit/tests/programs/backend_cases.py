@@ -457,6 +457,18 @@ def ports_from_pytorch():
 
 
 @case("torch")
+def tensors_that_keras_made():
+    saved, model = stack(), stack()
+    tensors = {"a/kernel": saved.weights[0].value, "a/bias": saved.weights[1].value}
+    with pytest.raises(SessInitError, match="Keras's name"):
+        SmartInit(tensors).init(model)
+    SmartInit(tensors, layout="tensorflow").init(model)
+    same(model.layers[0], saved.layers[0])
+    SmartInit(tensors, layout="torch").init(model)
+    same(model.weights[:1], [values(saved)[0].T])
+
+
+@case("torch")
 def wrapped_torch_modules():
     import torch
 
@@ -479,7 +491,7 @@ def wrapped_torch_modules():
     with pytest.raises(SessInitError, match="head/kernel"):
         SmartInit("wrapped.keras").init(model)
     same(module.state_dict().values(), before)
-    SmartInit(original, layout="tensorflow", strict=True).init(model.layers[0])
+    SmartInit(original, strict=True).init(model.layers[0])
     same(module.state_dict().values(), original.state_dict().values())
 
     def train(folder, epochs):
