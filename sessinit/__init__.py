@@ -1,4 +1,4 @@
-"""Load any weights into any TensorFlow model, and know exactly what happened."""
+"""Load any weights into any TensorFlow or Keras model, and know exactly what happened."""
 
 from sessinit import transforms
 from sessinit.core.errors import SessInitError

@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> Output:
         result.say(f"{_TITLES[backend]} sees no GPU.")
     for name, in_use in found.fast_paths.items():
         result.say(f"Fast path, {name}: {'in use' if in_use else 'off'}")
-    result.say(
-        f"Restoring on creation: {'works' if found.can_defer else f'does not work with this {_TITLES[backend]}'}"
-    )
+    why_not = "does not work with this TensorFlow" if backend == "tensorflow" else "exists only on TensorFlow"
+    result.say(f"Restoring on creation: {'works' if found.can_defer else why_not}")
     if any(row[-1] != "ok" for row in rows):
         result.status = FINDING
     return result

@@ -44,10 +44,6 @@ class Fault:
             return f"{self.cause} (from '{self.entries[0].shown(self.variable.leaf)}')"
         return self.cause
 
-    def __str__(self) -> str:
-        subject = f"{self.variable.shown}: " if self.variable else ""
-        return f"{subject}{self.reason().rstrip('.')}. {self.remedy}".rstrip()
-
 
 def misfit(
     variable: Variable,

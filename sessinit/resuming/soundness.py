@@ -12,7 +12,7 @@ _STRIP = 1 << 20
 
 def require_intact(source: Source) -> None:
     if damage := check.damage_in(source, source.entries.values(), show=None):
-        raise SessInitError(str(damage[0]))
+        raise SessInitError(damage[0].cause)
 
 
 def require_no_nan(source: Source) -> None:

@@ -28,7 +28,7 @@ def _checked(origin: Origin) -> Weights:
 
 
 def average(sources: Iterable[object], weights: Iterable[float] | None = None) -> Weights:
-    """The mean of several sources, as a lazy source that loads wherever the last of them would.
+    """The mean of several sources, as a lazy source with the last one's names and structure.
 
     It is summed in float64, one tensor at a time. Counters and integers come from the last source.
 
