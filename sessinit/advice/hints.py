@@ -18,10 +18,10 @@ from sessinit.conventions import state_names
 from sessinit.conventions.writers import BACKBONE, Structure
 from sessinit.core import live, roles
 from sessinit.core.conversions import Average, Transpose
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Kind
 from sessinit.core.hint import Hint
 from sessinit.core.live import Layer, Model, Variable
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from sessinit.advice.hints import size_of
 from sessinit.core import roles
+from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.planning.plan import Plan
 
 _NUMBER = re.compile(r"[0-9]+(?=[/._]|$)")

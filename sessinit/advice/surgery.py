@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from sessinit.core.entries import Shape
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Shape
 from sessinit.transforms import steps
 
 _MOST_IMAGE_CHANNELS = 4

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sessinit.backends import flat_state, frameworks, libraries, optimizers, variables
 from sessinit.backends.keras import keras_layers
-from sessinit.backends.naming import Position
+from sessinit.backends.naming import ModulePlace
 from sessinit.backends.objects import Scan
 from sessinit.backends.target import Target, Writer
 from sessinit.core.errors import SessInitError
@@ -64,7 +64,7 @@ def _open_partitions(subject: object) -> Target:
     return Target(model, _writer_for(model, subject))
 
 
-def _open_objects(subject: object, training_state: bool = True, within: Position | None = None) -> Target:
+def _open_objects(subject: object, training_state: bool = True, within: ModulePlace | None = None) -> Target:
     scan = Scan(subject, training_state, within)
     objects, positions = scan.objects, scan.positions
     writer = _writer_for(scan.model, subject)

@@ -32,27 +32,27 @@ class _Rules(NamedTuple):
     by_layer_names: bool  # it is a Sequential or Functional model, whose layers have no attributes
 
 
-class Position(NamedTuple):
+class ModulePlace(NamedTuple):
     """Where a module stands in a model, so that it can be listed again by itself."""
 
     routes: list[_Route]
     rules: _Rules
 
 
-def name_variables(model: Model, listed: bool, within: Position | None = None) -> dict[Module, Position]:
+def name_variables(model: Model, listed: bool, within: ModulePlace | None = None) -> dict[Module, ModulePlace]:
     """Returns the position of each module that may yet create variables."""
     root = model.root
     assert root
     scheme = live.KEYS if isinstance(root, Container) else live.ATTRIBUTES
     rules = within.rules if within else _Rules(listed, scheme, model.is_bundle, _goes_by_layer_names(root))
     optimizers: dict[Optimizer, str] = {}
-    positions: dict[Module, Position] = {}
+    positions: dict[Module, ModulePlace] = {}
     for node, route in _routes(root, within.routes if within else [_Route()]):
         _name_held(node, route, rules, model.is_checkpoint)
         if isinstance(node, Optimizer):
             optimizers.setdefault(node, "/".join(route.attributes))
         elif isinstance(node, Module) and (node.unbuilt or not node.children):
-            positions.setdefault(node, Position([], rules)).routes.append(route)
+            positions.setdefault(node, ModulePlace([], rules)).routes.append(route)
             if node.unbuilt:
                 model.unbuilt.setdefault(node, []).extend(_module_names(node, route, rules))
     for optimizer, path in optimizers.items():

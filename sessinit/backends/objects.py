@@ -36,7 +36,7 @@ def _may_hold_state(cls: type) -> bool:
 class Scan:
     """`training_state`: whether optimizers, and metrics outside a Keras model, are listed too."""
 
-    def __init__(self, subject: object, training_state: bool = True, within: naming.Position | None = None) -> None:
+    def __init__(self, subject: object, training_state: bool = True, within: naming.ModulePlace | None = None) -> None:
         self.objects: dict[Holder, object] = {}
         self.optimizers: list[object] = []  # listed or not
         self._nodes: dict[int, Holder] = {}

@@ -16,9 +16,9 @@ from sessinit.backends.keras import nests
 from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
 from sessinit.backends.target import Buffer, EagerWrites, F
 from sessinit.core import dtypes
+from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part, Variable
-from sessinit.core.stored import Region, Shape
 
 NAME = "jax"
 _ALIGNMENT = 64  # from which the CPU's devices adopt an array instead of copying it

@@ -13,9 +13,9 @@ from sessinit.backends.target import F, Writer
 from sessinit.backends.tensorflow import host_buffers, session
 from sessinit.backends.tensorflow.eager import EagerWriter
 from sessinit.backends.tensorflow.placeholders import TensorFlowPlaceholders
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part
-from sessinit.core.stored import Shape
 
 NAME = "tensorflow"
 _TIMEOUT_SECONDS = 600

@@ -13,9 +13,9 @@ from sessinit.backends.keras import nests
 from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
 from sessinit.backends.target import Buffer, EagerWrites, F
 from sessinit.core import dtypes
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Native, Part, Variable
-from sessinit.core.stored import Shape
 
 NAME = "torch"
 _LISTENER = "_sessinit_listener"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from sessinit.backends.placeholders import Placeholders
+from sessinit.core.entries import Shape
 from sessinit.core.live import Holder, Model, Module, Native, Part, Variable
-from sessinit.core.stored import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 

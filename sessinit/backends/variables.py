@@ -12,9 +12,9 @@ import numpy as np
 
 from sessinit.backends import callers, frameworks, libraries
 from sessinit.core import roles
+from sessinit.core.entries import Region
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Native, Part, Variable
-from sessinit.core.stored import Region
 
 _USUAL = "ResourceVariable"
 

@@ -13,15 +13,15 @@ from sessinit.conventions.leaf_names import leaf_of
 from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Flip, Transpose
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import Entry
 from sessinit.core.text import counted
 from sessinit.core.value import Value, compute, conversions_in, convert, known_shape
 from sessinit.core.warnings import Warn
 from sessinit.decoding import table
 from sessinit.decoding.codes import Codes, is_code
 from sessinit.decoding.siblings import Siblings
-from sessinit.derived.averages import Average
+from sessinit.derived.averages import Averaged
 from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
 from sessinit.sources.locate import locate
@@ -67,7 +67,7 @@ def _origin(arguments: argparse.Namespace) -> Origin:
     if len(arguments.input) > 1 and not arguments.average:
         raise SessInitError("convert takes one input and one output. To average several inputs, add --average.")
     locations = [locate(path) for path in arguments.input]
-    return Average(locations, [1.0] * len(locations)) if arguments.average else locations[0]
+    return Averaged(locations, [1.0] * len(locations)) if arguments.average else locations[0]
 
 
 def _goes_by_torch(source: Source, selected: dict[str, Entry]) -> bool:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from sessinit.core import roles
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.entries import Entry
+from sessinit.core.stored import Listing
 
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends each key of an object checkpoint
 _WRAPPER = re.compile(r"(state_dict|model_state_dict|model_state|model|module|_orig_mod)[/.]")

@@ -11,8 +11,8 @@ from typing import ClassVar
 import numpy as np
 
 from sessinit.core import dtypes
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError, require
-from sessinit.core.stored import Shape
 
 Current = Callable[[], np.ndarray]  # gives what the variable would hold without this value
 KINDS: dict[str, type[Conversion]] = {}

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry, Listing, Shape
+from sessinit.core.stored import Listing
 
 
 class Kind(Enum):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 import numpy as np
 
 from sessinit.core import roles, trees
-from sessinit.core.stored import Region, Shape
+from sessinit.core.entries import Region, Shape
 
 Native: TypeAlias = Any  # a framework's own object, which only `backends` looks into
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sessinit.core.conversions import Conversion, Current, Opaque
-from sessinit.core.stored import Entry, Shape
+from sessinit.core.entries import Entry, Shape
 
 
 @dataclass(frozen=True, slots=True)

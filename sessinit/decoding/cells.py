@@ -4,9 +4,9 @@ import re
 
 from sessinit.conventions.writers import OLD_HARD_SIGMOID
 from sessinit.core.conversions import Concat, Reorder, Reshape, Shift, Slice, Sum, Transpose
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Layer
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, chain, convert, known_shape
 
 _GATES = {"lstmcell": "ifco", "grucell": "zrh"}

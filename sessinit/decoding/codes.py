@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from sessinit.core.entries import Entry
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 
 _TELLING = re.compile(r"scale|scaling|absmax|amax|zero|quant|g_idx|offset|codebook|^SCB$")
 # These are about a layer's inputs and outputs, which a float layer does not round.

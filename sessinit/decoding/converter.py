@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from sessinit.conventions.writers import FLAX
 from sessinit.core.conversions import Average
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, convert, substitute
 from sessinit.decoding.layouts import choose_turn
 from sessinit.matching.pairing import Pair, Pairing, Request

@@ -5,10 +5,10 @@ from dataclasses import replace
 from sessinit.conventions.writers import THEANO
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Flip
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
 from sessinit.decoding import cells, keras_modes, leftovers, quantising, table

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sessinit.core import dtypes
 from sessinit.core.conversions import Transpose
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert
 from sessinit.decoding.codes import Codes
 from sessinit.transforms import einsum

@@ -2,9 +2,9 @@
 
 from sessinit.conventions.writers import FLAX
 from sessinit.core.conversions import Transpose
+from sessinit.core.entries import Operand, Shape
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.core.stored import Operand, Shape
 from sessinit.core.value import Derived, Value, convert
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import flax_layout, torch_layout, torch_values

@@ -3,10 +3,10 @@
 import re
 
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.decoding import table
 from sessinit.decoding.codes import is_code
 from sessinit.matching.pairing import Pairing, Request

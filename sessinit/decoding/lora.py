@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Adapter, Layer, Variable
-from sessinit.core.stored import Entry, SavedAdapter
+from sessinit.core.stored import SavedAdapter
 from sessinit.core.value import Derived, Value, convert
 from sessinit.matching.pairing import PLACE, Pair, Pairing, Request
 from sessinit.transforms.surgery import MergeLora

@@ -8,10 +8,10 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.conversions import Current, Opaque, Transpose
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import require
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Layer, Quantisation, Variable
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
 from sessinit.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
 from sessinit.matching.pairing import Pair

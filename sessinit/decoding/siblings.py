@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 
 from sessinit.conventions.stored_names import VALUE_SUFFIX
+from sessinit.core.entries import Entry
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.decoding import keras_modes
 from sessinit.decoding.codes import Codes, named_beside
 

@@ -187,7 +187,7 @@ ENCODINGS = (
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RefusedScheme:
     """A scheme that is known and not decoded. An entry whose name ends in one of `endings` gives it away."""
 
     name: str
@@ -195,22 +195,22 @@ class Refusal:
 
 
 REFUSALS = (
-    Refusal("bitsandbytes' 4 bits", ("weight.absmax", "weight.quant_map")),
-    Refusal("GPTQ or AWQ", ("qweight",)),
-    Refusal("compressed-tensors' weight_packed", ("weight_packed",)),
-    Refusal("NVFP4", ("weight_scale_2",)),
-    Refusal("MXFP4", ("gate_up_proj_blocks", "down_proj_blocks")),
-    Refusal("HQQ", ("W_q",)),
-    Refusal("EXL2", ("q_weight",)),
-    Refusal("quanto", ("weight._data", "weight._data._data")),
-    Refusal("torchao", ("_weight_qdata",)),
+    RefusedScheme("bitsandbytes' 4 bits", ("weight.absmax", "weight.quant_map")),
+    RefusedScheme("GPTQ or AWQ", ("qweight",)),
+    RefusedScheme("compressed-tensors' weight_packed", ("weight_packed",)),
+    RefusedScheme("NVFP4", ("weight_scale_2",)),
+    RefusedScheme("MXFP4", ("gate_up_proj_blocks", "down_proj_blocks")),
+    RefusedScheme("HQQ", ("W_q",)),
+    RefusedScheme("EXL2", ("q_weight",)),
+    RefusedScheme("quanto", ("weight._data", "weight._data._data")),
+    RefusedScheme("torchao", ("_weight_qdata",)),
 )
 _BY_ENDING = {ending.replace(".", "/"): refusal for refusal in REFUSALS for ending in refusal.endings}
 _REFUSED = re.compile(rf"(.*?)(?:^|/)({'|'.join(_BY_ENDING)})")
 _ENDINGS = tuple(ending.rpartition("/")[2] for ending in _BY_ENDING)
 
 
-def refusal_for(label: str) -> tuple[str, Refusal] | None:
+def refusal_for(label: str) -> tuple[str, RefusedScheme] | None:
     """The layer's name, with "/" for ".", and the scheme that this entry gives away."""
     match = _REFUSED.fullmatch(label.replace(".", "/")) if label.endswith(_ENDINGS) else None
     return (match[1], _BY_ENDING[match[2]]) if match else None

@@ -2,8 +2,8 @@
 
 import math
 
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert
 from sessinit.decoding.codes import Codes
 from sessinit.transforms.encodings import Dequantise, Exponent

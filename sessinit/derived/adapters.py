@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry, Region
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.stored import Entry, Region, SavedAdapter
+from sessinit.core.stored import SavedAdapter
 from sessinit.sources import files, hub
 from sessinit.sources.locate import Location, locate
 from sessinit.sources.source import Source, parsing

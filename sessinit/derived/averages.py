@@ -13,8 +13,9 @@ from sessinit.backends import frameworks, libraries
 from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.conventions.writers import THEANO, TORCH, Structure
 from sessinit.core import dtypes, roles
+from sessinit.core.entries import Entry, Region
 from sessinit.core.errors import SessInitError, some
-from sessinit.core.stored import Entry, Region, Saved
+from sessinit.core.stored import Saved
 from sessinit.decoding import table
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
@@ -26,7 +27,7 @@ _STRIP_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Average:
+class Averaged:
     """The last source, with its structure, and with the mean in the place of each of its floating-point tensors."""
 
     origins: Sequence[Origin]

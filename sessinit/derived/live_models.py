@@ -11,9 +11,10 @@ from sessinit.backends import libraries, variables
 from sessinit.backends.target import Target
 from sessinit.conventions.writers import TORCH, Structure
 from sessinit.core import dtypes, live
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary
-from sessinit.core.stored import Entry, Saved, SavedAdapter, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
+from sessinit.core.stored import Saved, SavedAdapter, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
 from sessinit.sources import structure
 from sessinit.sources.python.mapping import address_of, as_array
 from sessinit.sources.source import Source

@@ -46,7 +46,7 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     """The run folder that a chain has looked into, and the save that it resumes from, if there is one."""
 
     folder: str
@@ -63,7 +63,7 @@ class Chain:
     faults: list[Fault] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    run: Run | None = None
+    run: RunFolder | None = None
     # Whether a failed load discards these variables, as in `build`. Their checksums can then wait for the commit.
     is_disposable: Callable[[Iterable[Variable]], bool] = lambda variables: False
     listeners: list[Callable[[Report], None]] = field(default_factory=list)

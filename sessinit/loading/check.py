@@ -12,11 +12,11 @@ import numpy as np
 
 from sessinit.backends.target import Writer
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.faults import Fault, Kind, misfit, unreadable
 from sessinit.core.limits import MIB
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import conversions_in, label_of
 from sessinit.loading import pipeline, progress
 from sessinit.loading.chain import Foreign, OpenChain

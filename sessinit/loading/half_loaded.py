@@ -13,9 +13,9 @@ from collections.abc import Collection, Iterable, Mapping
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.conventions.leaf_names import is_parameter, leaf_of, scope_of
 from sessinit.core import live, roles
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Holder, Model, Variable
-from sessinit.core.stored import Entry
 from sessinit.loading.provenance import Provenances
 from sessinit.matching.patterns import with_scopes
 from sessinit.planning.plan import Plan

@@ -11,8 +11,8 @@ import numpy as np
 
 from sessinit.backends.target import Buffer, Writer
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Part, Variable
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, compute
 from sessinit.planning.plan import Assignment
 from sessinit.sources.source import Source

@@ -13,7 +13,7 @@ from sessinit.core.live import Model
 from sessinit.core.stored import Averages
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import addresses
-from sessinit.matching.options import Named, Options
+from sessinit.matching.options import Identities, Options
 from sessinit.matching.pairing import Request
 from sessinit.planning.narrowing import Narrowing
 from sessinit.planning.plan import Plan
@@ -60,7 +60,7 @@ def _with_identities(options: Options, model: Model) -> tuple[Options, list[Faul
         if strangers := [variables.own_name(variable) for variable, listed in found if listed is None]:
             cause = f"{option}= has variables that the target does not: {some(strangers)}"
             faults.append(Fault(Kind.OPTION, cause, "Pass the target's own variables, or their names."))
-    return replace(options, named=Named(*identities)), faults
+    return replace(options, named=Identities(*identities)), faults
 
 
 def _by_values(plan: Plan, source: Source, model: Model, partial: bool) -> Plan | None:

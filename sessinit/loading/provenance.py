@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from sessinit.core import roles
 from sessinit.core.conversions import Conversion
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry, Listing, Shape
+from sessinit.core.stored import Listing
 from sessinit.core.value import Value, conversions_in
 from sessinit.loading.match import Plans
 from sessinit.mappings.mapping import Item, Section, WeightMapping

@@ -14,9 +14,10 @@ import numpy as np
 
 from sessinit.conventions.layer_names import automatic_kind, split_counter
 from sessinit.core import dtypes, roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.mappings.mapping import Section, WeightMapping
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c

@@ -12,8 +12,8 @@ from typing import Any
 
 from sessinit.conventions.writers import TORCH
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import SessInitError, file_error, require, some
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.text import decode_text
 from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.mappings import serial

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from sessinit.conventions.writers import LIKE_TORCH, TORCH
 from sessinit.core.conversions import Transpose
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in
 from sessinit.mappings.mapping import Item, Section, WeightMapping
 from sessinit.transforms import torch_layout

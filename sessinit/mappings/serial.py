@@ -10,8 +10,8 @@ from typing import Any
 
 from sessinit.core import dtypes, limits
 from sessinit.core.conversions import KINDS, Conversion
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import require, some
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, convert, known_shape
 from sessinit.transforms import encodings, folded_norms, surgery  # noqa: F401  (defining a conversion enters it in KINDS)
 

@@ -9,8 +9,9 @@ from enum import Enum
 from sessinit.conventions.layer_names import automatic_kind, family_of, split_counter
 from sessinit.conventions.leaf_names import plain_label
 from sessinit.core import roles, trees
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Holder, Layer, Module, Variable
-from sessinit.core.stored import Entry, Naming, Saved, Shape
+from sessinit.core.stored import Naming, Saved
 from sessinit.core.value import Value
 
 Leaf = Value | Variable

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from sessinit.core.conversions import Average, Fill, Reshape
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, convert, substitute
 from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, WeightMapping, repeated_names

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core import live, roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, known_shape
 from sessinit.matching import slots
 from sessinit.matching.counters import Counters

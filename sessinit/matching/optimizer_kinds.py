@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from sessinit.conventions import state_names
 from sessinit.conventions.slots import SlotName, split_slot_name
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import PLACE, STATED, Pair, Pairing, Request
 

@@ -26,7 +26,7 @@ _INTERNAL = (
 )
 
 
-class Named(NamedTuple):
+class Identities(NamedTuple):
     ignore: frozenset[int] = frozenset()
     only: frozenset[int] = frozenset()
 
@@ -48,7 +48,7 @@ class Options:
     # The user's own objects among `ignore` and `only`, and the identities that they have in the model:
     ignore_variables: tuple[object, ...] = ()
     only_variables: tuple[object, ...] = ()
-    named: Named = field(default_factory=Named)
+    named: Identities = field(default_factory=Identities)
     # Set by the strategies:
     exact: bool = False  # SaverRestore's rules: no reshape, no narrowing
     beyond_prefix: bool = False  # tensorpack's prefix: in a session, variables outside it go by their own names

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from sessinit.conventions.stored_names import VALUE_SUFFIX
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Loader, Model, Optimizer, Variable
-from sessinit.core.stored import Averages, Entry, Listing
+from sessinit.core.stored import Averages, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options

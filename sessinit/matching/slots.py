@@ -8,8 +8,9 @@ from collections import Counter
 from sessinit.conventions import state_names
 from sessinit.conventions.slots import SlotName, is_step, split_slot_name
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.live import Model, State, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.matching import optimizer_kinds
 from sessinit.matching.pairing import NAME, PLACE, Handover, Pair, Pairing, Request
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from sessinit.conventions import state_names
 from sessinit.conventions.stored_names import VALUE_SUFFIX, wrappers
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value
 from sessinit.matching import regrouping, renaming
 from sessinit.matching.pairing import Renaming, Request

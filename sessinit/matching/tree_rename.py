@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from sessinit.conventions.stored_names import wrappers
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
-from sessinit.core.stored import Entry, Naming, Saved, SavedOptimizer, SavedState
+from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value, label_of
 from sessinit.matching import regrouping, renaming
 from sessinit.matching.pairing import Renaming, Request

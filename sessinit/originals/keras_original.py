@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from sessinit.backends.keras import layer_calls
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value
 from sessinit.derived.live_models import of_target
 from sessinit.loading.commit import write_values

@@ -10,8 +10,8 @@ import numpy as np
 from sessinit.backends import libraries
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.backends.keras.protocols import KerasLayer
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
-from sessinit.core.stored import Shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.inputs import MASK, SEGMENTS, TOKENS, Inputs, meaning_of
 from sessinit.originals.recording import Recording

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sessinit.core.conversions import Current
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry, Shape
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import PRINT_SIZE, Activation, Padding, distances
 from sessinit.originals.settings import Settings

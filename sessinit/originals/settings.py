@@ -10,7 +10,7 @@ from sessinit.core.errors import some
 Settings = dict[str, Any]
 
 
-class Row(NamedTuple):
+class Setting(NamedTuple):
     keras: tuple[str, ...] = ()  # the attributes that hold it
     torch: tuple[str, ...] = ()  # the attributes, or the arguments of a function
     shown: str = ""  # how a difference is worded. Without this, the setting is not compared as it stands.
@@ -18,33 +18,33 @@ class Row(NamedTuple):
 
 
 TABLE = {
-    "size": Row(("pool_size", "kernel_size"), ("kernel_size",), "the window size {}"),
-    "stride": Row(("strides",), ("stride",), "the stride {}"),
-    "dilation": Row(("dilation_rate",), ("dilation",), "the dilation {}"),
-    "groups": Row(("groups",), ("groups", "num_groups"), "groups={}"),
-    "heads": Row(
+    "size": Setting(("pool_size", "kernel_size"), ("kernel_size",), "the window size {}"),
+    "stride": Setting(("strides",), ("stride",), "the stride {}"),
+    "dilation": Setting(("dilation_rate",), ("dilation",), "the dilation {}"),
+    "groups": Setting(("groups",), ("groups", "num_groups"), "groups={}"),
+    "heads": Setting(
         ("num_heads", "_num_heads", "num_query_heads", "n_heads", "n_head", "heads"),
         ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads"),
         "{} attention heads",
         only=int,
     ),
-    "pooling": Row(shown="{} pooling"),
-    "norm": Row(shown="{} normalisation"),
-    "axes": Row(("axis",), shown="the normalised axes {}"),
-    "interpolation": Row(("interpolation",), shown="{} interpolation"),
-    "align_corners": Row((), ("align_corners",), "align_corners={}"),
-    "ceil_mode": Row((), ("ceil_mode",), "ceil_mode={}"),
-    "gate": Row(("recurrent_activation",), (), "the gate activation (recurrent_activation) {}"),
-    "state_activation": Row(("activation",), ("nonlinearity",), "the activation {}"),
-    "reset_after": Row(("reset_after",), (), "reset_after={}"),
-    "backwards": Row(("go_backwards",), (), "go_backwards={}"),
-    "padding_mode": Row((), ("padding_mode",), "the padding mode {}"),
-    "epsilon": Row(("epsilon",), ("eps", "variance_epsilon", "epsilon"), "the epsilon {}"),
-    "padding": Row(("padding",), ("padding",)),
-    "count_include_pad": Row((), ("count_include_pad",)),
-    "equation": Row(("equation",)),
-    "momentum": Row(("momentum",), ("momentum",), only=Real),  # in Keras's sense: the share of the old statistics
-    "dropout": Row(
+    "pooling": Setting(shown="{} pooling"),
+    "norm": Setting(shown="{} normalisation"),
+    "axes": Setting(("axis",), shown="the normalised axes {}"),
+    "interpolation": Setting(("interpolation",), shown="{} interpolation"),
+    "align_corners": Setting((), ("align_corners",), "align_corners={}"),
+    "ceil_mode": Setting((), ("ceil_mode",), "ceil_mode={}"),
+    "gate": Setting(("recurrent_activation",), (), "the gate activation (recurrent_activation) {}"),
+    "state_activation": Setting(("activation",), ("nonlinearity",), "the activation {}"),
+    "reset_after": Setting(("reset_after",), (), "reset_after={}"),
+    "backwards": Setting(("go_backwards",), (), "go_backwards={}"),
+    "padding_mode": Setting((), ("padding_mode",), "the padding mode {}"),
+    "epsilon": Setting(("epsilon",), ("eps", "variance_epsilon", "epsilon"), "the epsilon {}"),
+    "padding": Setting(("padding",), ("padding",)),
+    "count_include_pad": Setting((), ("count_include_pad",)),
+    "equation": Setting(("equation",)),
+    "momentum": Setting(("momentum",), ("momentum",), only=Real),  # in Keras's sense: the share of the old statistics
+    "dropout": Setting(
         ("rate", "dropout", "_dropout"), ("dropout", "attention_dropout", "drop_prob", "dropout_p"), only=float
     ),
 }

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from sessinit.conventions.leaf_names import scope_of
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.matching.pairing import Pair, Pairing, Request
 from sessinit.matching.patterns import with_scopes
 from sessinit.planning import matchers

@@ -6,7 +6,7 @@ import operator
 from typing import NamedTuple
 
 from sessinit.core import dtypes
-from sessinit.core.stored import Shape
+from sessinit.core.entries import Shape
 
 Wanted = tuple[int | None, ...] | None
 

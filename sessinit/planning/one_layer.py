@@ -6,9 +6,10 @@ An earlier plan for the whole model says which entries the layer can expect. The
 from dataclasses import replace
 
 from sessinit.conventions.layer_names import automatic_kind
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Module
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.decoding.interpreter import interpret
 from sessinit.matching.pairing import Request
 from sessinit.planning.plan import Plan

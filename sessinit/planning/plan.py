@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
 from sessinit.core.live import Holder, Model, Optimizer, Variable
-from sessinit.core.stored import Averages, Entry, Listing
+from sessinit.core.stored import Averages, Listing
 from sessinit.core.value import Value
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options

@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from sessinit.core import roles
 from sessinit.core.conversions import Average
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Model, Optimizer, Variable
-from sessinit.core.stored import Entry, Listing, Shape
+from sessinit.core.stored import Listing
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.decoding import lora
 from sessinit.decoding.converter import Converter

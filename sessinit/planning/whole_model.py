@@ -6,10 +6,11 @@ from dataclasses import replace
 from sessinit.conventions import state_names, writers
 from sessinit.core import roles
 from sessinit.core.conversions import Average
+from sessinit.core.entries import Entry
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.core.text import natural_key
 from sessinit.core.value import conversions_in
 from sessinit.matching.pairing import Pairing, Request

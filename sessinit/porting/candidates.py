@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.originals import running
 from sessinit.originals.activations import LOOSE, Activation, is_reordered
 from sessinit.originals.recording import Use

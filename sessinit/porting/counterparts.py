@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.core.entries import Shape
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use

@@ -12,9 +12,9 @@ from sessinit.backends.target import Target
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Derived, Value, conversions_in
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.derived import live_models

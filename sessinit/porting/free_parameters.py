@@ -9,8 +9,8 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.conversions import Repeat, Slice, Sum, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.recording import Recording, Use, is_table
 from sessinit.porting.claims import Claims, without_numbers

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Outputs
-from sessinit.originals.running import Runner
+from sessinit.originals.running import LayerCall, Runner
 from sessinit.originals.settings import Settings
 
 Change = Callable[[LayerCall], object]  # makes a call in another way

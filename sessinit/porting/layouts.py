@@ -10,8 +10,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, chain, conversions_in, convert, known_shape
 from sessinit.originals.recording import Use, role_of
 from sessinit.transforms import einsum, idioms

@@ -1,6 +1,6 @@
 """A port as the loader sees it: a source whose pairs come from running both models.
 
-1. `originals.record` runs the original, and gives a `Recording`.
+1. `recorders.record` runs the original, and gives a `Recording`.
 2. `model_inputs.runner_for` finds how the model takes the example, and builds it.
 3. `Prover.prove` searches for the pairs and proves them.
 4. If equal tensors leave a pair open, both steps are repeated on an original in which those tensors differ.
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.stored import Entry
 from sessinit.core.value import substitute
 from sessinit.loading import signals
 from sessinit.mappings.addresses import digest

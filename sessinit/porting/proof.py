@@ -9,17 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.conventions.layer_names import automatic_kind
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.originals.activations import TIGHT, layer_error, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.running import Runner
+from sessinit.originals.running import LayerCall, Runner
 from sessinit.originals.trial import Trial
 from sessinit.porting import comparing, free_parameters, training_settings
 from sessinit.porting.candidates import CandidateFinder, expected_output

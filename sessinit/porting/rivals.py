@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import LOOSE, Activation, output_error, value_error
 from sessinit.originals.recording import Recording
+from sessinit.originals.running import LayerCall
 from sessinit.originals.trial import Trial
 from sessinit.porting.claims import without_numbers
 from sessinit.porting.decisions import Decision, Evidence

@@ -15,13 +15,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
-from sessinit.core.stored import Shape
 from sessinit.originals.activations import LOOSE, Activation
 from sessinit.originals.recording import Outputs
-from sessinit.originals.running import Runner
+from sessinit.originals.running import LayerCall, Runner
 from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import Visit
 from sessinit.porting.claims import Claims

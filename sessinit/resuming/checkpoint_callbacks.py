@@ -18,7 +18,7 @@ USE_FIT = "Call run.fit(model, ...) on the AutoResume in place of model.fit: it 
 _NAME_THE_EPOCH = f"Put {{epoch}} into the names of the saves, or pass initial_epoch. {USE_FIT}"
 
 
-class Fit(NamedTuple):
+class FitCall(NamedTuple):
     """What is known of a call of `fit` as it begins."""
 
     callbacks: list[Callback]
@@ -53,7 +53,7 @@ def _is_within(path: str, save: str) -> bool:
     return (path + "/").startswith(save.rstrip("/") + "/")
 
 
-def _writer_of(path: str, fit: Fit) -> tuple[Callback | None, int | None]:
+def _writer_of(path: str, fit: FitCall) -> tuple[Callback | None, int | None]:
     """The callback that wrote a save, and the epoch that it put into the name."""
     for writer in fit.writers:
         for written, name in _written_by(writer).items():
@@ -72,7 +72,7 @@ def require_nothing_overwritten(folder: str, callbacks: list[Callback], cut_off:
             raise file_error(folder, cause, "Give AutoResume their folder and pattern, or move them away.")
 
 
-def next_epoch(save: Resumed, fit: Fit) -> tuple[int, WarningText | None]:
+def next_epoch(save: Resumed, fit: FitCall) -> tuple[int, WarningText | None]:
     """The epoch to go on at, with a warning if a part of it is done again. Raises if going on would do harm."""
     writer, named = _writer_of(save.path, fit)
     if cause := _swapped(writer, fit):
@@ -90,7 +90,7 @@ def next_epoch(save: Resumed, fit: Fit) -> tuple[int, WarningText | None]:
     return epoch, Warn.EPOCH_REPEATED(name=files.split(save.path)[1], epoch=epoch + 1) if is_repeated else None
 
 
-def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: Fit) -> tuple[int, bool]:
+def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: FitCall) -> tuple[int, bool]:
     step, steps = save.step, fit.steps
     at_ends = writer is not None and writer.save_freq == "epoch"
     if named is not None:
@@ -108,7 +108,7 @@ def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: Fit) 
     raise file_error(save.path, "nothing shows which epoch it is from", _NAME_THE_EPOCH)
 
 
-def _swapped(writer: Callback | None, fit: Fit) -> str:
+def _swapped(writer: Callback | None, fit: FitCall) -> str:
     for swap in of_kind(fit.callbacks, "SwapEMAWeights"):
         is_after = writer is None or (
             fit.callbacks.index(swap) < fit.callbacks.index(writer) and writer.save_freq == "epoch"
@@ -118,14 +118,14 @@ def _swapped(writer: Callback | None, fit: Fit) -> str:
     return ""
 
 
-def _rate_lost(path: str, fit: Fit) -> str:
+def _rate_lost(path: str, fit: FitCall) -> str:
     plateaus = of_kind(fit.callbacks, "ReduceLROnPlateau")
     if plateaus and path.endswith(".weights.h5") and not hasattr(libraries.keras_of(plateaus[0]), "ops"):
         return "a .weights.h5 file of Keras 2 lacks the learning rate, which ReduceLROnPlateau changes"
     return ""
 
 
-def _forgetful(fit: Fit) -> list[Callback]:
+def _forgetful(fit: FitCall) -> list[Callback]:
     """The writers of one best file that do not know the best score so far."""
     best_only = (writer for writer in fit.writers if writer.save_best_only and not _names_the_epoch(writer))
     return [writer for writer in best_only if writer.best is None or math.isinf(writer.best)]
@@ -135,7 +135,7 @@ def _would_replace(writer: Callback) -> str:
     return f"no save holds the best score, so save_best_only would replace {_filepath(writer)} with a worse model"
 
 
-def foreseen_refusals(fit: Fit) -> list[WarningText]:
+def foreseen_refusals(fit: FitCall) -> list[WarningText]:
     """For a fresh start: why a restart would be refused."""
     causes = [_would_replace(writer) for writer in _forgetful(fit)]
     series = [writer for writer in fit.writers if not writer.save_best_only]
@@ -145,7 +145,7 @@ def foreseen_refusals(fit: Fit) -> list[WarningText]:
     return [Warn.RESTART_REFUSED(cause=cause, way_out=USE_FIT) for cause in dict.fromkeys(causes)]
 
 
-def not_resumed(fit: Fit) -> list[str]:
+def not_resumed(fit: FitCall) -> list[str]:
     """Notes on what these saves cannot bring back."""
     kinds = [type(callback).__name__ for callback in of_kind(fit.callbacks, "EarlyStopping", "ReduceLROnPlateau")]
     lost = [*(f"the state of {kind}" for kind in kinds), "the order of shuffled data", "the seeds of dropout"]

@@ -24,7 +24,7 @@ _APART_SECONDS = 60  # files whose times are closer may have been copied, in any
 
 
 @dataclass(eq=False)
-class Save:
+class OpenedSave:
     name: SaveName
     location: Location
     source: Source  # open, and handed on to the load so that its checksums count as checked
@@ -45,13 +45,13 @@ class Save:
 
 
 @dataclass
-class Choice:
-    save: Save | None = None
+class Newest:
+    save: OpenedSave | None = None
     warnings: list[WarningText] = field(default_factory=list)
     cut_off: tuple[str, ...] = ()  # the paths of those that were passed over
 
 
-def newest_whole(folder: str, pattern: str | None) -> Choice:
+def newest_whole(folder: str, pattern: str | None) -> Newest:
     """The caller closes the save's source."""
     for tries_left in reversed(range(_TRIES)):
         contents = list_saves(folder, pattern)
@@ -71,7 +71,7 @@ class _Chooser:
     def __init__(self, folder: str, contents: Contents) -> None:
         self._folder, self._contents = folder, contents
         self._by_name = sorted(contents.series, key=lambda name: name.counts, reverse=True)
-        self._opened: dict[SaveName, Save] = {}
+        self._opened: dict[SaveName, OpenedSave] = {}
         self._unopenable: set[SaveName] = set()
         self.faults: dict[SaveName, str] = {}
 
@@ -79,8 +79,8 @@ class _Chooser:
         for save in self._opened.values():
             save.source.close()
 
-    def choose(self) -> Choice:
-        choice = Choice(warnings=list(self._contents.warnings))
+    def choose(self) -> Newest:
+        choice = Newest(warnings=list(self._contents.warnings))
         ranked = self._ranked(choice.warnings)
         for name in ranked:
             if (save := self._open(name)) and self._is_whole(save, ranked[ranked.index(name) + 1 :]):
@@ -97,7 +97,7 @@ class _Chooser:
     def _time(self, name: SaveName) -> float:
         return modified(self._path(name))
 
-    def _open(self, name: SaveName) -> Save | None:
+    def _open(self, name: SaveName) -> OpenedSave | None:
         if name not in self._opened and name not in self.faults:
             try:
                 location = locate(self._path(name))
@@ -107,7 +107,7 @@ class _Chooser:
                 self.faults[name] = str(error)
                 self._unopenable.add(name)
             else:
-                self._opened[name] = Save(name, location, source, progress.step_in(source))
+                self._opened[name] = OpenedSave(name, location, source, progress.step_in(source))
         return self._opened.get(name)
 
     def _ranked(self, warnings: list[WarningText]) -> list[SaveName]:
@@ -149,7 +149,7 @@ class _Chooser:
                 self._require_clear([first], [save.name])
         return sorted(ahead, key=ahead.__getitem__, reverse=True)
 
-    def _require_no_later_run(self, save: Save) -> None:
+    def _require_no_later_run(self, save: OpenedSave) -> None:
         """A new run in an abandoned one's folder has lower numbers, in files that are newer."""
         name = save.name
         earlier = [other for other in self._by_name if other.counts < name.counts]
@@ -173,7 +173,7 @@ class _Chooser:
             cause = f"neither their names nor a stored step shows which of these is the newest: {listed}"
             raise file_error(self._folder, cause, save_names.ASK_FOR_A_PATTERN)
 
-    def _is_whole(self, save: Save, earlier: Iterable[SaveName]) -> bool:
+    def _is_whole(self, save: OpenedSave, earlier: Iterable[SaveName]) -> bool:
         before = None if save.is_atomic else next(filter(None, map(self._open, earlier)), None)
         if before and (absent := _cut_off_from(save.source, before.source)):
             self.faults[save.name] = (

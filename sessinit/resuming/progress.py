@@ -5,8 +5,9 @@ import re
 
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.core import dtypes, roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
-from sessinit.core.stored import Entry, SavedOptimizer
+from sessinit.core.stored import SavedOptimizer
 from sessinit.sources.save_names import SaveName
 from sessinit.sources.source import Source
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sessinit.core import limits, roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, damaged
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.sources.files import File
 from sessinit.sources.tensors import Tensor
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import SessInitError, damaged, file_error
-from sessinit.core.stored import Region, Shape
 from sessinit.sources.spans import Span
 
 _STRIP_BYTES = 8 * limits.MIB

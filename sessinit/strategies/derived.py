@@ -8,7 +8,7 @@ from typing import Any
 from sessinit.backends import libraries
 from sessinit.core.errors import SessInitError, require
 from sessinit.derived import adapters, live_models
-from sessinit.derived.averages import Average
+from sessinit.derived.averages import Averaged
 from sessinit.sources.files import PathLike, as_path
 from sessinit.sources.locate import locate
 from sessinit.sources.weights import Origin, Weights, origin_of
@@ -51,7 +51,7 @@ def average(sources: Iterable[object], weights: Iterable[float] | None = None) -
     require(len(shares) == len(origins), f"There are {len(origins)} sources and {len(shares)} weights.")
     is_sound = all(0 <= share < math.inf for share in shares) and sum(shares) > 0
     require(is_sound, f"weights must be finite, not negative and not all zero, unlike {shares}.")
-    return _checked(Average(origins, shares))
+    return _checked(Averaged(origins, shares))
 
 
 def merge_lora(base: object, adapter: PathLike) -> Weights:

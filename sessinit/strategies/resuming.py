@@ -11,7 +11,7 @@ from sessinit.backends import kinds
 from sessinit.core.errors import SessInitError, require
 from sessinit.core.faults import unreadable
 from sessinit.core.urls import redacted
-from sessinit.loading.chain import Chain, Link, Run
+from sessinit.loading.chain import Chain, Link, RunFolder
 from sessinit.matching.options import Options
 from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
@@ -176,14 +176,14 @@ def _is_positive(number: object) -> bool:
 
 def _from_own_save(folder: str) -> Chain:
     from sessinit.resuming.exact.state import Position
-    from sessinit.resuming.exact.store import Store
+    from sessinit.resuming.exact.store import RunStore
 
-    choice = Store(folder).choose()
+    choice = RunStore(folder).choose()
     save = choice.save
     assert save
     position = Position(**save.record["position"])
     resumed = Resumed(redacted(save.path), position.finished_epochs, position.step)
-    run = Run(folder, resumed, lambda: not files.is_file(save.path), is_own=True)
+    run = RunFolder(folder, resumed, lambda: not files.is_file(save.path), is_own=True)
     return Chain([Link(lambda: save.source, Options(resumes=True))], warnings=choice.warnings, run=run)
 
 
@@ -193,8 +193,8 @@ def _from_other_save(folder: str, pattern: str | None) -> Chain:
     choice = newest.newest_whole(folder, pattern)
     save = choice.save
     if save is None:
-        return Chain(warnings=choice.warnings, run=Run(folder, cut_off=choice.cut_off))
+        return Chain(warnings=choice.warnings, run=RunFolder(folder, cut_off=choice.cut_off))
     epoch = progress.epoch_in(save.name, save.step, save.is_checkpoint)
-    run = Run(folder, Resumed(redacted(save.location.path), epoch, save.step), lambda: save.is_gone)
+    run = RunFolder(folder, Resumed(redacted(save.location.path), epoch, save.step), lambda: save.is_gone)
     options = Options(exact=save.is_checkpoint, resumes=True)
     return Chain([Link(lambda: save.source, options)], warnings=choice.warnings, run=run)

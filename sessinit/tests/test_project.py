@@ -106,7 +106,7 @@ def test_only_backends_imports_a_framework():
             assert not frameworks & {module.partition(".")[0] for module in modules}, file
 
 
-@pytest.mark.parametrize("package", ["core", "matching", "planning"])
+@pytest.mark.parametrize("package", ["core", "matching", "planning", "loading", "porting"])
 def test_the_engine_names_no_library(package):
     """Its code asks the other packages. Only what people read may name one: comments, docstrings and sentences."""
     library = re.compile(r"keras|torch|tensorflow|jax|flax|onnx|gguf|theano|sonnet|ATTRIBUTES/", re.IGNORECASE)
@@ -123,6 +123,22 @@ def test_the_matchers_are_tested_without_any_framework():
     block = "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax']))"
     files = [ROOT / f"sessinit/tests/matching/test_{name}.py" for name in ("alignment", "chooser", "matchers")]
     python("-c", f"{block}; import pytest, sessinit.advice.hints; sys.exit(pytest.main(sys.argv[1:]))", *files)
+
+
+def test_the_architecture_names_real_files_and_each_class_that_packages_share():
+    text = (ROOT / "docs/architecture.md").read_text()
+    assert not [path for path in re.findall(r"`(\w+/[\w/]+\.py)`", text) if not (ROOT / "sessinit" / path).exists()]
+    classes, shared = set(), set()
+    for package in LAYERS:
+        for file in (ROOT / "sessinit" / package).rglob("*.py"):
+            module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.ClassDef) and "tag = " not in ast.unparse(node):  # conversions have one row
+                    classes.add((module, node.name))
+                elif isinstance(node, ast.ImportFrom) and not node.module.startswith(f"sessinit.{package}"):
+                    shared.update((node.module, alias.name) for alias in node.names)
+    assert len(classes & shared) > 50
+    assert not {name for _, name in classes & shared if f"`{name}`" not in text.partition("## Glossary")[2]}
 
 
 def test_only_the_table_makes_warnings():

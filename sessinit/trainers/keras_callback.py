@@ -15,7 +15,7 @@ from sessinit.loading.chain import Chain
 from sessinit.report.render import warn
 from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
-from sessinit.resuming.checkpoint_callbacks import USE_FIT, Fit
+from sessinit.resuming.checkpoint_callbacks import USE_FIT, FitCall
 from sessinit.sources import files
 
 
@@ -145,7 +145,7 @@ class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
             return chain
         callbacks = getattr(keras_callbacks.calling_list(), "callbacks", [])
         epochs = keras_training.given_initial_epoch(self.model), self.params.get("epochs") or 1
-        fit = Fit(callbacks, *epochs, self.params.get("steps"), keras_training.has_loss_scale(self.model))
+        fit = FitCall(callbacks, *epochs, self.params.get("steps"), keras_training.has_loss_scale(self.model))
         if run.save is None:
             checkpoint_callbacks.require_nothing_overwritten(run.folder, callbacks, run.cut_off)
             chain.warnings += checkpoint_callbacks.foreseen_refusals(fit)

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from sessinit.core.conversions import Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert
 from sessinit.transforms.regroup import reshaped
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.conversions import Conversion, computable, with_axis
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 
 _EPSILON = 1e-7  # Keras's
 _STRIP_VALUES = 1 << 21

@@ -3,9 +3,9 @@
 import re
 
 from sessinit.core.conversions import Flip, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, chain, known_shape
 
 KIND = "flax"

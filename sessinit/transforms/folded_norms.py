@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sessinit.core.conversions import Conversion, Fill, computable
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 from sessinit.core.value import Derived, Value
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeGuard, cast
 import numpy as np
 
 from sessinit.core.conversions import Shift, SkipRows, Stack, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Derived, Value, compute, convert, known_shape
 from sessinit.transforms import torch_values
 from sessinit.transforms.regroup import reshaped
@@ -94,7 +94,7 @@ Registration = str | Mapping[str, str | How | tuple[str, str | How]]
 _registered: dict[type, Registration] = {}
 
 
-class Row(NamedTuple):
+class NamedTurn(NamedTuple):
     name: str  # of the stored parameter, if it is stated. A * stands for each expert's number.
     turn: Turn
 
@@ -126,7 +126,7 @@ def _is_named(how: object) -> TypeGuard[tuple[str, str | How]]:
     return isinstance(how, tuple) and len(how) == 2 and isinstance(how[0], str)
 
 
-def registered(variable: Variable) -> Row | None:
+def registered(variable: Variable) -> NamedTurn | None:
     if not _registered or not variable.owners:
         return None
     how: object = next((_registered[cls] for cls in variable.owners[0].node.cls.__mro__ if cls in _registered), None)
@@ -138,7 +138,9 @@ def registered(variable: Variable) -> Row | None:
     if how is None:
         return None
     name, step = how if _is_named(how) else ("", cast("str | How", how))
-    return Row(name, IDIOMS[step] if isinstance(step, str) else lambda shape, value: apply_step(step, value, shape))
+    return NamedTurn(
+        name, IDIOMS[step] if isinstance(step, str) else lambda shape, value: apply_step(step, value, shape)
+    )
 
 
 def as_registered(variable: Variable, *values: Value) -> list[Value]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sessinit.core.conversions import Concat, Reshape, Slice, with_axis
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert, known_shape
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Shift, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert
 from sessinit.transforms.surgery import AdaptChannels, Overlap, ResizeGrid
 

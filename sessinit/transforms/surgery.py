@@ -8,8 +8,8 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.conversions import Conversion, Current, computable, with_axis
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
-from sessinit.core.stored import Shape
 
 
 def _holding_both(current: Current | None, value: np.ndarray) -> np.ndarray:

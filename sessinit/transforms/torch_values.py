@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from sessinit.core.conversions import Fill, Reorder, Repeat, Stack, Sum, Transpose
+from sessinit.core.entries import Shape
 from sessinit.core.errors import require
 from sessinit.core.live import Variable
-from sessinit.core.stored import Shape
 from sessinit.core.value import Value, convert, known_shape
 from sessinit.transforms.regroup import reshaped, split_value
 

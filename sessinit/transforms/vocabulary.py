@@ -8,8 +8,8 @@ import six
 
 from sessinit.core import limits
 from sessinit.core.conversions import Conversion
+from sessinit.core.entries import Shape
 from sessinit.core.errors import file_error, require, some
-from sessinit.core.stored import Shape
 from sessinit.core.text import decode_text
 from sessinit.sources import files
 from sessinit.transforms.steps import BuiltIn, Step

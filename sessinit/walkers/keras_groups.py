@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.conventions.writers import BACKBONE, KERAS_2, KERAS_3
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
-from sessinit.core.stored import Entry, Naming, Saved, Shape
+from sessinit.core.stored import Naming, Saved
 from sessinit.decoding import keras_modes, quantising
 from sessinit.matching.branches import Branch, is_weight, live_branch
 from sessinit.matching.pairing import Handover, Pair, Pairing, Request

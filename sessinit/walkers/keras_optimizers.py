@@ -12,8 +12,9 @@ from sessinit.conventions.layer_names import kind_of, split_counter
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.conversions import Fill
+from sessinit.core.entries import Entry
 from sessinit.core.live import Container, Layer, Optimizer, Style, Variable
-from sessinit.core.stored import Entry, Listing, Saved, SavedOptimizer
+from sessinit.core.stored import Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from sessinit.conventions import state_names
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import some
 from sessinit.core.live import Optimizer, Slot, Variable
-from sessinit.core.stored import Entry, SavedOptimizer, SavedSlot
+from sessinit.core.stored import SavedOptimizer, SavedSlot
 from sessinit.core.warnings import Warn
 from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing
 

@@ -8,8 +8,9 @@ from collections.abc import Collection
 
 from sessinit.conventions.layer_names import automatic_kind, kind_of, split_counter
 from sessinit.core import live, roles
+from sessinit.core.entries import Entry
 from sessinit.core.live import Container, Holder, Layer, Variable
-from sessinit.core.stored import Entry, Saved
+from sessinit.core.stored import Saved
 from sessinit.matching.pairing import NAME, Pair, Pairing, Request
 
 _CAUSE = (

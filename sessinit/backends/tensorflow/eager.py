@@ -14,8 +14,8 @@ from sessinit.backends import fast_paths, variables
 from sessinit.backends.target import Buffer, EagerWrites
 from sessinit.backends.tensorflow import host_buffers
 from sessinit.core import dtypes
+from sessinit.core.entries import Shape
 from sessinit.core.live import Part, Variable
-from sessinit.core.stored import Shape
 
 ToTensor = Callable[[np.ndarray, tf.DType], tf.Tensor]
 _STRIP_BYTES = 8 << 20

@@ -14,7 +14,7 @@ from tensorflow.python.eager import context
 
 from sessinit.backends import fast_paths
 from sessinit.core import dtypes
-from sessinit.core.stored import Shape
+from sessinit.core.entries import Shape
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "int8", "uint8")
 

@@ -15,9 +15,9 @@ from sessinit.backends.target import Buffer
 from sessinit.backends.tensorflow import feed_runs, graphs
 from sessinit.backends.tensorflow.graphs import ASSIGN_OPS, variable_op
 from sessinit.core import dtypes
+from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Part, Variable
-from sessinit.core.stored import Shape
 from sessinit.core.threads import Pool
 
 _MOST_PROBES = 16

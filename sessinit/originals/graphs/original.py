@@ -9,8 +9,8 @@ import numpy as np
 
 from sessinit.backends import libraries
 from sessinit.core import dtypes, roles, urls
+from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error
-from sessinit.core.stored import Entry
 from sessinit.originals.activations import Padding
 from sessinit.originals.graphs import endpoints, recorder
 from sessinit.originals.graphs.dataflow import size_of

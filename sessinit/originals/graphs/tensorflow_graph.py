@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error, some
-from sessinit.core.stored import Entry
 from sessinit.core.value import Value, compute
 from sessinit.originals.graphs import graph, tensorflow_operators
 from sessinit.originals.graphs.graph import Node, Op, Run, Signature, Spec, reachable

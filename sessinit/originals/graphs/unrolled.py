@@ -11,12 +11,12 @@ from sessinit.originals.graphs.dataflow import Dataflow
 from sessinit.originals.graphs.graph import Node, Op
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     parameters: list[Value]  # in order of use
     features: int
 
 
-def steps_in(flow: Dataflow) -> Iterator[Step]:
+def steps_in(flow: Dataflow) -> Iterator[TimeStep]:
     """A step for each recurrent kernel. Whether its parameters make a cell is for the caller to see."""
     products: dict[Value, list[Node]] = {}
     for node in flow.nodes:
@@ -58,7 +58,7 @@ def _only_step(flow: Dataflow, product: Node) -> list[Node]:
     return [node for each in products for node in (each, flow.next_node(each.outputs[0])) if node]
 
 
-def _step(flow: Dataflow, nodes: list[Node]) -> Step | None:
+def _step(flow: Dataflow, nodes: list[Node]) -> TimeStep | None:
     """TensorFlow 1 joins the input to the state. Keras has a product of the input alone, and adds that."""
     joined = flow.producers.get(nodes[0].inputs[0])
     if joined and joined.op is Op.CONCAT:
@@ -73,7 +73,7 @@ def _step(flow: Dataflow, nodes: list[Node]) -> Step | None:
     if given not in flow.arrays:
         return None
     parameters = dict.fromkeys(value for node in nodes for value in flow.parameters_of(node))
-    return Step(list(parameters), flow.arrays[given].shape[-1])
+    return TimeStep(list(parameters), flow.arrays[given].shape[-1])
 
 
 def _from_a_product(flow: Dataflow, tensor: str) -> list[Node]:

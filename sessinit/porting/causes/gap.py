@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.core.errors import SessInitError
 from sessinit.originals.activations import LOOSE, Activation, aligned, fits, is_reordered, layer_error, value_error
 from sessinit.originals.recording import Recording, Use
+from sessinit.originals.running import LayerCall
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace

@@ -20,7 +20,7 @@ from sessinit.resuming import checkpoint_callbacks
 from sessinit.resuming import folder as other_saves
 from sessinit.resuming.exact.rewinding import Rewinding
 from sessinit.resuming.exact.state import NEW_FOLDER, Position, Restorer
-from sessinit.resuming.exact.store import Choice, Save, Store
+from sessinit.resuming.exact.store import Choice, RunStore, Save
 from sessinit.resuming.exact.training import Training
 from sessinit.sources.saves.marker import Record
 
@@ -40,7 +40,7 @@ class Phase:
         """Returns the History, and the run's number of steps if the phase has come to its end."""
         callbacks = keras_fit.given_callbacks(arguments)
         _require_sound_call(arguments, callbacks)
-        team, store = Team(model), Store(self.folder, self.keep)
+        team, store = Team(model), RunStore(self.folder, self.keep)
         call = {
             "backend": frameworks.name_of(model),
             "keras": keras_fit.version(model),
@@ -85,7 +85,7 @@ class Phase:
                 history = keras_fit.fit(model, arguments, training, first)
         return history, training.position.step if training.position.at == "end" else None
 
-    def _begin_logs(self, store: Store, callbacks: list[Any]) -> None:
+    def _begin_logs(self, store: RunStore, callbacks: list[Any]) -> None:
         """A start that was killed before its first save may have added rows to a log."""
         loggers = {str(c.filename): c for c in keras_callbacks.of_kind(callbacks, "CSVLogger") if c.append}
         logs = {name: keras_callbacks.read_log(logger) for name, logger in loggers.items()}

@@ -64,7 +64,7 @@ class _Held(Computed):
         return self.peek()  # the writer only looks at it
 
 
-class Store:
+class RunStore:
     def __init__(self, folder: str, keep: int | None = None) -> None:
         self.folder, self._keep = folder, keep
         self._names: list[str] = []

@@ -16,7 +16,7 @@ from sessinit.resuming.exact.batch_draws import BatchDraws
 from sessinit.resuming.exact.bookmarks import Bookmarks
 from sessinit.resuming.exact.state import Position
 from sessinit.resuming.exact.steering import Steering
-from sessinit.resuming.exact.store import Store
+from sessinit.resuming.exact.store import RunStore
 from sessinit.resuming.exact.termination import Termination
 from sessinit.sources.saves.marker import Record
 
@@ -63,7 +63,7 @@ class Training:
         model: Model,
         arguments: Mapping[str, Any],
         call: Record,
-        store: Store,
+        store: RunStore,
         team: Team,
         every: int | timedelta | None,
         step: int,

@@ -15,8 +15,8 @@ import numpy as np
 
 from sessinit.conventions.writers import LIKE_TORCH
 from sessinit.core import limits
+from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import damaged, file_error, some
-from sessinit.core.stored import Region, Shape
 from sessinit.sources import extras, files
 from sessinit.sources.exported import gguf_changes
 from sessinit.sources.files import File, Window

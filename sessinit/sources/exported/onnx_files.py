@@ -6,10 +6,10 @@ from collections import Counter
 
 from sessinit.conventions.writers import LIKE_TORCH
 from sessinit.core import dtypes, roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error, some
-from sessinit.core.stored import Entry
 from sessinit.sources.exported import onnx_operators
-from sessinit.sources.exported.onnx_messages import Graph, Node, read_graph
+from sessinit.sources.exported.onnx_messages import OnnxFile, OnnxNode, read_graph
 from sessinit.sources.exported.onnx_operators import Takers
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensors import Refused, Tensor
@@ -32,7 +32,7 @@ def external_files(path: str) -> list[str]:
 def read(source: Source, path: str) -> None:
     source.find_graph = functools.partial(str, path)
     graph = read_graph(source, path)
-    takers: dict[str, list[Node]] = {}
+    takers: dict[str, list[OnnxNode]] = {}
     for node in graph.nodes:
         for value in dict.fromkeys(node.inputs):
             takers.setdefault(value, []).append(node)
@@ -52,7 +52,7 @@ def read(source: Source, path: str) -> None:
         raise file_error(path, cause, "Export it with its parameters.")
 
 
-def _dequantise(source: Source, graph: Graph, takers: Takers) -> list[str]:
+def _dequantise(source: Source, graph: OnnxFile, takers: Takers) -> list[str]:
     """Put the output of each DequantizeLinear in the place of its codes, and drop the scales that only it takes."""
     stored, decoded, applied = dict(graph.tensors), [], set[int]()
     for key, codes in stored.items():
@@ -80,7 +80,7 @@ def _dequantise(source: Source, graph: Graph, takers: Takers) -> list[str]:
     return decoded
 
 
-def _dequantises(node: Node, value: str) -> bool:
+def _dequantises(node: OnnxNode, value: str) -> bool:
     return node.operator == "DequantizeLinear" and node.inputs[0] == value
 
 
@@ -101,7 +101,7 @@ def _require_no_later_decoding(takers: Takers, key: str, codes: Tensor) -> None:
                     raise ValueError(f"they pass through {node.operator} first")
 
 
-def _refuse_what_operators_change(path: str, graph: Graph, takers: Takers) -> None:
+def _refuse_what_operators_change(path: str, graph: OnnxFile, takers: Takers) -> None:
     for key, tensor in graph.tensors.items():
         for node, value, _ in onnx_operators.uses(takers, key, len(tensor.shape)):
             factor = node.attributes.get("beta" if node.inputs.index(value) == 2 else "alpha", 1)
@@ -113,7 +113,7 @@ def _refuse_what_operators_change(path: str, graph: Graph, takers: Takers) -> No
                 graph.tensors[key] = Refused(tensor.shape, tensor.dtype, path, cause, _NOT_AS_EXPORTED)
 
 
-def _list(source: Source, graph: Graph, takers: Takers) -> dict[str, Entry]:
+def _list(source: Source, graph: OnnxFile, takers: Takers) -> dict[str, Entry]:
     counts, entries, small = Counter(graph.names.values()), {}, []
     for key, tensor in graph.tensors.items():
         is_float = dtypes.kind(tensor.dtype) == "float"
@@ -130,7 +130,9 @@ def _list(source: Source, graph: Graph, takers: Takers) -> dict[str, Entry]:
     return entries
 
 
-def _restore_names(source: Source, graph: Graph, takers: Takers, entries: dict[str, Entry], decoded: list[str]) -> None:
+def _restore_names(
+    source: Source, graph: OnnxFile, takers: Takers, entries: dict[str, Entry], decoded: list[str]
+) -> None:
     """Label tensors with the names that they had before the export, where the graph shows them."""
     for key in entries.keys() & decoded:
         entries[key].label = entries[key].label.removesuffix("_quantized")

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged
-from sessinit.core.stored import Shape
 from sessinit.sources import extras, files
 from sessinit.sources.files import File
 from sessinit.sources.source import Source, parsing
@@ -52,7 +52,7 @@ class _Field(NamedTuple):
 
 
 @dataclass
-class Node:
+class OnnxNode:
     operator: str
     name: str
     inputs: list[str]
@@ -61,10 +61,10 @@ class Node:
 
 
 @dataclass
-class Graph:
+class OnnxFile:
     """A model with its subgraphs. A value within a subgraph has a key that starts with the way to it."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[OnnxNode] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # of each tensor, as the file has it
     constants: set[str] = field(default_factory=set)  # the tensors that are no initialisers
@@ -72,7 +72,7 @@ class Graph:
     external: set[str] = field(default_factory=set)  # the files that hold data
 
 
-def read_graph(source: Source, path: str, opens_data: bool = True) -> Graph:
+def read_graph(source: Source, path: str, opens_data: bool = True) -> OnnxFile:
     return _Reader(source, path, opens_data).model()
 
 
@@ -111,10 +111,10 @@ class _Reader:
     def __init__(self, source: Source, path: str, opens_data: bool) -> None:
         # Release 1.19.0 needs a newer ml_dtypes than it declares, which TensorFlow 2.15 does not allow.
         self._onnx = extras.library("onnx", path, "an ONNX model", "'onnx!=1.19.0'")
-        self._path, self._file, self._graph = path, source.open(path), Graph()
+        self._path, self._file, self._graph = path, source.open(path), OnnxFile()
         self._open = functools.cache(source.open) if opens_data else None
 
-    def model(self) -> Graph:
+    def model(self) -> OnnxFile:
         for part in _fields(self._file, _Field(0, 0, 0, self._file.size)):
             if part.number == _MODEL_GRAPH:
                 self._read_graph(part, "", ChainMap())
@@ -169,7 +169,7 @@ class _Reader:
         operator = message.op_type if is_standard else f"{message.domain}.{message.op_type}"
         inputs = [scope.get(name, name) for name in message.input]
         scope.update({name: prefix + name for name in message.output if name})
-        node = Node(operator, message.name, inputs, [scope.get(name, name) for name in message.output], {})
+        node = OnnxNode(operator, message.name, inputs, [scope.get(name, name) for name in message.output], {})
         self._graph.nodes.append(node)
         label = message.name or f"{operator}_{len(self._graph.nodes)}"
         for inner in attributes:

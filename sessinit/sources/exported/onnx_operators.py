@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.stored import Operand, Shape
-from sessinit.sources.exported.onnx_messages import Node
+from sessinit.core.entries import Operand, Shape
+from sessinit.sources.exported.onnx_messages import OnnxNode
 from sessinit.sources.tensors import Computed, Tensor
 
-Takers = Mapping[str, Sequence[Node]]  # for each value, the nodes that take it
+Takers = Mapping[str, Sequence[OnnxNode]]  # for each value, the nodes that take it
 
 # Their outputs have the axes of their first input.
 _KEEP_AXES = ("Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Slice", "Split")
@@ -23,7 +23,7 @@ ON_CODES = {
 }
 
 
-def uses(takers: Takers, key: str, rank: int) -> Iterator[tuple[Node, str, Shape]]:
+def uses(takers: Takers, key: str, rank: int) -> Iterator[tuple[OnnxNode, str, Shape]]:
     """Each node that computes with a tensor, the value as which it arrives there, and the order of its axes then."""
     queue, seen = [(key, tuple(range(rank)))], {key}
     for value, axes in queue:
@@ -48,7 +48,7 @@ def operand_of(takers: Takers, key: str, rank: int) -> Operand:
     return Operand(" and ".join(sorted({operand.operator for operand in found})), None)
 
 
-def _as_in_torch(node: Node, value: str, axes: Shape) -> Shape | None:
+def _as_in_torch(node: OnnxNode, value: str, axes: Shape) -> Shape | None:
     """PyTorch has a matrix as (out, in), a table as (rows, size), and convolution kernels as ONNX has them."""
     position, given = node.inputs.index(value), node.attributes
     if node.operator in ("Conv", "ConvTranspose", "FusedConv") and position == 1:
@@ -66,7 +66,7 @@ def _as_in_torch(node: Node, value: str, axes: Shape) -> Shape | None:
     return axes[::-1] if is_turned else axes
 
 
-def dequantised(codes: Tensor, node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+def dequantised(codes: Tensor, node: OnnxNode, tensors: Mapping[str, Tensor]) -> Tensor:
     """The output of a DequantizeLinear. Raises ValueError if its other inputs are not stored, or do not fit."""
     given = [name for name in node.inputs[1:] if name]
     if not given or not all(name in tensors for name in given):
@@ -83,7 +83,7 @@ def dequantised(codes: Tensor, node: Node, tensors: Mapping[str, Tensor]) -> Ten
     return Computed(codes.shape, dtype, decode, spans=[span for part in (codes, scale, *zero) for span in part.spans()])
 
 
-def _grid(codes: Shape, scales: Shape, node: Node) -> tuple[Shape, tuple[int, int] | None]:
+def _grid(codes: Shape, scales: Shape, node: OnnxNode) -> tuple[Shape, tuple[int, int] | None]:
     """The shape in which several scales lie over the codes. For blocks, also their axis and their size."""
     axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
     if not -len(codes) <= axis < len(codes) or block < 0:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import Shape
 from sessinit.sources import files
 from sessinit.sources.files import File
 from sessinit.sources.source import Source, parsing

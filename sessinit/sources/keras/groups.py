@@ -9,9 +9,10 @@ from sessinit.conventions.leaf_names import leaves_in_order
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_2, KERAS_3, Structure
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import damaged
 from sessinit.core.live import ASSETS
-from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedVocabulary
+from sessinit.core.stored import Saved, SavedOptimizer, SavedVocabulary
 from sessinit.core.text import natural_key
 from sessinit.sources.keras import config as configs
 from sessinit.sources.keras.config import Config

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_2, KERAS_3, OLD_HARD_SIGMOID, THEANO, Structure
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import damaged
-from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedScopes
+from sessinit.core.stored import Saved, SavedOptimizer, SavedScopes
 from sessinit.sources.keras import config
 from sessinit.sources.keras.hdf5 import Groups
 from sessinit.sources.python.unpickle import as_text

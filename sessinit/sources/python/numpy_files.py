@@ -12,8 +12,8 @@ import numpy as np
 
 from sessinit.conventions.writers import FLAX
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged, file_error, some
-from sessinit.core.stored import Shape
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
 from sessinit.sources.python.mapping import as_array, in_memory

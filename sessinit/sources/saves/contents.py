@@ -5,8 +5,9 @@ import functools
 from sessinit.conventions.slots import AVERAGE_SLOTS
 from sessinit.conventions.writers import Structure
 from sessinit.core import roles
+from sessinit.core.entries import Entry
 from sessinit.core.errors import damaged
-from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
+from sessinit.core.stored import Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
 from sessinit.sources import safetensors
 from sessinit.sources.saves import marker, values
 from sessinit.sources.saves.marker import Record

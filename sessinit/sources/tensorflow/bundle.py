@@ -7,8 +7,8 @@ import struct
 import numpy as np
 
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span, crc32c

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.core import dtypes, roles
+from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import SessInitError
-from sessinit.core.stored import Entry, Shape
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import graph_files, messages, protos
 from sessinit.sources.tensorflow.messages import Message
@@ -19,7 +19,7 @@ from sessinit.sources.tensors import Computed, Tensor
 UNLISTED = "constants/"  # in front of the name of one that the file's listing lacks, as it does beside variables
 
 
-class Quantisation(NamedTuple):
+class DequantizeOp(NamedTuple):
     """The attributes of a Dequantize."""
 
     mode: bytes
@@ -29,7 +29,7 @@ class Quantisation(NamedTuple):
 
 class Constant(NamedTuple):
     stored: tuple[Message, ...]  # its tensor, or else the codes with the least and the greatest value
-    quantisation: Quantisation | None = None
+    quantisation: DequantizeOp | None = None
 
     @property
     def dtype(self) -> str:
@@ -62,7 +62,7 @@ def among(nodes: Sequence[Message]) -> dict[str, Constant]:
         if len(inputs) == 3 and all(name in plain for name in inputs):
             given = {b"mode": messages.make("AttrValue", s=b"MIN_COMBINED"), **_attributes(node)}
             axis = given[b"axis"].i if b"axis" in given else -1
-            quantisation = Quantisation(given[b"mode"].s, axis, b"narrow_range" in given and given[b"narrow_range"].b)
+            quantisation = DequantizeOp(given[b"mode"].s, axis, b"narrow_range" in given and given[b"narrow_range"].b)
             found[node.name] = Constant(tuple(plain[name] for name in inputs), quantisation)
             for name in inputs:
                 found.pop(name, None)
@@ -101,14 +101,14 @@ def _attributes(node: Message) -> dict[bytes, Message]:
     return {attribute.key: attribute.value for attribute in node.attr}
 
 
-def _read(path: str, name: str, quantisation: Quantisation, parts: list[Tensor]) -> np.ndarray:
+def _read(path: str, name: str, quantisation: DequantizeOp, parts: list[Tensor]) -> np.ndarray:
     with parsing(path, f"'{name}'"), np.errstate(all="ignore"):
         codes, least, greatest = (part.read() for part in parts)
         shape: Shape = tuple(size if axis == quantisation.axis else 1 for axis, size in enumerate(codes.shape))
         return _dequantised(codes, least.reshape(shape), greatest.reshape(shape), quantisation)
 
 
-def _dequantised(codes: np.ndarray, least: np.ndarray, greatest: np.ndarray, how: Quantisation) -> np.ndarray:
+def _dequantised(codes: np.ndarray, least: np.ndarray, greatest: np.ndarray, how: DequantizeOp) -> np.ndarray:
     first, last = np.float32(np.iinfo(codes.dtype).min), np.float32(np.iinfo(codes.dtype).max)
     values, step = codes.astype(np.float32), (greatest - least) / (last - first)
     if how.mode == b"SCALED":

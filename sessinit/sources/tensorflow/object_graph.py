@@ -8,7 +8,8 @@ from collections.abc import Collection
 from sessinit.conventions import state_names
 from sessinit.conventions.writers import KERAS_3, Structure
 from sessinit.core import limits, roles
-from sessinit.core.stored import Entry, Naming, Saved, SavedOptimizer, SavedScopes, SavedSlot, SavedState
+from sessinit.core.entries import Entry
+from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedScopes, SavedSlot, SavedState
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import export_scopes, messages, saved_optimizers
 

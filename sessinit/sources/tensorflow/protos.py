@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import Region, Shape
 from sessinit.sources.source import parsing
 from sessinit.sources.tensorflow.messages import Message
 from sessinit.sources.tensors import Computed, Tensor, valid_shape

@@ -4,7 +4,8 @@ import re
 
 from sessinit.conventions.slots import AVERAGE_SLOTS, OwnersByName
 from sessinit.core import roles
-from sessinit.core.stored import Entry, Saved, SavedOptimizer, SavedSlot
+from sessinit.core.entries import Entry
+from sessinit.core.stored import Saved, SavedOptimizer, SavedSlot
 from sessinit.sources.source import Source
 
 _MARKS = {"_iterations", "_trainable_variables_indices", "_index_dict", "beta1_power"}

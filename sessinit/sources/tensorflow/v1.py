@@ -3,8 +3,8 @@
 import functools
 import re
 
+from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import file_error
-from sessinit.core.stored import Region, Shape
 from sessinit.sources import files
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import forget_bias, graph_files, messages, protos, table

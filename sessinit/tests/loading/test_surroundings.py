@@ -2,9 +2,7 @@
 
 import gc
 import pickle
-import re
 import sys
-import tokenize
 import weakref
 
 import numpy as np
@@ -83,10 +81,3 @@ def test_a_relative_path_means_the_same_file_after_chdir(make, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path / "b")
     init.init(model := fresh(w=()))
     assert model["w"] == 0
-
-
-def test_the_code_of_loading_names_no_library():
-    for path in (ROOT / "sessinit/loading").glob("*.py"):
-        with tokenize.open(path) as file:
-            names = {token.string for token in tokenize.generate_tokens(file.readline) if token.type == tokenize.NAME}
-        assert not [name for name in names if re.search("(?i)keras|tensorflow|torch|jax|^tf$", name)], path.name

@@ -7,7 +7,7 @@ import pytest
 
 from sessinit import SessInitError, SmartInit, export, transforms
 from sessinit.core.conversions import KINDS, Conversion, Flip
-from sessinit.core.stored import Entry
+from sessinit.core.entries import Entry
 from sessinit.core.value import convert
 from sessinit.mappings.mapping import Item, Section, WeightMapping, as_mapping
 from sessinit.tests.helpers import fresh, noise

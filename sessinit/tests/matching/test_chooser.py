@@ -2,9 +2,10 @@
 
 from sessinit.conventions.writers import Structure
 from sessinit.core import live
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Holder, Model, Name, Variable
-from sessinit.core.stored import Entry, Listing, Saved
+from sessinit.core.stored import Listing, Saved
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Request
 from sessinit.planning.matchers import choose

@@ -5,9 +5,10 @@ import pytest
 
 from sessinit.core import live
 from sessinit.core.conversions import ChannelsLast, Concat, Flip, Reorder, Reshape, Stack, Transpose
+from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Variable
-from sessinit.core.stored import Entry, Listing
+from sessinit.core.stored import Listing
 from sessinit.matching.options import make_options
 from sessinit.planning.planner import make_plan
 
