@@ -109,7 +109,7 @@ def test_only_backends_imports_a_framework():
 @pytest.mark.parametrize("package", ["core", "matching", "planning", "loading", "porting"])
 def test_the_engine_names_no_library(package):
     """Its code asks the other packages. Only what people read may name one: comments, docstrings and sentences."""
-    library = re.compile(r"keras|torch|tensorflow|jax|flax|onnx|gguf|theano|sonnet|ATTRIBUTES/", re.IGNORECASE)
+    library = re.compile(r"keras|torch|tensorflow|jax|flax|onnx|gguf|theano|sonnet|^tf$|ATTRIBUTES/", re.IGNORECASE)
     found = []
     for file in (ROOT / "sessinit" / package).rglob("*.py"):
         for token in tokenize.generate_tokens(io.StringIO(file.read_text()).readline):
