@@ -2,8 +2,9 @@
 
 import bisect
 import contextlib
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -167,7 +168,24 @@ def forget_traces() -> None:
 
 
 def new_placeholders() -> KerasPlaceholders:
-    return KerasPlaceholders(_watch, _release)
+    return _Placeholders(_watch, _release)
+
+
+class _Placeholders(KerasPlaceholders):
+    @contextlib.contextmanager
+    def creations(self) -> Iterator[None]:
+        with super().creations(), _Watching():
+            yield
+
+
+class _Watching(torch.overrides.TorchFunctionMode):
+    """Calls such as `torch.tensor(parameter)` and `other.data = parameter` do not ask their argument's class."""
+
+    def __torch_function__(
+        self, function: Native, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        _announce(function, [*args, *(kwargs or {}).values()])
+        return function(*args, **kwargs or {})
 
 
 class _Watched(torch.nn.Parameter):
@@ -177,16 +195,25 @@ class _Watched(torch.nn.Parameter):
     def __torch_function__(
         cls, function: Native, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        if function not in _NO_USE:
-            for argument in nests.flatten([args, kwargs]):
-                if isinstance(argument, cls) and _LISTENER in vars(argument):
-                    vars(argument)[_LISTENER]()
+        _announce(function, nests.flatten([args, kwargs]))
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 
     def __deepcopy__(self, memo: dict) -> object:
         vars(self)[_LISTENER]()
         return self.__deepcopy__(memo)
+
+    def detach(self) -> torch.Tensor:
+        """`Parameter(self)` requires this to have the class of `self`, which is a plain Parameter after that use."""
+        is_rewrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
+        plain = torch.Tensor.detach(self)
+        return torch.nn.Parameter(plain, requires_grad=False) if is_rewrapped else plain
+
+
+def _announce(function: Native, arguments: Iterable[object]) -> None:
+    for argument in arguments:
+        if isinstance(argument, _Watched) and function not in _NO_USE and _LISTENER in vars(argument):
+            vars(argument)[_LISTENER]()
 
 
 def _watch(plain: Native, listener: Listener) -> None:

@@ -61,11 +61,8 @@ class KerasPlaceholders(Placeholders):
             # The model's code may go on to change the initialiser for its next layer.
             later = functools.partial(copy.copy(initialiser), variable.shape, dtype=variable._dtype)
             self._skipped[id(variable)] = weakref.ref(variable), later
-            self._watch(variable, functools.partial(self._on_use, weakref.ref(variable)))
-
-    def _on_use(self, reference: weakref.ref) -> None:
-        if (variable := reference()) is not None:
-            self._fill(variable)
+            # The listener keeps the variable alive, since on PyTorch the model may hold only its Parameter.
+            self._watch(variable, functools.partial(self._fill, variable))
 
     def _release(self, variable: Native) -> None:
         self._unwatch(variable)

@@ -9,6 +9,7 @@ imported here.
 import contextlib
 import copy
 import functools
+import gc
 import io
 import json
 import logging
@@ -176,7 +177,19 @@ def build_runs_only_the_initialisers_that_count():
         lambda a: a.kernel.assign(X[:5].T),
     ]
     if BACKEND == "torch":
-        uses.append(lambda a: sum(parameter.data.mul_(2).sum() for parameter in a.parameters()))
+        import torch
+
+        def of_a_dropped_variable(_):
+            parameter = keras.Variable(keras.initializers.HeNormal(1), (2, 2)).value
+            gc.collect()
+            return parameter
+
+        uses += [
+            lambda a: sum(parameter.data.mul_(2).sum() for parameter in a.parameters()),
+            lambda a: torch.as_tensor(a.kernel.value, dtype=torch.float64),
+            lambda a: torch.nn.Parameter(a.kernel.value),
+            of_a_dropped_variable,
+        ]
     for use in uses:
         same(SmartInit(saved, only="b").build(functools.partial(make, use))[0].weights[:3], make(use).weights[:3])
         same(*seen[-2:])
