@@ -54,6 +54,10 @@ def is_torch_tensor(obj: object) -> bool:
     return _descends(type(obj), ("torch",), "Tensor")
 
 
+def is_torch_stream(obj: object) -> bool:
+    return _descends(type(obj), ("torch",), "IterableDataset")
+
+
 def is_sonnet(obj: object) -> bool:
     return _descends(type(obj), ("sonnet",), "Module")
 

@@ -2,7 +2,8 @@
 
 Whenever the data draws from a generator that they use too, winding needs the state in which they left it. That state
 is kept in the generators' history, under the event that it follows. If the data draws for every batch, only the last
-few states are kept, which is enough for data that does not remember its draws.
+few states are kept, and those of each pass's first batch, during which JAX's data shuffles. That is enough for data
+that remembers no other draws.
 """
 
 import contextlib
@@ -26,7 +27,8 @@ class BatchDraws:
         self._steps_draw = backend == frameworks.TORCH  # there a step is Python, and is given its batches
         self._is_needed = self._steps_draw or any(map(_may_draw, keras_fit.given_callbacks(arguments)))
         self._has_thread = backend == frameworks.TENSORFLOW or libraries.is_tensorflow(data, "DatasetV2")
-        self._is_stream = not hasattr(getattr(data, "dataset", data), "__len__")
+        dataset = getattr(data, "dataset", data)
+        self._is_stream = not hasattr(dataset, "__len__") or libraries.is_torch_stream(dataset)
         self._epoch = 0
         self._last_key = ""
         self._left: States = {}  # the generators after that event
@@ -74,7 +76,7 @@ class BatchDraws:
         left = history.pop(self._last_key, {})
         if needed := {name: left[name] for name in left.keys() & drawn.keys() - self._names(_RACED).keys()}:
             history[self._last_key] = needed
-            if is_between_batches:
+            if is_between_batches and not self._last_key.endswith(" 0"):
                 recent = self._recent["train" in event]
                 recent.append(self._last_key)
                 if len(recent) > _KEPT:

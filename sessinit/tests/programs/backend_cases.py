@@ -417,17 +417,40 @@ def hooks_and_data_that_draw_in_turn():
         def on_epoch_end(self):
             self.order = np.random.permutation(16)
 
-    def train(fit, crash=None):
+    class ShufflesAsItStarts(Noisy):  # as a DataLoader's sampler does
+        def __getitem__(self, index):
+            if index == 0:
+                self.on_epoch_end()
+            return super().__getitem__(index)
+
+    def train(fit, data, crash=None):
         keras.utils.set_random_seed(1)
         model = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
         model.compile("sgd", "mse")
         hooks = dict.fromkeys(["on_epoch_begin", "on_train_batch_end"], lambda at, logs: np.random.rand())
-        fit(model, Noisy(), epochs=3, verbose=0, callbacks=[Crash(crash), keras.callbacks.LambdaCallback(**hooks)])
+        callbacks = [Crash(crash), keras.callbacks.LambdaCallback(**hooks)]
+        fit(model, data(), epochs=3, shuffle=data is Noisy, verbose=0, callbacks=callbacks)
         return model
 
-    with pytest.raises(InterruptedError):
-        train(AutoResume("draws", save_every=14).fit, (1, 13))
-    same(train(AutoResume("draws").fit), train(keras.Model.fit))
+    for data in (Noisy, ShufflesAsItStarts):
+        with pytest.raises(InterruptedError):
+            train(AutoResume(data.__name__, save_every=14).fit, data, (1, 13))
+        same(train(AutoResume(data.__name__).fit, data), train(keras.Model.fit, data))
+    if BACKEND == "torch":
+        import torch
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __len__(self):
+                return 16
+
+            def __iter__(self):
+                return ((x + np.random.rand(4).astype("f4"), y) for x, y in zip(X[:16], Y, strict=False))
+
+        data, resume = functools.partial(torch.utils.data.DataLoader, Stream()), AutoResume("stream")
+        with pytest.raises(InterruptedError):
+            train(AutoResume("stream", save_every=14).fit, data, (1, 13))
+        train(resume.fit, data)
+        assert any("in turn with a stream" in note for note in resume.report.notes)
 
 
 @case("jax", "torch")
