@@ -10,7 +10,7 @@ from sessinit.originals.recording import Recording
 from sessinit.originals.running import Runner
 from sessinit.porting import causes
 from sessinit.porting.candidates import expected_output
-from sessinit.porting.causes.gap import Finding, Gap
+from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.counterparts import PairedLayer, pair_layers
 from sessinit.porting.layer_trace import Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
@@ -128,12 +128,14 @@ class _Diagnosis:
         return None
 
     def _gap_at(self, index: int, given: Activation, limit: float) -> Gap:
-        """Where the counterpart pads its input itself, the model's value is taken before its padding layer."""
+        """Where one side's layer pads its input itself, the other's value is taken before its step of padding."""
         paired = self._layers[index]
         theirs = paired.use.inputs if paired.use else []
         padding = self._trace.padding_before(paired.layer)
         if padding and padding.given and any(fits(padding.given, each) for each in theirs):
             given = padding.given
+        elif not any(fits(given, each) for each in theirs):
+            theirs = [before_its_zeros(each, self._recording) or each for each in theirs]
         return Gap(self._trace, self._recording, self._layers[:index], given, theirs, limit, paired)
 
     def _only_looks_different(self, paired: PairedLayer, limit: float) -> bool:

@@ -16,6 +16,7 @@ from sessinit.porting.causes.gap import Finding, Gap
 
 _BETWEEN_LAYERS = [
     stated.recent_layers,
+    experiments.other_indices,
     arithmetic.activation_at_another_place,
     arithmetic.activation,
     arithmetic.border,
@@ -54,13 +55,16 @@ def within(gap: Gap) -> Finding:
         cause = f"Only the model runs {name}: the original has no layer of its kind left."
         return Finding(name, cause, "Remove it, or ignore= it if it is new.")
     findings = itertools.chain(
-        stated.other_count(paired, use, gap),
+        stated.other_sequence(paired, use, gap),
         stated.shapes(paired, use),
         stated.weights(paired, use),
         stated.parameters_and_settings(paired, use, gap),
         experiments.reversed_inputs(gap),
         arithmetic.order(gap),
         experiments.training_mode(paired.layer, use, gap),
+        arithmetic.transposed_input(paired.layer, use, gap),
     )
-    cause = f"{name} computes something else than {use.name}, from the same input and weights."
+    # Inputs count as equal in any layout, so their order has not been checked.
+    cause = f"{name} has the weights of {use.name}, and gives other values. It computes something else, or its input"
+    cause += " is laid out otherwise."
     return next(findings, Finding(name, cause, is_checked=False))

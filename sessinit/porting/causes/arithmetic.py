@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sessinit.originals.activations import Activation, aligned, fits
+from sessinit.originals.recording import Use
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import MEND, Finding, Gap
 from sessinit.porting.causes.relations import NO_ACTIVATION
@@ -169,6 +170,17 @@ def order(gap: Gap) -> Iterator[Finding]:
     yield Finding(gap.name, f"{holds}.")
 
 
+def transposed_input(layer: LayerTrace, use: Use, gap: Gap) -> Iterator[Finding]:
+    """Both layers work on the last axis, so here the channels-last form of the original's input is another input."""
+    ours = gap.ours.array
+    if layer.settings.get("kind") == use.settings.get("kind") == "linear" and ours.ndim > 2:
+        for theirs in gap.theirs:
+            if theirs.array.shape != ours.shape or np.allclose(ours, theirs.array, 0.01, 0.01 * theirs.typical_size):
+                continue
+            if how := relations.reordering(ours, theirs.array):
+                yield Finding(layer.name, f"{layer.name} is given the original's values in another order: {how}.")
+
+
 def other_value(gap: Gap) -> Iterator[Finding]:
     """The layer is connected to another value than its counterpart is, or holds another layer's weights."""
     paired = gap.at
@@ -179,8 +191,11 @@ def other_value(gap: Gap) -> Iterator[Finding]:
     alike = [theirs for theirs in gap.theirs if theirs.array.shape[-1:] == gap.theirs[0].array.shape[-1:]]
     if alike and all(gap.same(alike[0], theirs) for theirs in alike) and (right := gap.site_of(alike[0])):
         mine = gap.site_of(gap.ours)
-        given = mine.name if mine else "another value"
-        yield Finding(gap.name, f"At {gap.name} the model has {given}, where the original has {right.name}.")
+        given = mine.name if mine and not (paired and mine.layer is paired.layer) else ""
+        if not given:  # an operator made it, so a scale or an added term would say more
+            yield from linear(gap)
+        cause = f"At {gap.name} the model has {given or 'another value'}, where the original has {right.name}."
+        yield Finding(gap.name, cause)
 
 
 def linear(gap: Gap) -> Iterator[Finding]:

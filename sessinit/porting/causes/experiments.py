@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sessinit.originals import settings
-from sessinit.originals.activations import Activation, aligned
+from sessinit.originals.activations import Activation, aligned, fits
 from sessinit.originals.recording import Operation, Use
 from sessinit.porting.causes import arithmetic, relations, stated
-from sessinit.porting.causes.gap import Finding, Gap, Site
+from sessinit.porting.causes.gap import Finding, Gap, Site, before_its_zeros
 from sessinit.porting.causes.relations import NO_ACTIVATION
 from sessinit.porting.counterparts import family_of, family_of_layer
 from sessinit.porting.layer_trace import Change, LayerTrace
@@ -38,12 +38,14 @@ def _other_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Findin
     assert operation.given and operation.output
     its = relations.activation_between(operation.given.array, operation.output.array)
     later = [site for site in gap.sites[gap.sites.index(source) + 1 :] if not gap.is_in_the_original(site.value)]
+    # Fingerprints ignore zeros, so trying such a step would only show what leaving out the model's step does.
+    only_adds_zeros = before_its_zeros(operation.output, gap.recording) is not None
     for site in later[:3]:
         layer, kind, takes_it = site.layer, operation.settings.get("kind"), _is_made_from(site, source)
         if takes_it and kind and layer.settings.get("kind") == kind:
             yield from stated.other_settings(layer, operation.name, operation.settings, operation.given, gap)
         mine = relations.activation_between(source.value.array, site.value.array)
-        if (takes_it or mine) and _closes_with(gap, site, operation.output):
+        if (takes_it or mine) and not only_adds_zeros and _closes_with(gap, site, operation.output):
             if mine and its:
                 yield arithmetic.differing_activation(source.layer, layer.name, mine, its, source.side)
             cause = (
@@ -87,6 +89,23 @@ def layer_of_the_original_alone(gap: Gap) -> Iterator[Finding]:
         if surplus == 0 and gap.at and family_of(use) == "norm":
             cause = f"The order of the layers differs: the original runs {use.name} on {site.name}, before {gap.name}."
             yield Finding(gap.name, cause)
+
+
+def other_indices(gap: Gap) -> Iterator[Finding]:
+    """A table holds the right rows, and is asked for others."""
+    for paired in gap.recent:
+        layer, use = paired.layer, paired.use
+        if not (use and use.is_table and use.inputs and use.output and paired.holds_its_values):
+            continue
+        if (
+            layer.settings.get("kind") == "embedding"
+            and layer.given
+            and layer.output
+            and fits(layer.given, use.inputs[0])
+        ):
+            is_same = np.array_equal(layer.given.array.ravel(), use.inputs[0].array.ravel())
+            if not is_same and _closes_with(gap, Site(layer, "output", layer.output), use.output):
+                yield Finding(layer.name, f"{layer.name} is given other indices than its counterpart {use.name}.")
 
 
 def linear_before_an_operation(gap: Gap) -> Iterator[Finding]:
@@ -187,8 +206,18 @@ def _left_out(layer: LayerTrace, gap: Gap) -> Iterator[Experiment]:
     elif not layer.variables and arguments and not _merged_inputs(layer):
         mine = relations.activation_between(layer.given.array, layer.output.array)
         if mine != NO_ACTIVATION:
-            cause = f"Only the model runs {layer.name} ({mine or type(layer.call.layer).__name__})."
-            yield (lambda call: arguments[0]), Finding(layer.name, cause, "Remove it.")
+            yield (lambda call: arguments[0]), _early_or_extra(layer, mine or type(layer.call.layer).__name__, gap)
+
+
+def _early_or_extra(layer: LayerTrace, what: str, gap: Gap) -> Finding:
+    """The runs agree here without this layer, but the original may run its like further on."""
+    kind, made = layer.settings.get("kind"), gap.at and gap.at.use and gap.at.use.output
+    for step in gap.recording.operations:
+        if kind and step.settings.get("kind") == kind and made and step.given and gap.same(step.given, made):
+            cause = f"The model runs {layer.name} before {gap.name}, and the original {step.name} after it."
+            return Finding(layer.name, cause)
+    cause = f"Only the model runs {layer.name} ({what}) before {gap.name}."
+    return Finding(layer.name, cause, "Remove it from there.")
 
 
 # Several calls at once

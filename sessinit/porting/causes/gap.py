@@ -133,7 +133,7 @@ class Gap:
 
     def unexplained(self) -> Finding:
         """Only where the runs part."""
-        agreeing = [each.layer for each in reversed(self.earlier) if (each.error, each.input_error) != (None, None)]
+        agreeing = [each.layer for each in reversed(self.earlier) if _is_seen_to_agree(each)]
         if not self.at and len(self.trace.outputs.tensors) > 1:  # the last layers may belong to other heads
             agreeing = list(
                 itertools.dropwhile(lambda layer: self.key not in self.trace.outputs_behind(layer), agreeing)
@@ -189,6 +189,25 @@ class Gap:
         if outputs and self.key in outputs.tensors:
             seen.append(outputs.tensors[self.key])
         return bool(seen) and self.is_closed_by(seen[0])
+
+
+def before_its_zeros(given: Activation, recording: Recording) -> Activation | None:
+    """What the original padded with zeros, in a step of its own, to get this value."""
+    step = next((each for each in recording.operations if each.output is given), None)
+    return step.given if step and step.settings.get("padding_mode") == "zeros" else None
+
+
+def _is_seen_to_agree(paired: PairedLayer) -> bool:
+    """Its errors are also small if it is given the values in another order, or another of its counterpart's inputs."""
+    given, theirs = paired.layer.given, paired.use.inputs if paired.use else []
+    if given and given.is_float and is_reordered(given, theirs):
+        return False
+    if paired.error is not None:
+        return True
+    if paired.input_error is None or not given:
+        return False
+    alike = [each for each in theirs if each.is_float and fits(given, each)]
+    return all(_is_identical(each, alike[0]) for each in alike)
 
 
 def _is_identical(first: Activation, second: Activation) -> bool:

@@ -169,7 +169,7 @@ def linear_relation(ours: np.ndarray, theirs: np.ndarray, terms: Mapping[str, np
         if math.isclose(abs(factors[0]), 1, abs_tol=1e-3):
             side = "original" if factors[0] > 0 else "model"
             return f"only the {side} adds {name}, as a residual connection or an embedding is added"
-        return f"a scale differs: the original has {factors[0]:+.4g} times {name} more than the model"
+        return f"the original has {factors[0]:+.4g} times {name} more than the model"
     for (first, a), (second, b) in itertools.permutations(sampled.items(), 2):
         is_exchanged = _misfit(b - a, difference) < 5 * _EXPLAINED
         if is_exchanged and any(_misfit(a + other, mine) < _EXPLAINED for other in sampled.values()):

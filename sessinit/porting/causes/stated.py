@@ -11,32 +11,40 @@ from sessinit.originals import settings
 from sessinit.originals.activations import Activation, layer_error
 from sessinit.originals.recording import Use, role_of
 from sessinit.originals.settings import Settings
-from sessinit.porting.candidates import CandidateFinder
+from sessinit.porting.candidates import CandidateFinder, Visit
 from sessinit.porting.causes import relations
-from sessinit.porting.causes.gap import Finding, Gap
+from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_by, family_of, family_of_layer
 from sessinit.porting.layer_trace import LayerTrace
 
 
-def other_count(paired: PairedLayer, use: Use, gap: Gap) -> Iterator[Finding]:
-    """Its shapes do not fit, because one side has a layer more at this place."""
+def other_sequence(paired: PairedLayer, use: Use, gap: Gap) -> Iterator[Finding]:
+    """Its shapes do not fit, because one side has a layer more at this place, or two in the other order."""
     layer = paired.layer
     if paired.candidate:
         return
     family = family_of(use)
     ours = {each.call.node for each in gap.trace.layers if each.variables and family_of_layer(each) == family}
     theirs = [other for other in gap.recording.uses if family_of(other) == family]
-    finder = CandidateFinder(paired.visit, Claims(gap.recording))
     following = theirs[theirs.index(use) + 1 :][:1]
+    fits_the_following = _has_the_shapes(paired.visit, following, gap)
     if len(ours) > len(theirs) and paired.is_spare:
         cause = (
             f"Only the model runs {layer.name}: the original gives this value to {use.name}, which a later layer fits."
         )
         yield Finding(layer.name, cause, "Remove it, or ignore= it if it is new.")
-    if len(ours) < len(theirs) and any(candidate.is_whole for candidate in finder.of(following)):
+    if len(ours) < len(theirs) and fits_the_following:
         cause = f"Only the original runs {use.name} before {following[0].name}, whose shapes {layer.name} has."
         yield Finding(layer.name, cause, "Add that layer to the model.")
+    later = next((each for each in gap.trace.layers[layer.end :] if each.variables and each.call.node in ours), None)
+    if fits_the_following and later and _has_the_shapes(Visit(later.variables, later.inputs, True), [use], gap):
+        cause = f"The order of the layers differs: {layer.name} has the shapes of {following[0].name}, and {later.name}"
+        yield Finding(layer.name, f"{cause} those of {use.name}, which the original runs first.", "Exchange the two.")
+
+
+def _has_the_shapes(visit: Visit, uses: list[Use], gap: Gap) -> bool:
+    return any(candidate.is_whole for candidate in CandidateFinder(visit, Claims(gap.recording)).of(uses))
 
 
 def shapes(paired: PairedLayer, use: Use) -> Iterator[Finding]:
@@ -137,7 +145,7 @@ def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation 
         return
     if last:
         ours = _summed(ours, np.reshape(last.settings["padding"], (-1, 2)).tolist())
-    if "pooling" not in theirs and (before := _before_its_zeros(given, gap)):
+    if "pooling" not in theirs and (before := before_its_zeros(given, gap.recording)):
         its, given = _summed(its, relations.padding_between(before.array, given.array)[2:]), before  # channels first
     if given.array.size != math.prod(unpadded):  # one of the two has been padded in a way that was not seen
         return
@@ -154,12 +162,6 @@ def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation 
     elif is_padded and last and layer.settings.get("pooling") == "max":
         cause = f"The padding differs: {layer.name} takes the maximum over added zeros, and {other} does not."
         yield Finding(layer.name, cause, "Pad with a very low number in place of zero.")
-
-
-def _before_its_zeros(given: Activation, gap: Gap) -> Activation | None:
-    """What the original padded with zeros, in a step of its own, to get this value."""
-    step = next((each for each in gap.recording.operations if each.output is given), None)
-    return step.given if step and step.settings.get("padding_mode") == "zeros" else None
 
 
 def _summed(pads: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> list[tuple[int, int]]:

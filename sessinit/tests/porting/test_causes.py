@@ -412,3 +412,55 @@ def test_a_mistake_outside_the_layers_is_named(mistake, cause):
     pooled = {"length": mean, "unknown": ops.sin(mean)}.get(mistake, ops.normalize(mean))
     with refused(model := keras.Model(given, [pooled, results[1 if mistake == "state" else 2]]), cause):
         PortFrom(trained(Gated()), SEQUENCES).init(model)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.first, self.causal = nn.Embedding(21, 5), nn.Linear(5, 5), nn.Conv1d(5, 5, 3)
+        self.point, self.across, self.norm = nn.Conv1d(5, 5, 1), nn.Linear(5, 5), nn.LayerNorm(5)
+
+    def forward(self, ids):
+        x = self.point(self.causal(F.pad(self.first(self.words(ids)).transpose(1, 2), (2, 0))))
+        return self.norm(self.across(x)).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("indices", "words is given other indices"),
+        ("relu", "the model applies ReLU, and the original no activation"),
+        ("scale", "the original has 0.5 times the model's values"),
+        ("exchanged", "order of the layers differs: point has the shapes of point"),
+        ("no transpose", "across is given the original's values in another order: the axes are transposed"),
+        ("early pooling", "runs pool before norm, and the original mean after it"),
+    ],
+)
+def test_a_mistake_is_not_taken_for_a_similar_one(mistake, cause):
+    L, ids, pick = keras.layers, keras.Input((5,), dtype="int32"), picker(mistake)
+    x = L.Embedding(21, 5, name="words")(pick("indices", ids + 1, ids))
+    x = L.Dense(5, pick("relu", "relu", None))(x) * pick("scale", 2, 1)
+    causal, point = L.Conv1D(5, 3, padding="causal"), L.Conv1D(5, 1, name="point")
+    x = causal(point(x)) if mistake == "exchanged" else point(causal(x))
+    x = L.Dense(5, name="across")(pick("no transpose", x, L.Permute((2, 1))(x)))
+    norm, pool = L.LayerNormalization(epsilon=1e-5, name="norm"), L.GlobalAveragePooling1D(name="pool")
+    with refused(model := keras.Model(ids, norm(pool(x)) if mistake == "early pooling" else pool(norm(x))), cause):
+        PortFrom(trained(Mixed()), TEXT["input_ids"]).init(model)
+
+
+@pytest.mark.parametrize("mistake", ["self-attention", "reversed"])
+def test_a_layer_with_a_wrong_input_is_not_said_to_agree(mistake):
+    class Original(nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            y = self[1](y)[1][0] if mistake == "reversed" else self[1](y, x, x)[0]
+            return self[2](y)
+
+    L, given = keras.layers, keras.Input((5, 6))
+    x = L.Dense(6, name="first")(given)
+    if mistake == "reversed":
+        inner, x = nn.GRU(6, 6, batch_first=True), L.GRU(6)(keras.ops.flip(x, 1))
+    else:
+        inner, x = nn.MultiheadAttention(6, 2, batch_first=True), L.MultiHeadAttention(2, 3)(x, x)
+    with refused(model := keras.Model(given, L.Dense(3, name="head")(x)), "arises between first and head"):
+        PortFrom(trained(Original(nn.Linear(6, 6), inner, nn.Linear(6, 3))), SEQUENCES).init(model)
