@@ -100,7 +100,7 @@ class Converter:
     def _turn(self, pair: Pair, names: list[str]) -> Turn | Fault:
         if not self._may_turn(pair):
             return torch_values.as_stored
-        return choose_turn(pair, self._stated_layout(names), self._request.listing.written_by)
+        return choose_turn(pair, self._stated_layout(names), self._request.listing)
 
     def _stated_layout(self, names: list[str]) -> str | None:
         layout = self._request.options.layout

@@ -5,6 +5,7 @@ from sessinit.core.conversions import Transpose
 from sessinit.core.entries import Operand, Shape
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
+from sessinit.core.stored import Listing
 from sessinit.core.value import Derived, Value, convert
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import flax_layout, torch_layout, torch_values
@@ -15,17 +16,17 @@ _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
-def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
+def choose_turn(pair: Pair, kind: str | None, listing: Listing) -> Turn | Fault:
     """`kind`: what `layout=` says of this pair, if anything."""
     if not pair.recipe:
         if len(pair.value.shape or ()) < 2:
             return as_stored
-        if kind == flax_layout.KIND or written_by == FLAX:
+        if kind == flax_layout.KIND or listing.written_by == FLAX:
             return _from_flax(pair, kind)
     operand = _operand_of(pair.value)
     if not _needs_turning(pair, kind, operand):
         return as_stored
-    if pair.recipe and kind is None and _may_be_from_keras(pair):
+    if pair.recipe and kind is None and _may_be_from_keras(pair, listing):
         cause = "it is a PyTorch tensor with Keras's name, and its shape does not show whose layout it has"
         remedy = 'Pass layout="tensorflow" if it comes from Keras on PyTorch, or layout="torch" if it was renamed.'
         return _fault(pair, cause, remedy)
@@ -40,8 +41,10 @@ def choose_turn(pair: Pair, kind: str | None, written_by: str) -> Turn | Fault:
     return turn
 
 
-def _may_be_from_keras(pair: Pair) -> bool:
-    """Keras on PyTorch keeps its own layout in PyTorch's tensors."""
+def _may_be_from_keras(pair: Pair, listing: Listing) -> bool:
+    """Keras on PyTorch keeps its own layout in PyTorch's tensors. A safetensors file declares the one that it has."""
+    if "safetensors" in listing.format:
+        return False
     is_kernel = all(entry.label.endswith("kernel") for entry in pair.value.entries)
     return is_kernel and pair.value.shape == pair.variable.sizes and torch_layout.is_matrix(pair.value.shape)
 

@@ -113,6 +113,8 @@ def _ordinary_size(array: np.ndarray) -> float:
         return 1.0
     sample = np.random.default_rng(0).choice(sizes, _SAMPLE) if sizes.size > _SAMPLE else sizes
     sample = np.unique(np.append(sample, sizes.max())).astype(np.float64)
+    if sample[0] > 1e3 and sample[-1] < 1.01 * sample[0]:  # a mask, beside which there are only zeros
+        return 1.0
     # By chance, the k smallest values lie a factor r below the others once in r**k times.
     gaps = np.diff(np.log10(sample))
     is_break = (gaps > 1.5) & (gaps * np.arange(1, len(sample)) > 4) & (sample[1:] > 10)

@@ -119,6 +119,29 @@ class Trace:
         assert outputs
         return {key for key, output in outputs.tensors.items() if not np.array_equal(output.array, usual[key].array)}
 
+    def hides_a_missing_relu(self, layer: LayerTrace) -> bool:
+        """Whether this call's negative results reach the outputs, and yet a ReLU after it would change none of them."""
+        own = layer.settings.get("state_activation")
+        if own in ("relu", "relu6") or (own is None and layer.activates) or not layer.plain:
+            return False
+
+        def outputs_with(array: np.ndarray) -> list[np.ndarray]:
+            result = self.runner.as_tensor(array)
+            outputs = self.repeat(layer.index, {layer.index: lambda _: result}, lambda *_: False)
+            assert outputs
+            return [output.array for output in outputs.tensors.values()]
+
+        def agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+            return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+
+        plain, usual = layer.plain.array, [output.array for output in self.outputs.tensors.values()]
+        try:
+            if not agree(outputs_with(np.maximum(plain, 0)), usual):
+                return False
+            return not agree(outputs_with(np.full_like(plain, -1)), outputs_with(np.full_like(plain, -2)))
+        except SessInitError:  # the model cannot run with these values
+            return False
+
     def repeat(self, start: int, changes: Mapping[int, Change], watch: Watcher) -> Outputs | None:
         """Run again. Calls that ended before the index `start` give their old results. None if `watch` ended it."""
         position = 0

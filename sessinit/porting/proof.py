@@ -32,6 +32,7 @@ from sessinit.report.comparison import OutputError
 from sessinit.transforms.surgery import Overlap
 
 _INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off
+_RELU = re.compile(r"relu6?_?\b")
 _RICHER = "Use an example that shows them, with several different positions, or ignore= them to leave them as they are."
 
 
@@ -111,6 +112,7 @@ class Prover:
             proof.faults.append(fault)
         elif not (ties := rivals.ties()):
             proof.faults += self._misplaced_heads(decisions, trace)
+            proof.faults += self._unseen_relus(decisions, trace)
             proof.faults += self._unproven(proof, rivals, behind, trace)
             proof.notes[:0] = [*_added_rows(proof.values), *training_settings.notes(trace, self._recording, decisions)]
             proof.notes[:0] = _account(checks, self._matcher.records(checks), error)
@@ -160,6 +162,25 @@ class Prover:
                 remedy = "Return the outputs in the original's order, or say with outputs= which each must equal."
                 return [Fault(Kind.PROOF, cause, remedy)]
         return []
+
+    def _unseen_relus(self, decisions: list[Decision], trace: Trace) -> list[Fault]:
+        """The outputs do not show a missing ReLU if it was given nothing negative, or if a mask covers those values."""
+        relus = [each.given for each in self._recording.operations if each.given and _RELU.match(each.name)]
+        idle, last = [given for given in relus if given.array.min(initial=1) > 0], _last_proven(decisions)
+        names = []
+        for decision in decisions:
+            suspects = relus if any(decision is each for each in last) else idle
+            theirs = expected_output(decision.candidate) if suspects and decision.candidate else None
+            layer = trace.layers[decision.number - 1]
+            if theirs and any(theirs.distance(given) == 0 for given in suspects) and trace.hides_a_missing_relu(layer):
+                names.append(layer.name)
+        if not names:
+            return []
+        cause = (
+            f"The example is too poor to prove the outputs: the original applies a ReLU after {some(names)}, where the "
+            "model lets negative values through, but on this example no output shows the difference"
+        )
+        return [Fault(Kind.PROOF, cause, "Add the ReLU to the model, or use an example on which it matters.")]
 
     def _behind(self, ignored: list[Decision], trace: Trace, trial: Trial) -> set[Layer]:
         """The layers whose input depends on an ignored one."""

@@ -251,6 +251,35 @@ def test_ctrl_c_at_any_moment_leaves_the_model_as_it_was(keras):
         assert not any("call" in vars(layer) for layer in model.layers)
 
 
+def test_a_mask_beside_zeros_does_not_set_the_scale_of_the_error():
+    assert output_error(np.float32([-1e9, 0.6]), np.float32([-1e9, 0])) > 0.5
+    assert output_error(np.float32([-1e9 + 64, 0]), np.float32([-1e9, 0])) < 1e-6
+
+
+@pytest.mark.parametrize("relu", ["inside", "layer", "operation", None])
+def test_a_relu_that_saw_only_positive_values_must_be_in_the_model_too(keras3, relu):
+    original, L = nn.Sequential(nn.Linear(3, 2), nn.ReLU()), keras3.layers
+    original[0].bias.data = torch.tensor([9.0, 7.0])
+    result = L.Dense(2, "relu" if relu == "inside" else None)(given := keras3.Input((3,)))
+    after = {"layer": L.ReLU(), "operation": keras3.ops.relu}.get(relu, lambda value: value)
+    model, fresh = keras3.Model(given, after(result)), 100 * (noise(9, 3) - 0.5)
+    if relu:
+        PortFrom(original, noise(4, 3)).init(model)
+        np.testing.assert_allclose(model(fresh), original(torch.tensor(fresh)).detach(), atol=1e-4)
+    else:
+        with refused(model, "the original applies a ReLU"):
+            PortFrom(original, noise(4, 3)).init(model)
+
+
+def test_a_mask_does_not_hide_a_missing_relu(keras3):
+    original = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
+    original.register_forward_hook(lambda module, given, result: result + torch.tensor([-1e9, 0]))
+    original[0].bias.data = torch.tensor([-9.0, 9.0])
+    masked = keras3.layers.Lambda(lambda value: value + np.float32([-1e9, 0]))
+    with refused(model := keras3.Sequential([keras3.Input((3,)), keras3.layers.Dense(2), masked]), "applies a ReLU"):
+        PortFrom(original, noise(4, 3)).init(model)
+
+
 # Random twins. Each is described by a dict, and a mutation changes one entry of the model's.
 ACTIVATIONS = ["linear", "relu", "tanh", "sigmoid", "gelu", "elu", "softmax"]
 MUTATIONS = ["none", "activation", "epsilon", "bias", "stride", "residual", "exchange", "drop", "mask", "head"]
