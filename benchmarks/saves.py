@@ -2,12 +2,13 @@
 
 "stall" trains a model with 1 GiB of state (weights and Adam's moments) and saves once. Its figure is how much longer
 the steps around the save take than the same number without one. "step" is the time of a small model's step between
-saves. Each figure is the median of five alternating runs in fresh processes. Arguments name the cases to run.
-OrbaxCheckpoint needs orbax-checkpoint, and is left out without it.
+saves. Each figure is the median of RUNS (default 5) alternating runs in fresh processes.
+Arguments name the cases to run. OrbaxCheckpoint needs orbax-checkpoint, and is left out without it.
 """
 
 import importlib.util
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -44,12 +45,15 @@ def stall(side: str, folder: str) -> dict:
         "ModelCheckpoint": lambda: keras.callbacks.ModelCheckpoint(folder + "/last.weights.h5", save_weights_only=True),
         "OrbaxCheckpoint": lambda: keras.callbacks.OrbaxCheckpoint(folder + "/orbax"),
     }
+    peer = peers[side]() if side in peers else None
     try:
         if side == "ours":
             AutoResume(folder).fit(model, **arguments, callbacks=[Clock()])
         else:
-            model.fit(**arguments, callbacks=[Clock(), peers[side]()])
+            model.fit(**arguments, callbacks=[Clock(), peer])
     except TimedError:
+        if side == "OrbaxCheckpoint":  # whose write in the background fails once the interpreter is shutting down
+            peer.wait_until_finished()
         # The copy of a snapshot is made by the next step, so the two steps after the save count too.
         lengths = np.diff(starts)
         return {"seconds": float(lengths[STEPS - 1 :].sum() - 3 * statistics.median(lengths[1 : STEPS - 1]))}
@@ -87,7 +91,7 @@ CASES = {
 def main(names: list[str]) -> None:
     for name in names or CASES:
         samples: dict[str, list[dict]] = {side: [] for side in CASES[name][1]}
-        for _ in range(5):
+        for _ in range(int(os.environ.get("RUNS", 5))):
             for side, results in samples.items():
                 results.append(in_fresh_process("saves.py", "--one", name, side))
         figures = (f"{side} {1000 * medians(results)['seconds']:.3f} ms" for side, results in samples.items())
