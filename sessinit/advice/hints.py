@@ -23,12 +23,12 @@ from sessinit.core.faults import Kind
 from sessinit.core.hint import Hint
 from sessinit.core.live import Layer, Model, Variable
 from sessinit.core.value import conversions_in
-from sessinit.matching.pairing import Request
 from sessinit.matching.patterns import Patterns
 from sessinit.planning.plan import Assignment, Plan
 from sessinit.planning.planner import make_plan
 from sessinit.planning.whole_model import is_positional
 from sessinit.transforms import torch_layout
+from sessinit.transforms.dialects import dialect_of
 from sessinit.transforms.steps import Step, transpose
 
 Changes = dict[str, Any]
@@ -83,7 +83,7 @@ class _Advisor:
         self.plan, self.model, self.missing = plan, model, missing
         self.options, self.listing = plan.options, plan.listing
         self.unused = [entry for entry in plan.unused if entry.role == roles.WEIGHT]
-        self.torch = bool(Request(plan.listing, model, plan.options).dialect)
+        self.torch = _has_dialect(plan, model)
 
     def trial(self, changes: Changes) -> Plan:
         return make_plan(self.listing, self.model, replace(self.options, **changes))
@@ -155,7 +155,7 @@ class _Advisor:
         return name.replace(".", "/") if dotted else name
 
     def _inferred(self, names: dict[str, Variable], dotted: bool) -> Iterator[Changes]:
-        prefix = self.options.prefix and self.options.prefix + "/"
+        prefix = self.options.prefix_with_slash
         names = {name.removeprefix(prefix): variable for name, variable in names.items() if name.startswith(prefix)}
         wanted = {name: size_of(variable.sizes) for name, variable in names.items() if variable in self.missing}
         stored = {self._current_name(entry, dotted): size_of(entry.shape) for entry in self.unused}
@@ -185,7 +185,7 @@ class _Advisor:
             return None
         patterns = self._patterns([*turned, *square])
         by_layer = any(isinstance(step, Transpose) for a in alike for step in conversions_in(a.value))
-        if Request(plan.listing, self.model, plan.options).dialect and (by_layer or not alike):
+        if _has_dialect(plan, self.model) and (by_layer or not alike):
             return {"layout": {**layouts, **dict.fromkeys(patterns, "tensorflow")}}
         return {"transform": {**plan.options.transform, **dict.fromkeys(patterns, _TURN)}}
 
@@ -256,6 +256,10 @@ class _Advisor:
             averaged = [a for a in self.trial({"ema": True}).assignments if Average() in conversions_in(a.value)]
             if averaged:
                 yield _hint({"ema": True}, f"would take the moving averages of {len(averaged):,}")
+
+
+def _has_dialect(plan: Plan, model: Model) -> bool:
+    return dialect_of(plan.listing.written_by, plan.options.layout, bool(model.layer_kinds)) is not None
 
 
 def _transposed(plan: Plan, stated: Patterns) -> list[Variable]:

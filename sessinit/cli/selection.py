@@ -76,8 +76,7 @@ def _renamed(labels: list[str], wrappers: list[str], options: Options) -> tuple[
         renaming.renamed([label.removeprefix(wrapper) for label in labels], options.rename) for wrapper in wrappers
     ]
     names, idle = next((attempt for attempt in attempts if not attempt.faults), attempts[0])
-    prefix = options.prefix and options.prefix + "/"
-    return [prefix + name for name in names], [str(Problem.of(fault)) for fault in idle]
+    return [options.prefix_with_slash + name for name in names], [str(Problem.of(fault)) for fault in idle]
 
 
 def _average_of(entry: Entry, label: str, source: Source, ignored: set[Entry], faults: list[str]) -> Entry:

@@ -66,7 +66,7 @@ def layer_of(variable: Variable) -> Holder | str:
 
 def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]) -> Gaps:
     """The layers that are in place, and whose parameters all have other names, such as W for kernel."""
-    prefix = plan.options.prefix and plan.options.prefix + "/"
+    prefix = plan.options.prefix_with_slash
     names = {variable: variable.name.removeprefix(prefix) for variable in unfilled}
     leaves = {(_without_counters(_path(name)), leaf_of(name)) for name in names.values()}
     alike: dict[tuple[Path, int], list[Entry]] = {}
@@ -143,7 +143,7 @@ def _under_a_prefix(plan: Plan, model: Model, unfilled: list[Variable], unused: 
     set_aside = {part for entry in unused if entry in plan.names for part in plan.written_for(entry)}
     stored = _by_prefix((plan.current_name(entry), entry.shape) for entry in unused)
     stored = {prefix: layers for prefix, layers in stored.items() if set_aside.isdisjoint(prefix)}
-    vacated, first, own = plan.vacated(model), _first_weight(model), plan.options.prefix and plan.options.prefix + "/"
+    vacated, first, own = plan.vacated(model), _first_weight(model), plan.options.prefix_with_slash
     for scheme in dict.fromkeys(("", live.LAYER_NAMES if live.LAYER_NAMES in model.schemes else "")):
         names = {v: (scheme and v.name_in(scheme)) or v.name for v in unfilled if v not in vacated}
         names = {variable: name.removeprefix(own) for variable, name in names.items() if name.startswith(own)}

@@ -111,13 +111,10 @@ class Trace:
             return set(usual)
         poison = self.runner.as_tensor(np.full_like(layer.given.array, np.nan))
         try:
-            outputs = self.repeat(
-                layer.index, {layer.index: lambda c: c.with_input(poison).proceed()}, lambda *_: False
-            )
+            outputs = self._outputs_after(layer, lambda call: call.with_input(poison).proceed())
         except SessInitError:  # an index computed from NaN, say
             return set(usual)
-        assert outputs
-        return {key for key, output in outputs.tensors.items() if not np.array_equal(output.array, usual[key].array)}
+        return {key for key, output in outputs.items() if not np.array_equal(output.array, usual[key].array)}
 
     def hides_a_missing_relu(self, layer: LayerTrace) -> bool:
         """Whether this call's negative results reach the outputs, and yet a ReLU after it would change none of them."""
@@ -127,9 +124,7 @@ class Trace:
 
         def outputs_with(array: np.ndarray) -> list[np.ndarray]:
             result = self.runner.as_tensor(array)
-            outputs = self.repeat(layer.index, {layer.index: lambda _: result}, lambda *_: False)
-            assert outputs
-            return [output.array for output in outputs.tensors.values()]
+            return [output.array for output in self._outputs_after(layer, lambda _: result).values()]
 
         def agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
             return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
@@ -141,6 +136,12 @@ class Trace:
             return not agree(outputs_with(np.full_like(plain, -1)), outputs_with(np.full_like(plain, -2)))
         except SessInitError:  # the model cannot run with these values
             return False
+
+    def _outputs_after(self, layer: LayerTrace, change: Change) -> dict[str, Activation]:
+        """The model's outputs if this one call is made in another way."""
+        outputs = self.repeat(layer.index, {layer.index: change}, lambda *_: False)
+        assert outputs
+        return outputs.tensors
 
     def repeat(self, start: int, changes: Mapping[int, Change], watch: Watcher) -> Outputs | None:
         """Run again. Calls that ended before the index `start` give their old results. None if `watch` ended it."""

@@ -16,9 +16,8 @@ from sessinit.core.live import Native
 
 Listener = Callable[[], None]
 _METHOD = "_initialize_with_initializer"
-_BASE: Native = keras.Variable.__mro__[
-    -2
-]  # a back end's own method makes the sharded variables, and leaves it the rest
+# A back end's own method makes the sharded variables, and leaves the rest to this class.
+_BASE: Native = keras.Variable.__mro__[-2]
 _ORIGINAL: Native = vars(_BASE).get(_METHOD)
 _current: contextvars.ContextVar["KerasPlaceholders | None"] = contextvars.ContextVar("placeholders", default=None)
 _open_blocks: set[object] = set()  # of all threads
