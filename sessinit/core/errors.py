@@ -25,6 +25,7 @@ class SessInitError(ValueError):
     report: "sessinit.Report | None" = None  # the Report, when a load was refused
     comparison: "sessinit.Comparison | None" = None  # when a port was refused because the outputs differ
     written: Sequence[str] = ()  # the variables that were written, when a load stopped midway
+    is_damage = False  # the file itself is at fault, and not the disk, the network or a missing package
 
     def __init__(self, message: object = "", *rest: object) -> None:
         if isinstance(message, str):
@@ -45,12 +46,15 @@ def raise_alone(error: SessInitError) -> NoReturn:
         error.__context__ = None
 
 
-def file_error(path: str, cause: str, way_out: str = "") -> SessInitError:
-    return SessInitError(printable(f"{path}: {cause}. {way_out}".rstrip()))
+def file_error(path: str, cause: str, way_out: str = "", is_damage: bool = False) -> SessInitError:
+    error = SessInitError(printable(f"{path}: {cause}. {way_out}".rstrip()))
+    error.is_damage = is_damage
+    return error
 
 
 def damaged(path: str, cause: str) -> SessInitError:
-    return file_error(path, f"damaged file: {cause}", "Download or save it again, or use an earlier copy.")
+    way_out = "Download or save it again, or use an earlier copy."
+    return file_error(path, f"damaged file: {cause}", way_out, is_damage=True)
 
 
 def some(names: Iterable[str], most: int = 5) -> str:

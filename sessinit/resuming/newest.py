@@ -103,7 +103,8 @@ class _Chooser:
                 location = locate(self._path(name))
                 source = location.open()
             except SessInitError as error:
-                soundness.require_readable(error)
+                if not soundness.is_unfinished(self._path(name)):
+                    soundness.require_damage(error)
                 self.faults[name] = str(error)
                 self._unopenable.add(name)
             else:
@@ -184,7 +185,7 @@ class _Chooser:
                 soundness.require_intact(save.source)
                 soundness.require_no_nan(save.source)
             except SessInitError as error:
-                soundness.require_readable(error)
+                soundness.require_damage(error)
                 self.faults[save.name] = str(error)
         return save.name not in self.faults
 

@@ -1,6 +1,5 @@
 """How far a run had come when it saved."""
 
-import contextlib
 import re
 
 from sessinit.conventions.slots import INNER_OPTIMIZER
@@ -8,6 +7,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.stored import SavedOptimizer
+from sessinit.resuming import soundness
 from sessinit.sources.save_names import SaveName
 from sessinit.sources.source import Source
 
@@ -19,9 +19,11 @@ def step_in(source: Source) -> int | None:
     """The optimizer's step, or else a counter of steps."""
     counters = [e for e in source.entries.values() if e.role != roles.WEIGHT and _STEP.fullmatch(e.label)]
     found = [entry for entry in (*_first_variables(source), *counters) if _is_count(entry)]
-    with contextlib.suppress(SessInitError):  # the check of the whole file will name the damage
+    try:
         return max((int(source.value_of(entry)) for entry in found), default=None)
-    return None
+    except SessInitError as error:
+        soundness.require_damage(error)
+        return None  # the check of the whole file will name the damage
 
 
 def _first_variables(source: Source) -> list[Entry]:

@@ -99,7 +99,7 @@ class RunStore:
                 if not is_decided and phase in (None, record["phase"]):
                     choice.save = Save(path, number, record, _checked(path))
             except SessInitError as error:
-                soundness.require_readable(error)
+                soundness.require_damage(error)
                 if not is_decided:
                     faults.append(str(error))
                     choice.warnings.append(Warn.PASSED_OVER(name=files.split(path)[1], cause=error))

@@ -6,9 +6,9 @@ from sessinit.conventions.slots import AVERAGE_SLOTS
 from sessinit.conventions.writers import Structure
 from sessinit.core import roles
 from sessinit.core.entries import Entry
-from sessinit.core.errors import damaged
+from sessinit.core.errors import damaged, file_error
 from sessinit.core.stored import Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
-from sessinit.sources import safetensors
+from sessinit.sources import files, safetensors
 from sessinit.sources.saves import marker, values
 from sessinit.sources.saves.marker import Record
 from sessinit.sources.source import Source
@@ -67,6 +67,9 @@ def read(source: Source, path: str) -> None:
 
 
 def _read_tensors(source: Source, path: str, listed: Record) -> None:
+    folder, own_name = files.split(path)
+    if not files.is_file(path) and own_name not in files.names_in(folder):
+        raise file_error(path, "this part of the save is missing", "Copy it beside the marker.", is_damage=True)
     stored = Source(path, "safetensors")
     source.cleanup.enter_context(stored)
     safetensors.read(stored, path)

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from sessinit import AutoResume, SmartInit, save_checkpoint_vars
+from sessinit.sources.remote.mirror import Mirror
 from sessinit.tests.helpers import KERASES, assert_same, noise, randomise, refused
 
 X, Y = noise(8, 4), noise(8, 2)
@@ -104,6 +105,12 @@ def test_smart_init_chooses_as_auto_resume_does():
     assert SmartInit("run").init({"w": tf.Variable([0.0])}).sources[0].path.endswith("0.35-02.npz")
 
 
+def test_a_file_of_zeros_is_passed_over():
+    write(epoch1=1)
+    Path("run/epoch2.npz").write_bytes(bytes(9000))
+    assert AutoResume("run").init({"w": tf.Variable([0.0])}).resumed.epoch == 1
+
+
 def test_a_sharded_save_without_its_index_is_passed_over(keras3):
     for epoch in (1, 2):
         randomise(network()).save_weights(f"run/{epoch}.weights.json", max_shard_size=1e-7)
@@ -135,3 +142,32 @@ def test_optimizers_are_found_by_what_they_are(keras3, kind):
     saved.save_weights("run/1.weights.h5")
     AutoResume("run").init(model)
     assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("failure", ["store", "temporary folder", "web page"])
+def test_a_save_that_may_be_sound_is_never_passed_over(failure, tmp_path, monkeypatch):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    folder, read, write_copy = f"memory://{tmp_path.name}", type(store).cat_file, Mirror._write
+    for epoch in (1, 2):
+        save_checkpoint_vars({"w": np.float32([epoch])}, f"{folder}/epoch{epoch}.npz")
+
+    def failing_read(self, path, **options):
+        if "epoch2" in path:
+            raise RuntimeError("No such file in the cache of the proxy")
+        return read(self, path, **options)
+
+    def failing_write(self, start, chunks):
+        with self._on_disk():
+            if "epoch2" in self._path:
+                raise OSError("No space left on device")
+        return write_copy(self, start, chunks)
+
+    if failure == "store":
+        monkeypatch.setattr(type(store), "cat_file", failing_read)
+        monkeypatch.setattr("sessinit.sources.remote.store.TRIES", 1)
+    elif failure == "temporary folder":
+        monkeypatch.setattr(Mirror, "_write", failing_write)
+    else:
+        store.pipe(f"{folder}/epoch2.npz", b"<html>Please log in</html>")
+    with refused(model := {"w": tf.Variable([0.0])}, "epoch2.npz"):
+        AutoResume(folder).init(model)
