@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from sessinit.conventions import state_names
 from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.stored_names import VALUE_SUFFIX, wrappers
 from sessinit.core import live, roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
@@ -15,7 +17,7 @@ from sessinit.core.value import Value, known_shape
 from sessinit.matching import slots
 from sessinit.matching.counters import Counters
 from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing, Request
-from sessinit.matching.spellings import Spelling, spellings
+from sessinit.matching.renaming import Spelling, spell
 from sessinit.transforms.dialects import Recipe
 from sessinit.transforms.regroup import join_values
 
@@ -61,7 +63,7 @@ class _Reading:
 
 
 def pair_by_name(request: Request) -> Pairing:
-    usable = _usable(list(spellings(request)))
+    usable = _usable(list(_spellings(request)))
     schemes = request.model.schemes
     if request.dialect:
         schemes = sorted(schemes, key=lambda scheme: scheme not in (live.KEYS, live.ATTRIBUTES))
@@ -78,6 +80,37 @@ def pair_by_name(request: Request) -> Pairing:
     slots.pair_training_state(request, pairing)
     slots.pair_saveables(request, pairing)
     return pairing
+
+
+def _spellings(request: Request) -> Iterator[Spelling]:
+    """Each way in which the file names its entries, at each depth of wrapper."""
+    listing = request.listing
+    entries = [entry for entry in listing.entries.values() if entry.role != roles.METADATA]
+    namings = {
+        "stored variable names": {entry: entry.variable_name for entry in entries if entry.variable_name},
+        "": {entry: entry.label for entry in entries},
+    }
+    if request.options.rename or listing.tree:
+        namings["stored keys"] = {entry: entry.name for entry in entries}
+        namings["stored paths"] = {entry: entry.name.removesuffix(VALUE_SUFFIX) for entry in entries}
+    tried = []
+    for naming, names in namings.items():
+        if (names or not naming) and names not in tried:
+            tried.append(names)
+            others = _other_names(request, names)
+            for wrapper in wrappers(listing, names):
+                before = [name.removeprefix(wrapper) for name in (*names.values(), *(name for name, _ in others))]
+                spelling = spell(request, wrapper, before, [*names, *(entry for _, entry in others)])
+                yield replace(spelling, naming=naming)
+
+
+def _other_names(request: Request, names: dict[Entry, str]) -> list[tuple[str, Entry]]:
+    """An entry also answers to the names that are tied to it. With `ema`, a lone shadow answers to its weight's."""
+    others = list(request.listing.aliases.items())
+    if request.options.ema:
+        lone = [(state_names.shadowed(roles.bare(name)), e) for e, name in names.items() if e.role != roles.AVERAGE]
+        others += [(name, entry) for name, entry in lone if name]
+    return others
 
 
 def _usable(everything: list[Spelling]) -> list[Spelling]:
@@ -245,8 +278,7 @@ def _pair(hit: _Hit, values: list[Value]) -> Pair:
 
 def _settle(request: Request, spelling: Spelling, hits: list[_Hit], pairing: Pairing) -> None:
     """A name that several variables or several entries have is a doubt, unless `ignore` leaves one of each."""
-    everything = [spelling.all_called(key) for key in hits[0].keys]
-    offered = [[value for value in values if not request.ignores(value)] or values[:1] for values in everything]
+    offered = [spelling.wanted(key, request) for key in hits[0].keys]
     rivals = [hit.variable for hit in hits if not request.ignores(hit.variable)]
     if len(rivals) <= 1 and (not rivals or all(len(values) == 1 for values in offered)):
         pairing.pairs += [_pair(hit, [values[0] for values in offered]) for hit in hits]

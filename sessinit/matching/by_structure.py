@@ -19,7 +19,7 @@ from sessinit.core.stored import SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Order, is_weight
 from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
-from sessinit.matching.tree_rename import RenamedTree, renamed_trees
+from sessinit.matching.renamed_tree import RenamedTree, renamed_trees
 from sessinit.matching.walker import Walker
 
 

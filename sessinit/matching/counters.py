@@ -10,7 +10,7 @@ from sessinit.core.value import Value
 from sessinit.matching.branches import Leaf, Outliner
 from sessinit.matching.name_tree import NamePart, Path, name_tree
 from sessinit.matching.pairing import NAME, ORDER, Request
-from sessinit.matching.spellings import Spelling
+from sessinit.matching.renaming import Spelling
 from sessinit.matching.walk import Walk
 
 _BY_ATTRIBUTE = (live.ATTRIBUTES, live.KEYS, live.INNER_ATTRIBUTES)

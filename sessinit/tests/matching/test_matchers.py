@@ -1,5 +1,7 @@
 """The matchers on listings that are made by hand. They need no TensorFlow."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Listing
 from sessinit.matching.options import make_options
 from sessinit.planning.planner import make_plan
+from sessinit.transforms import split
 
 
 def plan(stored, wanted, **options):
@@ -83,3 +86,20 @@ def test_a_conversion_knows_its_shape_and_its_inverse(conversion, count):
     result, shapes = conversion.apply(*arrays), [(6, 2, 4)] * count
     assert result.shape == conversion.output_shape(*shapes)
     np.testing.assert_array_equal(conversion.undo(result, shapes), arrays)
+
+
+@pytest.mark.parametrize("rule", ["^ab?c", "^ab*c", "^ab{0}c", "^x|ac", "(?i)^AC", "^ab(?#b)?c", "c", "^a[c]"])
+def test_a_rule_applies_however_it_begins(rule):
+    new = re.sub(rule, "new", "ac/w")
+    assert pairs(plan("ac/w", new, rename={rule: "new"})) == {new: ("ac/w", "stated")}
+
+
+def test_a_rule_sees_what_the_rules_before_it_made():
+    assert set(pairs(plan("a/w b/w", "d/w e/w", rename={"^b/": "e/", "^a/": "c/", "^c/": "d/"}))) == {"d/w", "e/w"}
+
+
+def test_a_split_does_not_choose_between_two_entries_of_one_name():
+    options = {"transform": {"qk": split(["q", "k"], axis=0)}}
+    assert "no single qk" in plan("qk:6 old:6", "q k", rename={"old": "qk"}, **options).faults[1].cause
+    made = plan("qk:6 old:6", "q k", rename={"old": "qk"}, ignore="qk", **options)
+    assert pairs(made) == {"q": ("old", "stated"), "k": ("old", "stated")} and not made.faults

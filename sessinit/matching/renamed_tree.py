@@ -1,4 +1,4 @@
-"""Applying `rename`, `split` and `join` to a saved tree: objects move with their names, and keep what is known."""
+"""A saved tree after `renaming` has changed its paths. Each object moves with its values, and keeps what is known."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sessinit.conventions.stored_names import wrappers
-from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
 from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value, label_of
-from sessinit.matching import regrouping, renaming
+from sessinit.matching import renaming
 from sessinit.matching.pairing import Renaming, Request
 
 _PATHS_PER_NODE = 8
@@ -50,19 +49,22 @@ def renamed_trees(request: Request, root: Saved) -> Iterator[RenamedTree]:
             start = start.children.get(part) if isinstance(start, Saved) else None
         if not isinstance(start, Saved):
             return
-        paths = list(_paths(start))
-        before = ["/".join(edge.shown for edge in edges) for edges in paths]
-        after, faults = renaming.renamed(before, options.rename)
-        if faults:
+        ways = list(_ways(start))
+        before = ["/".join(edge.shown for edge in way) for way in ways]
+        entries = [node if isinstance(node := way[-1].node, Entry) else None for way in ways]
+        spelling = renaming.spell(request, wrapper, before, entries)
+        if spelling.idle:
             continue
-        tree = RenamedTree(_emptied(start), wrapper)
-        moves = _without_collisions(request, tree, paths, before, [roles.bare(name) for name in after])
-        if regrouped := _regrouped(request, tree, moves):
-            _rebuild(tree.root, start, regrouped)
-            yield tree
+        tree = RenamedTree(_emptied(start), wrapper, faults=spelling.faults or _shared_names(request, spelling))
+        for entry, old, new in zip(entries, before, spelling.after, strict=True):
+            new = new.removeprefix(options.prefix_with_slash)
+            if entry and (old != new or entry not in tree.names):
+                tree.names[entry] = Renaming(old, new)
+        _rebuild(tree.root, start, _new_ways(request, spelling, ways))
+        yield tree
 
 
-def _paths(root: Saved) -> Iterator[Way]:
+def _ways(root: Saved) -> Iterator[Way]:
     """The ways to each value, table and optimizer."""
     visits: Counter[int] = Counter()
     queue: deque[tuple[Saved, Way]] = deque([(root, ())])
@@ -79,36 +81,22 @@ def _paths(root: Saved) -> Iterator[Way]:
                 queue.append((child, way))
 
 
-def _without_collisions(
-    request: Request, tree: RenamedTree, paths: list[Way], before: list[str], after: list[str]
-) -> dict[str, Way]:
-    moves: dict[str, Way] = {}
-    for edges, old, new in zip(paths, before, after, strict=True):
-        value, earlier = edges[-1].node, moves.setdefault(new, edges)[-1].node
-        if isinstance(value, Entry) and (old != new or value not in tree.names):
-            tree.names[value] = Renaming(old, new)
-        if earlier is value or isinstance(value, Saved) or isinstance(earlier, Saved) or request.ignores(value):
-            continue
-        if not request.ignores(earlier):
-            tree.faults += renaming.collisions([label_of(earlier), label_of(value)], [new, new])
-        moves[new] = edges
-    return moves
+def _shared_names(request: Request, spelling: renaming.Spelling) -> list[Fault]:
+    """A tree has room for only one value under each name."""
+    wanted = [(label_of(value), name) for name in spelling.shared for value in spelling.wanted(name, request)]
+    return renaming.collisions(wanted)
 
 
-def _regrouped(request: Request, tree: RenamedTree, moves: dict[str, Way]) -> dict[str, Way] | None:
-    """Each piece takes the way of the entry that it is made from. None if a rule finds nothing here."""
-    if not request.options.regroups:
-        return moves
-    prefix = request.options.prefix_with_slash
-    values = {prefix + new: [node] for new, edges in moves.items() if not isinstance(node := edges[-1].node, Saved)}
-    ways = {edges[-1].node: edges for edges in moves.values()}
-    idle, faults = regrouping.regroup(values, request.options.regroups, lambda name: name)
-    tree.faults += faults
-    kept = {new: edges for new, edges in moves.items() if isinstance(edges[-1].node, Saved)}
-    for name, (value, *_) in values.items():
-        way = moves[name.removeprefix(prefix)] if isinstance(value, Entry) else ways[value.entries[0]]
-        kept[name.removeprefix(prefix)] = (*way[:-1], _Edge(way[-1].label, value))
-    return None if idle else kept
+def _new_ways(request: Request, spelling: renaming.Spelling, ways: list[Way]) -> dict[str, Way]:
+    """The old way for each new path. The result of a split or a join takes that of the entry that it is made from."""
+    found = {name: way for name, way in zip(spelling.after, ways, strict=True) if isinstance(way[-1].node, Saved)}
+    by_name = {(name, way[-1].node): way for name, way in zip(spelling.after[::-1], ways[::-1], strict=True)}
+    by_node = {way[-1].node: way for way in ways}
+    for name in spelling.values:
+        value = spelling.wanted(name, request)[0]
+        *outer, last = by_name.get((name, value)) or by_node[value.entries[0]]
+        found[name] = (*outer, _Edge(last.label, value))
+    return {name.removeprefix(request.options.prefix_with_slash): way for name, way in found.items()}
 
 
 def _emptied(node: Saved) -> Saved:
