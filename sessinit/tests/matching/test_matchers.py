@@ -99,7 +99,7 @@ def test_a_rule_sees_what_the_rules_before_it_made():
 
 
 def test_a_split_does_not_choose_between_two_entries_of_one_name():
-    options = {"transform": {"qk": split(["q", "k"], axis=0)}}
+    options = {"transform": {"qk": split("q", "k", axis=0)}}
     assert "no single qk" in plan("qk:6 old:6", "q k", rename={"old": "qk"}, **options).faults[1].cause
     made = plan("qk:6 old:6", "q k", rename={"old": "qk"}, ignore="qk", **options)
     assert pairs(made) == {"q": ("old", "stated"), "k": ("old", "stated")} and not made.faults
