@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sessinit.advice import moved_layers
 from sessinit.advice.moved_layers import Names, Size
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import has_a_chosen_name
 from sessinit.conventions.leaf_names import spellings_of
 
 _SEPARATORS = (".", "__", ":", "-")
@@ -141,6 +141,4 @@ def _may_be_wrappers(drop: str, add: str, common: list[str]) -> bool:
     """Scopes that differ by a number are siblings, and names that are mere leaves or counters prove nothing."""
     if not common or moved_layers.template(drop) == moved_layers.template(add):
         return False
-    scopes = (name.split("/")[:-1] for name in common)
-    has_names = any(not automatic_kind(part) and not part.isdecimal() for parts in scopes for part in parts)
-    return has_names or not drop or not add
+    return not drop or not add or any(has_a_chosen_name(name.split("/")[:-1]) for name in common)

@@ -3,13 +3,12 @@
 import argparse
 
 from sessinit.conventions import state_names
-from sessinit.conventions.stored_names import wrappers
+from sessinit.conventions.stored_names import stored_names, wrappers
 from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.matching import renaming
 from sessinit.matching.options import Options, make_options
-from sessinit.matching.pairing import stored_names
 from sessinit.matching.patterns import ScopePatterns
 from sessinit.report.outcome import Problem
 from sessinit.sources.source import Source

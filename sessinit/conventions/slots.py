@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 INNER_OPTIMIZER = "inner_optimizer"  # the attribute of a loss-scale wrapper
 AVERAGE_SLOTS = ("_model_variables_moving_average", "average")
+DEBIASING_SLOTS = ("biased", "local_step")  # what a moving average with zero_debias keeps
+_POWER = re.compile(r"(?:^|/)(beta[12]_power)(_\d+)?$")
 _STEP = re.compile(r"_?(iter|iterations?|step|counter|beta[12]_power(_\d+)?|u_product|m(omentum)?_cache|local_step)")
 
 
@@ -55,3 +57,9 @@ def split_slot_name(name: str, weights: Container[str]) -> SlotName | None:
 def is_step(leaf: str) -> bool:
     """Whether an optimizer's variable counts its steps, so that its value is only right beside the moments."""
     return bool(_STEP.fullmatch(leaf))
+
+
+def power_in(name: str) -> str:
+    """Which of Adam's two powers a session's variable is, or ""."""
+    found = _POWER.search(name)
+    return found[1] if found else ""

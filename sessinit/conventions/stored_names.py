@@ -12,6 +12,22 @@ _WRAPPER = re.compile(r"(state_dict|model_state_dict|model_state|model|module|_o
 _NESTED_DICT = re.compile(r"[^/.]+/")
 
 
+def stored_names(entry: Entry, wrapper: str = "") -> list[str]:
+    """What a pattern may call the entry, with and without the wrapper."""
+    key = roles.bare(entry.name)
+    names = [entry.label, key, key.removesuffix(VALUE_SUFFIX)]
+    if entry.variable_name:
+        names.append(entry.variable_name)
+    if entry.leaf:
+        names.append(entry.shown())
+    return [*names, *(name.removeprefix(wrapper) for name in names)] if wrapper else names
+
+
+def public_label(attribute: str) -> str:
+    """Keras 3 holds a weight that LoRA can adapt under a private attribute."""
+    return attribute[1:] if attribute in ("_kernel", "_embeddings") else attribute
+
+
 def wrappers(listing: Listing, names: Mapping[Entry, str]) -> Iterator[str]:
     """No wrapper, then each longer run of containers that wraps all the weights."""
     yield ""

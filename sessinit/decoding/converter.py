@@ -10,8 +10,9 @@ from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.value import Value, convert, substitute
 from sessinit.decoding.layouts import choose_turn
-from sessinit.matching.pairing import Pair, Pairing, Request
+from sessinit.matching.pairing import Pair, Pairing
 from sessinit.matching.patterns import Patterns
+from sessinit.matching.request import Request
 from sessinit.transforms import torch_values
 from sessinit.transforms.steps import BuiltIn, How, apply_step, steps_in
 from sessinit.transforms.torch_values import Turn

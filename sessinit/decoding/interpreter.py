@@ -15,7 +15,8 @@ from sessinit.decoding import cells, keras_modes, leftovers, quantising, table
 from sessinit.decoding.codes import is_code
 from sessinit.decoding.converter import TURNS, Converter
 from sessinit.decoding.siblings import Siblings
-from sessinit.matching.pairing import Pair, Pairing, Request
+from sessinit.matching.pairing import Pair, Pairing
+from sessinit.matching.request import Request
 from sessinit.transforms import factors, torch_layout
 from sessinit.transforms.encodings import SpectralNormOfSquare
 from sessinit.transforms.steps import FORGET_BIAS

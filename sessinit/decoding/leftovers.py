@@ -9,7 +9,8 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
 from sessinit.decoding import table
 from sessinit.decoding.codes import is_code
-from sessinit.matching.pairing import Pairing, Request
+from sessinit.matching.pairing import Pairing
+from sessinit.matching.request import Request
 
 _LORA = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")
 _TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")

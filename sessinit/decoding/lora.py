@@ -9,7 +9,8 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Adapter, Layer, Variable
 from sessinit.core.stored import SavedAdapter
 from sessinit.core.value import Derived, Value, convert
-from sessinit.matching.pairing import PLACE, Pair, Pairing, Request
+from sessinit.matching.pairing import PLACE, Pair, Pairing
+from sessinit.matching.request import Request
 from sessinit.transforms.surgery import MergeLora
 
 

@@ -12,7 +12,8 @@ from sessinit.core.faults import Fault, Kind, unreadable
 from sessinit.core.live import Variable
 from sessinit.core.warnings import WarningText
 from sessinit.matching.options import Options
-from sessinit.matching.pairing import Pairing, Request
+from sessinit.matching.pairing import Pairing
+from sessinit.matching.request import Request
 from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
 from sessinit.sources import registry

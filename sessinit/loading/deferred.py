@@ -16,7 +16,7 @@ from sessinit.core.live import Layer, Model, Module, Native
 from sessinit.loading import check, immediate
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.load import Load
-from sessinit.matching.pairing import Request
+from sessinit.matching.request import Request
 from sessinit.planning.one_layer import LayerPlanner
 from sessinit.report.report import Report
 

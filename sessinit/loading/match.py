@@ -14,7 +14,7 @@ from sessinit.core.stored import Averages
 from sessinit.loading.chain import OpenChain
 from sessinit.mappings import addresses
 from sessinit.matching.options import Identities, Options
-from sessinit.matching.pairing import Request
+from sessinit.matching.request import Request
 from sessinit.planning.narrowing import Narrowing
 from sessinit.planning.plan import Plan
 from sessinit.planning.planner import make_plan, plan_for

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.conventions.layer_names import automatic_kind, split_counter
+from sessinit.conventions.keras_saving import LAYER_LISTS, OWN_VARIABLES
+from sessinit.conventions.layer_names import automatic_kind, ranks, split_counter
 from sessinit.core import dtypes, roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
@@ -33,8 +34,6 @@ _FORMER = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
-# A Keras file calls a layer's group `layers/dense_1` by its place in the graph, whatever the layer's name is.
-_GROUP_LISTS = ("layers", "_layer_checkpoint_dependencies")
 # The wrappers that do not say which part of a model they hold, so that one may stand for another.
 _NEUTRAL_WRAPPERS = re.compile(
     r"((model|module|net|network|transformer|base_model|_?orig_mod|(model_)?state_dict|params"
@@ -168,9 +167,9 @@ def _names_a_layer(entry: Entry) -> bool:
 def _parts(name: str) -> list[str]:
     """A Keras group is one part with its list, as in `layers:dense_1`, so that it never passes for a layer's name."""
     parts = name.split("/")
-    if "vars" in parts:
-        for index in reversed(range(parts.index("vars") - 1)):
-            if parts[index] in _GROUP_LISTS:
+    if OWN_VARIABLES in parts:
+        for index in reversed(range(parts.index(OWN_VARIABLES) - 1)):
+            if parts[index] in LAYER_LISTS:
                 parts[index : index + 2] = [f"{parts[index]}:{parts[index + 1]}"]
     return parts
 
@@ -192,13 +191,9 @@ def _addresses(names: Collection[str], kinds: Container[str], among: Collection[
 
     `among`: the names whose layers are counted, if they are more than `names`.
     """
-    series: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for scope in _automatic_scopes(among or names, kinds):
-        series.setdefault((*scope[:-1], _series(scope[-1], kinds)), []).append(scope)
-    ranked = {}
-    for (*_, kind), scopes in series.items():
-        scopes.sort(key=lambda scope: (split_counter(scope[-1])[1], scope))
-        ranked.update({scope: f"{kind}[{rank}/{len(scopes)}]" for rank, scope in enumerate(scopes, 1)})
+    series = {scope: _series(scope[-1], kinds) for scope in _automatic_scopes(among or names, kinds)}
+    places = ranks(series, lambda scope: (split_counter(scope[-1])[1], scope))
+    ranked = {scope: f"{series[scope]}[{rank}/{count}]" for scope, (rank, count) in places.items()}
 
     def address(name: str) -> str:
         parts = tuple(_parts(name))

@@ -12,7 +12,8 @@ from sessinit.core.value import Value, conversions_in, convert, substitute
 from sessinit.mappings import addresses
 from sessinit.mappings.mapping import Item, WeightMapping, repeated_names
 from sessinit.matching import renaming
-from sessinit.matching.pairing import STATED, Pair, Pairing, Request
+from sessinit.matching.pairing import STATED, Pair, Pairing
+from sessinit.matching.request import Request
 
 _FLOATS = ("float", "bfloat")
 _OTHER_MODEL = "Build the model that the mapping was made for, or ignore= what has changed."

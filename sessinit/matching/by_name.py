@@ -16,13 +16,14 @@ from sessinit.core.live import Variable
 from sessinit.core.value import Value, known_shape
 from sessinit.matching import slots
 from sessinit.matching.counters import Counters
-from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing, Request
+from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing
 from sessinit.matching.renaming import Spelling, spell
+from sessinit.matching.request import Request
 from sessinit.transforms.dialects import Recipe
 from sessinit.transforms.regroup import join_values
 
 
-class _Hit(NamedTuple):
+class _NameMatch(NamedTuple):
     variable: Variable
     name: str  # the variable's
     key: str  # the stored name
@@ -47,7 +48,7 @@ class _Reading:
 
     spelling: Spelling
     scheme: str
-    hits: list[_Hit] = field(default_factory=list)
+    hits: list[_NameMatch] = field(default_factory=list)
     pairing: Pairing = field(default_factory=lambda: Pairing(""))
 
     @functools.cached_property
@@ -205,9 +206,9 @@ def _read(request: Request, reading: _Reading, names: list[tuple[str, Variable]]
         if respelling and name in numbered:
             if name in respelling.stored_as:
                 key, reason = respelling.stored_as[name]
-                reading.hits.append(_Hit(variable, name, key, _reason(spelling, key, reason)))
+                reading.hits.append(_NameMatch(variable, name, key, _reason(spelling, key, reason)))
         elif name in spelling.values or _join_partitions(spelling, name, variable):
-            reading.hits.append(_Hit(variable, name, name, _reason(spelling, name, counters.reason_for(name))))
+            reading.hits.append(_NameMatch(variable, name, name, _reason(spelling, name, counters.reason_for(name))))
     if respelling:
         reading.pairing.doubts = respelling.doubts
     return reading
@@ -223,7 +224,7 @@ def _is_automatic(name: str) -> bool:
     return all(map(automatic_kind, scopes)) if scopes else bool(leaf and live.is_default_name(leaf))
 
 
-def _by_recipes(request: Request, spelling: Spelling, names: list[tuple[str, Variable]]) -> Iterator[_Hit]:
+def _by_recipes(request: Request, spelling: Spelling, names: list[tuple[str, Variable]]) -> Iterator[_NameMatch]:
     assert request.dialect
     for name, variable in names:
         parts = name.split("/")
@@ -232,7 +233,7 @@ def _by_recipes(request: Request, spelling: Spelling, names: list[tuple[str, Var
         for recipe in request.dialect.recipes(variable):
             keys = tuple(request.with_slashes("/".join([*parts[: -recipe.up], leaf])) for leaf in recipe.leaves)
             if len(parts) >= recipe.up and all(key in spelling.values for key in keys):
-                yield _Hit(variable, name, keys[0], _reason(spelling, keys[0]), recipe, keys[1:])
+                yield _NameMatch(variable, name, keys[0], _reason(spelling, keys[0]), recipe, keys[1:])
                 break
 
 
@@ -257,8 +258,8 @@ def _pairing(request: Request, reading: _Reading) -> Pairing:
     pairing.names, pairing.wrapper, pairing.faults = spelling.names, spelling.wrapper, spelling.idle + spelling.faults
     if spelling.wrapper:
         pairing.notes.append(f"Stepped through '{spelling.wrapper}', which wraps all the weights.")
-    first: dict[str, _Hit] = {}
-    contested: dict[str, list[_Hit]] = {}
+    first: dict[str, _NameMatch] = {}
+    contested: dict[str, list[_NameMatch]] = {}
     for hit in reading.hits:
         earlier = first.setdefault(hit.name, hit)
         if earlier.variable is not hit.variable or any(key in spelling.shared for key in hit.keys):
@@ -271,12 +272,12 @@ def _pairing(request: Request, reading: _Reading) -> Pairing:
     return pairing
 
 
-def _pair(hit: _Hit, values: list[Value]) -> Pair:
+def _pair(hit: _NameMatch, values: list[Value]) -> Pair:
     names = () if isinstance(values[0], Entry) and not hit.recipe else hit.keys
     return Pair(hit.variable, values[0], hit.reason, hit.recipe, tuple(values[1:]), names)
 
 
-def _settle(request: Request, spelling: Spelling, hits: list[_Hit], pairing: Pairing) -> None:
+def _settle(request: Request, spelling: Spelling, hits: list[_NameMatch], pairing: Pairing) -> None:
     """A name that several variables or several entries have is a doubt, unless `ignore` leaves one of each."""
     offered = [spelling.wanted(key, request) for key in hits[0].keys]
     rivals = [hit.variable for hit in hits if not request.ignores(hit.variable)]

@@ -18,9 +18,10 @@ from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
 from sessinit.core.stored import SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Leaf, Order, is_weight
-from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing, Request
+from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Pairing
 from sessinit.matching.renamed_tree import RenamedTree, renamed_trees
-from sessinit.matching.walker import Walker
+from sessinit.matching.request import Request
+from sessinit.matching.tree_view import TreeView
 
 
 class _Coverage(NamedTuple):
@@ -29,7 +30,7 @@ class _Coverage(NamedTuple):
 
 
 @dataclass
-class _Placing:
+class _Place:
     """The model, or one of a bundle's, at one place in the file."""
 
     saved_path: str
@@ -58,27 +59,27 @@ def _layers(top: Branch) -> list[Branch]:
     return [branch for branch in top.below() if any(map(is_weight, branch.leaves.values()))]
 
 
-def pair_by_structure(request: Request, walker: type[Walker]) -> Pairing | None:
+def pair_by_structure(request: Request, view: type[TreeView]) -> Pairing | None:
     """None if the file, the model or the options leave no structure to go by."""
     listing = request.listing
     start = _at_prefix(request.model, request.options.prefix)
     if not listing.tree or not start or request.dialect:
         return None
-    searches = [_Search(walker(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
-    placings = [placing for search in searches for placing in search.placings()]
-    if not placings:
+    searches = [_Search(view(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
+    places = [place for search in searches for place in search.places()]
+    if not places:
         return None
-    best = max(placings, key=lambda placing: placing.coverage)
-    if rivals := [other for other in placings if _is_rival(other, best)]:
+    best = max(places, key=lambda place: place.coverage)
+    if rivals := [other for other in places if _is_rival(other, best)]:
         return _several_places([best, *rivals])
-    if whole := next((other for other in placings if _doubts_as_much(other, best)), None):
+    if whole := next((other for other in places if _doubts_as_much(other, best)), None):
         _offer_the_part(whole.pairing, best.saved_path)
-        return _with_its_place(request, walker, whole)
-    _add_neighbours(best, placings)
+        return _with_its_place(request, view, whole)
+    _add_neighbours(best, places)
     search = next(search for search in searches if search.tree is best.tree)
     if not best.exact and (parts := search.inner_places(best)):
-        return _part_or_whole(request, walker, parts, best)
-    return _with_its_place(request, walker, best)
+        return _part_or_whole(request, view, parts, best)
+    return _with_its_place(request, view, best)
 
 
 def _offer_the_part(pairing: Pairing, path: str) -> None:
@@ -86,18 +87,18 @@ def _offer_the_part(pairing: Pairing, path: str) -> None:
     pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in pairing.doubts]
 
 
-def _part_or_whole(request: Request, walker: type[Walker], parts: list[_Placing], whole: _Placing) -> Pairing:
+def _part_or_whole(request: Request, view: type[TreeView], parts: list[_Place], whole: _Place) -> Pairing:
     """The file fits these parts of the model at least as well as the whole."""
     if len(parts) == 1 and _is_plainly_better(parts[0], whole):
-        return _with_its_place(request, walker, parts[0])
+        return _with_its_place(request, view, parts[0])
     prefixes = [request.options.prefix_with_slash + part.live_path for part in parts]
     if whole.rests_on_order:
         return _inside_the_model(whole, prefixes)
     whole.pairing.prefixes = prefixes
-    return _with_its_place(request, walker, whole)
+    return _with_its_place(request, view, whole)
 
 
-def _fits_as_well(part: _Placing, whole: _Placing) -> bool:
+def _fits_as_well(part: _Place, whole: _Place) -> bool:
     if part.saved_path == BACKBONE and _pairs_of(part) <= _pairs_of(whole):
         return False
     fitting = part.coverage.fitting
@@ -106,7 +107,7 @@ def _fits_as_well(part: _Placing, whole: _Placing) -> bool:
     return part.exact and fitting == whole.coverage.fitting > 0
 
 
-def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
+def _is_plainly_better(part: _Place, whole: _Place) -> bool:
     """Whether the file is what this part would save, and no name speaks for the whole model."""
     if part.pairing.doubts or part.coverage.fitting <= whole.coverage.fitting:
         return False
@@ -119,7 +120,7 @@ def _is_plainly_better(part: _Placing, whole: _Placing) -> bool:
     return part.exact or (part.has_the_same_layers and (is_named or not (rivals or whole.pairing.doubts)))
 
 
-def _is_rival(other: _Placing, best: _Placing) -> bool:
+def _is_rival(other: _Place, best: _Place) -> bool:
     if other.coverage != best.coverage or not best.coverage.paired:
         return False
     if (other.saved_path, other.live_path) == (best.saved_path, best.live_path):
@@ -129,22 +130,22 @@ def _is_rival(other: _Placing, best: _Placing) -> bool:
     return _pairs_of(other) != _pairs_of(best)
 
 
-def _pairs_of(placing: _Placing) -> set[tuple[Variable, Value]]:
-    return {(pair.variable, pair.value) for pair in placing.pairing.pairs}
+def _pairs_of(place: _Place) -> set[tuple[Variable, Value]]:
+    return {(pair.variable, pair.value) for pair in place.pairing.pairs}
 
 
-def _add_neighbours(best: _Placing, placings: list[_Placing]) -> None:
+def _add_neighbours(best: _Place, places: list[_Place]) -> None:
     """A layer beside the place where the model was found, such as a head, still goes by its chosen name."""
     if not best.saved_path or best.live_path:
         return
-    top = next(placing for placing in placings if placing.tree is best.tree)
+    top = next(place for place in places if place.tree is best.tree)
     filled, taken = ({pair[side] for pair in _pairs_of(best)} for side in (0, 1))
     filled.update(variable for doubt in best.pairing.doubts for variable in doubt.variables)
     named = (pair for pair in top.pairing.pairs if pair.reason == NAME)
     best.pairing.pairs += [pair for pair in named if pair.variable not in filled and pair.value not in taken]
 
 
-def _doubts_as_much(outer: _Placing, best: _Placing) -> bool:
+def _doubts_as_much(outer: _Place, best: _Place) -> bool:
     """A place that leaves two answers open is no worse than one within it that goes by order alone."""
     is_around = (
         best.saved_path.startswith(outer.saved_path and outer.saved_path + "/") and best.saved_path != outer.saved_path
@@ -159,39 +160,37 @@ def _is_stranger(saved: Branch, live: Branch) -> bool:
     return live.order is Order.CREATION and live.keyed.keys().isdisjoint(saved.keyed)
 
 
-def _several_places(placings: list[_Placing]) -> Pairing:
-    places = ", ".join(
-        dict.fromkeys(
-            f"'{p.saved_path or p.live_path}'" if p.saved_path or p.live_path else "the top" for p in placings
-        )
+def _several_places(places: list[_Place]) -> Pairing:
+    listed = ", ".join(
+        dict.fromkeys(f"'{p.saved_path or p.live_path}'" if p.saved_path or p.live_path else "the top" for p in places)
     )
-    example = next(placing for placing in placings if placing.saved_path or placing.live_path)
+    example = next(place for place in places if place.saved_path or place.live_path)
     if example.live_path:
         remedy = f'Choose with prefix="{example.live_path}".'
     else:
         remedy = f'Choose with rename={{"^{example.saved_path}/": ""}}, or ignore= the others.'
-    fault = Fault(Kind.AMBIGUOUS, f"several places fit equally well: {places}", remedy)
+    fault = Fault(Kind.AMBIGUOUS, f"several places fit equally well: {listed}", remedy)
     return Pairing(example.pairing.scheme, faults=[fault])
 
 
-def _inside_the_model(best: _Placing, prefixes: list[str]) -> Pairing:
+def _inside_the_model(best: _Place, prefixes: list[str]) -> Pairing:
     cause = f"the saved model fits the part {some(prefixes)} of this one as well as it fits the whole, or better"
     remedy = f'If it is that part, say so with prefix="{prefixes[0]}". If not, ignore= that part.'
     return Pairing(best.pairing.scheme, faults=[Fault(Kind.AMBIGUOUS, cause, remedy)], prefixes=prefixes)
 
 
-def _with_its_place(request: Request, walker: type[Walker], best: _Placing) -> Pairing:
+def _with_its_place(request: Request, view: type[TreeView], best: _Place) -> Pairing:
     pairing = best.pairing
     pairing.names = dict(best.tree.names)
     pairing.faults += best.tree.faults
-    if place := best.tree.wrapper + (best.saved_path and best.saved_path + "/"):
-        pairing.notes.append(f"Found the model at '{place[:-1]}' in the file.")
-        pairing.wrapper = place
+    if wrapper := best.tree.wrapper + (best.saved_path and best.saved_path + "/"):
+        pairing.notes.append(f"Found the model at '{wrapper[:-1]}' in the file.")
+        pairing.wrapper = wrapper
     if best.live_path:
         pairing.notes.append(f"Loaded into the target's '{best.live_path}'.")
     # Two checkpoints' labels are the user's own words; variable names must not paper over a difference.
     model, listing = request.model, request.listing
-    if model.is_bundle and walker.by_attributes and not listing.names_only:
+    if model.is_bundle and view.by_attributes and not listing.names_only:
         pairing.final = not request.options.rename and (bool(pairing.pairs) or model.is_checkpoint)
     return pairing
 
@@ -219,25 +218,25 @@ def _follow(node: Holder, parts: list[str]) -> Holder | None:
 
 
 class _Search:
-    def __init__(self, walker: Walker, tree: RenamedTree, start: Holder) -> None:
-        self.request, self.walker, self.tree, self.start = walker.request, walker, tree, start
-        self.saved = self.walker.saved_view()
+    def __init__(self, view: TreeView, tree: RenamedTree, start: Holder) -> None:
+        self.request, self.view, self.tree, self.start = view.request, view, tree, start
+        self.saved = self.view.saved_view()
 
-    def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Placing:
-        walker = self.walker.within(self.tree.wrapper + (saved_path and saved_path + "/"))
-        pairing = walker.pair(saved, live, STATED if self.request.options.prefix else PLACE)
+    def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Place:
+        view = self.view.within(self.tree.wrapper + (saved_path and saved_path + "/"))
+        pairing = view.pair(saved, live, STATED if self.request.options.prefix else PLACE)
         ignores = self.request.ignores
         weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
-        filled = [walker.filled_by(pair) for pair in weights]
+        filled = [view.filled_by(pair) for pair in weights]
         paired = {variable for variables, _ in filled for variable in variables}
         fitting = {variable for variables, fits in filled if fits for variable in variables}
         coverage = _Coverage(len(fitting) + others, len(paired) + others)
         exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
-        return _Placing(saved_path, live_path, self.tree, pairing, coverage, exact, saved, live)
+        return _Place(saved_path, live_path, self.tree, pairing, coverage, exact, saved, live)
 
-    def placings(self) -> Iterator[_Placing]:
-        for live in self.walker.live_views(self.start):
+    def places(self) -> Iterator[_Place]:
+        for live in self.view.live_views(self.start):
             top = self._place("", self.saved, "", live)
             yield top
             complete = top.coverage.fitting >= live.weights
@@ -247,17 +246,17 @@ class _Search:
             if self.request.model.is_bundle and self.start is self.request.model.root:
                 yield from self._in_bundle(live, top.coverage.fitting)
 
-    def _in_bundle(self, bundle: Branch, best: float) -> Iterator[_Placing]:
+    def _in_bundle(self, bundle: Branch, best: float) -> Iterator[_Place]:
         """A model's file may go into Checkpoint(model=...). But net= never goes into model=: that is a guess."""
         for label, child in bundle.keyed.items():
             if isinstance(child.origin, Holder) and not isinstance(child.origin, Optimizer):
-                for live in self.walker.live_views(child.origin):
+                for live in self.view.live_views(child.origin):
                     yield self._place("", self.saved, label, live)
                     if label in self.saved.keyed:
                         yield from self._below(label + "/", self.saved.keyed[label], label, live, best)
 
-    def _below(self, above: str, top: Branch, live_path: str, live: Branch, best: float) -> Iterator[_Placing]:
-        by_attributes = self.walker.by_attributes
+    def _below(self, above: str, top: Branch, live_path: str, live: Branch, best: float) -> Iterator[_Place]:
+        by_attributes = self.view.by_attributes
         for path, saved in itertools.islice(top.descend(), 1, None):
             # A small model resembles many a corner of a large one, so away from the top most of it must match.
             at_top = by_attributes and not above and top.keyed.get(saved.key) is saved
@@ -270,7 +269,7 @@ class _Search:
                     best = max(best, found.coverage.fitting)
                     yield found
 
-    def inner_places(self, best: _Placing) -> list[_Placing]:
+    def inner_places(self, best: _Place) -> list[_Place]:
         """The parts of the model that the saved one fits better than it fits the whole: a backbone under a head."""
         if self.request.partial or best.live_path:
             return []
@@ -278,16 +277,16 @@ class _Search:
         keyed = self.saved.keyed
         inner = [label for label in keyed if keyed[label].weights == self.saved.weights or label == BACKBONE][:1]
         starts = {**{label: keyed[label] for label in inner}, "": self.saved}
-        found: dict[str, _Placing] = {}
+        found: dict[str, _Place] = {}
         for path, node in self._parts(min(len(_layers(start)) for start in starts.values())):
-            for live in self.walker.live_views(node):
+            for live in self.view.live_views(node):
                 for label, start in starts.items():
-                    placing = self._place(label, start, path, live)
-                    is_first_best = path not in found or placing.coverage.fitting > found[path].coverage.fitting
-                    if is_first_best and _fits_as_well(placing, best):
-                        found[path] = placing
-        most = max((placing.coverage.fitting for placing in found.values()), default=0)
-        return [placing for placing in found.values() if placing.coverage.fitting == most]
+                    place = self._place(label, start, path, live)
+                    is_first_best = path not in found or place.coverage.fitting > found[path].coverage.fitting
+                    if is_first_best and _fits_as_well(place, best):
+                        found[path] = place
+        most = max((place.coverage.fitting for place in found.values()), default=0)
+        return [place for place in found.values() if place.coverage.fitting == most]
 
     def _parts(self, layers: int) -> Iterator[tuple[str, Holder]]:
         """The parts near the top of the model that are large enough to be the saved one, and are not ignored."""

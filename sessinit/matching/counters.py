@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import Path, automatic_kind, without_counters
 from sessinit.core import live
 from sessinit.core.faults import Fault
 from sessinit.core.live import Container, Variable
 from sessinit.core.value import Value
-from sessinit.matching.branches import Leaf, Outliner
-from sessinit.matching.name_tree import NamePart, Path, name_tree
-from sessinit.matching.pairing import NAME, ORDER, Request
+from sessinit.matching.branches import Leaf
+from sessinit.matching.name_tree import NamePart, name_tree, walk_name_trees
+from sessinit.matching.pairing import NAME, ORDER
 from sessinit.matching.renaming import Spelling
+from sessinit.matching.request import Request
 from sessinit.matching.walk import Walk
 
 _BY_ATTRIBUTE = (live.ATTRIBUTES, live.KEYS, live.INNER_ATTRIBUTES)
@@ -42,7 +43,7 @@ class Counters:
                         self._attributes.update((*self._masked(parts[: end - 1]), parts[end - 1]) for end in ends)
 
     def _masked(self, path: Path) -> Path:
-        return tuple("#" if part.isdecimal() else automatic_kind(part, self._kinds) or part for part in path)
+        return without_counters(("#" if part.isdecimal() else part for part in path), self._kinds)
 
     def _classify(self, path: Path) -> NamePart:
         if path[-1].isdecimal():
@@ -56,17 +57,15 @@ class Counters:
         parts = tuple(name.split("/"))
         return (parts, "") if self._classify(parts) is NamePart.INDEX else (parts[:-1], parts[-1])
 
-    def occur_in(self, name: str) -> bool:
-        if not self._kinds and not self._lists:
-            return False
+    def _parts_of(self, name: str) -> set[NamePart]:
         scope = self._scope(name)[0]
-        return any(self._classify(scope[:end]) is not NamePart.CHOSEN for end in range(1, len(scope) + 1))
+        return {self._classify(scope[:end]) for end in range(1, len(scope) + 1)}
+
+    def occur_in(self, name: str) -> bool:
+        return bool(self._kinds or self._lists) and not self._parts_of(name) <= {NamePart.CHOSEN}
 
     def reason_for(self, name: str) -> str:
-        scope = self._scope(name)[0] if self._kinds else ()
-        return (
-            ORDER if any(self._classify(scope[:end]) is NamePart.COUNTER for end in range(1, len(scope) + 1)) else NAME
-        )
+        return ORDER if self._kinds and NamePart.COUNTER in self._parts_of(name) else NAME
 
     def respell(self, variables: dict[str, Variable], spelling: Spelling) -> Respelling:
         """For each of the model's names, the stored one that stands at its place."""
@@ -85,11 +84,9 @@ class Counters:
         for path, branch in present.items():
             branch.unbuilt = path in coming or (self._request.partial and branch.key.isdecimal())
         path_of = {branch: path for side in (saved, present) for path, branch in side.items()}
-        outlined = Outliner(kinds=True)
-        walk = Walk(self._request.within(spelling.wrapper), flat=True)
-        walk.run(outlined(saved[()]), outlined(present[()]), NAME).doubt_reshuffles()
+        walk = walk_name_trees(Walk(self._request.within(spelling.wrapper), flat=True), saved, present, NAME)
         result.doubts = walk.doubts
-        for old, new, reason in walk.meetings:
+        for old, new, reason in walk.matches:
             for leaf in old.leaves.keys() & new.leaves.keys():
                 stored, wanted = ("/".join(filter(None, (*path_of[side], leaf))) for side in (old, new))
                 result.stored_as[wanted] = stored, reason

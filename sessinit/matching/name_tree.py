@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable
 from enum import Enum
 
-from sessinit.conventions.layer_names import automatic_kind, split_counter
+from sessinit.conventions.layer_names import Path, automatic_kind, split_counter
 from sessinit.core.stored import Naming
-from sessinit.matching.branches import Branch, Leaf, Order
-
-Path = tuple[str, ...]
+from sessinit.matching.branches import Branch, Leaf, Order, Outliner
+from sessinit.matching.walk import Walk
 
 
 class NamePart(Enum):
@@ -47,3 +46,9 @@ def name_tree(
     for branch in branches.values():
         branch.items.sort(key=lambda item: int(item.key) if item.counter is None else item.counter)
     return branches
+
+
+def walk_name_trees(walk: Walk, saved: dict[Path, Branch], live: dict[Path, Branch], reason: str) -> Walk:
+    """Counters are all the order that such trees have, so those of every scope must agree."""
+    outlined = Outliner(kinds=True)
+    return walk.run(outlined(saved[()]), outlined(live[()]), reason).doubt_reshuffles()

@@ -1,32 +1,25 @@
 """Where there are only names: whose an optimizer's powers are, and whether it is of the kind that was saved."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 
 from sessinit.conventions import state_names
-from sessinit.conventions.slots import SlotName, split_slot_name
+from sessinit.conventions.layer_names import split_counter
+from sessinit.conventions.slots import DEBIASING_SLOTS, SlotName, power_in, split_slot_name
 from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.live import Model, Variable
 from sessinit.core.warnings import Warn
-from sessinit.matching.pairing import PLACE, STATED, Pair, Pairing, Request
-
-_POWER = re.compile(r"(?:^|/)(beta[12]_power)(_\d+)?$")
-_OF_AN_AVERAGE = ("biased", "local_step")  # what zero_debias keeps
+from sessinit.matching.pairing import PLACE, STATED, Pair, Pairing
+from sessinit.matching.request import Request
 
 Kinds = dict[SlotName, str]
-
-
-def _power(name: str) -> str:
-    found = _POWER.search(name)
-    return found[1] if found else ""
 
 
 def _stored_powers(request: Request) -> dict[str, list[Entry]]:
     found: dict[str, list[Entry]] = {}
     for entry in request.listing.entries.values():
-        if power := _power(entry.variable_name or entry.label):
+        if power := power_in(entry.variable_name or entry.label):
             found.setdefault(power, []).append(entry)
     return found
 
@@ -36,19 +29,19 @@ def pair_powers(request: Request, pairing: Pairing) -> None:
 
     The source's only powers go with its moments. Of several, names count only if the model has as many.
     """
-    live = [steps for steps in request.model.steps if not steps.optimizer and _power(steps.counters[0].name)]
+    live = [steps for steps in request.model.steps if not steps.optimizer and power_in(steps.counters[0].name)]
     if not live:
         return
-    stored, counts = _stored_powers(request), Counter(_power(steps.counters[0].name) for steps in live)
+    stored, counts = _stored_powers(request), Counter(power_in(steps.counters[0].name) for steps in live)
     pairs = {pair.variable: pair for pair in pairing.pairs}
     found: dict[Variable, Pair | None] = {}
     for (counter,), moments, _ in live:
-        entries = stored.get(_power(counter.name), [])
+        entries = stored.get(power_in(counter.name), [])
         if not moments or (counter in pairs and pairs[counter].reason == STATED and not request.options.prefix):
             continue
         if len(entries) == 1 and counter not in pairs and pairs.keys() >= set(moments):
             found[counter] = Pair(counter, entries[0], PLACE)
-        elif len(entries) not in (1, counts[_power(counter.name)]):
+        elif len(entries) not in (1, counts[power_in(counter.name)]):
             found[counter] = None
     pairing.exchange(found)
 
@@ -59,7 +52,7 @@ def drop_other_kinds(request: Request, stored: dict[Entry, SlotName], pairing: P
     if request.options.weights_only or all(map(request.ignores, pairing.weights())):
         return  # none of the state is wanted, or nothing else
     names = _slot_names(model, roles.OPTIMIZER)
-    now = _kinds(names.values(), any(_power(variable.name) for variable in model.variables))
+    now = _kinds(names.values(), any(power_in(variable.name) for variable in model.variables))
     then = _kinds(_saved_slots(model, stored, names, pairing), bool(_stored_powers(request)))
     if not _is_another(now, then, model):
         return
@@ -97,7 +90,7 @@ def _settings(model: Model) -> set[Variable]:
 
 def _kinds(slots: Iterable[SlotName], has_powers: bool) -> Kinds:
     """The kind of optimizer of each slot. One with a name of its own is known by what it keeps."""
-    own = (name for name in slots if name.tail not in _OF_AN_AVERAGE)
+    own = (name for name in slots if name.tail not in DEBIASING_SLOTS)
     kinds = {name: state_names.optimizer_named_in(f"{name.lead}/{name.tail}") for name in own}
     tails: dict[str, set[str]] = {}
     for name, kind in kinds.items():
@@ -108,7 +101,7 @@ def _kinds(slots: Iterable[SlotName], has_powers: bool) -> Kinds:
 
 
 def _stem(name: SlotName) -> str:
-    return re.sub(r"_\d+$", "", name.tail)
+    return split_counter(name.tail)[0]
 
 
 def _shown(kinds: Kinds) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from sessinit.conventions.layer_names import family_of
-from sessinit.matching import edits
+from sessinit.matching import edit_distance
 from sessinit.matching.branches import Branch, Order
 
 Couple = tuple[Branch, Branch]
@@ -166,24 +166,24 @@ class Row:
             cause = f"there are {len(saved)} and {len(live)}, and neither names nor shapes decide"
             self.disputes.append(Dispute([saved[i] for i in old], [live[j] for j in new], cause))
 
-    def _alignments(self, saved: list[Branch], live: list[Branch]) -> edits.Alignments:
+    def _alignments(self, saved: list[Branch], live: list[Branch]) -> edit_distance.Alignments:
         marks = {item: index for index, couple in enumerate(self.known.items()) for item in couple}
         names = {item.name for item in saved} & {item.name for item in live}
 
         def cost(old: Branch, new: Branch) -> int:
             if old in marks or new in marks:
-                return edits.SAME if marks.get(old) == marks.get(new) else edits.UNRELATED
-            apart = edits.distance(old, new)
+                return edit_distance.SAME if marks.get(old) == marks.get(new) else edit_distance.UNRELATED
+            apart = edit_distance.distance(old, new)
             name_known = old.chosen or old.counter is not None
-            if name_known and (old.chosen or new.chosen) and old.name != new.name and apart != edits.UNRELATED:
-                return edits.SEVERAL_EDITS if apart else edits.ONE_EDIT
+            if name_known and (old.chosen or new.chosen) and old.name != new.name and apart != edit_distance.UNRELATED:
+                return edit_distance.SEVERAL_EDITS if apart else edit_distance.ONE_EDIT
             return apart
 
         def alike(item: Branch) -> Hashable:
             name = item.name if item.chosen and item.name in names else item.chosen
             return marks.get(item, (item.outline, item.kind, name, item.counter is None, item.wild))
 
-        return edits.cheapest_alignments(saved, live, cost, alike)
+        return edit_distance.cheapest_alignments(saved, live, cost, alike)
 
     def _accept(self, couples: list[Couple]) -> None:
         by_outline: dict[tuple[str, int], list[Couple]] = {}
@@ -199,7 +199,7 @@ class Row:
 
     def _names_allow(self, saved: Branch, live: Branch) -> bool:
         """Order does not overrule a chosen name, unless only one of the two sides has any."""
-        if saved.name == live.name or self.order is Order.INDEX or edits.wrapped(live, saved):
+        if saved.name == live.name or self.order is Order.INDEX or edit_distance.wrapped(live, saved):
             return True
         any_agrees = self._a_name_agrees()
         if saved.chosen:

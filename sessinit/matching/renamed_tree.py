@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sessinit.conventions.stored_names import wrappers
+from sessinit.conventions.keras_saving import OWN_VARIABLES
+from sessinit.conventions.stored_names import public_label, wrappers
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault
 from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value, label_of
 from sessinit.matching import renaming
-from sessinit.matching.pairing import Renaming, Request
+from sessinit.matching.pairing import Renaming
+from sessinit.matching.request import Request
 
 _PATHS_PER_NODE = 8
 
@@ -22,8 +24,7 @@ class _Edge(NamedTuple):
 
     @property
     def shown(self) -> str:
-        hidden = self.label in ("_kernel", "_embeddings") and not isinstance(self.node, Saved)
-        return self.label[1:] if hidden else self.label
+        return self.label if isinstance(self.node, Saved) else public_label(self.label)
 
 
 Way = tuple[_Edge, ...]
@@ -135,7 +136,7 @@ def _moved(start: Saved, edges: Way, new: str) -> Iterator[tuple[str, Saved | Va
         rest = rest[len(edges[low].label) + 1 :]
         low += 1
     middle = [part for part in rest.split("/") if part]
-    if high == len(edges) and middle[-2:-1] == ["vars"]:
+    if high == len(edges) and middle[-2:-1] == [OWN_VARIABLES]:
         middle[-2:] = ["/".join(middle[-2:])]
     yield from ((*edges[i], parents[i]) for i in range(low))
     # What changed is aligned from the right, so that the object which held the unchanged tail still does.

@@ -11,8 +11,9 @@ from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.value import Value
 from sessinit.matching.options import Rename, Rules
-from sessinit.matching.pairing import Renaming, Request
+from sessinit.matching.pairing import Renaming
 from sessinit.matching.patterns import ByStart
+from sessinit.matching.request import Request
 from sessinit.transforms.regroup import Regroup, join_values, split_value
 
 

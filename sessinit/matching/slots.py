@@ -12,7 +12,8 @@ from sessinit.core.entries import Entry
 from sessinit.core.live import Model, State, Variable
 from sessinit.core.stored import Listing
 from sessinit.matching import optimizer_kinds
-from sessinit.matching.pairing import NAME, PLACE, Handover, Pair, Pairing, Request
+from sessinit.matching.pairing import NAME, PLACE, Handover, Pair, Pairing
+from sessinit.matching.request import Request
 
 Stored = dict[Entry, dict[Entry, SlotName]]  # for each weight, its slots
 

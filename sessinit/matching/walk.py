@@ -11,10 +11,11 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.stored import Naming, SavedState
 from sessinit.core.value import Value
-from sessinit.matching import edits, reshuffles
+from sessinit.matching import edit_distance, reshuffles
 from sessinit.matching.branches import Branch, Order
 from sessinit.matching.ordering import Dispute, Row
-from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED, Request
+from sessinit.matching.pairing import NAME, ORDER, PLACE, STATED
+from sessinit.matching.request import Request
 
 # A pair's reason is that of the step on its way which comes first here.
 _REASONS = (ORDER, STATED, NAME, PLACE)
@@ -28,7 +29,7 @@ _FOR_A_LIST = (
 )
 
 
-class Meeting(NamedTuple):
+class BranchMatch(NamedTuple):
     """A saved branch and a live one that are the same object."""
 
     saved: Branch
@@ -41,55 +42,55 @@ class Walk:
 
     def __init__(self, request: Request, flat: bool = False) -> None:
         self._request, self._flat = request, flat
-        self.meetings: list[Meeting] = []
+        self.matches: list[BranchMatch] = []
         self.doubts: list[Fault] = []
-        self._met: set[tuple[Branch, Branch]] = set()
+        self._matched: set[tuple[Branch, Branch]] = set()
         self._partner: dict[Branch, Branch] = {}
-        self._queue: deque[Meeting] = deque()
+        self._queue: deque[BranchMatch] = deque()
 
     def run(self, saved: Branch, live: Branch, reason: str = PLACE) -> "Walk":
-        self._queue.append(Meeting(saved, live, reason))
-        self._met.add((saved, live))
-        waiting: deque[Meeting] = deque()  # until every key has been followed, since that may place their items
+        self._queue.append(BranchMatch(saved, live, reason))
+        self._matched.add((saved, live))
+        waiting: deque[BranchMatch] = deque()  # until every key has been followed, since that may place their items
         while self._queue or waiting:
             if not self._queue:
                 self._pair_items(waiting.popleft())
                 continue
-            meeting = self._queue.popleft()
-            self.meetings.append(meeting)
-            if meeting.saved.keyed or meeting.saved.items:
-                self._follow_keys(meeting)
-                waiting.append(meeting)
-        for saved, live, _ in self.meetings[:]:
+            match = self._queue.popleft()
+            self.matches.append(match)
+            if match.saved.keyed or match.saved.items:
+                self._follow_keys(match)
+                waiting.append(match)
+        for saved, live, _ in self.matches[:]:
             self._withdraw(reshuffles.among_siblings(saved, live, self._partner))
         return self
 
     def doubt_reshuffles(self) -> "Walk":
-        self._withdraw(reshuffles.among_all([meeting.saved for meeting in self.meetings], self._partner))
+        self._withdraw(reshuffles.among_all([match.saved for match in self.matches], self._partner))
         return self
 
     def _withdraw(self, disputes: Iterable[Dispute]) -> None:
         for dispute in disputes:
             self.doubts.append(_doubt(dispute))
             lost = {branch for item in dispute.saved for branch in item.below()}
-            self.meetings = [kept for kept in self.meetings if kept.saved not in lost]
+            self.matches = [kept for kept in self.matches if kept.saved not in lost]
 
-    def _meet(self, saved: Branch, live: Branch, outer: Meeting, reason: str) -> None:
+    def _match(self, saved: Branch, live: Branch, outer: BranchMatch, reason: str) -> None:
         if (INNER_OPTIMIZER in saved.keyed) != (INNER_OPTIMIZER in live.keyed):  # a loss scale on one side only
             saved, live = saved.keyed.get(INNER_OPTIMIZER, saved), live.keyed.get(INNER_OPTIMIZER, live)
         self._partner.setdefault(saved, live)
         self._partner.setdefault(live, saved)
-        if saved.outline != live.outline and (edits.wrapped(live, saved) or edits.wrapped(saved, live)):
+        if saved.outline != live.outline and (edit_distance.wrapped(live, saved) or edit_distance.wrapped(saved, live)):
             if self._flat:
                 return
-            saved, live = edits.wrapped(saved, live) or saved, edits.wrapped(live, saved) or live
-        if (saved, live) not in self._met:
-            self._met.add((saved, live))
+            saved, live = edit_distance.wrapped(saved, live) or saved, edit_distance.wrapped(live, saved) or live
+        if (saved, live) not in self._matched:
+            self._matched.add((saved, live))
             reason = STATED if saved.naming is Naming.STATED else reason
-            self._queue.append(Meeting(saved, live, min(reason, outer.reason, key=_REASONS.index)))
+            self._queue.append(BranchMatch(saved, live, min(reason, outer.reason, key=_REASONS.index)))
 
-    def _follow_keys(self, meeting: Meeting) -> None:
-        saved, live, _ = meeting
+    def _follow_keys(self, match: BranchMatch) -> None:
+        saved, live, _ = match
         by_key = live.keyed
         if isinstance(live.origin, Layer):
             spare = {plain_label(key): child for key, child in by_key.items() if key not in saved.keyed}
@@ -98,12 +99,12 @@ class Walk:
             by_key = {**by_key, **{item.key: item for item in live.items}}
         for key, child in saved.keyed.items():
             if key in by_key:
-                self._meet(child, by_key[key], meeting, PLACE)
+                self._match(child, by_key[key], match, PLACE)
 
-    def _pair_items(self, meeting: Meeting) -> None:
-        saved, live, _ = meeting
+    def _pair_items(self, match: BranchMatch) -> None:
+        saved, live, _ = match
         if live.order is not Order.KEY:
-            self._pair_names(meeting)
+            self._pair_names(match)
         # An attribute that is named as Keras names layers, and that the model lacks, counts among the saved items.
         unplaced = [child for child in saved.keyed.values() if child not in self._partner]
         labelled = [child for child in unplaced if child.naming is Naming.LABEL and child.counter is not None]
@@ -112,15 +113,15 @@ class Walk:
         new = [item for item in dict.fromkeys(live.items) if item not in stated]
         if not old or not new:
             return
-        row = self._row(meeting, old, new, bool(labelled)).align()
+        row = self._row(match, old, new, bool(labelled)).align()
         for old_item, new_item in row.couples + self._without_weights(old, new, live.order):
             by_key = live.order in (Order.INDEX, Order.KEY) and old_item.key == new_item.key
-            self._meet(old_item, new_item, meeting, PLACE if by_key else ORDER)
+            self._match(old_item, new_item, match, PLACE if by_key else ORDER)
         remedy = _FOR_A_LIST if row.order is Order.INDEX else _REMEDY
         self.doubts += (_doubt(dispute, remedy) for dispute in row.disputes)
 
-    def _row(self, meeting: Meeting, old: list[Branch], new: list[Branch], labelled: bool) -> Row:
-        saved, live, _ = meeting
+    def _row(self, match: BranchMatch, old: list[Branch], new: list[Branch], labelled: bool) -> Row:
+        saved, live, _ = match
         present, has_moved = set(new), any(child.naming is Naming.STATED for child in saved.inner())
         return Row(
             [item for item in old if item.counts],
@@ -133,16 +134,16 @@ class Walk:
             is_ignored=self._is_ignored,
         )
 
-    def _pair_names(self, meeting: Meeting) -> None:
+    def _pair_names(self, match: BranchMatch) -> None:
         """A name that only one layer has on each side pairs them, wherever they stand."""
-        saved, live = self._named_and_free(meeting.saved), self._named_and_free(meeting.live)
+        saved, live = self._named_and_free(match.saved), self._named_and_free(match.live)
         uses = Counter(child.name for child in saved), Counter(child.name for child in live)
         by_name = {child.name: child for child in live}
         for child in saved:
             if uses[0][child.name] == uses[1][child.name] == 1:
                 other = by_name[child.name]
                 if other.chosen or child.naming is Naming.STATED:
-                    self._meet(child, other, meeting, NAME)
+                    self._match(child, other, match, NAME)
 
     def _named_and_free(self, parent: Branch) -> list[Branch]:
         placed = {child for child in parent.keyed.values() if child in self._partner}

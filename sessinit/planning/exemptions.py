@@ -9,8 +9,9 @@ from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.matching.pairing import Pair, Pairing, Request
+from sessinit.matching.pairing import Pair, Pairing
 from sessinit.matching.patterns import with_scopes
+from sessinit.matching.request import Request
 from sessinit.planning import matchers
 
 TRAINING_STATE = "training state, and weights_only is set"

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from sessinit.matching.by_mapping import pair_by_mapping
 from sessinit.matching.by_name import pair_by_name
 from sessinit.matching.by_structure import pair_by_structure
-from sessinit.matching.pairing import Pairing, Request
-from sessinit.walkers import WALKERS
+from sessinit.matching.pairing import Pairing
+from sessinit.matching.request import Request
+from sessinit.structures import TREE_VIEWS
 
 
 def _by_structure(request: Request) -> Pairing | None:
-    walker = WALKERS.get(request.listing.structure)
-    return pair_by_structure(request, walker) if walker else None
+    view = TREE_VIEWS.get(request.listing.structure)
+    return pair_by_structure(request, view) if view else None
 
 
 # A matcher answers None where it does not apply. The last one always applies.

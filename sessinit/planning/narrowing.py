@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import has_counters
 from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Listing
 from sessinit.matching.options import Options
@@ -36,8 +36,8 @@ class Narrowing:
         ):
             return model
         names = [f"{options.prefix}/{entry.label}".lstrip("/") for entry in listing.entries.values()]
-        has_counters = any(automatic_kind(part, model.layer_kinds) for name in names for part in name.split("/")[:-1])
-        if not names or has_counters or not all(name in self._by_name for name in names):
+        is_counted = any(has_counters(name.split("/")[:-1], model.layer_kinds) for name in names)
+        if not names or is_counted or not all(name in self._by_name for name in names):
             return model
         variables = list(dict.fromkeys(variable for name in names for variable in self._by_name[name]))
         return replace(model, variables=variables) if len(listing.weights()) == len(names) else model

@@ -5,13 +5,13 @@ An earlier plan for the whole model says which entries the layer can expect. The
 
 from dataclasses import replace
 
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import has_counters
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Module
 from sessinit.core.stored import Listing
 from sessinit.decoding.interpreter import interpret
-from sessinit.matching.pairing import Request
+from sessinit.matching.request import Request
 from sessinit.planning.plan import Plan
 from sessinit.planning.planner import make_plan, plan_for
 
@@ -48,7 +48,7 @@ class LayerPlanner:
         scopes = (_with_slashes(name.text) for name in self._model.unbuilt.get(module, ()))
         known = [scope for scope in scopes if scope in self._by_scope]
         # A counter means something only among the model's others.
-        if any(automatic_kind(part, self._model.layer_kinds) for scope in known for part in scope.split("/")):
+        if any(has_counters(scope.split("/"), self._model.layer_kinds) for scope in known):
             return []
         return self._by_scope[max(known, key=len)] if known else []
 

@@ -21,7 +21,8 @@ from sessinit.decoding import lora
 from sessinit.decoding.converter import Converter
 from sessinit.decoding.interpreter import interpret
 from sessinit.matching.options import Options
-from sessinit.matching.pairing import Handover, Pair, Pairing, Request
+from sessinit.matching.pairing import Handover, Pair, Pairing
+from sessinit.matching.request import Request
 from sessinit.planning import matchers, vocabularies, whole_model
 from sessinit.planning.exemptions import Exemptions
 from sessinit.planning.fit import Fit, fit

@@ -16,7 +16,8 @@ from sessinit.core.errors import SessInitError
 from sessinit.core.live import Loader, Model, Variable, Vocabulary
 from sessinit.core.stored import SavedVocabulary
 from sessinit.core.value import conversions_in
-from sessinit.matching.pairing import NAME, ORDER, Handover, Pairing, Request
+from sessinit.matching.pairing import NAME, ORDER, Handover, Pairing
+from sessinit.matching.request import Request
 from sessinit.planning.plan import Plan
 
 

@@ -13,8 +13,9 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.stored import Listing
 from sessinit.core.text import natural_key
 from sessinit.core.value import conversions_in
-from sessinit.matching.pairing import Pairing, Request
+from sessinit.matching.pairing import Pairing
 from sessinit.matching.patterns import ScopePatterns
+from sessinit.matching.request import Request
 from sessinit.planning.exemptions import Exemptions
 from sessinit.planning.plan import Plan
 

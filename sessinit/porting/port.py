@@ -17,7 +17,8 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.value import substitute
 from sessinit.loading import signals
 from sessinit.mappings.addresses import digest
-from sessinit.matching.pairing import RUN, Pair, Pairing, Request
+from sessinit.matching.pairing import RUN, Pair, Pairing
+from sessinit.matching.request import Request
 from sessinit.originals import model_inputs, recorders
 from sessinit.originals.recording import Recording, Replaced
 from sessinit.porting import folding, rivals

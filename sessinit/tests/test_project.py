@@ -29,7 +29,7 @@ LAYERS = [
     "mappings",
     "matching",
     "decoding",
-    "walkers",
+    "structures",
     "planning",
     "advice",
     "backends",

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sessinit.core.live import Variable
-from sessinit.matching import edits
+from sessinit.matching import edit_distance
 from sessinit.matching.branches import Branch, Order, Outliner
 from sessinit.matching.ordering import Row
 
@@ -75,8 +75,10 @@ def test_the_agreed_pairs_are_those_that_every_cheapest_alignment_has(seed):
             for kept in itertools.product(*(itertools.combinations(range(len(row)), count) for row in (saved, live))):
                 pairs = frozenset(zip(*kept, strict=True))
                 gaps = len(saved) + len(live) - 2 * count
-                costs[pairs] = edits.ONE_EDIT * gaps + sum(edits.distance(saved[i], live[j]) for i, j in pairs)
+                costs[pairs] = edit_distance.ONE_EDIT * gaps + sum(
+                    edit_distance.distance(saved[i], live[j]) for i, j in pairs
+                )
         cheapest = [pairs for pairs, cost in costs.items() if cost == min(costs.values())]
-        found = edits.cheapest_alignments(saved, live, edits.distance, lambda branch: branch.outline)
+        found = edit_distance.cheapest_alignments(saved, live, edit_distance.distance, lambda branch: branch.outline)
         assert set(found.agreed) == frozenset.intersection(*cheapest)
         assert set(found.disputed) == frozenset.union(*cheapest) - set(found.agreed)

@@ -7,7 +7,7 @@ from sessinit.core.faults import Kind
 from sessinit.core.live import Holder, Model, Name, Variable
 from sessinit.core.stored import Listing, Saved
 from sessinit.matching.options import Options
-from sessinit.matching.pairing import Request
+from sessinit.matching.request import Request
 from sessinit.planning.matchers import choose
 
 

@@ -1,4 +1,4 @@
-"""The walker for .keras and .weights.h5 files.
+"""The tree view for .keras and .weights.h5 files.
 
 Keras saves each layer once, where it first meets it: under an attribute, or by class and position in a list. Its
 generations go through the attributes in different orders, so the model is laid out as each of them would save it.
@@ -7,8 +7,8 @@ generations go through the attributes in different orders, so the model is laid 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from sessinit.conventions.keras_saving import layers_as_listed
 from sessinit.conventions.layer_names import automatic_kind
-from sessinit.conventions.layer_order import layers_as_listed
 from sessinit.conventions.writers import BACKBONE, KERAS_2, KERAS_3
 from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Fault, Kind
@@ -16,10 +16,11 @@ from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, Stat
 from sessinit.core.stored import Naming, Saved
 from sessinit.decoding import keras_modes, quantising
 from sessinit.matching.branches import Branch, is_weight, live_branch
-from sessinit.matching.pairing import Handover, Pair, Pairing, Request
-from sessinit.matching.walk import Meeting
-from sessinit.matching.walker import Walker, values_in
-from sessinit.walkers import keras_optimizers
+from sessinit.matching.pairing import Handover, Pair, Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.tree_view import TreeView, values_in
+from sessinit.matching.walk import BranchMatch
+from sessinit.structures import keras_optimizers
 
 _LAYERS = "layers"
 _AS_SAVED = "Build the layer as it was saved (use_bias, scale, center), or ignore= it."
@@ -38,7 +39,7 @@ _WRITERS = {
 _WRITERS[""] = [_Writer(False, lambda labels: sorted(labels, reverse=True)), *_WRITERS[KERAS_3]]
 
 
-class KerasGroups(Walker):
+class KerasGroups(TreeView):
     knows_kinds = True
     filled_by = staticmethod(quantising.filled_by)
 
@@ -77,23 +78,23 @@ class KerasGroups(Walker):
         for writer in _WRITERS.get(self.request.listing.written_by, _WRITERS[""]):
             yield self.outlined(_AsSaved(self, writer).branch(node, ""))
 
-    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
-        layer = meeting.live.origin
-        stored = {key[5:]: value for key, value in values_in(meeting.saved).items() if key.startswith("vars/")}
+    def pair_leaves(self, match: BranchMatch, pairing: Pairing) -> None:
+        layer = match.live.origin
+        stored = {key[5:]: value for key, value in values_in(match.saved).items() if key.startswith("vars/")}
         if not stored or not isinstance(layer, Layer):
             return
         entries = {key: value for key, value in stored.items() if isinstance(value, Entry)}
         if encoded := _encoded_otherwise(entries, layer):
-            pairing.pairs += [Pair(v, encoded[v.leaf], meeting.reason) for v in layer.own if v.leaf in encoded]
+            pairing.pairs += [Pair(v, encoded[v.leaf], match.reason) for v in layer.own if v.leaf in encoded]
         elif layer.loader:
             if not layer.unbuilt:
-                pairing.handovers.append(Handover(layer.loader, entries, tuple(layer.own), meeting.reason))
-        elif other := _other_switches(meeting.saved.origin, layer):
+                pairing.handovers.append(Handover(layer.loader, entries, tuple(layer.own), match.reason))
+        elif other := _other_switches(match.saved.origin, layer):
             cause = f"the layer '{layer.name}' was saved with {other}, so its stored values mean something else"
             held = tuple(entries.values())
             pairing.doubts.append(Fault(Kind.MEANING, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
         elif stored.keys() == set(map(str, range(len(layer.own)))):
-            pairing.pairs += [Pair(v, stored[str(index)], meeting.reason) for index, v in enumerate(layer.own)]
+            pairing.pairs += [Pair(v, stored[str(index)], match.reason) for index, v in enumerate(layer.own)]
         elif layer.own and not layer.unbuilt:
             cause = (
                 f"the layer '{layer.name}' has {len(layer.own)} variables ({', '.join(v.leaf for v in layer.own)}), "
@@ -102,9 +103,9 @@ class KerasGroups(Walker):
             held = tuple(entries.values())
             pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
 
-    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
-        keras_optimizers.finish(self.request, meetings, pairing)
-        for saved, live, reason in meetings:
+    def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
+        keras_optimizers.finish(self.request, matches, pairing)
+        for saved, live, reason in matches:
             entries = {key: leaf for key, leaf in saved.leaves.items() if isinstance(leaf, Entry)}
             has_files = any(key.startswith(ASSETS + "/") for key in entries)
             if has_files and isinstance(assets := live.leaves.get(ASSETS), State) and assets.loader:
@@ -143,19 +144,19 @@ def _storage(tensors: Iterable[tuple[Shape, str]]) -> list[tuple[Shape, str]]:
 class _AsSaved:
     """One pass over a model, as one writer makes it."""
 
-    def __init__(self, walker: KerasGroups, writer: _Writer) -> None:
-        self._walker, self._writer = walker, writer
+    def __init__(self, view: KerasGroups, writer: _Writer) -> None:
+        self._view, self._writer = view, writer
         self._seen: set[Holder] = set()
 
     def branch(self, node: Holder, key: str) -> Branch:
         self._seen.add(node)
-        branch = live_branch(node, key, self._walker.request.partial)
+        branch = live_branch(node, key, self._view.request.partial)
         branch.by_kind = True
         if isinstance(node, Layer):
             self._fill_layer(branch, node)
         elif isinstance(node, Container) and key:
             branch.kind = "container"
-            nested = "container" in self._walker.labels
+            nested = "container" in self._view.labels
             saved = (Layer, Container) if nested else Layer
             branch.items = self._fresh([item for item in node.children.values() if isinstance(item, saved)])
         else:
@@ -168,16 +169,16 @@ class _AsSaved:
         return [self.branch(node, "item") for node in nodes if node not in self._seen]
 
     def _fill_layer(self, branch: Branch, layer: Layer) -> None:
-        own = layer.own if self._walker.has_codes else quantising.own_in_floats(layer)
+        own = layer.own if self._view.has_codes else quantising.own_in_floats(layer)
         branch.leaves = {f"vars/{index}": variable for index, variable in enumerate(own)}
         if isinstance(assets := layer.children.get(ASSETS), State):
             branch.leaves[ASSETS] = assets
-        branch.wild = bool(layer.loader) and (bool(layer.own) or branch.kind in self._walker.kinds_with_values)
+        branch.wild = bool(layer.loader) and (bool(layer.own) or branch.kind in self._view.kinds_with_values)
         attributes = {self._spelled(label): child for label, child in layer.children.items()}
         labels = self._writer.sort([*attributes, _LAYERS] if layer.style is not Style.LAYER else list(attributes))
-        if layer.is_graph and (self._writer.is_keras_3 or self._walker.request.listing.written_by):
+        if layer.is_graph and (self._writer.is_keras_3 or self._view.request.listing.written_by):
             labels.insert(0, _LAYERS)
-        if BACKBONE in attributes and self._walker.has_backbone_apart:
+        if BACKBONE in attributes and self._view.has_backbone_apart:
             labels.insert(0, BACKBONE)
         for label in dict.fromkeys(labels):
             child = attributes.get(label)
@@ -188,5 +189,5 @@ class _AsSaved:
 
     def _spelled(self, label: str) -> str:
         """Keras also walks properties, so a private attribute may be saved under its public name."""
-        labels = self._walker.labels
+        labels = self._view.labels
         return next((other for other in (label, label.lstrip("_"), "_" + label) if other in labels), label)

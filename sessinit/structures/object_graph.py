@@ -1,4 +1,4 @@
-"""The walker for object checkpoints and SavedModels, which record attributes, keys and the order of layers."""
+"""The tree view for object checkpoints and SavedModels, which record attributes, keys and the order of layers."""
 
 from collections.abc import Iterator
 
@@ -9,13 +9,14 @@ from sessinit.core.stored import Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value
 from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, Leaf, Order, live_branch
-from sessinit.matching.pairing import Handover, Pair, Pairing, Request
-from sessinit.matching.walk import Meeting, Walk
-from sessinit.matching.walker import Walker, values_in, variables_in
-from sessinit.walkers import optimizers, orphans
+from sessinit.matching.pairing import Handover, Pair, Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.tree_view import TreeView, values_in, variables_in
+from sessinit.matching.walk import BranchMatch, Walk
+from sessinit.structures import optimizers, orphans
 
 
-class ObjectGraph(Walker):
+class ObjectGraph(TreeView):
     by_attributes = True
     filled_by = staticmethod(quantising.filled_by)
 
@@ -83,13 +84,13 @@ class ObjectGraph(Walker):
         keys = [*child.children, "0"]
         return any((spelling, key) in self._saved_items for spelling in spellings for key in keys)
 
-    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
-        saved, live, reason = meeting
+    def pair_leaves(self, match: BranchMatch, pairing: Pairing) -> None:
+        saved, live, reason = match
         if not live.leaves:
             return
         values, variables = values_in(saved), variables_in(live)
         if live.order is Order.INDEX and not _same_list(values, variables):
-            self._pair_list(meeting, pairing)
+            self._pair_list(match, pairing)
         else:
             for value, variable in _by_attribute(values, variables, isinstance(live.origin, Layer)):
                 if not isinstance(variable, State):
@@ -100,30 +101,30 @@ class ObjectGraph(Walker):
                 if isinstance(state, SavedState) and isinstance(table, State) and table.loader:
                     pairing.handovers.append(Handover(table.loader, dict(state.leaves()), (table,), reason))
 
-    def _pair_list(self, meeting: Meeting, pairing: Pairing) -> None:
+    def _pair_list(self, match: BranchMatch, pairing: Pairing) -> None:
         """Variables in a list shift as layers do."""
 
         def row(branch: Branch) -> Branch:
             items = [Branch(key=key, leaves={"": leaf}, name=_own_name(leaf)) for key, leaf in branch.leaves.items()]
             return self.outlined(Branch(items=items, order=Order.INDEX))
 
-        walk = Walk(self.request).run(row(meeting.saved), row(meeting.live), meeting.reason)
+        walk = Walk(self.request).run(row(match.saved), row(match.live), match.reason)
         pairing.doubts += walk.doubts
-        for saved, live, reason in walk.meetings[1:]:
+        for saved, live, reason in walk.matches[1:]:
             if not isinstance(variable := variables_in(live)[""], State):
                 pairing.pairs.append(Pair(variable, values_in(saved)[""], reason))
 
-    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
-        root = meetings[0].live.origin
+    def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
+        root = matches[0].live.origin
         assert isinstance(root, Holder)
-        layers = [meeting for meeting in meetings if isinstance(meeting.live.origin, Layer)]
+        layers = [match for match in matches if isinstance(match.live.origin, Layer)]
         if layers and (pairing.pairs or root.children):
             orphans.recover(self.request, root, pairing)
         if self.request.listing.written_by == KERAS_3:
             for saved, live, _ in layers:
                 assert isinstance(saved.origin, Saved) and isinstance(live.origin, Layer)
                 orphans.explain(saved.origin, live.origin, pairing)
-        for saved, live, _ in meetings:
+        for saved, live, _ in matches:
             if isinstance(saved.origin, SavedOptimizer) and isinstance(live.origin, Optimizer):
                 optimizers.pair_slots(saved.origin, live.origin, pairing)
 

@@ -3,11 +3,11 @@
 That order is: the step, the learning rate if it is a variable, any moving averages, and the slots.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from sessinit.conventions import state_names
+from sessinit.conventions.keras_saving import LAYER_LISTS
 from sessinit.conventions.layer_names import kind_of, split_counter
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_3
@@ -17,22 +17,21 @@ from sessinit.core.live import Container, Layer, Optimizer, Style, Variable
 from sessinit.core.stored import Listing, Saved, SavedOptimizer
 from sessinit.core.value import convert
 from sessinit.core.warnings import Warn
-from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing, Request
-from sessinit.matching.walk import Meeting
-from sessinit.walkers.optimizers import kind_of_optimizer
+from sessinit.matching.pairing import ORDER, PLACE, Pair, Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.walk import BranchMatch
+from sessinit.structures.optimizers import kind_of_optimizer
 
-_LISTED_LAYER = re.compile(r"((?:layers|_layer_checkpoint_dependencies)/[a-z0-9_]+?)(?:_(\d+))?(?=/)")
 
-
-def finish(request: Request, meetings: list[Meeting], pairing: Pairing) -> None:
-    for saved, live, _ in meetings:
+def finish(request: Request, matches: list[BranchMatch], pairing: Pairing) -> None:
+    for saved, live, _ in matches:
         if isinstance(saved.origin, SavedOptimizer) and isinstance(live.origin, Optimizer):
             for stored, optimizer in _with_inner_ones(saved.origin, live.origin, pairing):
                 _pair(stored, optimizer, request.listing, pairing)
         elif isinstance(saved.origin, Saved) and isinstance(live.origin, Layer):
             for stored, optimizer in _in_containers(saved.origin, live.origin):
                 _pair(stored, optimizer, request.listing, pairing)
-    saved_model, live_model = meetings[0].saved.origin, meetings[0].live.origin
+    saved_model, live_model = matches[0].saved.origin, matches[0].live.origin
     if request.options.ema and isinstance(saved_model, Saved) and isinstance(live_model, Layer):
         _find_averages(saved_model, live_model, request.listing, pairing)
 
@@ -127,8 +126,10 @@ def _is_ascending(weights: Sequence[Entry], listing: Listing) -> bool:
         if entry.variable_name:  # a legacy file lists its layers in order
             rows.setdefault(entry.shape, []).append(place[entry])
         else:
-            counters = [int(counter or 0) for _, counter in _LISTED_LAYER.findall(entry.name)]
-            rows.setdefault(_LISTED_LAYER.sub(r"\1", entry.name), []).append(counters)
+            parts = entry.name.split("/")
+            listed = [index for index in range(1, len(parts) - 1) if parts[index - 1] in LAYER_LISTS]
+            stems = tuple(split_counter(part)[0] if index in listed else part for index, part in enumerate(parts))
+            rows.setdefault(stems, []).append([split_counter(parts[index])[1] for index in listed])
     return all(row == sorted(row) for row in rows.values())  # type: ignore[type-var]
 
 

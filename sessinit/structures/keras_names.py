@@ -1,4 +1,4 @@
-"""The walker for files that list layers and their variables' names: Keras 2's HDF5, and Keras 3's exports.
+"""The tree view for files that list layers and their variables' names: Keras 2's HDF5, and Keras 3's exports.
 
 The outermost layers are recorded in order. Below them there are only names, and which scopes a name includes
 depends on the Keras that made it.
@@ -6,20 +6,21 @@ depends on the Keras that made it.
 
 from collections.abc import Iterator
 
-from sessinit.conventions.layer_order import layers_as_listed
+from sessinit.conventions.keras_saving import layers_as_listed
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Holder, Layer, Optimizer
 from sessinit.core.stored import Naming, Saved, SavedScopes
 from sessinit.decoding import quantising
 from sessinit.matching.branches import Branch, live_branch
-from sessinit.matching.pairing import Pairing, Request
-from sessinit.matching.walk import Meeting
-from sessinit.matching.walker import Walker, values_in
-from sessinit.walkers import keras_optimizers
-from sessinit.walkers.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
+from sessinit.matching.pairing import Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.tree_view import TreeView, values_in
+from sessinit.matching.walk import BranchMatch
+from sessinit.structures import keras_optimizers
+from sessinit.structures.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
 
 
-class KerasNames(Walker):
+class KerasNames(TreeView):
     filled_by = staticmethod(quantising.filled_by)
 
     def __init__(self, request: Request, tree: Saved) -> None:
@@ -70,19 +71,19 @@ class KerasNames(Walker):
         branch.opaque, branch.unbuilt = True, self.request.partial and any(owner.unbuilt for _, owner in owners)
         return branch
 
-    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
-        saved, layer = meeting.saved.origin, meeting.live.origin
+    def pair_leaves(self, match: BranchMatch, pairing: Pairing) -> None:
+        saved, layer = match.saved.origin, match.live.origin
         if not isinstance(layer, Layer) or not isinstance(saved, Saved):
             return
-        if not isinstance(saved, SavedScopes) and not (meeting.live.opaque and saved.naming is Naming.STATED):
-            if meeting.live.opaque:
+        if not isinstance(saved, SavedScopes) and not (match.live.opaque and saved.naming is Naming.STATED):
+            if match.live.opaque:
                 return
-            pair_variables(values_in(meeting.saved), by_leaf(listed_for(layer, self.request)), meeting.reason, pairing)
+            pair_variables(values_in(match.saved), by_leaf(listed_for(layer, self.request)), match.reason, pairing)
             return
-        best = Inside(self.request, saved, layer, meeting, saved is self.tree).best()
+        best = Inside(self.request, saved, layer, match, saved is self.tree).best()
         pairing.pairs += best.pairs
         pairing.doubts += best.doubts
         pairing.warnings += best.warnings
 
-    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
-        keras_optimizers.finish(self.request, meetings, pairing)
+    def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
+        keras_optimizers.finish(self.request, matches, pairing)

@@ -1,4 +1,4 @@
-"""What the search by structure needs to know of a file format. `sessinit.walkers` has a subclass for each."""
+"""What the search by structure needs to know of a file format. `sessinit.structures` has a subclass for each."""
 
 import copy
 import functools
@@ -8,11 +8,12 @@ from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Naming, Saved, SavedOptimizer
 from sessinit.core.value import Value
 from sessinit.matching.branches import Branch, Outliner
-from sessinit.matching.pairing import Expected, Pair, Pairing, Request
-from sessinit.matching.walk import Meeting, Walk
+from sessinit.matching.pairing import Expected, Pair, Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.walk import BranchMatch, Walk
 
 
-class Walker:
+class TreeView:
     """Shows a saved tree and a live model as branches, and pairs the leaves of those that meet."""
 
     knows_kinds = False  # the file says which class each layer has
@@ -26,8 +27,8 @@ class Walker:
         shared = {name.replace("/", "_") for name in live_names} & set(self.saved_names())
         self.outlined = Outliner(shared, self.knows_kinds and not request.listing.names_only)
 
-    def within(self, wrapper: str) -> "Walker":
-        """The same walker, for a model that is stored under `wrapper`."""
+    def within(self, wrapper: str) -> "TreeView":
+        """The same view, for a model that is stored under `wrapper`."""
         inner = copy.copy(self)
         inner.request = self.request.within(wrapper)
         return inner
@@ -64,36 +65,36 @@ class Walker:
         """The model as this format would save it. There are several where its writers differ."""
         raise NotImplementedError
 
-    def pair_leaves(self, meeting: Meeting, pairing: Pairing) -> None:
+    def pair_leaves(self, match: BranchMatch, pairing: Pairing) -> None:
         raise NotImplementedError
 
     def filled_by(self, pair: Pair) -> tuple[list[Variable], bool]:
         """The variables that a pair would fill, and whether its shape suits them."""
         raise NotImplementedError
 
-    def finish(self, meetings: list[Meeting], pairing: Pairing) -> None:
+    def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
         """Pair what follows from the weights, such as the slots of optimizers."""
 
     def pair(self, saved: Branch, live: Branch, reason: str) -> Pairing:
         walk = Walk(self.request).run(saved, live, reason)
         assert self.request.listing.structure
         pairing = Pairing(self.request.listing.structure.value, doubts=walk.doubts)
-        for meeting in walk.meetings:
-            self.pair_leaves(meeting, pairing)
-        self.finish(walk.meetings, pairing)
+        for match in walk.matches:
+            self.pair_leaves(match, pairing)
+        self.finish(walk.matches, pairing)
         if self.request.partial and not self.request.options.ema and not self.request.listing.orphans:
-            for meeting in walk.meetings[1:]:
-                if isinstance(module := meeting.live.origin, Module) and module.unbuilt:
-                    leaves = (leaf for branch in meeting.saved.below() for leaf in values_in(branch).values())
+            for match in walk.matches[1:]:
+                if isinstance(module := match.live.origin, Module) and module.unbuilt:
+                    leaves = (leaf for branch in match.saved.below() for leaf in values_in(branch).values())
                     entries = [entry for leaf in leaves for entry in leaf.entries]
-                    pairing.expected[module] = Expected(entries, functools.partial(self._pair_part, meeting))
+                    pairing.expected[module] = Expected(entries, functools.partial(self._pair_part, match))
         return pairing
 
-    def _pair_part(self, meeting: Meeting, request: Request) -> Pairing:
+    def _pair_part(self, match: BranchMatch, request: Request) -> Pairing:
         assert request.model.root
-        walker = copy.copy(self)
-        walker.request, walker.root = request, request.model.root
-        return walker.pair(meeting.saved, next(walker.live_views(walker.root)), meeting.reason)
+        view = copy.copy(self)
+        view.request, view.root = request, request.model.root
+        return view.pair(match.saved, next(view.live_views(view.root)), match.reason)
 
 
 def _is_chosen(node: Layer) -> bool:

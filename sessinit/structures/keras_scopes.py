@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from sessinit.conventions.layer_names import automatic_kind, split_counter
-from sessinit.conventions.layer_order import layers_as_listed
+from sessinit.conventions.keras_saving import layers_as_listed
+from sessinit.conventions.layer_names import Path, automatic_kind, split_counter, without_counters
 from sessinit.conventions.leaf_names import plain_label
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.errors import some
@@ -14,11 +14,12 @@ from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import Naming, Saved
 from sessinit.core.value import Value
 from sessinit.decoding import cells
-from sessinit.matching.branches import Branch, Leaf, Outliner, shape_of
-from sessinit.matching.name_tree import NamePart, Path, name_tree
-from sessinit.matching.pairing import ORDER, Pair, Pairing, Request
-from sessinit.matching.walk import Meeting, Walk
-from sessinit.matching.walker import values_in, variables_in
+from sessinit.matching.branches import Branch, Leaf, shape_of
+from sessinit.matching.name_tree import NamePart, name_tree, walk_name_trees
+from sessinit.matching.pairing import ORDER, Pair, Pairing
+from sessinit.matching.request import Request
+from sessinit.matching.tree_view import values_in, variables_in
+from sessinit.matching.walk import BranchMatch, Walk
 
 _UNNAMED = re.compile(r"([Vv]ariable|param)(_\d+)?(#\d+)?")
 _KERAS_1 = re.compile(r".+_(W|b|U|gamma|beta|running_mean|running_std|alphas)(_[a-z])?(_\d+)?")
@@ -42,12 +43,12 @@ def owners_in(root: Layer, request: Request) -> list[tuple[Path, Layer]]:
 class Inside:
     """The weights within one saved layer and one live layer."""
 
-    def __init__(self, request: Request, saved: Saved, layer: Layer, meeting: Meeting, is_top: bool) -> None:
-        self.request, self.layer, self.reason = request, layer, meeting.reason
+    def __init__(self, request: Request, saved: Saved, layer: Layer, match: BranchMatch, is_top: bool) -> None:
+        self.request, self.layer, self.reason = request, layer, match.reason
         self.kinds = self.request.model.layer_kinds
-        self.meeting, self.same_layer = meeting, meeting.live.opaque
+        self.match, self.same_layer = match, match.live.opaque
         self.stored: Scopes = {}
-        for name, value in meeting.saved.leaves.items() if meeting.saved.opaque else saved.leaves():
+        for name, value in match.saved.leaves.items() if match.saved.opaque else saved.leaves():
             *scopes, leaf = name.lstrip("/").split("/")
             self.stored.setdefault(tuple(scopes), {})[leaf] = value
         self.stated = {label for _, node in saved.descend() for label, c in node.objects() if c.naming is Naming.STATED}
@@ -77,7 +78,7 @@ class Inside:
 
     def _unless_scopes_cross(self, pairing: Pairing) -> Pairing:
         """A Functional model's variables lack the scope of the layer around it, which shows where they belong."""
-        scope = f"/{self.meeting.saved.name}/", f"/{self.layer.name}/"
+        scope = f"/{self.match.saved.name}/", f"/{self.layer.name}/"
         gained: list[Pair] = []
         lost: list[Pair] = []
         if self._has_the_same_keras():
@@ -99,7 +100,7 @@ class Inside:
         return (self.layer.made_by == KERAS_3) == (self.request.listing.written_by == KERAS_3)
 
     def _stems(self, path: Path) -> Path:
-        return tuple(automatic_kind(part, self.kinds) or part for part in path)
+        return without_counters(path, self.kinds)
 
     def _by_own_names(self) -> Pairing | None:
         """The same Keras gives the model's variables the names that it gave the saved ones."""
@@ -156,10 +157,9 @@ class Inside:
             live[path].unbuilt = self.request.partial and owner.unbuilt
         for branch in (*saved.values(), *live.values()):
             branch.opaque = not branch.keyed and not branch.items
-        outlined = Outliner(kinds=True)
-        walk = Walk(self.request).run(outlined(saved[()]), outlined(live[()]), self.reason).doubt_reshuffles()
+        walk = walk_name_trees(Walk(self.request), saved, live, self.reason)
         pairing = Pairing("", doubts=walk.doubts)
-        for old, new, reason in walk.meetings:
+        for old, new, reason in walk.matches:
             pair_variables(values_in(old), variables_in(new), reason, pairing)
         return pairing
 
@@ -190,7 +190,7 @@ class Inside:
 
     def _as_listed(self) -> Pairing | None:
         """Layers of one name share a scope in the file. Only its list of weights, if it is the model's, parts them."""
-        values, variables = values_in(self.meeting.saved), variables_in(self.meeting.live)
+        values, variables = values_in(self.match.saved), variables_in(self.match.live)
         uses = Counter(owner.name for _, owner in self.owners)
         if not self.same_layer or self.stated or len(values) != len(variables) or set(uses.values()) <= {1}:
             return None

@@ -11,7 +11,8 @@ from sessinit.core import live, roles
 from sessinit.core.entries import Entry
 from sessinit.core.live import Container, Holder, Layer, Variable
 from sessinit.core.stored import Saved
-from sessinit.matching.pairing import NAME, Pair, Pairing, Request
+from sessinit.matching.pairing import NAME, Pair, Pairing
+from sessinit.matching.request import Request
 
 _CAUSE = (
     "tf.train.Checkpoint does not save Keras 3 layers that are held in a list or dict, and the optimizer's "
