@@ -18,9 +18,9 @@ from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.text import counted
 from sessinit.core.value import Value, compute, conversions_in, convert, known_shape
 from sessinit.core.warnings import Warn
-from sessinit.decoding import table
-from sessinit.decoding.codes import Codes, is_code
-from sessinit.decoding.siblings import Siblings
+from sessinit.decoding.entries_by_layer import EntriesByLayer
+from sessinit.decoding.quantisation import schemes
+from sessinit.decoding.quantisation.codes import Codes, is_code
 from sessinit.derived.averages import Averaged
 from sessinit.report.render import GREEN
 from sessinit.sources import files, writers
@@ -94,7 +94,7 @@ def _require_layout_kept(source: Source, selected: dict[str, Entry], format: str
 def _require_codes_kept(source: Source, selected: dict[str, Entry], dtype: str | None) -> None:
     """Quantised codes must come out as codes, and decode as before with no config beside them."""
     written = {name: replace(entry, label=name, settings=None) for name, entry in selected.items()}
-    before, after = Siblings(source.entries.values()), Siblings(written.values())
+    before, after = EntriesByLayer(source.entries.values()), EntriesByLayer(written.values())
     for name, entry in selected.items():
         if not is_code(entry.dtype) or not (old := before.codes(entry)).beside:
             continue
@@ -114,7 +114,7 @@ def _require_codes_kept(source: Source, selected: dict[str, Entry], dtype: str |
 
 def _decoding(codes: Codes) -> list[Conversion] | None:
     with contextlib.suppress(SessInitError):
-        return conversions_in(table.dequantised(codes) or codes.entry)
+        return conversions_in(schemes.dequantised(codes) or codes.entry)
     return None
 
 

@@ -16,7 +16,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.entries import Entry, Region
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.stored import Saved
-from sessinit.decoding import table
+from sessinit.decoding.quantisation import schemes
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.spool import Spool
@@ -196,7 +196,7 @@ def _may_be_codes(entry: Entry) -> bool:
 
 
 def _may_scale_codes(name: str) -> bool:
-    return "scale" in name.lower() or "vars/" in name or name.endswith("SCB") or bool(table.refusal_for(name))
+    return "scale" in name.lower() or "vars/" in name or name.endswith("SCB") or bool(schemes.refusal_for(name))
 
 
 def _assets_of(source: Source, kinds: Container[str]) -> tuple[list[object], list[str]]:

@@ -10,7 +10,7 @@ from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Module
 from sessinit.core.stored import Listing
-from sessinit.decoding.interpreter import interpret
+from sessinit.decoding.decode import decode
 from sessinit.matching.request import Request
 from sessinit.planning.plan import Plan
 from sessinit.planning.planner import make_plan, plan_for
@@ -35,7 +35,7 @@ class LayerPlanner:
             pairing = expected.pair(request)
             pairing.names = {entry: self._plan.names[entry] for entry in expected.entries if entry in self._plan.names}
             pairing.wrapper = self._plan.wrapper
-            interpret(request, pairing)
+            decode(request, pairing)
             plan = plan_for(request, pairing)
         elif entries := self._named_like(module):
             plan = make_plan(self._only(entries), part, self._plan.options, partial=True)

@@ -1,7 +1,7 @@
 """From two listings and the options to a plan that holds every fault at once.
 
 1. `matchers.choose` gives the pairs.
-2. `interpret` turns stored codes and factors into weights, and `lora` and `vocabularies` pair what is no plain weight.
+2. `decode` turns stored codes and factors into weights, and `lora` and `vocabularies` pair what is no plain weight.
 3. `Exemptions` applies `ignore` and `only`, the `Converter` applies `ema`, `layout` and `transform`, and `fit` compares
    shapes and dtypes. A slot is converted as its weight is.
 4. `whole_model` adds the faults that no single pair shows.
@@ -18,8 +18,8 @@ from sessinit.core.live import Model, Optimizer, Variable
 from sessinit.core.stored import Listing
 from sessinit.core.value import Value, conversions_in, known_shape, substitute
 from sessinit.decoding import lora
-from sessinit.decoding.converter import Converter
-from sessinit.decoding.interpreter import interpret
+from sessinit.decoding.conversion_options import Converter
+from sessinit.decoding.decode import decode
 from sessinit.matching.options import Options
 from sessinit.matching.pairing import Handover, Pair, Pairing
 from sessinit.matching.request import Request
@@ -36,7 +36,7 @@ def make_plan(listing: Listing, model: Model, options: Options, partial: bool = 
     request = Request(listing, model, options, partial)
     pairing = matchers.choose(request)
     if not pairing.interpreted:
-        interpret(request, pairing)
+        decode(request, pairing)
         lora.pair_adapters(request, pairing)
     elif listing.adapters:
         lora.check_mapped(request, pairing)

@@ -14,7 +14,7 @@ from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import ASSETS, Container, Holder, Layer, Optimizer, State, Style
 from sessinit.core.stored import Naming, Saved
-from sessinit.decoding import keras_modes, quantising
+from sessinit.decoding.quantisation import keras_modes, quantising
 from sessinit.matching.branches import Branch, is_weight, live_branch
 from sessinit.matching.pairing import Handover, Pair, Pairing
 from sessinit.matching.request import Request
@@ -130,7 +130,7 @@ def _encoded_otherwise(entries: dict[str, Entry], layer: Layer) -> dict[str, Ent
     found = keras_modes.by_position(stored, leaves) or {}
     weights = {leaf: codes.entry for leaf, codes in found.items()}
     if _storage((v.sizes, v.dtype) for v in layer.own) == _storage((entry.shape, entry.dtype) for entry in stored):
-        if not any(map(quantising.hides_its_width, layer.own)):
+        if not any(map(quantising.has_ambiguous_width, layer.own)):
             return {}
         scales = {f"{leaf}_scale": codes.beside["kernel_scale"] for leaf, codes in found.items() if codes.beside}
         return weights | scales

@@ -10,7 +10,7 @@ from sessinit.conventions.keras_saving import layers_as_listed
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Holder, Layer, Optimizer
 from sessinit.core.stored import Naming, Saved, SavedScopes
-from sessinit.decoding import quantising
+from sessinit.decoding.quantisation import quantising
 from sessinit.matching.branches import Branch, live_branch
 from sessinit.matching.pairing import Pairing
 from sessinit.matching.request import Request

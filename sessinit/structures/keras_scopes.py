@@ -13,7 +13,7 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import VARIABLE_NAMES, Layer, Style, Variable
 from sessinit.core.stored import Naming, Saved
 from sessinit.core.value import Value
-from sessinit.decoding import cells
+from sessinit.decoding import recurrent_cells
 from sessinit.matching.branches import Branch, Leaf, shape_of
 from sessinit.matching.name_tree import NamePart, name_tree, walk_name_trees
 from sessinit.matching.pairing import ORDER, Pair, Pairing
@@ -232,7 +232,7 @@ def pair_variables(values: dict[str, Value], variables: dict[str, Variable], rea
         remedy = "Save the model with save_weights() instead."
         pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, remedy, None, entries, tuple(variables.values()), True))
         return
-    if "recurrent_kernel" in variables and (joined := cells.joined_gates(values)):
+    if "recurrent_kernel" in variables and (joined := recurrent_cells.joined_gates(values)):
         values = joined
     left, rest = dict(values), []
     for variable in variables.values():

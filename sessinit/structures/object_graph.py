@@ -7,7 +7,7 @@ from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Container, Holder, Layer, Optimizer, State, Variable, is_default_name
 from sessinit.core.stored import Saved, SavedOptimizer, SavedState
 from sessinit.core.value import Value
-from sessinit.decoding import quantising
+from sessinit.decoding.quantisation import quantising
 from sessinit.matching.branches import Branch, Leaf, Order, live_branch
 from sessinit.matching.pairing import Handover, Pair, Pairing
 from sessinit.matching.request import Request

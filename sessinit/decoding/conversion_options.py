@@ -1,4 +1,4 @@
-"""From a pair to the value that its variable gets: `ema`, then `layout`, then `transform`."""
+"""Applying the options that convert a pair's value: `ema`, then `layout`, then `transform`."""
 
 from collections.abc import Mapping
 from dataclasses import replace

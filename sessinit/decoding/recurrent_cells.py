@@ -20,7 +20,7 @@ _HOW_TO_BUILD = {
 
 
 class CellError(SessInitError):
-    """A cause, with a way out that is its own."""
+    """A refusal that needs another remedy than the usual one."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
@@ -51,19 +51,22 @@ def is_fused(layer: Layer, values: dict[str, Value]) -> bool:
 
 
 def converted(
-    layer: Layer, values: dict[str, Value], siblings: dict[str, Entry], states_forget_bias: bool
+    layer: Layer, values: dict[str, Value], stored: dict[str, Entry], states_forget_bias: bool
 ) -> dict[str, Value] | None:
-    """By the live variables' leaves; None if they are in today's layout. Raises SessInitError if none applies."""
+    """The cell's values in today's layout, by leaf, or None if they have it. Raises SessInitError if they cannot.
+
+    `stored`: all of the cell's entries, also those that are in no pair.
+    """
     shapes = {variable.leaf: variable.sizes for variable in layer.own}
     if layer.kind not in _GATES or "recurrent_kernel" not in shapes:
         return None
     units, gates = shapes["recurrent_kernel"][0], len(_GATES[layer.kind])
     bias = values["bias"].shape if "bias" in values else None
     if is_fused(layer, values):
-        found = _from_tf1(values, siblings, units, states_forget_bias)
+        found = _from_tf1(values, stored, units, states_forget_bias)
         _require_gate_activation(layer, "sigmoid")
         return found
-    if bias is None and "bias" in siblings and siblings["bias"].shape == (2 * gates * units,):
+    if bias is None and "bias" in stored and stored["bias"].shape == (2 * gates * units,):
         raise SessInitError("it was saved by cuDNN, with a bias that the layer does not take")
     if bias == (2 * gates * units,):
         require(gates == 4 or len(shapes["bias"]) == 2, "it was saved by cuDNN's GRU, which needs reset_after=True")
@@ -100,7 +103,7 @@ def _from_cudnn(leaf: str, value: Value, gates: int, units: int) -> Value:
     return chain(by_gate, Transpose((2, 0, 1), "cuDNN"), Reshape((rows, width)))
 
 
-def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int, is_stated: bool) -> dict[str, Value]:
+def _from_tf1(values: dict[str, Value], stored: dict[str, Entry], units: int, is_stated: bool) -> dict[str, Value]:
     kernel = values["kernel"]
     label = kernel.entries[0].label
     settings = (values["bias"].entries[0].settings if "bias" in values else None) or {}
@@ -110,7 +113,7 @@ def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int, 
         bool(_TF1_CELL.search(label) or "forget_bias" in settings) and "has_other_order" not in settings,
         "its kernel is fused with the recurrent one, and nothing gives the order of its gates",
     )
-    require(len(siblings) <= 2, "it is a TensorFlow 1 LSTM cell with peepholes or a projection, which Keras lacks")
+    require(len(stored) <= 2, "it is a TensorFlow 1 LSTM cell with peepholes or a projection, which Keras lacks")
     gates = Reorder(-1, (0, 2, 1, 3), "gates i,c,f,o to i,f,c,o")
     rows = known_shape(kernel)[0]
     found = {
@@ -118,7 +121,7 @@ def _from_tf1(values: dict[str, Value], siblings: dict[str, Entry], units: int, 
         "recurrent_kernel": chain(kernel, Slice(0, rows - units, rows), gates),
     }
     if "bias" not in values:
-        require("bias" not in siblings, "it is a TensorFlow 1 LSTM cell with a bias, which the layer does not take")
+        require("bias" not in stored, "it is a TensorFlow 1 LSTM cell with a bias, which the layer does not take")
         return found
     found["bias"] = convert(gates, values["bias"])
     if is_stated or forget_bias == 0:

@@ -9,7 +9,7 @@ from sessinit.core.conversions import Transpose
 from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value, convert
-from sessinit.decoding.codes import Codes
+from sessinit.decoding.quantisation.codes import Codes
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import (
     ByGroup,

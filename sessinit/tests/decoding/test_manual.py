@@ -1,17 +1,17 @@
-"""The table of encodings, the manual's page and the tests name the same rows."""
+"""Each encoding in the manual has a test, and the manual lists every quantisation scheme."""
 
-from sessinit.decoding.table import ENCODINGS, REFUSALS
+from sessinit.decoding.quantisation.schemes import DECODED, REFUSED
 from sessinit.tests.helpers import ROOT
 
 TESTS = {
-    "transforms/test_quantised.py": {
+    "decoding/test_quantised.py": {
         "test_keras_modes_at_every_width": ["Keras int8", "Keras int4 by channel", "Keras int4 by group"],
         "test_keras_gptq_and_awq": ["Keras GPTQ", "Keras AWQ"],
         "test_keras_ternary_and_float8": ["Keras ternary", "Keras float8"],
         "test_compressed_tensors": ["int8 with scales", "FP8 with scales", "FP8 with exponents (MXFP8)"],
         "test_bitsandbytes": ["bitsandbytes int8"],
     },
-    "transforms/test_encodings.py": {
+    "decoding/test_encodings.py": {
         "test_dynamically_quantised_torch": ["PyTorch quantised tensor"],
         "test_reparametrised_weights": ["Weight norm", "Spectral norm"],
         "test_stacked_and_turned_parametrisations": ["Pruning"],
@@ -35,7 +35,7 @@ def test_each_row_has_a_test():
         text = (ROOT / "sessinit/tests" / file).read_text()
         assert not [test for test in tests if f"def {test}(" not in text]
     tested = [name for tests in TESTS.values() for names in tests.values() for name in names]
-    assert sorted(tested) == sorted(row.name for row in ENCODINGS)
+    assert sorted(tested) == sorted(row[0] for row in rows_under("What is decoded"))
 
 
 def rows_under(heading):
@@ -43,6 +43,8 @@ def rows_under(heading):
     return [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
 
 
-def test_the_manual_shows_the_table():
-    assert rows_under("What is decoded") == [[r.name, r.declared_by, r.decoding, r.writer] for r in ENCODINGS]
-    assert rows_under("What is refused") == [[r.name, ", ".join(f"`{end}`" for end in r.endings)] for r in REFUSALS]
+def test_the_manual_lists_the_schemes():
+    assert DECODED.keys() <= {row[0] for row in rows_under("What is decoded")}
+    assert rows_under("What is refused") == [
+        [name, ", ".join(f"`{e}`" for e in ends)] for name, ends in REFUSED.items()
+    ]

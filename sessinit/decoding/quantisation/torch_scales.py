@@ -5,7 +5,7 @@ import math
 from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import require
 from sessinit.core.value import Value, convert
-from sessinit.decoding.codes import Codes
+from sessinit.decoding.quantisation.codes import Codes
 from sessinit.transforms.encodings import Dequantise, Exponent
 from sessinit.transforms.regroup import reshaped
 

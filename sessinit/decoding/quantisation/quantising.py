@@ -13,7 +13,7 @@ from sessinit.core.errors import require
 from sessinit.core.faults import Fault, Kind, misfit
 from sessinit.core.live import Layer, Quantisation, Variable
 from sessinit.core.value import Derived, Value, chain, conversions_in, convert, known_shape
-from sessinit.decoding.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
+from sessinit.decoding.quantisation.keras_modes import WEIGHTS, Geometry, float_leaves, is_packed
 from sessinit.matching.pairing import Pair
 from sessinit.transforms import einsum
 from sessinit.transforms.encodings import CheckWidth, MatchWidth, NumberGroups, Pack4, Quantise
@@ -28,6 +28,11 @@ def holds_codes(variable: Variable) -> bool:
     return variable.layer is not None and variable.layer.quantisation is not None
 
 
+def _quantisation(variable: Variable) -> Quantisation:
+    assert variable.layer and variable.layer.quantisation
+    return variable.layer.quantisation
+
+
 def parts_of(codes: Variable) -> dict[str, Variable]:
     """The layer's variables that together stand for one weight."""
     assert codes.layer
@@ -39,8 +44,7 @@ def parts_of(codes: Variable) -> dict[str, Variable]:
 
 def in_floats(codes: Variable) -> Variable:
     """The variable as it was before the layer was quantised."""
-    assert codes.layer and codes.layer.quantisation
-    shape, scale = codes.layer.quantisation.shape, parts_of(codes).get("scale")
+    shape, scale = _quantisation(codes).shape, parts_of(codes).get("scale")
     shape = shape[::-1] if codes.leaf == "reverse_embeddings" else shape
     return replace(codes, shape=shape, dtype=scale.dtype if scale else "float32")
 
@@ -64,12 +68,11 @@ def has_its_shape(pair: Pair) -> bool:
     return is_encoded and _size(value) < _size(variable) <= 2 * _size(value)
 
 
-def hides_its_width(codes: Variable) -> bool:
+def has_ambiguous_width(codes: Variable) -> bool:
     """Whether int8 and int4 could both give its shapes, as they do for one unit, or for tables of two widths."""
     if not holds_codes(codes) or parts_of(codes).keys() != {"codes", "scale"}:
         return False
-    assert codes.layer and codes.layer.quantisation
-    how = codes.layer.quantisation
+    how = _quantisation(codes)
     return how.mode in ("int8", "int4") and not how.is_custom and (codes.leaf == "embeddings" or _is_single(codes))
 
 
@@ -78,10 +81,9 @@ def _is_single(codes: Variable) -> bool:
     return geometry is not None and geometry.matrix[geometry.packed_axis] == 1 and _size(codes) == _size(weight)
 
 
-def in_its_width(codes: Pair, scale: Pair) -> list[Pair]:
-    """The pairs of codes that hide their width, and of their scales. The values show the width when they are read."""
-    assert codes.variable.layer and codes.variable.layer.quantisation
-    bits = 8 if codes.variable.layer.quantisation.mode == "int8" else 4
+def with_width_checked(codes: Pair, scale: Pair) -> list[Pair]:
+    """The two pairs, with steps that tell int8 from int4 by the stored values, where the shapes do not."""
+    bits = 8 if _quantisation(codes.variable).mode == "int8" else 4
     if not _is_single(codes.variable):
         return [replace(codes, value=convert(CheckWidth(1, bits), codes.value))]
     parts = {"codes": codes, "scale": scale}
@@ -90,10 +92,9 @@ def in_its_width(codes: Pair, scale: Pair) -> list[Pair]:
 
 def pairs_for(codes: Variable, pair: Pair) -> list[Pair]:
     """`pair` is for `in_floats(codes)`. Raises SessInitError if the layer's mode needs more than the weight."""
-    assert codes.layer and codes.layer.quantisation
-    mode, is_custom = codes.layer.quantisation.mode, codes.layer.quantisation.is_custom
+    mode = _quantisation(codes).mode
     require(mode in ("int8", "int4"), f"the layer is quantised with {mode}, and only int8 and int4 are made in a load")
-    require(not is_custom, "the layer is quantised with a weight_quantizer of its own")
+    require(not _quantisation(codes).is_custom, "the layer is quantised with a weight_quantizer of its own")
     return [
         replace(pair, variable=v, in_floats=pair, encode=functools.partial(_encoded, pair.variable, part, v))
         for part, v in parts_of(codes).items()
@@ -111,8 +112,7 @@ def _encoded(weight: Variable, part: str, variable: Variable, value: Value) -> V
     if value.shape != weight.sizes or dtypes.kind(value.dtype) not in ("float", "int"):
         cause = f"the stored shape {value.shape} does not fit the quantised weight's {weight.sizes}"
         return misfit(variable, cause, value.entries)
-    assert weight.layer and weight.layer.quantisation
-    geometry, how = Geometry.of(weight), weight.layer.quantisation
+    geometry, how = Geometry.of(weight), _quantisation(weight)
     result = geometry and (_int8 if how.mode == "int8" else _int4)(geometry, part, value, how, weight.dtype)
     if result is None or (part == "codes" and result.shape != variable.sizes) or _size(result) != _size(variable):
         return Fault(Kind.MODEL, "this Keras lays out its quantised layers in an unknown way", LOAD_FIRST, variable)

@@ -1,4 +1,9 @@
-"""Giving each pair the value that its layer expects."""
+"""Decoding the stored value of each pair into the weight that its layer expects.
+
+1. Each value alone: codes are dequantised, and Theano's kernels are flipped.
+2. The values of each recurrent cell together, since an old layout may split or join them.
+3. The values of each quantised layer together, since one float weight gives both its codes and its scales.
+"""
 
 from dataclasses import replace
 
@@ -11,10 +16,11 @@ from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
-from sessinit.decoding import cells, keras_modes, leftovers, quantising, table
-from sessinit.decoding.codes import is_code
-from sessinit.decoding.converter import TURNS, Converter
-from sessinit.decoding.siblings import Siblings
+from sessinit.decoding import recurrent_cells, unused_entries
+from sessinit.decoding.conversion_options import TURNS, Converter
+from sessinit.decoding.entries_by_layer import EntriesByLayer
+from sessinit.decoding.quantisation import keras_modes, quantising, schemes
+from sessinit.decoding.quantisation.codes import is_code
 from sessinit.matching.pairing import Pair, Pairing
 from sessinit.matching.request import Request
 from sessinit.transforms import factors, torch_layout
@@ -22,16 +28,16 @@ from sessinit.transforms.encodings import SpectralNormOfSquare
 from sessinit.transforms.steps import FORGET_BIAS
 
 
-def interpret(request: Request, pairing: Pairing) -> None:
+def decode(request: Request, pairing: Pairing) -> None:
     """Changes the pairs. What cannot be converted becomes a doubt, which only `ignore` settles."""
-    _Interpreter(request, pairing).run()
+    _Decoder(request, pairing).run()
 
 
-class _Interpreter:
+class _Decoder:
     def __init__(self, request: Request, pairing: Pairing) -> None:
         self.request, self.pairing = request, pairing
         listing = request.listing
-        self.siblings, self.converter = Siblings(listing.entries.values()), Converter(request, pairing)
+        self.by_layer, self.converter = EntriesByLayer(listing.entries.values()), Converter(request, pairing)
         self.lacks_layout = request.options.layout is None and not listing.written_by and not listing.structure
         self.has_torch_norms = self.lacks_layout and any(
             name.endswith("num_batches_tracked") for name in listing.entries
@@ -42,14 +48,14 @@ class _Interpreter:
         by_cell: dict[Layer, list[Pair]] = {}
         for pair in filter(None, map(self._weight, self.pairing.pairs)):
             layer = pair.variable.layer
-            if layer and cells.is_cell(layer) and not pair.recipe:
+            if layer and recurrent_cells.is_cell(layer) and not pair.recipe:
                 by_cell.setdefault(layer, []).append(pair)
             else:
                 pairs.append(pair)
         pairs += [pair for layer, own in by_cell.items() for pair in self._cell(layer, own)]
         self.pairing.pairs = self._with_quantised_layers(pairs)
         if len(pairs) < len(self.request.listing.entries):
-            leftovers.explain(self.request, self.pairing)
+            unused_entries.add_faults(self.request, self.pairing)
 
     def _has_own_function(self, pair: Pair) -> bool:
         """The user's function then answers for a value that sessinit cannot decode. Our own steps decode nothing."""
@@ -68,6 +74,7 @@ class _Interpreter:
         self.pairing.doubts.append(Fault(kind, cause, remedy, entries=entries, affects=variables, skippable=skippable))
 
     def _weight(self, pair: Pair) -> Pair | None:
+        """None if the pair is refused."""
         variable, value = pair.variable, pair.value
         if self.lacks_layout and self._is_unturned(pair):
             remedy = 'State it: layout="torch", or layout="tensorflow" to take the matrices as stored.'
@@ -85,7 +92,11 @@ class _Interpreter:
             is_transposed = variable.layer is not None and variable.layer.kind.endswith("transpose")
             if is_transposed and len(set(known_shape(value)[:2])) == 1:  # PyTorch's default for such a layer
                 return replace(pair, value=convert(SpectralNormOfSquare(1), *value.inputs))
-        return None if self._is_lone_factor(pair) else pair
+        if self._is_renamed_factor(pair):
+            remedy = "Leave the factors' own names as they are, and they are multiplied out."
+            self._refuse("that is one factor of a reparametrised weight", remedy, value.entries, (variable,))
+            return None
+        return pair
 
     def _is_unturned(self, pair: Pair) -> bool:
         """Whether a matrix that PyTorch named would go as it is into a variable that is not named so."""
@@ -99,22 +110,15 @@ class _Interpreter:
             return False
         return not self.converter.has_step(pair, *TURNS)
 
-    def _is_lone_factor(self, pair: Pair) -> bool:
+    def _is_renamed_factor(self, pair: Pair) -> bool:
+        """Whether `rename` has given one factor of a weight, such as weight_v, the name of the whole weight."""
         entry = pair.value
         if not isinstance(entry, Entry) or entry not in self.pairing.names or self._has_own_function(pair):
             return False
         names = (entry.label, self.pairing.names[entry].after)
         was, is_now = (bool(factors.FACTOR.search(name.replace(".", "/"))) for name in names)
-        if (
-            was
-            and not is_now
-            and pair.variable.leaf in ("kernel", "embeddings", "w")
-            and len(self.siblings.of(entry)) > 1
-        ):
-            remedy = "Leave the factors' own names as they are, and they are multiplied out."
-            self._refuse("that is one factor of a reparametrised weight", remedy, (entry,), (pair.variable,))
-            return True
-        return False
+        fills_a_matrix = pair.variable.leaf in ("kernel", "embeddings", "w")
+        return was and not is_now and fills_a_matrix and len(self.by_layer.of(entry)) > 1
 
     def _dequantised(self, pair: Pair, weight: Variable) -> Pair | None:
         """`weight`: the pair's variable, or what that would be in floats."""
@@ -122,7 +126,7 @@ class _Interpreter:
         def exchange(entry: Entry) -> Value:
             if not is_code(entry.dtype) or entry.untyped:
                 return entry
-            return table.dequantised(self.siblings.codes(entry, weight)) or entry
+            return schemes.dequantised(self.by_layer.codes(entry, weight)) or entry
 
         try:
             value = substitute(pair.value, exchange)
@@ -132,7 +136,7 @@ class _Interpreter:
             remedy = "Dequantise it with the library that wrote it, or quantise the model in the same way first."
             # Keras's modes are all known, so their codes fail to decode where the layer has another size.
             entries = pair.value.entries
-            codes = self.siblings.codes(entries[0], weight)
+            codes = self.by_layer.codes(entries[0], weight)
             is_misfit, cause = "kernel_scale" in codes.beside, f"it is stored as quantised codes, and {error}"
             if keras_modes.lacks_zero_points(codes):
                 is_misfit, cause = False, "its GPTQ or AWQ codes lack their zero points, which Keras 3.15 does not save"
@@ -161,8 +165,8 @@ class _Interpreter:
         for pair in wanted:
             parts = tuple(quantising.parts_of(pair.variable).values())
             if pair.value.dtype == pair.variable.dtype and all(part in fitting for part in parts):
-                if quantising.hides_its_width(pair.variable):
-                    checked = quantising.in_its_width(pair, fitting[parts[1]])
+                if quantising.has_ambiguous_width(pair.variable):
+                    checked = quantising.with_width_checked(pair, fitting[parts[1]])
                     replaced.update(each.variable for each in checked)
                     made += checked
                 continue
@@ -196,16 +200,16 @@ class _Interpreter:
         values = {pair.variable.leaf: pair.value for pair in pairs}
         entries = tuple(entry for value in values.values() for entry in value.entries)
         own = {pair.variable.leaf for pair in pairs if self._has_own_function(pair)}
-        if own and not (own == {"bias"} and cells.is_fused(layer, values)):
+        if own and not (own == {"bias"} and recurrent_cells.is_fused(layer, values)):
             return pairs
         is_stated = any(FORGET_BIAS in self.converter.built_in_steps(pair) for pair in pairs)
         is_stated |= bool(own) and not any(entry.settings for entry in entries)  # the function adds the forget bias
         try:
-            found = cells.converted(layer, values, self.siblings.of(entries[0]), is_stated)
-            cells.require_same_gates(layer, entries)
+            found = recurrent_cells.converted(layer, values, self.by_layer.of(entries[0]), is_stated)
+            recurrent_cells.require_same_gates(layer, entries)
         except SessInitError as error:
             remedy = "Build the layer as it was saved, or convert its values with transform=."
-            remedy = error.remedy if isinstance(error, cells.CellError) else remedy
+            remedy = error.remedy if isinstance(error, recurrent_cells.CellError) else remedy
             self._refuse(str(error), remedy, entries, tuple(layer.own))
             return []
         if found is None:

@@ -1,27 +1,31 @@
-"""Entries that no pair uses, and that show the paired ones to mean something else, or a weight to be encoded."""
+"""Refusing a load because of entries that it would leave unused.
+
+An unused LoRA factor or scale shows that the weight beside it is not what its layer computed with. Unused codes or
+factors of a kind that is not decoded explain why a variable got no value.
+"""
 
 import re
 
+from sessinit.conventions.lora_names import layer_of_factor, layer_of_weight
 from sessinit.core import dtypes
 from sessinit.core.entries import Entry
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Variable
-from sessinit.decoding import table
-from sessinit.decoding.codes import is_code
+from sessinit.decoding.quantisation import schemes
+from sessinit.decoding.quantisation.codes import is_code
 from sessinit.matching.pairing import Pairing
 from sessinit.matching.request import Request
 
-_LORA = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")
 _TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")
 _PARAMETRISED = re.compile(r"(.*?)[./]?parametrizations[./]\w+[./]original\d*")
 _SCALE = re.compile(r"((?:.*[./])?)(weight_scale(_inv)?|scale_weight|weights_scaling_factor|SCB)")
+# Most sources have none of the above, which one search shows.
 _TELLING = re.compile(r"lora_|gru_cell/|parametrizations|quantized_kernel|weights?_scal|scale_weight|SCB")
 
 
-def explain(request: Request, pairing: Pairing) -> None:
-    """Adds a fault for each kind of them."""
-    telling = [e for e in request.listing.weights() if _TELLING.search(e.label) or table.refusal_for(e.label)]
+def add_faults(request: Request, pairing: Pairing) -> None:
+    telling = [e for e in request.listing.weights() if _TELLING.search(e.label) or schemes.refusal_for(e.label)]
     if not telling:
         return
     used = {entry for pair in pairing.pairs for entry in pair.value.entries}
@@ -42,8 +46,8 @@ def explain(request: Request, pairing: Pairing) -> None:
 
 def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: list[Variable]) -> Fault | None:
     known = {entry for adapter in request.listing.adapters for entry in (adapter.a, adapter.b)}
-    adapted = {match[1] for entry in unused if entry not in known and (match := _LORA.fullmatch(entry.label))}
-    bases = [e for e in request.listing.weights() if len(e.shape) > 1 and _base_scope(e.label) in adapted]
+    adapted = {layer for entry in unused if entry not in known and (layer := layer_of_factor(entry.label)) is not None}
+    bases = [e for e in request.listing.weights() if len(e.shape) > 1 and layer_of_weight(e.label) in adapted]
     if not any(base in used or (unfilled and ".base_layer." in base.label) for base in bases):
         return None
     cause = f"it has LoRA factors beside the weights of {some(sorted(adapted), 3)}, and no record of their alpha"
@@ -54,14 +58,9 @@ def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: lis
     return Fault(Kind.MEANING, cause, remedy)
 
 
-def _base_scope(label: str) -> str:
-    return re.sub(r"([./]base_layer)?[./](weight|kernel|embeddings)$", "", label)
-
-
 def _tf1_gru(unused: list[Entry], unfilled: list[Variable]) -> Fault | None:
-    if not any(_TF1_GRU.search(e.label) for e in unused) or not any(
-        v.layer and v.layer.kind == "grucell" for v in unfilled
-    ):
+    lacks_a_gru = any(variable.layer and variable.layer.kind == "grucell" for variable in unfilled)
+    if not lacks_a_gru or not any(_TF1_GRU.search(entry.label) for entry in unused):
         return None
     cause = "it has TensorFlow 1 GRU cells, whose gates and candidate are fused with the recurrent kernel"
     remedy = "Split them with transform=, into a GRU with reset_after=False; their gates are in the order r,z."
@@ -69,15 +68,15 @@ def _tf1_gru(unused: list[Entry], unfilled: list[Variable]) -> Fault | None:
 
 
 def _quantised(unused: list[Entry], wanted: set[Entry], unfilled: list[Variable]) -> Fault | None:
-    schemes = {found[0]: found[1].name for entry in unused if (found := table.refusal_for(entry.label))}
+    by_layer = dict(filter(None, (schemes.refusal_for(entry.label) for entry in unused)))
     for entry in unused:
         if entry.label.endswith("/quantized_kernel"):
-            schemes[entry.label.rpartition("/")[0]] = "Keras's GPTQ or AWQ outside a .keras or .weights.h5 file"
-    takes_codes = any(len(e.shape) > 1 and _base_scope(e.label).replace(".", "/") in schemes for e in wanted)
-    if not schemes or not (takes_codes or any(len(variable.sizes) > 1 for variable in unfilled)):
+            by_layer[entry.label.rpartition("/")[0]] = "Keras's GPTQ or AWQ outside a .keras or .weights.h5 file"
+    takes_codes = any(len(e.shape) > 1 and layer_of_weight(e.label).replace(".", "/") in by_layer for e in wanted)
+    if not by_layer or not (takes_codes or any(len(variable.sizes) > 1 for variable in unfilled)):
         return None
     cause = (
-        f"the weights of {some(schemes, 3)} are quantised with {some(dict.fromkeys(schemes.values()))}, "
+        f"the weights of {some(by_layer, 3)} are quantised with {some(dict.fromkeys(by_layer.values()))}, "
         "which sessinit does not decode"
     )
     remedy = "Dequantise them with the library that wrote them, load the float model's weights, or ignore= them."
