@@ -98,6 +98,7 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
         for base, a, b, scale, _ in target.model.adapters:
             source.adapters.append(SavedAdapter(entries[base], entries[a], entries[b], scale))
     else:
+        source.is_list_of_weights = not target.model.is_session
         structure.infer(source)
     return source, entries
 

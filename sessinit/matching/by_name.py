@@ -16,6 +16,7 @@ from sessinit.core.live import Variable
 from sessinit.core.value import Value, known_shape
 from sessinit.matching import slots
 from sessinit.matching.counters import Counters
+from sessinit.matching.order_of_use import doubt_other_orders
 from sessinit.matching.pairing import NAME, ORDER, STATED, Pair, Pairing
 from sessinit.matching.renaming import Spelling, spell
 from sessinit.matching.request import Request
@@ -76,6 +77,7 @@ def pair_by_name(request: Request) -> Pairing:
     if not best.hits and not best.pairing.doubts:
         best.spelling = next((spelling for spelling in reversed(usable) if not spelling.naming), best.spelling)
     pairing = _uncontested([_pairing(request, reading) for reading in (widest[:1] if request.partial else widest)])
+    doubt_other_orders(request, pairing)
     if request.reaches_beyond_prefix:
         _check_outside_prefix(request, pairing)
     slots.pair_training_state(request, pairing)

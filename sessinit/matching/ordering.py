@@ -9,6 +9,7 @@ from sessinit.matching import edit_distance
 from sessinit.matching.branches import Branch, Order
 
 Couple = tuple[Branch, Branch]
+CREATED_OTHERWISE = "they are used in another order than they were created in, on one side only"
 
 
 @dataclass(frozen=True)
@@ -192,8 +193,7 @@ class Row:
         for alike in by_outline.values():
             counters = sorted((s.counter, m.counter) for s, m in alike if None not in (s.counter, m.counter))
             if self.order is Order.USE and [new for _, new in counters] != sorted(new or 0 for _, new in counters):
-                cause = "they are used in another order than they were created in, on one side only"
-                self.disputes.append(Dispute([s for s, _ in alike], [m for _, m in alike], cause))
+                self.disputes.append(Dispute([s for s, _ in alike], [m for _, m in alike], CREATED_OTHERWISE))
             else:
                 self.couples += alike
 

@@ -284,3 +284,34 @@ def test_equal_faults_are_folded(keras):
     with refused(model, "layer0") as caught:
         SmartInit({f"layer{number}/kernel": noise(2, 2) for number in range(60)}).init(model)
     assert len(str(caught.value)) < 1000
+
+
+def used_in_order(keras, order):
+    layers = [keras.layers.Dense(3, activation="tanh") for _ in order]
+    x = inputs = keras.Input((3,))
+    for index in order:
+        x = layers[index](x)
+    return randomise(keras.Model(inputs, x))
+
+
+def as_dict(model):
+    return {getattr(weight, "path", weight.name): weight.numpy() for weight in model.weights}
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["other counters", "the same counters"])
+@pytest.mark.parametrize("form", [lambda model: model.weights, as_dict], ids=["list", "dict"])
+def test_a_flat_source_that_shows_another_order_of_use_is_refused(keras, form, restart):
+    def made(order):
+        if restart:
+            keras.backend.clear_session()
+        return used_in_order(keras, order)
+
+    saved, twin, other = made([1, 0, 2]), made([1, 0, 2]), made([0, 1, 2])
+    SmartInit(form(saved)).init(twin)
+    x = noise(2, 3)
+    assert_close(twin(x), saved(x))
+    with refused(other, "used in another order"):
+        SmartInit(form(saved)).init(other)
+    with refused(twin, "used in another order"):
+        SmartInit(other.weights).init(twin)
+    SmartInit(dict(sorted(as_dict(saved).items()))).init(made([1, 0, 2]))  # sorted names show no order
