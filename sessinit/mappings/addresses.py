@@ -79,7 +79,7 @@ def find_entries(
     raise SessInitError(f"its names contradict the mapping: it has {pairs}")
 
 
-class _Search(NamedTuple):
+class _Findings(NamedTuple):
     """What one way of naming finds."""
 
     whole: dict[str, Found]  # each different answer that has all the needed tensors, by the file's wrapper
@@ -101,7 +101,7 @@ def _search(
     theirs: Mapping[Entry, str],
     their_ties: Mapping[str, Entry],
     kinds: Container[str],
-) -> _Search:
+) -> _Findings:
     our_names = [*ours.values(), *our_ties]
     spelled = {**{name: entry for entry, name in theirs.items()}, **their_ties}
     # An export has the mapping's own counters, but only the layers that the model holds.
@@ -125,7 +125,7 @@ def _search(
             nearest = max(nearest, found, key=len)
             if len(found) == len(wanted) and found not in whole.values():
                 whole[add or f"without {drop}"] = found
-    return _Search(whole, nearest, [ours[entry] for entry in needed if entry not in nearest], spelled)
+    return _Findings(whole, nearest, [ours[entry] for entry in needed if entry not in nearest], spelled)
 
 
 def _wrappers(wanted: Mapping[Entry, list[str]], stored: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -16,7 +16,7 @@ from sessinit.core.entries import Entry, Shape
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.text import decode_text
 from sessinit.core.value import Value, conversions_in, known_shape
-from sessinit.mappings import serial
+from sessinit.mappings import steps_json
 from sessinit.sources import files, writers
 from sessinit.sources.source import parsing
 from sessinit.sources.tensors import Tensor, valid_shape
@@ -92,7 +92,7 @@ class WeightMapping:
     def version(self) -> int:
         """The oldest version of the format that can hold it."""
         steps = (step for item in self.items if item.value for step in conversions_in(item.value))
-        return max(map(serial.version_of, steps), default=1)
+        return max(map(steps_json.version_of, steps), default=1)
 
     def itself(self) -> WeightMapping:
         return self
@@ -200,7 +200,9 @@ def _may_have_filled(entry: Entry, item: Item) -> bool:
 
 
 def _variables(section: Section) -> dict[str, object]:
-    return {item.variable: {"shape": item.shape, **serial.to_json(item.value)} for item in section.items if item.value}
+    return {
+        item.variable: {"shape": item.shape, **steps_json.to_json(item.value)} for item in section.items if item.value
+    }
 
 
 def _entry(entry: Entry, section: Section) -> dict[str, object]:
@@ -220,22 +222,22 @@ def as_mapping(given: WeightMapping | files.PathLike) -> WeightMapping:
     with files.File(path) as file, parsing(path, "the mapping's text"):
         text = file.read_text()
     try:
-        data = json.loads(text, object_pairs_hook=serial.without_duplicates)
+        data = json.loads(text, object_pairs_hook=steps_json.without_duplicates)
         require(isinstance(data, dict) and data.get("format") == FORMAT, f'it lacks "format": "{FORMAT}"')
         require(type(data.get("version")) is int and data["version"] > 0, "its version is no number")
-        if data["version"] <= serial.NEWEST:
+        if data["version"] <= steps_json.NEWEST:
             return _mapping(path, data)
     except _MALFORMED as error:
         raise file_error(path, f"is no sound sessinit mapping: {error!s:.400}", again) from error
-    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {serial.NEWEST}"
+    cause = f"is a mapping of version {data['version']}, which is newer than this sessinit's {steps_json.NEWEST}"
     raise file_error(path, cause, "Upgrade sessinit.")
 
 
 def _mapping(path: str, data: dict[str, Any]) -> WeightMapping:
-    serial.require_keys(data, "it", ["format", "version", "sources", "not_loaded"])
+    steps_json.require_keys(data, "it", ["format", "version", "sources", "not_loaded"])
     require(isinstance(data["sources"], list), "'sources' is no list")
     sections = [_section(path, part) for part in data["sources"]]
-    mapping = WeightMapping(sections, list(serial.typed(data["not_loaded"], _Names, "'not_loaded'")))
+    mapping = WeightMapping(sections, list(steps_json.typed(data["not_loaded"], _Names, "'not_loaded'")))
     require(mapping.version <= data["version"], f"it has steps that version {data['version']} does not")
     unclear = set(_laid_over_nothing(mapping)).difference(mapping.others)
 
@@ -246,28 +248,30 @@ def _mapping(path: str, data: dict[str, Any]) -> WeightMapping:
 
 
 def _section(path: str, data: dict[str, Any]) -> Section:
-    serial.require_keys(data, "a source", ["written_by", "variables", "tensors", "ties"])
+    steps_json.require_keys(data, "a source", ["written_by", "variables", "tensors", "ties"])
     for key in ("variables", "tensors", "ties"):
         require(isinstance(data[key], dict), f"'{key}' is no JSON object")
         require(len(data[key]) <= limits.ENTRIES, f"it has more {key} than the limit of {limits.ENTRIES:,}")
     entries, digests, items = {}, {}, []
     for name, row in data["tensors"].items():
         with _about(f"the tensor '{name}'"):
-            serial.require_keys(row, "it", ["shape", "dtype", "role"], ["label", "crc32c"])
-            dtype, role, label = (serial.typed(row.get(key, name), str, key) for key in ("dtype", "role", "label"))
+            steps_json.require_keys(row, "it", ["shape", "dtype", "role"], ["label", "crc32c"])
+            dtype, role, label = (steps_json.typed(row.get(key, name), str, key) for key in ("dtype", "role", "label"))
             dtypes.to_numpy(dtype)
             entries[name] = Entry(name, valid_shape(path, name, row["shape"]), dtype, role, label)
             if "crc32c" in row:
-                digests[entries[name]] = serial.typed(row["crc32c"], int, "crc32c")
+                digests[entries[name]] = steps_json.typed(row["crc32c"], int, "crc32c")
     for name, row in data["variables"].items():
         with _about(f"the variable '{name}'"):
-            serial.require_keys(row, "it", ["shape", "from"], ["steps"])
+            steps_json.require_keys(row, "it", ["shape", "from"], ["steps"])
             shape = valid_shape(path, name, row.pop("shape"))
-            items.append(Item(name, shape, serial.from_json(row, entries, shape)))
+            items.append(Item(name, shape, steps_json.from_json(row, entries, shape)))
     for name, held in data["ties"].items():
         require(held in entries and name not in entries, f"the tie '{name}' is no further name of a tensor")
     ties = {name: entries[held] for name, held in data["ties"].items()}
-    return Section(items, list(entries.values()), ties, serial.typed(data["written_by"], str, "written_by"), digests)
+    return Section(
+        items, list(entries.values()), ties, steps_json.typed(data["written_by"], str, "written_by"), digests
+    )
 
 
 @contextlib.contextmanager

@@ -90,7 +90,7 @@ class Branch:
             dict.fromkeys(leaf for branch in self.below() for leaf in branch.leaves.values() if is_weight(leaf))
         )
 
-    def call(self, name: str, kinds: Container[str]) -> Branch:
+    def set_name(self, name: str, kinds: Container[str]) -> Branch:
         """Give it a name, which shows its kind and its counter if Keras made it."""
         self.name = name.replace("/", "_")  # Keras 3 forbids the slash, and its own models have "_" there
         automatic = automatic_kind(name, (self.kind,) if self.kind else kinds)
@@ -105,7 +105,7 @@ def live_branch(node: Holder, key: str, partial: bool) -> Branch:
     branch = Branch(node, key, unbuilt=partial and isinstance(node, Module) and node.unbuilt)
     if isinstance(node, Layer):
         branch.kind, branch.order = node.kind, Order.USE if node.is_graph else Order.CREATION
-        branch.call(node.name, ())
+        branch.set_name(node.name, ())
     elif isinstance(node, Module):
         branch.name, branch.naming = node.name, Naming.GUESSED
     return branch
@@ -122,7 +122,10 @@ def shape_of(leaf: Leaf) -> Shape:
 
 
 class Outliner:
-    """Gives branches their outlines. Only what both sides know counts: these `names`, and kinds if `kinds`."""
+    """Numbers branches so that two get the same outline if their weights, shapes and parts are the same.
+
+    Of names and classes, only what both sides record counts: these `names`, and the classes if `kinds` is set.
+    """
 
     def __init__(self, names: Collection[str] = (), kinds: bool = False) -> None:
         self._names, self._kinds = names, kinds

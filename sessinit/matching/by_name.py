@@ -37,7 +37,7 @@ class _NameMatch(NamedTuple):
         return (self.key, *self.partners)
 
 
-class _Coverage(NamedTuple):
+class _NameCoverage(NamedTuple):
     weights: float
     by_name: int  # how many of them need no counters
     names: int
@@ -53,12 +53,12 @@ class _Reading:
     pairing: Pairing = field(default_factory=lambda: Pairing(""))
 
     @functools.cached_property
-    def coverage(self) -> _Coverage:
+    def coverage(self) -> _NameCoverage:
         # Counting names as well as variables keeps a name that many variables share from looking like many matches.
         weights = [hit for hit in self.hits if hit.variable.role == roles.WEIGHT]
         count = min(len({hit.variable for hit in weights}), len({hit.name for hit in weights}))
         by_name = len({hit.variable for hit in weights if hit.reason != ORDER})
-        return _Coverage(count + self.pairing.in_doubt(), min(count, by_name), len({hit.name for hit in self.hits}))
+        return _NameCoverage(count + self.pairing.in_doubt(), min(count, by_name), len({hit.name for hit in self.hits}))
 
     def repeats(self, other: "_Reading") -> bool:
         return self.spelling is other.spelling and self.hits == other.hits and self.pairing == other.pairing

@@ -24,7 +24,7 @@ from sessinit.matching.request import Request
 from sessinit.matching.tree_view import TreeView
 
 
-class _Coverage(NamedTuple):
+class _PlaceCoverage(NamedTuple):
     fitting: float  # weights that get a value of their shape
     paired: float  # weights that get any
 
@@ -37,7 +37,7 @@ class _Place:
     live_path: str
     tree: RenamedTree
     pairing: Pairing
-    coverage: _Coverage
+    coverage: _PlaceCoverage
     exact: bool  # the file holds just what its writer would save for the model
     saved: Branch
     live: Branch
@@ -65,7 +65,7 @@ def pair_by_structure(request: Request, view: type[TreeView]) -> Pairing | None:
     start = _at_prefix(request.model, request.options.prefix)
     if not listing.tree or not start or request.dialect:
         return None
-    searches = [_Search(view(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
+    searches = [_PlaceSearch(view(request, tree.root), tree, start) for tree in renamed_trees(request, listing.tree)]
     places = [place for search in searches for place in search.places()]
     if not places:
         return None
@@ -83,12 +83,13 @@ def pair_by_structure(request: Request, view: type[TreeView]) -> Pairing | None:
 
 
 def _offer_the_part(pairing: Pairing, path: str) -> None:
+    """Add to each doubt's remedy how to load from `path` alone."""
     other_way = f'If the model is only the part \'{path}\' of it, pass rename={{"^{path}/": ""}}.'
     pairing.doubts = [replace(doubt, remedy=f"{doubt.remedy} {other_way}") for doubt in pairing.doubts]
 
 
 def _part_or_whole(request: Request, view: type[TreeView], parts: list[_Place], whole: _Place) -> Pairing:
-    """The file fits these parts of the model at least as well as the whole."""
+    """Choose between the whole model and the parts of it that the file fits at least as well, or refuse."""
     if len(parts) == 1 and _is_plainly_better(parts[0], whole):
         return _with_its_place(request, view, parts[0])
     prefixes = [request.options.prefix_with_slash + part.live_path for part in parts]
@@ -121,6 +122,7 @@ def _is_plainly_better(part: _Place, whole: _Place) -> bool:
 
 
 def _is_rival(other: _Place, best: _Place) -> bool:
+    """Whether another place fits as well, with other pairs. The top wins a tie, unless it rests on order."""
     if other.coverage != best.coverage or not best.coverage.paired:
         return False
     if (other.saved_path, other.live_path) == (best.saved_path, best.live_path):
@@ -146,7 +148,7 @@ def _add_neighbours(best: _Place, places: list[_Place]) -> None:
 
 
 def _doubts_as_much(outer: _Place, best: _Place) -> bool:
-    """A place that leaves two answers open is no worse than one within it that goes by order alone."""
+    """Whether `outer` lies around `best` and loses to it only by its doubts, which mere order must not settle."""
     is_around = (
         best.saved_path.startswith(outer.saved_path and outer.saved_path + "/") and best.saved_path != outer.saved_path
     )
@@ -155,7 +157,7 @@ def _doubts_as_much(outer: _Place, best: _Place) -> bool:
     return is_around and best.rests_on_order and doubts > 0 and at_most >= best.coverage.fitting
 
 
-def _is_stranger(saved: Branch, live: Branch) -> bool:
+def _shares_no_attribute(saved: Branch, live: Branch) -> bool:
     """A subclassed model is saved by its attributes, so an object without any of them was not saved from it."""
     return live.order is Order.CREATION and live.keyed.keys().isdisjoint(saved.keyed)
 
@@ -217,7 +219,7 @@ def _follow(node: Holder, parts: list[str]) -> Holder | None:
     return node
 
 
-class _Search:
+class _PlaceSearch:
     def __init__(self, view: TreeView, tree: RenamedTree, start: Holder) -> None:
         self.request, self.view, self.tree, self.start = view.request, view, tree, start
         self.saved = self.view.saved_view()
@@ -231,7 +233,7 @@ class _Search:
         filled = [view.filled_by(pair) for pair in weights]
         paired = {variable for variables, _ in filled for variable in variables}
         fitting = {variable for variables, fits in filled if fits for variable in variables}
-        coverage = _Coverage(len(fitting) + others, len(paired) + others)
+        coverage = _PlaceCoverage(len(fitting) + others, len(paired) + others)
         exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
         return _Place(saved_path, live_path, self.tree, pairing, coverage, exact, saved, live)
 
@@ -264,7 +266,7 @@ class _Search:
             held = saved.weights + len(self.request.listing.orphans)
             if held >= needed and not isinstance(saved.origin, SavedOptimizer):
                 found = self._place(above + path, saved, live_path, live)
-                by_chance = by_attributes and not at_top and found.rests_on_order and _is_stranger(saved, live)
+                by_chance = by_attributes and not at_top and found.rests_on_order and _shares_no_attribute(saved, live)
                 if found.coverage.paired and found.coverage.paired >= needed and not by_chance:
                     best = max(best, found.coverage.fitting)
                     yield found

@@ -62,7 +62,7 @@ class Row:
         return any(saved.name == live.name for saved, live in self.known.items())
 
     def _refuse_shifts(self) -> None:
-        """In flat names an index is also a name, so moving an item would be one guess against another."""
+        """Drop the pairs whose indices differ. In flat names an index is also a name, which contradicts them."""
         if len(self.saved) != len(self.live) and len(set(map(len, self._without_ignored(self.saved, self.live)))) == 1:
             return  # ignore= has said which items have no counterpart
         moved = [(saved, live) for saved, live in self.couples if saved.key != live.key]

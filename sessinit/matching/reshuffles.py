@@ -1,4 +1,7 @@
-"""Evidence against order: where other layers have come between equal ones, any of them may be the one that moved."""
+"""Refusing pairs by order where other layers were created between equal ones on one side only.
+
+The code has then been rearranged, and any of the equal layers may be the one that moved.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
@@ -12,14 +15,14 @@ _CAUSE = "they were created in another order among the model's other layers"
 
 
 def among_all(saved: list[Branch], partner: Partners) -> Iterator[Dispute]:
-    """Where there are only names. Keras counts over the whole model, so the layers of other scopes tell too."""
+    """Check a tree of names. Keras counts over the whole model, so the layers of other scopes are evidence too."""
     then, now = _by_counter(saved, partner)
     for branch in saved:
         yield from _spaced_anew(_lanes(branch, then, lambda item: item.kind), then, now, partner)
 
 
 def among_siblings(saved: Branch, live: Branch, partner: Partners) -> Iterator[Dispute]:
-    """In a subclass, whose layers are listed in the order in which its code happened to make them."""
+    """Check a subclassed layer, whose parts are listed in the order in which its code made them."""
     if live.order is not Order.CREATION or not isinstance(live.origin, Layer) or len(saved.items) < 2:
         return
     places = {item: place for place, item in enumerate(live.items)}

@@ -51,7 +51,7 @@ def _follow_their_weights(slots: list[Variable], stored: Stored, pairing: Pairin
 
 
 def _stored_slots(listing: Listing) -> Stored:
-    """An entry that is named after another is its slot: a variable is no scope. A named optimizer's look so too."""
+    """The slots of each weight. An entry such as `w/m` counts too if it has the shape of `w`, which is no scope."""
     by_name = {entry.variable_name or entry.label: entry for entry in listing.entries.values()}
     weights = {name: entry for name, entry in by_name.items() if entry.role == roles.WEIGHT}
     stored: Stored = {}
@@ -74,7 +74,7 @@ def _set_aside(stored: Stored, pairing: Pairing) -> None:
 
 
 def _counterpart(name: SlotName, stored: dict[Entry, SlotName], is_alone: bool) -> Entry | None:
-    """The scope before the weight's name may differ, if it names the same optimizer and tells no two slots apart."""
+    """The stored slot with this ending. Its leading scope may differ if that names the same kind of optimizer."""
     alike = {entry: other.lead for entry, other in stored.items() if other.tail == name.tail}
     if same := [entry for entry, lead in alike.items() if lead == name.lead]:
         return same[0]

@@ -55,7 +55,7 @@ class TreeView:
         branch = Branch(node, leaves=dict(node.values()), naming=node.naming)
         if self.knows_kinds and node.naming is not Naming.STATED and not isinstance(node, SavedOptimizer):
             branch.kind = node.kind
-        return branch.call(node.name, self.request.model.layer_kinds)
+        return branch.set_name(node.name, self.request.model.layer_kinds)
 
     def positional(self, node: Saved) -> dict[str, None]:
         """The labels of the children that are known by position, in order."""
@@ -98,7 +98,7 @@ class TreeView:
 
 
 def _is_chosen(node: Layer) -> bool:
-    return Branch(kind=node.kind).call(node.name, ()).chosen
+    return Branch(kind=node.kind).set_name(node.name, ()).chosen
 
 
 def values_in(branch: Branch) -> dict[str, Value]:

@@ -38,7 +38,10 @@ class BranchMatch(NamedTuple):
 
 
 class Walk:
-    """`flat`: the branches are only names, so a source may leave out any, and a wrapper is not looked through."""
+    """Finds the `matches` below two branches, and the `doubts` where there are two answers.
+
+    With `flat` the branches are only names, so a source may leave out any, and a wrapper is not looked through.
+    """
 
     def __init__(self, request: Request, flat: bool = False) -> None:
         self._request, self._flat = request, flat

@@ -108,18 +108,20 @@ class Exemptions:
         for variable in self._request.model.weights():
             for pattern in self._request.ignore.matching(variable.aliases()):
                 live.setdefault(pattern, set()).add(variable)
-        links = _Links(self._pairing)
+        links = _PairIndex(self._pairing)
         both = [pattern for pattern in stored if pattern in live]
         apart = [pattern for pattern in both if live[pattern].isdisjoint(links.variables_of(stored[pattern]))]
         without = links
         if apart:  # leaving both layers out of the alignment hid whose they are, so match again without those patterns
             request = self._request
             others = replace(request.options, ignore=tuple(p for p in request.options.ignore if p not in apart))
-            without = _Links(matchers.choose(Request(request.listing, request.model, others)))
+            without = _PairIndex(matchers.choose(Request(request.listing, request.model, others)))
         found = (self._crossing(p, stored[p], live[p], without if p in apart else links) for p in both)
         return [fault for fault in found if fault]
 
-    def _crossing(self, pattern: str, entries: set[Entry], variables: set[Variable], links: "_Links") -> Fault | None:
+    def _crossing(
+        self, pattern: str, entries: set[Entry], variables: set[Variable], links: "_PairIndex"
+    ) -> Fault | None:
         only_stored, only_live = entries - links.entries_of(variables), variables - links.variables_of(entries)
         if not only_stored or not only_live:
             return None
@@ -147,7 +149,7 @@ class Exemptions:
         return f"Use a name that only one side has, such as {ways}." if ways else "Give the layer a name of its own."
 
 
-class _Links:
+class _PairIndex:
     """Which entries go to which variables."""
 
     def __init__(self, pairing: Pairing) -> None:

@@ -48,7 +48,7 @@ def plan_for(request: Request, pairing: Pairing) -> Plan:
     planner = _Planner(request, pairing)
     plan = planner.plan()
     if not request.partial:  # until then an embedding may be yet to come
-        plan = vocabularies.in_view_of_the_rows(plan, request.model)
+        plan = vocabularies.consistent_with_embeddings(plan, request.model)
         plan = whole_model.checked(plan, request, pairing, planner.exemptions)
     return whole_model.with_averages_required(plan, request, pairing)
 

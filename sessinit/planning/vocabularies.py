@@ -89,8 +89,8 @@ def _hand_over(
     pairing.handovers.append(Handover(loader, saved.entries, (live,), reason))
 
 
-def in_view_of_the_rows(plan: Plan, model: Model) -> Plan:
-    """A lookup whose embedding gets new rows means to keep its own words."""
+def consistent_with_embeddings(plan: Plan, model: Model) -> Plan:
+    """Leave a lookup's words alone if no embedding gets the stored rows, and otherwise make them required."""
     if not any(map(_lookup_of, plan.handovers)):
         return plan
     moved = {a.variable for a in plan.assignments if any(step.keeps_values for step in conversions_in(a.value))}

@@ -18,7 +18,7 @@ from sessinit.core.live import Model, Variable
 from sessinit.core.value import Derived, Value, conversions_in
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.derived import live_models
-from sessinit.mappings import addresses, serial
+from sessinit.mappings import addresses, steps_json
 from sessinit.mappings.mapping import Item, Section, WeightMapping, repeated_names
 from sessinit.mappings.new_tensors import with_new_tensors
 from sessinit.matching.patterns import with_scopes
@@ -148,7 +148,7 @@ class _Exporter:
                     self.holders.setdefault(entry, []).append(variable)
         for entry, holders in self.holders.items():  # before any tensor is made, since its shape may be anything
             held = sum(math.prod(self._values[variable].shape or variable.sizes) for variable in holders)
-            if math.prod(entry.shape) > max(serial.FREE_NUMBERS, serial.GROWTH * held):
+            if math.prod(entry.shape) > max(steps_json.FREE_NUMBERS, steps_json.GROWTH * held):
                 raise self._cut(entry, held / math.prod(entry.shape))
         for variable, value in self._values.items():
             if not value.entries:

@@ -27,16 +27,16 @@ _AS_SAVED = "Build the layer as it was saved (use_bias, scale, center), or ignor
 
 
 @dataclass(frozen=True)
-class _Writer:
+class _KerasRelease:
     is_keras_3: bool
     sort: Callable[[list[str]], list[str]]
 
 
 _WRITERS = {
-    KERAS_3: [_Writer(True, lambda labels: sorted(labels, key=lambda label: (label.startswith("_"), label)))],
-    KERAS_2: [_Writer(False, sorted)],  # 2.13
+    KERAS_3: [_KerasRelease(True, lambda labels: sorted(labels, key=lambda label: (label.startswith("_"), label)))],
+    KERAS_2: [_KerasRelease(False, sorted)],  # 2.13
 }
-_WRITERS[""] = [_Writer(False, lambda labels: sorted(labels, reverse=True)), *_WRITERS[KERAS_3]]
+_WRITERS[""] = [_KerasRelease(False, lambda labels: sorted(labels, reverse=True)), *_WRITERS[KERAS_3]]
 
 
 class KerasGroups(TreeView):
@@ -71,7 +71,7 @@ class KerasGroups(TreeView):
             for child in branch.keyed.values():
                 if child.naming is not Naming.LABEL:
                     child.kind = ""  # an attribute's name says nothing of the class
-                    child.call(child.name, self.request.model.layer_kinds)
+                    child.set_name(child.name, self.request.model.layer_kinds)
         return root
 
     def live_views(self, node: Holder) -> Iterator[Branch]:
@@ -104,7 +104,7 @@ class KerasGroups(TreeView):
             pairing.doubts.append(Fault(Kind.AMBIGUOUS, cause, _AS_SAVED, None, held, tuple(layer.own), skippable=True))
 
     def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
-        keras_optimizers.finish(self.request, matches, pairing)
+        keras_optimizers.pair_optimizers(self.request, matches, pairing)
         for saved, live, reason in matches:
             entries = {key: leaf for key, leaf in saved.leaves.items() if isinstance(leaf, Entry)}
             has_files = any(key.startswith(ASSETS + "/") for key in entries)
@@ -144,7 +144,7 @@ def _storage(tensors: Iterable[tuple[Shape, str]]) -> list[tuple[Shape, str]]:
 class _AsSaved:
     """One pass over a model, as one writer makes it."""
 
-    def __init__(self, view: KerasGroups, writer: _Writer) -> None:
+    def __init__(self, view: KerasGroups, writer: _KerasRelease) -> None:
         self._view, self._writer = view, writer
         self._seen: set[Holder] = set()
 

@@ -17,7 +17,7 @@ from sessinit.matching.request import Request
 from sessinit.matching.tree_view import TreeView, values_in
 from sessinit.matching.walk import BranchMatch
 from sessinit.structures import keras_optimizers
-from sessinit.structures.keras_scopes import Inside, by_leaf, listed_for, owners_in, pair_variables
+from sessinit.structures.keras_scopes import LayerScopes, by_leaf, listed_for, owners_in, pair_variables
 
 
 class KerasNames(TreeView):
@@ -80,10 +80,10 @@ class KerasNames(TreeView):
                 return
             pair_variables(values_in(match.saved), by_leaf(listed_for(layer, self.request)), match.reason, pairing)
             return
-        best = Inside(self.request, saved, layer, match, saved is self.tree).best()
+        best = LayerScopes(self.request, saved, layer, match, saved is self.tree).best()
         pairing.pairs += best.pairs
         pairing.doubts += best.doubts
         pairing.warnings += best.warnings
 
     def finish(self, matches: list[BranchMatch], pairing: Pairing) -> None:
-        keras_optimizers.finish(self.request, matches, pairing)
+        keras_optimizers.pair_optimizers(self.request, matches, pairing)

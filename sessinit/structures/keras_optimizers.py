@@ -23,7 +23,7 @@ from sessinit.matching.walk import BranchMatch
 from sessinit.structures.optimizers import kind_of_optimizer
 
 
-def finish(request: Request, matches: list[BranchMatch], pairing: Pairing) -> None:
+def pair_optimizers(request: Request, matches: list[BranchMatch], pairing: Pairing) -> None:
     for saved, live, _ in matches:
         if isinstance(saved.origin, SavedOptimizer) and isinstance(live.origin, Optimizer):
             for stored, optimizer in _with_inner_ones(saved.origin, live.origin, pairing):

@@ -40,7 +40,7 @@ def owners_in(root: Layer, request: Request) -> list[tuple[Path, Layer]]:
     return [(path, layer) for layer, path in found.items()]
 
 
-class Inside:
+class LayerScopes:
     """The weights within one saved layer and one live layer."""
 
     def __init__(self, request: Request, saved: Saved, layer: Layer, match: BranchMatch, is_top: bool) -> None:
@@ -77,7 +77,10 @@ class Inside:
         return max(tried, key=lambda pairing: len(pairing.pairs) + pairing.in_doubt())
 
     def _unless_scopes_cross(self, pairing: Pairing) -> Pairing:
-        """A Functional model's variables lack the scope of the layer around it, which shows where they belong."""
+        """Refuse pairs by order that move values into or out of an inner Functional model.
+
+        Its variables lack the scope of the layer around it, which shows where they belong.
+        """
         scope = f"/{self.match.saved.name}/", f"/{self.layer.name}/"
         gained: list[Pair] = []
         lost: list[Pair] = []

@@ -23,6 +23,7 @@ _Counted = tuple[list[int], Variable]  # a variable, after the counters in its n
 
 
 def recover(request: Request, root: Holder, pairing: Pairing) -> None:
+    """Pair each such weight whose slot spells its name, if as many are stored as the model has under that name."""
     if not request.listing.orphans:
         return
     stored: dict[str, list[tuple[str, Entry]]] = {}
@@ -52,6 +53,7 @@ def _by_spelling(root: Holder, stems: Collection[str], paired: set[Variable]) ->
 
 
 def explain(saved: Saved, layer: Layer, pairing: Pairing) -> None:
+    """Record why the weights in the layer's lists and dicts are missing, if the file lacks those."""
     for label, child in layer.children.items():
         if isinstance(child, Container) and label not in saved.children:
             pairing.causes.update(dict.fromkeys(_weights_under(child), _CAUSE))

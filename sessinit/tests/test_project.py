@@ -121,7 +121,7 @@ def test_the_engine_names_no_library(package):
 
 def test_the_matchers_are_tested_without_any_framework():
     block = "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax']))"
-    files = [ROOT / f"sessinit/tests/matching/test_{name}.py" for name in ("alignment", "chooser", "matchers")]
+    files = [next(ROOT.glob(f"sessinit/tests/*/test_{name}.py")) for name in ("alignment", "chooser", "matchers")]
     python("-c", f"{block}; import pytest, sessinit.advice.hints; sys.exit(pytest.main(sys.argv[1:]))", *files)
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from sessinit.mappings import serial
-from sessinit.mappings.serial import KINDS
+from sessinit.mappings import steps_json
+from sessinit.mappings.steps_json import KINDS
 
 VERSION_1 = {
     "transpose": "axes layer",
@@ -34,8 +34,8 @@ VERSION_1 = {
 
 
 def test_the_tags_and_fields_of_version_1_stand():
-    assert {tag: set(fields.split()) for tag, fields in VERSION_1.items()} == serial.VERSION_1
-    for tag, pinned in serial.VERSION_1.items():
+    assert {tag: set(fields.split()) for tag, fields in VERSION_1.items()} == steps_json.VERSION_1
+    for tag, pinned in steps_json.VERSION_1.items():
         fields = dataclasses.fields(KINDS[tag])
         needed = {field.name for field in fields if field.default is dataclasses.MISSING}
         assert needed <= pinned <= {field.name for field in fields}, tag
@@ -45,7 +45,7 @@ def test_the_defaults_of_version_1_stand():
     """A file leaves out the fields that have them."""
     defaults = {
         (tag, field.name): field.default
-        for tag, pinned in serial.VERSION_1.items()
+        for tag, pinned in steps_json.VERSION_1.items()
         for field in dataclasses.fields(KINDS[tag])
         if field.name in pinned and field.default is not dataclasses.MISSING
     }

@@ -18,7 +18,7 @@ def rows(*sides):
     def layer(index, word):
         name, _, width = word.partition(":")
         kernel = Variable("kernel", (int(width or 3),), "float32")
-        return Branch(key=str(index), leaves={"kernel": kernel}, kind="dense").call(name, ())
+        return Branch(key=str(index), leaves={"kernel": kernel}, kind="dense").set_name(name, ())
 
     return [outlined(Branch(items=[layer(*item) for item in enumerate(side.split())])).items for side in sides]
 

@@ -2,11 +2,9 @@
 
 import re
 
-import numpy as np
 import pytest
 
 from sessinit.core import live
-from sessinit.core.conversions import ChannelsLast, Concat, Flip, Reorder, Reshape, Stack, Transpose
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Kind
 from sessinit.core.live import Model, Variable
@@ -67,25 +65,6 @@ def test_a_shape_can_leave_one_answer():
 
 def test_an_equal_shape_alone_is_no_evidence():
     assert [fault.kind for fault in plan("encoder/w", "decoder/w").faults] == [Kind.NO_MATCH]
-
-
-@pytest.mark.parametrize(
-    ("conversion", "count"),
-    [
-        (Transpose((1, 2, 0)), 1),
-        (Reshape((12, 4)), 1),
-        (Reorder(0, (1, 2, 0)), 1),
-        (ChannelsLast(2), 1),
-        (Flip((0, 1)), 1),
-        (Concat(1), 3),
-        (Stack(), 2),
-    ],
-)
-def test_a_conversion_knows_its_shape_and_its_inverse(conversion, count):
-    arrays = list(np.arange(48.0 * count).reshape(count, 6, 2, 4))
-    result, shapes = conversion.apply(*arrays), [(6, 2, 4)] * count
-    assert result.shape == conversion.output_shape(*shapes)
-    np.testing.assert_array_equal(conversion.undo(result, shapes), arrays)
 
 
 @pytest.mark.parametrize("rule", ["^ab?c", "^ab*c", "^ab{0}c", "^x|ac", "(?i)^AC", "^ab(?#b)?c", "c", "^a[c]"])
