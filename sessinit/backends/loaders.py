@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from sessinit.backends import libraries
-from sessinit.backends.keras import keras_layers, snapshot
+from sessinit.backends.keras import keras_layers, rollback
 from sessinit.backends.keras.protocols import KerasLayer, LookupLayer
 from sessinit.backends.variables import copies_of, plain_variables
 from sessinit.core.errors import SessInitError
@@ -43,7 +43,7 @@ class LayerLoader:
         spared = copies_of(spare)
         # Keras sets both factors to zero, from where neither can learn.
         spared += [copy for factor in keras_layers.lora_factors(self._layer) for copy in plain_variables(factor)]
-        with snapshot.everything_kept(self._layer) if trial else snapshot.values_kept(spared):
+        with rollback.everything_kept(self._layer) if trial else rollback.values_kept(spared):
             self._layer.load_own_variables(dict(values))
 
 
@@ -66,7 +66,7 @@ class AssetLoader:
             path = Path(folder, key)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(values[key].tobytes())
-        with snapshot.everything_kept(self._layer) if trial else contextlib.nullcontext():
+        with rollback.everything_kept(self._layer) if trial else contextlib.nullcontext():
             if trial:
                 self._load_own_variables(values)
             self._layer.load_assets(str(Path(folder, ASSETS)))
@@ -98,7 +98,7 @@ class VocabularyLoader(AssetLoader):
             stored = json.loads(values[WORDS].tobytes())
         else:
             stored = {"words": decode_text(values[f"{ASSETS}/vocabulary.txt"].tobytes()).rstrip("\n").split("\n")}
-        with snapshot.everything_kept(self._layer) if trial and self._may_change else contextlib.nullcontext():
+        with rollback.everything_kept(self._layer) if trial and self._may_change else contextlib.nullcontext():
             if self._may_change and WORDS in values:
                 self._lookup.set_vocabulary(stored["words"], stored["idf_weights"])
             elif self._may_change:

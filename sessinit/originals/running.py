@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from sessinit.backends import kinds, libraries
-from sessinit.backends.keras import layer_calls, snapshot
+from sessinit.backends.keras import layer_calls, rollback
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.backends.variables import copies_of
@@ -205,7 +205,7 @@ def mean_after(layer: object) -> object:
 
 
 def _kept(variables: list[Variable]) -> contextlib.AbstractContextManager[None]:
-    return snapshot.values_kept(copies_of(variables))
+    return rollback.values_kept(copies_of(variables))
 
 
 def _keeping(

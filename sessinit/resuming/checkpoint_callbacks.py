@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from sessinit.backends import libraries
-from sessinit.backends.keras.keras_callbacks import Callback, of_kind
+from sessinit.backends.keras.callback_state import Callback, of_kind
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.report.outcome import Resumed

@@ -103,10 +103,10 @@ class AutoResume(SessionInit):
         >>> AutoResume("run").fit(model, np.ones((8, 4)), np.ones((8, 2)), epochs=2, verbose=0).epoch
         [0, 1]
         """
-        from sessinit.backends.keras import keras_fit
+        from sessinit.backends.keras import fit_loop
         from sessinit.resuming.exact.phase import Phase
 
-        named = keras_fit.arguments_by_name(model, arguments, keywords)
+        named = fit_loop.arguments_by_name(model, arguments, keywords)
         settings = (self.save_every, self.keep, self.rewind_data)
         phase = Phase(self._places()[0], self._phases + 1, self._steps, *settings, self._start_afresh, self._announce)
         history, steps = phase.run(model, named)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessinit.backends import frameworks, kinds
-from sessinit.backends.keras import keras_callbacks, keras_layers, keras_training
+from sessinit.backends.keras import callback_state, keras_layers, keras_training
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
 from sessinit.loading import immediate
@@ -143,7 +143,7 @@ class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
         run = chain.run
         if run is None or not self._is_fitting:
             return chain
-        callbacks = getattr(keras_callbacks.calling_list(), "callbacks", [])
+        callbacks = getattr(callback_state.calling_list(), "callbacks", [])
         epochs = keras_training.given_initial_epoch(self.model), self.params.get("epochs") or 1
         fit = FitCall(callbacks, *epochs, self.params.get("steps"), keras_training.has_loss_scale(self.model))
         if run.save is None:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sessinit.backends import libraries, variables
-from sessinit.backends.keras import keras_callbacks, keras_state
-from sessinit.backends.keras.keras_callbacks import Callback
-from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.keras import callback_state, training_state
+from sessinit.backends.keras.callback_state import Callback
+from sessinit.backends.keras.training_state import TrainingState
 
 HELD = "global/callbacks/"
 _DEEPEST = 6
@@ -25,11 +25,11 @@ def held_variables(callbacks: Iterable[Callback], of_model: Iterable[Any]) -> di
 
     A callback with `get_state` answers for its own.
     """
-    taken, found = {keras_state.identity(variable) for variable in of_model}, {}
-    for key, obj in _reached(callback for callback in callbacks if not keras_callbacks.has_protocol(callback)):
+    taken, found = {training_state.identity(variable) for variable in of_model}, {}
+    for key, obj in _reached(callback for callback in callbacks if not callback_state.has_protocol(callback)):
         for name, variable in _variables_in(obj).items():
-            if variables.unwrap(variable) is not None and keras_state.identity(variable) not in taken:
-                taken.add(keras_state.identity(variable))
+            if variables.unwrap(variable) is not None and training_state.identity(variable) not in taken:
+                taken.add(training_state.identity(variable))
                 found[HELD + key + name] = variable
     return found
 
@@ -96,19 +96,19 @@ def _references(obj: Any) -> list[tuple[object, object]]:
     if isinstance(obj, types.MethodType):
         return [("self", obj.__self__), ("function", obj.__func__)]
     if isinstance(obj, types.FunctionType):
-        return [] if keras_callbacks.is_of_library(obj) else _used_by(obj)
+        return [] if callback_state.is_of_library(obj) else _used_by(obj)
     return _attributes(obj) if hasattr(obj, "__dict__") else []
 
 
 def _attributes(obj: object) -> list[tuple[object, object]]:
     if not libraries.is_keras(obj, "Callback"):
         # Of any other object only the variables, since a logger or a client leads to half of the program.
-        is_plain = not keras_callbacks.is_of_library(type(obj)) and not libraries.is_keras(obj, "Layer", "Metric")
+        is_plain = not callback_state.is_of_library(type(obj)) and not libraries.is_keras(obj, "Layer", "Metric")
         if is_plain or libraries.is_tensorflow(obj, "ExponentialMovingAverage"):
             return [(name, value) for name, value in sorted(vars(obj).items()) if _holds_variables(value)]
         return []
     attributes = {name: value for name, value in sorted(vars(obj).items()) if name not in _GIVEN_BY_KERAS}
-    if keras_callbacks.is_of_library(type(obj)):
+    if callback_state.is_of_library(type(obj)):
         return [(name, value) for name, value in attributes.items() if isinstance(value, _FUNCTIONS)]
     members = [item for cls in type(obj).__mro__ for item in vars(cls).items()]
     return [*attributes.items(), *((name, value) for name, value in members if not name.startswith("__"))]

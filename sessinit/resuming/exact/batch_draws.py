@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sessinit.backends import frameworks, libraries
-from sessinit.backends.keras import keras_callbacks, keras_fit
-from sessinit.backends.keras.keras_fit import Model
+from sessinit.backends.keras import callback_state, fit_loop
+from sessinit.backends.keras.fit_loop import Model
 from sessinit.resuming.exact.generators import Generators, States
 
 # Keys of the history, each with the names of generators.
@@ -25,7 +25,7 @@ class BatchDraws:
     def __init__(self, generators: Generators, model: Model, arguments: Mapping[str, Any]) -> None:
         self._generators, backend, data = generators, frameworks.name_of(model), arguments.get("x")
         self._steps_draw = backend == frameworks.TORCH  # there a step is Python, and is given its batches
-        self._is_needed = self._steps_draw or any(map(_may_draw, keras_fit.given_callbacks(arguments)))
+        self._is_needed = self._steps_draw or any(map(_may_draw, fit_loop.given_callbacks(arguments)))
         self._has_thread = backend == frameworks.TENSORFLOW or libraries.is_tensorflow(data, "DatasetV2")
         dataset = getattr(data, "dataset", data)
         self._is_stream = not hasattr(dataset, "__len__") or libraries.is_torch_stream(dataset)
@@ -92,5 +92,5 @@ class BatchDraws:
         ]
 
 
-def _may_draw(callback: keras_callbacks.Callback) -> bool:
-    return not keras_callbacks.is_of_library(type(callback)) or libraries.is_keras(callback, "LambdaCallback")
+def _may_draw(callback: callback_state.Callback) -> bool:
+    return not callback_state.is_of_library(type(callback)) or libraries.is_keras(callback, "LambdaCallback")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sessinit.backends.keras import keras_state
-from sessinit.backends.keras.keras_fit import Model
+from sessinit.backends.keras import training_state
+from sessinit.backends.keras.fit_loop import Model
 
 States = dict[str, Any]
 
@@ -22,8 +22,8 @@ class Generators:
         self.history: dict[str, States] = {"start": self.get()}
 
     def _pythons(self) -> dict[str, Any]:
-        found = {"python": random, "keras": keras_state.python_generator(self._model)}
-        found["tensorflow"] = keras_state.operation_seeds()
+        found = {"python": random, "keras": training_state.python_generator(self._model)}
+        found["tensorflow"] = training_state.operation_seeds()
         return {name: generator for name, generator in found.items() if generator}
 
     def get(self) -> States:
@@ -38,7 +38,7 @@ class Generators:
         return states
 
     def _torch_states(self) -> States:
-        generators = keras_state.torch_generators(self._model)
+        generators = training_state.torch_generators(self._model)
         return {name: generator.get_state().numpy().tobytes().hex() for name, generator in generators.items()}
 
     def set(self, states: States) -> None:
@@ -48,7 +48,7 @@ class Generators:
             if name in states:
                 version, words, gauss = states[name]
                 generator.setstate((version, tuple(words), gauss))
-        for name, generator in keras_state.torch_generators(self._model).items():
+        for name, generator in training_state.torch_generators(self._model).items():
             if name in states:
                 generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(states[name]))))
 

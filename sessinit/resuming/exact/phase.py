@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from sessinit.backends import frameworks, libraries
-from sessinit.backends.keras import keras_callbacks, keras_fit
-from sessinit.backends.keras.keras_fit import Model
-from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.keras import callback_state, fit_loop
+from sessinit.backends.keras.fit_loop import Model
+from sessinit.backends.keras.training_state import TrainingState
 from sessinit.backends.workers import Team
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.report import render
@@ -38,12 +38,12 @@ class Phase:
 
     def run(self, model: Model, arguments: dict[str, Any]) -> tuple[Any, int | None]:
         """Returns the History, and the run's number of steps if the phase has come to its end."""
-        callbacks = keras_fit.given_callbacks(arguments)
+        callbacks = fit_loop.given_callbacks(arguments)
         _require_sound_call(arguments, callbacks)
         team, store = Team(model), RunStore(self.folder, self.keep)
         call = {
             "backend": frameworks.name_of(model),
-            "keras": keras_fit.version(model),
+            "keras": fit_loop.version(model),
             "replicas": team.replicas,
             "phase": self.number,
             "initial_epoch": int(arguments["initial_epoch"]),
@@ -78,20 +78,20 @@ class Phase:
             if choice.save:
                 rewinding = self._rewinding(training, arguments, choice, choice.save)
                 stack.enter_context(rewinding.cleanup)
-                history = keras_fit.fit(model, {**arguments, "initial_epoch": rewinding.first_epoch}, rewinding, [])
+                history = fit_loop.fit(model, {**arguments, "initial_epoch": rewinding.first_epoch}, rewinding, [])
             else:
                 for warning in choice.warnings:
                     render.warn(warning)
-                history = keras_fit.fit(model, arguments, training, first)
+                history = fit_loop.fit(model, arguments, training, first)
         return history, training.position.step if training.position.at == "end" else None
 
     def _begin_logs(self, store: RunStore, callbacks: list[Any]) -> None:
         """A start that was killed before its first save may have added rows to a log."""
-        loggers = {str(c.filename): c for c in keras_callbacks.of_kind(callbacks, "CSVLogger") if c.append}
-        logs = {name: keras_callbacks.read_log(logger) for name, logger in loggers.items()}
+        loggers = {str(c.filename): c for c in callback_state.of_kind(callbacks, "CSVLogger") if c.append}
+        logs = {name: callback_state.read_log(logger) for name, logger in loggers.items()}
         sizes = store.at_first_start(self.number, {name: len(log) for name, log in logs.items()})
         for name in logs.keys() & sizes.keys():
-            keras_callbacks.write_log(loggers[name], logs[name][: sizes[name]])
+            callback_state.write_log(loggers[name], logs[name][: sizes[name]])
 
     def _require_same_call(self, choice: Choice, call: Record) -> None:
         save = choice.save
@@ -135,7 +135,7 @@ class Phase:
         restorer.describe(report)
         report.sources.append(SourceUse(save.source.path, save.source.format, "position", len(report.loaded)))
         report.applied = True
-        causes = keras_fit.sources_of_chance(training.model, arguments)
+        causes = fit_loop.sources_of_chance(training.model, arguments)
         if operations := rewinding.dry_run.random_operations:
             causes.append(
                 f"the model has stateful random operations ({some(sorted(operations))}), as tf_keras's dropout does, "
@@ -171,7 +171,7 @@ def _require_sound_call(arguments: Mapping[str, Any], callbacks: list[Any]) -> N
                 f"fit loads and resumes by itself, and the callback {type(callback).__name__} would undo that. "
                 "Leave it out, and give the weights for a fresh start as otherwise=."
             )
-    keras_callbacks.with_state(callbacks)  # raises for half of the protocol
+    callback_state.with_state(callbacks)  # raises for half of the protocol
 
 
 def _require_nothing_to_lose(folder: str, callbacks: list[Any]) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sessinit.backends.keras import keras_fit
-from sessinit.backends.keras.keras_fit import StepFunction
+from sessinit.backends.keras import fit_loop
+from sessinit.backends.keras.fit_loop import StepFunction
 from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.resuming.exact.bookmarks import Bookmark
@@ -39,10 +39,10 @@ class Rewinding:
         self._save, self._goal, self._restorer, self._on_arrival = save, position, restorer, on_arrival
         self.callbacks: Any = None
         self.has_arrived = False
-        self.dry_run = keras_fit.DryRun(self._model)
+        self.dry_run = fit_loop.DryRun(self._model)
         is_last = position.finished_epochs >= arguments["epochs"]
         self._is_over = position.at == "end" or bool(position.stopped) or is_last
-        self.winds = rewinds_data and not (self._is_over and keras_fit.has_only_arrays(arguments))
+        self.winds = rewinds_data and not (self._is_over and fit_loop.has_only_arrays(arguments))
         self.bookmark = self._usable_bookmark(arguments)
         training.first_pass = save.record.get("first_pass")
         self._teaching_epoch = None
@@ -74,7 +74,7 @@ class Rewinding:
             return None
         bookmark = Bookmark(*self._save.decode(record["bookmark"]))
         # tf_keras makes one dataset of arrays for all epochs, whose number may have changed.
-        is_of_arrays = keras_fit.has_only_arrays(arguments) and bookmark.epoch == arguments["initial_epoch"]
+        is_of_arrays = fit_loop.has_only_arrays(arguments) and bookmark.epoch == arguments["initial_epoch"]
         return None if is_of_arrays else bookmark
 
     def handle(self, event: str, forward: Forward, *arguments: Any, **keywords: Any) -> None:
@@ -105,8 +105,8 @@ class Rewinding:
             total=total, desc="Winding the data forward", unit="batch", leave=False, delay=1, disable=not is_shown
         )
         self._progress = self.cleanup.enter_context(bar)
-        self.cleanup.enter_context(keras_fit.replaced(self._model, "train", self._training_step))
-        self.cleanup.enter_context(keras_fit.replaced(self._model, "test", self._validation_step))
+        self.cleanup.enter_context(fit_loop.replaced(self._model, "train", self._training_step))
+        self.cleanup.enter_context(fit_loop.replaced(self._model, "test", self._validation_step))
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._batch = epoch, 0
@@ -142,7 +142,7 @@ class Rewinding:
         self._training.on_epoch_begin(self._forwards["on_epoch_begin"], self._epoch)
         self._training.watching.close()  # this iterator has begun, so it is too late for a bookmark
         self._forwards["on_train_batch_begin"](0)
-        return keras_fit.train_step(self._model, self.dry_run.rest_of(iterator))
+        return fit_loop.train_step(self._model, self.dry_run.rest_of(iterator))
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._progress.update(batch + 1 - self._batch)
@@ -150,7 +150,7 @@ class Rewinding:
         if self._goal.at == "batch" and is_there:
             self._arrive(functools.partial(self._forwards["on_epoch_begin"], self._epoch))
             if not self.winds:
-                self._training.watching.enter_context(keras_fit.replaced(self._model, "train", self._first_real_step))
+                self._training.watching.enter_context(fit_loop.replaced(self._model, "train", self._first_real_step))
         elif (self._is_over and not self.winds) or (self._goal.stopped == "batch" and is_there):
             self._model.stop_training = True
 

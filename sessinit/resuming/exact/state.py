@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sessinit.backends import kinds as backends
-from sessinit.backends.keras import callback_reach, keras_callbacks, keras_layers, keras_state
-from sessinit.backends.keras.keras_fit import Model
-from sessinit.backends.keras.keras_state import TrainingState
+from sessinit.backends.keras import callback_reach, callback_state, keras_layers, training_state
+from sessinit.backends.keras.fit_loop import Model
+from sessinit.backends.keras.training_state import TrainingState
 from sessinit.backends.workers import Team
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
@@ -45,7 +45,7 @@ def held_variables(model: Model, callbacks: list[Any]) -> dict[str, Any]:
 
 def is_wound(variable: Any, captured: Collection[int]) -> bool:
     """Whether the data moves it on by itself, as augmentation does its seeds."""
-    return keras_state.identity(variable) in captured and "int" in keras_state.shape_and_dtype(variable)[1]
+    return training_state.identity(variable) in captured and "int" in training_state.shape_and_dtype(variable)[1]
 
 
 def capture(
@@ -53,7 +53,9 @@ def capture(
 ) -> dict[str, Any]:
     """All that changes as the job trains. `held`: the callbacks' variables. Only the chief's result is whole."""
     live = {**TrainingState(model).variables, **held}
-    by_replica = {key: np.stack(keras_state.read(v)) for key, v in live.items() if keras_state.differs_by_replica(v)}
+    by_replica = {
+        key: np.stack(training_state.read(v)) for key, v in live.items() if training_state.differs_by_replica(v)
+    }
     replicas = _of_all_workers(by_replica, team)
     own = json.dumps({"now": generators.get(), "history": generators.history})
     workers = [json.loads(each) for each in team.gather(own.encode())]
@@ -61,12 +63,14 @@ def capture(
         return {}
     return {
         "variables": {
-            key: keras_state.combined(variable, replicas[key]) if key in replicas else keras_state.read(variable)[0]
+            key: training_state.combined(variable, replicas[key])
+            if key in replicas
+            else training_state.read(variable)[0]
             for key, variable in live.items()
         },
         "replicas": replicas,
         "generators": workers,
-        "callbacks": {key: keras_callbacks.get_state(c) for key, c in keras_callbacks.with_state(callbacks).items()},
+        "callbacks": {key: callback_state.get_state(c) for key, c in callback_state.with_state(callbacks).items()},
     }
 
 
@@ -87,7 +91,7 @@ def snapshot(
 ) -> Snapshot:
     """`others`: further values for the record. `is_swapped`: the weights and their averages have changed places."""
     encoder = values.Encoder()
-    keys = {keras_state.identity(variable): key for key, variable in TrainingState(model).variables.items()}
+    keys = {training_state.identity(variable): key for key, variable in TrainingState(model).variables.items()}
     target = backends.open_target(backends.WithOptimizer(model))
     source, entries = live_models.of_target(target, model, with_state=True)
     with source:
@@ -98,7 +102,7 @@ def snapshot(
             if values.is_storable(array):
                 encoder.store(array, entry.name)
         described = contents.describe(source, encoder)
-    tables = [_dump(table) for table in keras_state.tables(target.model)]
+    tables = [_dump(table) for table in training_state.tables(target.model)]
     target.model.let_go()
     parts = {"state": state, "tables": tables, **others}
     encoded = {name: _encoded(part, name, encoder) for name, part in parts.items()}
@@ -133,10 +137,12 @@ class Restorer:
         """`is_built`: the training step has been traced, so every variable must exist by now."""
         saved, live = self._state["variables"], TrainingState(self._model).variables
         # Metrics and optimizers get their places among the keys only as they are built.
-        live = {k: v for k, v in live.items() if keras_state.is_weight(k) or (is_built and not k.startswith("global/"))}
+        live = {
+            k: v for k, v in live.items() if training_state.is_weight(k) or (is_built and not k.startswith("global/"))
+        }
         differences = []
         for key, variable in live.items():
-            shape, dtype = keras_state.shape_and_dtype(variable)
+            shape, dtype = training_state.shape_and_dtype(variable)
             then = self._shapes.get(saved[key].get("tensor")) if key in saved else None
             if key not in saved:
                 differences.append(f"it has no value for {_shown(variable)}")
@@ -144,7 +150,9 @@ class Restorer:
                 differences.append(f"{_shown(variable)} was {then[1]} {then[0]} and is {dtype} {shape}")
         if is_built:
             # Metrics start again with each epoch, and some are made only by validation.
-            absent = [key for key in saved if key not in live and not key.startswith(("global/", keras_state.METRICS))]
+            absent = [
+                key for key in saved if key not in live and not key.startswith(("global/", training_state.METRICS))
+            ]
             differences += [f"the model has no variable for {saved[key].get('tensor', key)}" for key in absent]
         if differences:
             way_out = f"Build and compile the model as it was saved. {NEW_FOLDER}"
@@ -155,9 +163,9 @@ class Restorer:
         state, is_stale = TrainingState(self._model), self._restore_tables()
         for layer, keys in state.layers_with_constants():
             saved = {key: self._value(key) for key in keys}
-            if not all(np.array_equal(keras_state.read(state.variables[key])[0], saved[key]) for key in keys):
+            if not all(np.array_equal(training_state.read(state.variables[key])[0], saved[key]) for key in keys):
                 for key, value in saved.items():
-                    keras_state.assign(state.variables[key], value)
+                    training_state.assign(state.variables[key], value)
                 layer.finalize_state()
                 is_stale = True
         if is_stale:
@@ -167,7 +175,7 @@ class Restorer:
         listed = backends.open_target(backends.WithOptimizer(self._model)).model
         with contextlib.ExitStack() as stack:
             stack.callback(listed.let_go)
-            tables, saved = keras_state.tables(listed), self._save.decode(self._save.record["tables"])
+            tables, saved = training_state.tables(listed), self._save.decode(self._save.record["tables"])
             if len(tables) != len(saved):
                 if listed.unbuilt:
                     return False
@@ -189,10 +197,10 @@ class Restorer:
     def restore_variables(self, wound: Collection[int]) -> None:
         """`wound`: the identities of variables that the data has moved on by itself, as augmentation does its seeds."""
         self._wound = wound
-        keras_state.create_global_seeds(self._state["variables"])
+        training_state.create_global_seeds(self._state["variables"])
         for key, variable in TrainingState(self._model).variables.items():
             if key in self._state["variables"] and not is_wound(variable, wound):
-                keras_state.assign(variable, self._value(key), self._local_replicas(key))
+                training_state.assign(variable, self._value(key), self._local_replicas(key))
 
     def _local_replicas(self, key: str) -> np.ndarray | None:
         if key not in self._state["replicas"] or self._save.record["replicas"] != self._team.replicas:
@@ -202,19 +210,19 @@ class Restorer:
     def restore_callbacks(self, callbacks: list[Any], is_running: bool) -> None:
         for key, variable in held_variables(self._model, callbacks).items():
             if key in self._state["variables"]:
-                value, (shape, _) = self._value(key), keras_state.shape_and_dtype(variable)
+                value, (shape, _) = self._value(key), training_state.shape_and_dtype(variable)
                 if shape is not None and None not in shape and shape != value.shape:
                     cause = f"is of another job: a callback's {_shown(variable)} was {value.shape} and is {shape}"
                     raise file_error(self._save.path, cause, NEW_FOLDER)
-                keras_state.assign(variable, value, self._local_replicas(key))
-        for key, callback in keras_callbacks.with_state(callbacks).items():
+                training_state.assign(variable, value, self._local_replicas(key))
+        for key, callback in callback_state.with_state(callbacks).items():
             if key in self._state["callbacks"]:
                 state = self._save.decode(self._state["callbacks"][key])
                 # The workers may share one log file, which only the chief puts back.
-                keras_callbacks.set_state(callback, state, is_running and self._team.is_chief)
+                callback_state.set_state(callback, state, is_running and self._team.is_chief)
 
     def new_callbacks(self, callbacks: list[Any]) -> list[str]:
-        new = [key for key in keras_callbacks.with_state(callbacks) if key not in self._state["callbacks"]]
+        new = [key for key in callback_state.with_state(callbacks) if key not in self._state["callbacks"]]
         held = held_variables(self._model, callbacks).items()
         lost = [key for key, v in held if key not in self._state["variables"] and not is_wound(v, self._wound)]
         return new + sorted(set(map(callback_reach.shown, lost)))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sessinit.backends import libraries
-from sessinit.backends.keras import callback_reach, keras_callbacks, keras_state
-from sessinit.backends.keras.keras_callbacks import Callback
-from sessinit.backends.keras.keras_fit import Model
+from sessinit.backends.keras import callback_reach, callback_state, training_state
+from sessinit.backends.keras.callback_state import Callback
+from sessinit.backends.keras.fit_loop import Model
 from sessinit.resuming.exact.generators import Generators, States
 
 _DATA = ("x", "validation_data")
@@ -36,7 +36,7 @@ class Steering(Generators):
 
     def watch(self, held: Mapping[str, Any]) -> None:
         """`held`: the variables that the callbacks refer to."""
-        shapes = {key: keras_state.shape_and_dtype(variable) for key, variable in held.items()}
+        shapes = {key: training_state.shape_and_dtype(variable) for key, variable in held.items()}
         self._variables = {
             key: held[key]
             for key, (shape, dtype) in shapes.items()
@@ -48,12 +48,12 @@ class Steering(Generators):
         return {f"{name}.{k}": v for name, loader in self._loaders.items() for k, v in list(vars(loader).items())}
 
     def _settings(self) -> States:
-        values = {key: keras_state.read(variable)[0].tolist() for key, variable in self._variables.items()}
+        values = {key: training_state.read(variable)[0].tolist() for key, variable in self._variables.items()}
         values.update({key: value for key, value in self._attributes().items() if isinstance(value, _PLAIN)})
         return {key: json.dumps(value) for key, value in values.items()}
 
     def _others(self) -> dict[str, object]:
-        return {k: keras_callbacks.summary(v) for k, v in self._attributes().items() if not isinstance(v, _PLAIN)}
+        return {k: callback_state.summary(v) for k, v in self._attributes().items() if not isinstance(v, _PLAIN)}
 
     def get(self) -> States:
         changed = {name for event, states in self.history.items() if event != _UNREPEATABLE for name in states}
@@ -64,7 +64,7 @@ class Steering(Generators):
         for key, text in states.items():
             name, _, attribute = key.partition(".")
             if key in self._variables:
-                keras_state.assign(self._variables[key], np.array(json.loads(text), _dtype(self._variables[key])))
+                training_state.assign(self._variables[key], np.array(json.loads(text), _dtype(self._variables[key])))
             elif name in self._loaders:
                 vars(self._loaders[name])[attribute] = json.loads(text)
                 self._left[key] = text
@@ -97,4 +97,4 @@ def _changed(before: States, after: States) -> set[str]:
 
 
 def _dtype(variable: Any) -> str:
-    return keras_state.shape_and_dtype(variable)[1]
+    return training_state.shape_and_dtype(variable)[1]

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sessinit.backends.keras import callback_reach, keras_callbacks, keras_fit, keras_state
-from sessinit.backends.keras.keras_fit import Model, StepFunction
+from sessinit.backends.keras import callback_reach, callback_state, fit_loop, training_state
+from sessinit.backends.keras.fit_loop import Model, StepFunction
 from sessinit.backends.workers import Team
 from sessinit.resuming.exact import state
 from sessinit.resuming.exact.batch_draws import BatchDraws
@@ -70,7 +70,7 @@ class Training:
     ) -> None:
         """`call`: what each save says of this call of `fit`. `step`: how many the earlier phases took."""
         self.model, self.team = model, team
-        self.callbacks: keras_callbacks.CallbackList = None
+        self.callbacks: callback_state.CallbackList = None
         self.position = Position("batch", arguments["initial_epoch"], 0, step)
         self.logs: dict[str, Logs] = {"batch": {}, "epoch": {}}  # the last of each
         self.generators, self.bookmarks = Steering(model, arguments), Bookmarks(arguments)
@@ -86,7 +86,7 @@ class Training:
         self._first_values: dict[tuple[int, str], object] = {}
         self._first_variables: set[str] = set()
         self._before_end: dict[str, Any] | None = None
-        self.generators.watch(state.held_variables(model, keras_fit.given_callbacks(arguments)))
+        self.generators.watch(state.held_variables(model, fit_loop.given_callbacks(arguments)))
 
     @property
     def is_abandoned(self) -> bool:
@@ -106,7 +106,7 @@ class Training:
     def on_train_begin(self, forward: Forward, logs: Logs = None) -> None:
         with self.generators.recording("train begin", True):
             forward(logs)
-        self._first_values = keras_callbacks.unsaved_values(self.callbacks.callbacks)
+        self._first_values = callback_state.unsaved_values(self.callbacks.callbacks)
         self._first_variables = set(self._held_variables())
 
     def _held_variables(self) -> dict[str, Any]:
@@ -119,9 +119,9 @@ class Training:
         self.position = Position("batch", epoch, 0, self.position.step)
         with self.generators.recording(f"begin {epoch}", self.bookmarks.runs_python):
             forward(epoch, logs)
-        self.watching.enter_context(keras_fit.replaced(self.model, "train", self._bookmark_training))
+        self.watching.enter_context(fit_loop.replaced(self.model, "train", self._bookmark_training))
         if self.bookmarks.has_validation:
-            self.validating.enter_context(keras_fit.replaced(self.model, "test", self._bookmark_validation))
+            self.validating.enter_context(fit_loop.replaced(self.model, "test", self._bookmark_validation))
 
     def _bookmark_training(self, function: StepFunction, iterator: Any) -> Logs:
         if not self.bookmarks.take(iterator, self.position.epoch, self.position.batch):
@@ -157,7 +157,7 @@ class Training:
         self._is_validation_new = False
         self.bookmarks.end_epoch()
         self.first_pass = self.first_pass or self.position.batch
-        finalizing = keras_callbacks.finalizing_averages(self.callbacks.callbacks, self._keep_overwritten)
+        finalizing = callback_state.finalizing_averages(self.callbacks.callbacks, self._keep_overwritten)
         with self.generators.recording(f"end {epoch}", self.bookmarks.runs_python), finalizing:
             forward(epoch, logs)
         stopped: Literal["", "batch", "epoch"] = self.position.stopped or ("epoch" if self.model.stop_training else "")
@@ -169,9 +169,11 @@ class Training:
 
     def _keep_overwritten(self, finalize: Callable[[], None]) -> None:
         live = state.TrainingState(self.model).variables
-        before = {key: keras_state.read(variable)[0] for key, variable in live.items()}
+        before = {key: training_state.read(variable)[0] for key, variable in live.items()}
         finalize()
-        self._overwritten = {k: v for k, v in before.items() if v.tobytes() != keras_state.read(live[k])[0].tobytes()}
+        self._overwritten = {
+            k: v for k, v in before.items() if v.tobytes() != training_state.read(live[k])[0].tobytes()
+        }
 
     def note_epoch_end(self) -> None:
         """The end of `fit` puts averages or the best weights in place. More epochs go on from before that."""
@@ -199,7 +201,7 @@ class Training:
             self.termination.deliver()
 
     def _capture(self) -> dict[str, Any]:
-        keras_fit.finish_batch_events(self.callbacks)
+        fit_loop.finish_batch_events(self.callbacks)
         return state.capture(self.model, self.callbacks.callbacks, self._held_variables(), self.generators, self.team)
 
     def _save(self) -> None:
@@ -210,7 +212,7 @@ class Training:
         if not self.team.is_chief:
             return
         callbacks, is_final = self.callbacks.callbacks, self.position.at == "end"
-        values = keras_callbacks.unsaved_values(callbacks)
+        values = callback_state.unsaved_values(callbacks)
         self.unsaved.update(key[1] for key, value in values.items() if self._first_values.get(key) != value)
         # A restart has nowhere to put the variables that a callback makes as it goes.
         late = {key for key in now["variables"] if key.startswith(callback_reach.HELD)} - self._first_variables
@@ -227,7 +229,7 @@ class Training:
         others = {"logs": self.logs, "bookmark": self.bookmarks.latest, "before_end": None}
         if is_final and self._before_end:
             others["before_end"] = _sharing(self._before_end, now)
-        is_swapped = keras_callbacks.are_averages_swapped(callbacks) and not is_final
+        is_swapped = callback_state.are_averages_swapped(callbacks) and not is_final
         self._store.write(state.snapshot(self.model, record, now, others, is_swapped))
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sessinit.backends import frameworks, libraries, variables
-from sessinit.backends.keras import keras_callbacks, keras_layers, nests
-from sessinit.backends.keras.keras_callbacks import CallbackList
+from sessinit.backends.keras import callback_state, keras_layers, nests
+from sessinit.backends.keras.callback_state import CallbackList
 from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, require
 
@@ -85,7 +85,7 @@ def fit(model: Model, arguments: Mapping[str, Any], listener: Any, first: list[o
         else:
             # Keras makes the list, so that it is the one that a plain fit has.
             finder = libraries.keras_of(model).callbacks.Callback()
-            finder.set_params = lambda params: take_over(keras_callbacks.calling_list())
+            finder.set_params = lambda params: take_over(callback_state.calling_list())
             finder._supports_tf_logs = True
             keywords["callbacks"] = [*first, *given_callbacks(arguments), finder]
         return model.fit(*data, **keywords)
