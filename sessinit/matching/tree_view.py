@@ -23,8 +23,10 @@ class TreeView:
         self.request, self.tree = request, tree
         assert request.model.root
         self.root = request.model.root
-        live_names = {node.name for _, node in self.root.descend() if isinstance(node, Layer) and _is_chosen(node)}
-        shared = {name.replace("/", "_") for name in live_names} & set(self.saved_names())
+        self.objects = {node: dict(node.objects()) for _, node in tree.descend()}  # each with those that it holds
+        self.layers = [node for _, node in self.root.descend() if isinstance(node, Layer)]
+        live_names = {layer.name.replace("/", "_") for layer in self.layers if _is_chosen(layer)}
+        shared = live_names & {name.replace("/", "_") for name in self.saved_names()}
         self.outlined = Outliner(shared, self.knows_kinds and not request.listing.names_only)
 
     def within(self, wrapper: str) -> "TreeView":
@@ -34,17 +36,16 @@ class TreeView:
         return inner
 
     def saved_names(self) -> Iterator[str]:
-        return (node.name.replace("/", "_") for _, node in self.tree.descend())
+        return (node.name for node in self.objects)
 
     def saved_view(self) -> Branch:
-        branches = {node: self.saved_branch(node) for _, node in self.tree.descend()}
+        branches = {node: self.saved_branch(node) for node in self.objects}
         for node, branch in branches.items():
-            positional = self.positional(node)
-            for label, child in node.objects():
+            inner, positional = self.objects[node], self.positional(node)
+            for label, child in inner.items():
                 branches[child].key = branches[child].key or label
                 if label not in positional:
                     branch.keyed[label] = branches[child]
-            inner = dict(node.objects())
             for label in positional:
                 if label in inner:
                     branches[inner[label]].key = label

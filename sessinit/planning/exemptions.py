@@ -79,7 +79,7 @@ class Exemptions:
             return TRAINING_STATE
         if not self._request.ignore:
             return ""
-        wanted = [pair for pair in pairs if not self.of_pair(pair)]
+        wanted = self.wanted(pairs)
         patterns = self._hits(
             variable.aliases(), wanted[0].value.entries[0] if wanted and wanted[0].value.entries else None
         )
@@ -87,11 +87,12 @@ class Exemptions:
             return ""  # the pattern chose between two entries for a tied variable
         if patterns:
             return f"ignored by '{patterns[0]}'"
-        return self.of_pair(pairs[0]) if pairs and not wanted else ""
+        return self._of_pair(pairs[0]) if pairs and not wanted else ""
 
-    def of_pair(self, pair: Pair) -> str:
-        if not self.entries:
-            return ""
+    def wanted(self, pairs: list[Pair]) -> list[Pair]:
+        return [pair for pair in pairs if not self._of_pair(pair)] if self.entries else pairs
+
+    def _of_pair(self, pair: Pair) -> str:
         entries = [entry for value in (pair.value, *pair.partners) for entry in value.entries]
         return next((self.entries[entry] for entry in entries if entry in self.entries), "")
 

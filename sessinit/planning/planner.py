@@ -139,13 +139,11 @@ class _Planner:
         if why or variable in self.assignments:
             self._note_patterns(variable.aliases())  # a pattern for something left alone is not idle
         elif pairs:
-            self._keep(self._assignment(variable, [pair for pair in pairs if not self.exemptions.of_pair(pair)]))
-
-    def _keep(self, outcome: Assignment | Fault) -> None:
-        if isinstance(outcome, Fault):
-            self.faults.append(outcome)
-        else:
-            self.assignments[outcome.variable] = outcome
+            outcome = self._assignment(variable, self.exemptions.wanted(pairs))
+            if isinstance(outcome, Fault):
+                self.faults.append(outcome)
+            else:
+                self.assignments[variable] = outcome
 
     def _follow(self, slot: Variable, pair: Pair) -> str:
         """Convert a slot as its weight is converted, if that needs doing. Returns why it stays as it is, if it does."""

@@ -45,12 +45,11 @@ class KerasGroups(TreeView):
 
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
-        nodes = [node for _, node in tree.descend()]
-        self.labels = {label for node in nodes for label in node.children}
+        self.labels = {label for node in self.objects for label in node.children}
         self.has_backbone_apart = BACKBONE in tree.children and BACKBONE not in tree.members  # as in a preset
         self.has_codes = any(map(keras_modes.is_packed, request.listing.weights()))
         self._is_in_floats = not any(map(quantising.holds_codes, request.model.variables))
-        self.kinds_with_values = {node.kind for node in nodes if any(map(is_weight, node.values().values()))}
+        self.kinds_with_values = {node.kind for node in self.objects if any(map(is_weight, node.values().values()))}
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = super().saved_branch(node)

@@ -28,7 +28,7 @@ class KerasNames(TreeView):
         self._order = {entry: index for index, entry in enumerate(request.listing.entries.values())}
 
     def saved_names(self) -> Iterator[str]:
-        return (label.replace("/", "_") for _, node in self.tree.descend() for label, _ in node.objects())
+        return (label for inner in self.objects.values() for label in inner)
 
     def saved_view(self) -> Branch:
         return self.outlined(self._saved(self.tree, ""))

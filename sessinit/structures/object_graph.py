@@ -22,16 +22,14 @@ class ObjectGraph(TreeView):
 
     def __init__(self, request: Request, tree: Saved) -> None:
         super().__init__(request, tree)
-        layers = [node for _, node in self.root.descend() if isinstance(node, Layer)]
-        with_weights = {word for n in layers if n.own or n.unbuilt for word in (n.kind, n.name)}
-        self._holders_only = {word for n in layers for word in (n.kind, n.name)} - with_weights
-        nodes = (node for _, node in tree.descend())
-        holders = ((label, child) for node in nodes for label, child in node.objects())
-        self._saved_items = {(label, key) for label, holder in holders for key, _ in holder.objects()}
+        with_weights = {word for n in self.layers if n.own or n.unbuilt for word in (n.kind, n.name)}
+        self._holders_only = {word for n in self.layers for word in (n.kind, n.name)} - with_weights
+        holders = (edge for inner in self.objects.values() for edge in inner.items())
+        self._saved_items = {(label, key) for label, holder in holders for key in self.objects[holder]}
 
     def saved_branch(self, node: Saved) -> Branch:
         branch = super().saved_branch(node)
-        if node.values() and (branch.kind or branch.name) in self._holders_only:
+        if branch.leaves and (branch.kind or branch.name) in self._holders_only:
             # A Keras 3 layer that is built on its first call may leave its own name out of its variables'.
             branch.name, branch.kind, branch.counter = "", "", None
         if isinstance(node, SavedState):
@@ -40,7 +38,7 @@ class ObjectGraph(TreeView):
 
     def positional(self, node: Saved) -> dict[str, None]:
         if all(map(str.isdecimal, node.children)):
-            return dict.fromkeys(sorted((label for label, _ in node.objects()), key=int))
+            return dict.fromkeys(sorted(self.objects[node], key=int))
         return super().positional(node)
 
     def live_views(self, node: Holder) -> Iterator[Branch]:
