@@ -4,9 +4,7 @@ import math
 import re
 
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.core.text import natural_key
-from sessinit.resuming.folder import fitting
-from sessinit.sources import files, runs
+from sessinit.sources import files, runs, save_order
 from sessinit.sources.save_names import NUMBER, TEXT_FIELD, Pattern
 
 _SUFFIX = "|".join(map(re.escape, (".weights", *runs.WEIGHT_SUFFIXES, *runs.EXPORT_SUFFIXES)))
@@ -17,7 +15,7 @@ _USUAL_WORDS = {"epoch", "ep", "e", "step", "val", "loss", "acc", "accuracy", "n
 def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mode: str = "max") -> str | None:
     """The path in `folder` whose name fits `pattern` with the highest (or lowest) number in the field `by`.
 
-    Of equal scores the later name wins. It returns None if nothing fits, and raises if saves nearly do.
+    Of equal scores the newer save wins. It returns None if nothing fits, and raises if saves nearly do.
 
     Args:
         folder: Where the files or checkpoint prefixes are.
@@ -36,12 +34,13 @@ def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mo
     if by not in Pattern(pattern).fields:
         raise SessInitError(f"The pattern {pattern!r} has no field {{{by}}}. Name one of its fields in by=.")
     scored = []
-    for name in fitting(folder, pattern):
-        text, path = dict(name.fields)[by], files.join(folder, name.text.removesuffix(".index"))
-        if re.fullmatch(f" *{NUMBER}", text) and not math.isnan(float(text)) and _is_whole(path):
-            scored.append((float(text) if mode == "max" else -float(text), natural_key(name.text), path))
-    if scored:
-        return max(scored)[2]
+    for name in save_order.by_name(save_order.fitting(folder, pattern)):
+        text = dict(name.fields)[by]
+        if re.fullmatch(f" *{NUMBER}", text) and not math.isnan(float(text)):
+            scored.append((float(text), files.join(folder, name.text.removesuffix(".index"))))
+    for _, path in sorted(scored, key=lambda pair: pair[0], reverse=mode == "max"):
+        if runs.prefix_of(path) == path and runs.is_complete(path):
+            return path
     home, own_name = files.split(pattern.rstrip("/"))
     places = [folder, home] if home else [folder]  # a whole filepath may show that the folder is mistyped
     if near := [name for place in places for name in _nearly_fitting(place, Pattern(own_name))]:
@@ -50,12 +49,6 @@ def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mo
         )
         raise file_error(folder, cause, "Give their folder and the pattern that named them, with its suffix.")
     return None
-
-
-def _is_whole(path: str) -> bool:
-    """False for a checkpoint without its index, and for one of a checkpoint's files."""
-    is_alone = (files.is_file(path) or files.is_folder(path)) and runs.prefix_of(path) == path
-    return is_alone or files.is_file(path + ".index") or "?????" in path
 
 
 def _nearly_fitting(folder: str, pattern: Pattern) -> list[str]:

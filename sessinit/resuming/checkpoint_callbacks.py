@@ -10,9 +10,9 @@ from sessinit.backends.keras.callback_state import Callback, of_kind
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.report.outcome import Resumed
-from sessinit.resuming.folder import fitting
 from sessinit.sources import files
 from sessinit.sources.save_names import Pattern, SaveName
+from sessinit.sources.save_order import fitting
 
 USE_FIT = "Call run.fit(model, ...) on the AutoResume in place of model.fit: it writes saves that hold all of this."
 _NAME_THE_EPOCH = f"Put {{epoch}} into the names of the saves, or pass initial_epoch. {USE_FIT}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, hub, registry, runs, save_names, shard_index, sniff, unsupported
+from sessinit.sources import files, hub, registry, runs, save_names, save_order, shard_index, sniff, unsupported
 from sessinit.sources.exported import saved_models
 from sessinit.sources.keras.readers import TASK_FILE
 from sessinit.sources.saves import marker
@@ -136,8 +136,8 @@ def _in_folder(folder: str) -> Location:
 def _newest_in(folder: str, names: list[str]) -> str:
     if error := unsupported.by_names(folder, names):
         raise error
-    if saves := runs.checkpoints_in(folder) or runs.weight_files_in(folder) or runs.weight_files_in(folder, True):
-        return save_names.newest(folder, saves)
+    if newest := save_order.newest(folder, locate):
+        return newest
     if unfinished := runs.checkpoints_in(folder, unfinished=True):
         raise _without_index(files.join(folder, unfinished[-1]))
     inner = [name for child in names[-3:] for name in files.names_in(files.join(folder, child))]
@@ -161,7 +161,7 @@ def _by_state_file(folder: str, state: str) -> Location:
     alike = [name for name in present if save_names.is_other_step(name, current)]
     if not alike:
         raise runs.of_another_series(state, current, present)
-    chosen = save_names.newest(folder, alike)
+    chosen = save_order.newest(folder, locate, alike) or current
     warning = Warn.STEP_GONE(state=state, named=current, taken=chosen)
     path = files.join(folder, chosen)
     return replace(_checkpoint_at(path) or Location(path, registry.V1_CHECKPOINT), warnings=(warning,))

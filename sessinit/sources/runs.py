@@ -1,4 +1,4 @@
-"""Listing the checkpoints and other weight files in a run folder, and reading its `checkpoint` state file."""
+"""The weight files in a folder, the files that make up one save, and the `checkpoint` state file."""
 
 import contextlib
 import re
@@ -17,6 +17,8 @@ _ASKED = 4
 _KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5", re.DOTALL)
 _HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(\.safetensors|\.bin|\.h5)")
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
+_WRITTEN_FIRST = re.compile(r"\.data-|_temp|\.tempstate|^(variables|assets)$")  # within a save's own folder
+_SHORTEST_HEADER = 8
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
@@ -54,6 +56,30 @@ def prefix_of(name: str) -> str:
     return f"{shard[1]}-?????-of-{shard[3]}" if shard else name
 
 
+def is_complete(path: str) -> bool:
+    """Whether the save's files are there. It asks for a listing, which raises where the disk fails."""
+    folder, name = files.split(path.rstrip("/"))
+    listed = files.names_in(folder)
+    if name not in listed:
+        has_shards = any(prefix_of(other) == name for other in listed if not other.endswith((".index", ".meta")))
+        return has_shards and ("?????" in name or name + ".index" in listed)
+    return not files.is_folder(path) or not all(map(_WRITTEN_FIRST.search, files.names_in(path)))
+
+
+def require_damage(error: SessInitError, path: str) -> None:
+    """Raise the error unless the save itself is at fault: damaged, incomplete, or blank as after a power cut.
+
+    After any other failure the save may be sound, and going on from an older one would overwrite its work.
+    """
+    if error.is_damage or not is_complete(path):
+        return
+    if files.is_file(path):
+        with files.File(path) as file:
+            if len(file.read(0, min(file.size, 4096)).rstrip(b"\0")) < _SHORTEST_HEADER:
+                return
+    raise error
+
+
 def is_state_file(path: str) -> bool:
     if not files.is_file(path):
         return False
@@ -84,18 +110,9 @@ def base_name(written: str) -> str:
 
 def checkpoints_in(folder: str, unfinished: bool = False) -> list[str]:
     """The names of the TensorFlow checkpoints; with `unfinished`, also of those that lack an index."""
-    names = files.names_in(folder)
-    found = set()
-    for name in names:
-        prefix = prefix_of(name)
-        if name.startswith("."):
-            continue
-        if (
-            name.endswith(".index")
-            or prefix.endswith("?????-of" + name[-6:])
-            or (unfinished and ".data-" in name and prefix != name)
-        ):
-            found.add(prefix)
+    names = [name for name in files.names_in(folder) if not name.startswith(".")]
+    parts = [name for name in names if prefix_of(name) != name and not name.endswith(".meta")]
+    found = {prefix_of(name) for name in parts if unfinished or ".data-" not in name}
     if not found:
         unknown = [name for name in names if name.endswith(".ckpt") or not name.endswith(WEIGHT_SUFFIXES)]
         formats = by_series(unknown, lambda name: _format_if_any(files.join(folder, name)))

@@ -1,4 +1,4 @@
-"""Reading the names of a run's saves: which belong to one run, and which is the newest."""
+"""Reading the names of a run's saves: their numbers, and which belong to one run."""
 
 import re
 import string
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.core.text import natural_key
 
 NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
 ASK_FOR_A_PATTERN = 'Say which are the saves with pattern=, as in pattern="{epoch:02d}-{val_loss:.2f}.keras".'
@@ -29,6 +30,10 @@ class SaveName(NamedTuple):
     epoch: int | None = None  # the number that it calls an epoch
     names_a_step: bool = False
     fields: tuple[tuple[str, str], ...] = ()  # those of the pattern that it fits, with their text
+
+    @property
+    def states_progress(self) -> bool:
+        return self.epoch is not None or self.names_a_step
 
 
 def read(text: str) -> SaveName:
@@ -58,7 +63,7 @@ def order_is_clear(names: Sequence[SaveName]) -> bool:
     """Whether their numbers put them in one order. In "resnet50-100" and "resnet101-200" they tell two runs apart."""
     if len({name.counts for name in names}) < len(names):
         return False
-    if all(name.epoch is not None or name.names_a_step for name in names):
+    if all(name.states_progress for name in names):
         return True
     columns = [column for column in zip(*sorted(name.counts for name in names), strict=False) if len(set(column)) > 1]
     return len(columns) < 2 or all(list(column) == sorted(column) for column in columns)
@@ -67,17 +72,12 @@ def order_is_clear(names: Sequence[SaveName]) -> bool:
 def require_one_run(folder: str, names: Sequence[SaveName], way_out: str = ASK_FOR_A_PATTERN) -> None:
     glued = {tuple(re.findall(r"[a-z]{3,}[0-9]+(?=[-_][0-9])", name.text)) for name in names if name.epoch is None}
     if len({name.series for name in names}) > 1 or (len(glued) > 1 and not names[0].names_a_step):
-        listed = some((name.text for name in names), 20)
-        raise file_error(folder, f"holds several unrelated checkpoints: {listed}", way_out)
+        raise unrelated(folder, names, way_out)
 
 
-def newest(folder: str, texts: Sequence[str]) -> str:
-    """The last save of one run, by the names alone."""
-    names, way_out = list(map(read, texts)), "Pass the one you mean."
-    require_one_run(folder, names, way_out)
-    if not order_is_clear(names):
-        raise file_error(folder, f"holds several unrelated checkpoints: {some(texts, 20)}", way_out)
-    return max(names, key=lambda name: name.counts).text
+def unrelated(folder: str, names: Sequence[SaveName], way_out: str) -> SessInitError:
+    listed = sorted((name.text for name in names), key=natural_key)
+    return file_error(folder, f"holds several unrelated checkpoints: {some(listed, 20)}", way_out)
 
 
 class Pattern:

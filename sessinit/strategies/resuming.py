@@ -188,13 +188,12 @@ def _from_own_save(folder: str) -> Chain:
 
 
 def _from_other_save(folder: str, pattern: str | None) -> Chain:
-    from sessinit.resuming import newest, progress
+    from sessinit.resuming import newest
 
     choice = newest.newest_whole(folder, pattern)
     save = choice.save
     if save is None:
-        return Chain(warnings=choice.warnings, run=RunFolder(folder, cut_off=choice.cut_off))
-    epoch = progress.epoch_in(save.name, save.step, save.is_checkpoint)
-    run = RunFolder(folder, Resumed(redacted(save.location.path), epoch, save.step), lambda: save.is_gone)
+        return Chain(warnings=choice.warnings, run=RunFolder(folder, cut_off=tuple(choice.faults)))
+    run = RunFolder(folder, Resumed(redacted(save.location.path), save.epoch, save.step), lambda: save.is_gone)
     options = Options(exact=save.is_checkpoint, resumes=True)
     return Chain([Link(lambda: save.source, options)], warnings=choice.warnings, run=run)

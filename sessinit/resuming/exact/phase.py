@@ -17,11 +17,11 @@ from sessinit.report import render
 from sessinit.report.outcome import Resumed, SourceUse
 from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
-from sessinit.resuming import folder as other_saves
 from sessinit.resuming.exact.rewinding import Rewinding
 from sessinit.resuming.exact.state import NEW_FOLDER, Position, Restorer
 from sessinit.resuming.exact.store import Choice, RunStore, Save
 from sessinit.resuming.exact.training import Training
+from sessinit.sources import save_order
 from sessinit.sources.saves.marker import Record
 
 
@@ -175,7 +175,7 @@ def _require_sound_call(arguments: Mapping[str, Any], callbacks: list[Any]) -> N
 
 
 def _require_nothing_to_lose(folder: str, callbacks: list[Any]) -> None:
-    if names := [name.text for name in other_saves.list_saves(folder, None).series]:
+    if names := [name.text for name in save_order.list_saves(folder).series]:
         cause = f"holds saves that AutoResume.fit did not write, and which lack a run's position: {some(names)}"
         raise file_error(folder, cause, f"Go on from them with as_callback(). {NEW_FOLDER}")
     checkpoint_callbacks.require_nothing_overwritten(folder, callbacks)

@@ -16,7 +16,7 @@ from sessinit.core.threads import Pool
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.resuming import soundness
 from sessinit.resuming.exact.lock import locked
-from sessinit.sources import files, registry, writers
+from sessinit.sources import files, registry, runs, writers
 from sessinit.sources.locate import Location
 from sessinit.sources.saves import marker, values
 from sessinit.sources.saves.marker import Record
@@ -99,7 +99,7 @@ class RunStore:
                 if not is_decided and phase in (None, record["phase"]):
                     choice.save = Save(path, number, record, _checked(path))
             except SessInitError as error:
-                soundness.require_damage(error)
+                runs.require_damage(error, path)
                 if not is_decided:
                     faults.append(str(error))
                     choice.warnings.append(Warn.PASSED_OVER(name=files.split(path)[1], cause=error))
