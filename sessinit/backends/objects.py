@@ -190,7 +190,7 @@ class Scan:
         for obj in layers.values():
             graphs.add(obj)
         for node, obj in layers.items():
-            node.flattened = graphs.flattened_image(obj) if node.own else None
+            node.flattened = graphs.flattened_image(obj) if node.own else keras_graphs.image_within_code(obj)
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

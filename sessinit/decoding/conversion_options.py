@@ -1,5 +1,6 @@
 """Applying the options that convert a pair's value: `ema`, then `layout`, then `transform`."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,7 +9,9 @@ from sessinit.core.conversions import Average
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
 from sessinit.core.faults import Fault, Kind, misfit
+from sessinit.core.live import Variable
 from sessinit.core.value import Value, convert, substitute
+from sessinit.decoding.flattening import Reordering, reorderings
 from sessinit.decoding.layouts import choose_turn
 from sessinit.matching.pairing import Pair, Pairing
 from sessinit.matching.patterns import Patterns
@@ -77,8 +80,14 @@ class Converter:
             except Exception as error:
                 cause = f"transform '{pattern}' does not apply to {value.shape}: {error}"
                 return Fault(Kind.TRANSFORM, cause, variable=variable)
-        needs_reordering = variable.flattened and value.shape == variable.shape and self._is_foreign(pair, names)
-        return _behind_a_flatten(pair) if needs_reordering and not self.has_step(pair, *_REORDERS) else value
+        is_as_turned = value.shape == variable.shape and not self.has_step(pair, *_REORDERS)
+        if is_as_turned and self._is_foreign(pair, names) and variable in self._reorderings:
+            return Fault(Kind.LAYOUT, *self._reorderings[variable], variable, pair.value.entries)
+        return value
+
+    @functools.cached_property
+    def _reorderings(self) -> dict[Variable, Reordering]:
+        return reorderings(self._request.model)
 
     def _averaged(self, value: Value) -> Value:
         averages = self._request.listing.averages or self._pairing.averages
@@ -112,15 +121,3 @@ class Converter:
         """Whether it comes from a framework that keeps an image's channels first."""
         is_channels_first = bool(pair.recipe) or (self._may_turn(pair) and self._request.listing.format == "ONNX")
         return is_channels_first and self._stated_layout(names) != torch_values.AS_STORED
-
-
-def _behind_a_flatten(pair: Pair) -> Fault:
-    variable = pair.variable
-    cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
-    assert variable.flattened
-    if channels := variable.flattened.channels:
-        how = f'Reorder it with transform={{"{variable.shown}": transforms.flatten_to_channels_last({channels})}}.'
-    else:
-        how = "Reorder the image's rows with a function in transform=."
-    remedy = f"{how} If the original flattens with the channels last, say so with transforms.reshape() there."
-    return Fault(Kind.LAYOUT, cause, remedy, variable, pair.value.entries)

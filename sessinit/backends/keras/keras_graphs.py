@@ -40,9 +40,10 @@ class Graphs:
             step, inputs = self._source(tensor)
             if not inputs or _mixes(step):
                 continue
-            if len(inputs[0].shape) > 2 and _is(step, "flatten", "reshape"):
+            if len(inputs[0].shape) > 2 and (_is(step, "flatten", "reshape") or _keeps_size(inputs[0], tensor)):
                 if (channels := self._channels(step, inputs[0])) is not None:
-                    return Flattened(width, channels if tensor.shape[1] == width else 0)
+                    is_plain = tensor.shape[1] == width and _is(step, "flatten", "reshape")
+                    return Flattened(width, channels if is_plain else 0)
                 continue
             for each in inputs:
                 is_passed_on = each.shape == tensor.shape or (_is(step, "concat", "concatenate") and each.shape)
@@ -95,6 +96,20 @@ class Graphs:
             self.add(step)
             return self._source(_Tensor(outputs[0], (*tensor.calls, nodes[0])))
         return step, _inputs_of(nodes[0], tensor.calls) if nodes else []
+
+
+def image_within_code(layer: Any) -> Flattened | None:
+    """The image that a Flatten was built for, if a subclass calls it, so that no connection shows what follows."""
+    if not _is(layer, "flatten") or _first_call(layer) or layer.data_format == "channels_first":
+        return None
+    sizes = tuple((layer.get_build_config() or {}).get("input_shape") or ())[1:]
+    is_image = len(sizes) > 2 and None not in sizes and 1 < sizes[-1] < math.prod(sizes)
+    return Flattened(math.prod(sizes), sizes[-1]) if is_image else None
+
+
+def _keeps_size(before: _Tensor, after: _Tensor) -> bool:
+    """Whether a step, such as a Lambda, makes a vector of as many numbers as it was given."""
+    return None not in before.shape[1:] and after.shape[1:] == (math.prod(before.shape[1:]),)
 
 
 def _symbols(layer: object, side: str) -> list:

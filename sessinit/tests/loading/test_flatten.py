@@ -1,9 +1,12 @@
-"""A PyTorch Linear behind a Flatten, wherever the model's connections show it."""
+"""A PyTorch Linear beside a flattened image, whether the model's connections show it or only its sizes do."""
+
+import collections
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from sessinit import SmartInit
+from sessinit import SmartInit, transforms
 from sessinit.tests.helpers import assert_close, noise, refused
 
 
@@ -53,3 +56,81 @@ def test_a_flatten_that_gives_pytorchs_order_needs_no_step(keras):
     model = chain(keras, (4, 3), layers.MaxPooling1D(1), flatten, layers.Dense(2, name="fc"))
     SmartInit(stored, layout="torch").init(model)
     assert_close(model(x), x.transpose(0, 2, 1).reshape(5, 12) @ stored["fc.weight"].T + stored["fc.bias"])
+
+
+def subclass(keras, *layers, between=lambda x: x):
+    """The first layer, then `between`, then the others, in code that no connection shows."""
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            for layer in layers:
+                setattr(self, layer.name, layer)
+
+        def call(self, x):
+            x = between(layers[0](x))
+            for layer in layers[1:]:
+                x = layer(x)
+            return x
+
+    return Net()
+
+
+def lenet(torch):
+    nn = torch.nn
+    parts = {"conv": nn.Conv2d(2, 3, 2), "flat": nn.Flatten(), "norm": nn.LayerNorm(12), "fc": nn.Linear(12, 2)}
+    original = nn.Sequential(collections.OrderedDict(parts))
+    original.load_state_dict({name: torch.tensor(noise(*v.shape)) for name, v in original.state_dict().items()})
+    x = noise(5, 3, 3, 2)
+    return original, x, original(torch.tensor(x).permute(0, 3, 1, 2)).detach()
+
+
+@pytest.mark.parametrize("how", ["layer", "code", "lambda"])
+def test_a_flatten_that_no_connection_shows_is_refused(keras, torch, how):
+    layers, (original, x, expected) = keras.layers, lenet(torch)
+    conv, rest = (
+        layers.Conv2D(3, 2, name="conv"),
+        [layers.LayerNormalization(-1, 1e-5, name="norm"), layers.Dense(2, name="fc")],
+    )
+    if how == "lambda":
+        model = chain(keras, (3, 3, 2), conv, layers.Lambda(lambda x: tf.reshape(x, (-1, 12))), *rest)
+    elif how == "layer":
+        model = subclass(keras, conv, layers.Flatten(), *rest)
+    else:
+        model = subclass(keras, conv, *rest, between=lambda x: tf.reshape(x, (-1, 12)))
+    model(x)
+    with refused(model, "channels first") as caught:
+        SmartInit(original.state_dict()).init(model)
+    names = [problem.variable for problem in caught.value.report.problems]
+    assert len(names) == 3
+    SmartInit(original.state_dict(), transform=dict.fromkeys(names, transforms.flatten_to_channels_last(3))).init(model)
+    assert_close(model(x), expected, 1e-4)
+
+
+def test_a_subclass_that_flattens_its_input_is_refused(keras):
+    model = subclass(keras, keras.layers.Flatten(), keras.layers.Dense(2, name="fc"))
+    model(noise(5, 2, 2, 3))
+    with refused(model, r"flatten_to_channels_last\(3\)"):
+        SmartInit(state_dict(), layout="torch").init(model)
+
+
+def test_pooled_channels_need_no_step(keras):
+    layers, stored = keras.layers, {**state_dict(3), "conv.weight": noise(3, 2, 1, 1), "conv.bias": noise(3)}
+    model = subclass(keras, layers.Conv2D(3, 1, name="conv"), layers.Dense(2, name="fc"), between=lambda x: x[:, 0, 0])
+    model(x := noise(5, 2, 2, 2))
+    SmartInit(stored, layout="torch").init(model)
+    pooled = x[:, 0, 0] @ stored["conv.weight"][:, :, 0, 0].T + stored["conv.bias"]
+    assert_close(model(x), pooled @ stored["fc.weight"].T + stored["fc.bias"])
+
+
+def test_a_vector_that_becomes_an_image_is_refused(keras, torch):
+    nn, layers, x = torch.nn, keras.layers, noise(5, 2)
+    parts = {"fc": nn.Linear(2, 12), "image": nn.Unflatten(1, (3, 2, 2)), "conv": nn.ConvTranspose2d(3, 2, 2)}
+    original = nn.Sequential(collections.OrderedDict(parts))
+    body = layers.Dense(12, name="fc"), layers.Reshape((2, 2, 3)), layers.Conv2DTranspose(2, 2, name="conv")
+    model = chain(keras, (2,), *body)
+    with refused(model, "may become the image"):
+        SmartInit(original.state_dict()).init(model)
+    reorder = {"fc/*": lambda value: value.reshape(-1, 3, 4).swapaxes(1, 2).reshape(value.shape)}
+    SmartInit(original.state_dict(), transform=reorder).init(model)
+    assert_close(model(x), original(torch.tensor(x)).permute(0, 2, 3, 1).detach())
