@@ -77,8 +77,7 @@ def _first_whole(saves: Saves) -> Newest:
                 location = locate(saves.path(name))
                 source = on_error.enter_context(location.open())
                 _require_all_layers(source, saves, ranked[position + 1 :])
-                soundness.require_intact(source)
-                soundness.require_no_nan(source)
+                soundness.require_sound(source)
             except SessInitError as error:
                 runs.require_damage(error, saves.path(name))
                 newest.faults[saves.path(name)] = str(error)

@@ -1,35 +1,25 @@
 """Whether a save is fit to resume from."""
 
-import numpy as np
-
-from sessinit.core import dtypes
+from sessinit.core import dtypes, roles
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.loading import progress
+from sessinit.sources.saves.tensor_file import any_nan
 from sessinit.sources.source import Source
 
-_STRIP = 1 << 20
+TRAINED = (roles.WEIGHT, roles.OPTIMIZER, roles.AVERAGE)  # NaN in these ends up in the model. A metric may be NaN.
 
 
-def require_intact(source: Source) -> None:
+def require_sound(source: Source, may_hold_nan: bool = True) -> None:
+    """Verify every checksum, and look for NaN unless the save is known to have none."""
     entries = source.entries.values()
     with progress.bar("Checking", sum(entry.nbytes for entry in entries), None) as advance:
         source.fetch(entries)
         for entry in entries:
+            is_trained = entry.role in TRAINED and dtypes.kind(entry.dtype) == "float"
+            if may_hold_nan and is_trained and any_nan(source.read(entry.name)):
+                raise has_nan(source.path, entry.label)
             source.tensors[entry.name].check()
             advance(entry.nbytes)
-
-
-def require_no_nan(source: Source) -> None:
-    for entry in source.weights():
-        if dtypes.kind(entry.dtype) == "float" and any_nan(source.read(entry.name)):
-            raise has_nan(source.path, entry.label)
-
-
-def any_nan(array: np.ndarray) -> bool:
-    if dtypes.kind(array.dtype.name) not in ("float", "complex"):
-        return False
-    flat = array.reshape(-1)
-    return any(np.isnan(flat[start : start + _STRIP]).any() for start in range(0, flat.size, _STRIP))
 
 
 def has_nan(path: str, name: str) -> SessInitError:

@@ -1,6 +1,7 @@
 """Everything that training changes in a Keras model, by keys that are the same in every process."""
 
 import importlib
+import os
 import re
 import sys
 import types
@@ -14,6 +15,7 @@ from sessinit.backends.keras import keras_layers
 from sessinit.backends.keras.protocols import KerasModel
 from sessinit.conventions.layer_names import automatic_kind, kind_of
 from sessinit.core.live import ASSETS, Model, Native, State, Vocabulary
+from sessinit.core.threads import Pool
 
 METRICS, KERAS_SEED, TENSORFLOW_SEED = "metrics/", "global/keras_seed", "global/tensorflow_seed"
 _NO_STATE = re.compile(
@@ -24,6 +26,7 @@ _KERAS_HOLDERS = ("SeedGenerator", "RandomGenerator", "Container", "Loss", "Lear
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "jax", "jaxlib", "torch", "numpy", *sys.stdlib_module_names}
 _LIBRARIES -= {"types", "__main__"}
 _DEEPEST = 100
+_COPYING_THREADS = 8
 _NO_PLAIN_CONFIG = ("Lambda", "IndexLookup", "TorchModuleWrapper")  # theirs holds code or data
 _NO_SETTING = {"name", "seed", "shared_object_id", "module", "registered_name", "jit_compile"}
 
@@ -229,3 +232,18 @@ def assign(variable: Native, value: np.ndarray, replicas: np.ndarray | None = No
         if replicas is None and part.summed and (index or not part.has_first):
             own = np.zeros_like(value)
         frameworks.of(copy).from_host(copy, own)
+
+
+def detached(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Copies of those that still share a variable's memory, as `read` leaves them on TensorFlow.
+
+    The next step would otherwise copy each variable before it changes it. One block is several times quicker, since
+    NumPy asks for huge pages.
+    """
+    shared = {key: value for key, value in values.items() if isinstance(value.base, memoryview)}
+    block, copies = np.empty(sum(value.nbytes for value in shared.values()), np.uint8), {}
+    for key, value in sorted(shared.items(), key=lambda item: -item[1].itemsize):  # keeps each aligned
+        copies[key], block = block[: value.nbytes].view(value.dtype).reshape(value.shape), block[value.nbytes :]
+    with Pool(min(os.cpu_count() or 1, _COPYING_THREADS)) as pool:  # touching fresh memory is the slow part
+        list(pool.map(np.copyto, copies.values(), map(shared.get, copies)))
+    return copies

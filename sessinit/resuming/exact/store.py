@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sessinit.core import dtypes, roles
+from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.threads import Pool
 from sessinit.core.warnings import Warn, WarningText
@@ -18,11 +18,9 @@ from sessinit.resuming import soundness
 from sessinit.resuming.exact.lock import locked
 from sessinit.sources import files, registry, runs, writers
 from sessinit.sources.locate import Location
-from sessinit.sources.saves import marker, values
+from sessinit.sources.saves import marker, tensor_file, values
 from sessinit.sources.saves.marker import Record
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.spans import crc32c
-from sessinit.sources.tensors import Computed
 
 _STARTS = "sessinit-run.json"  # says that `fit` has begun here, and how long its logs were as each phase began
 _TEMPORARY = re.compile(r"\.sessinit-[0-9a-f]+\.tmp")
@@ -57,11 +55,6 @@ class _Kept(NamedTuple):
     phase: int
     is_final: bool
     is_sound: bool
-
-
-class _Held(Computed):
-    def read(self) -> np.ndarray:
-        return self.peek()  # the writer only looks at it
 
 
 class RunStore:
@@ -160,11 +153,12 @@ class RunStore:
         role_of = {name: variable["role"] for name, variable in record["model"]["variables"].items()}
         parts: dict[str, dict[str, np.ndarray]] = {marker.MODEL: {}, marker.TRAINING: {}}
         for name, array in snapshot.arrays.items():
-            part = marker.MODEL if role_of.get(name) == roles.WEIGHT else marker.TRAINING
-            parts[part][name] = np.asarray(array, order="C")
-        nan = next((name for name, array in parts[marker.MODEL].items() if soundness.any_nan(array)), "")
+            parts[marker.MODEL if role_of.get(name) == roles.WEIGHT else marker.TRAINING][name] = array
+        tensors, nan = {}, ""
         try:
-            tensors = {part: _write_tensors(file, parts[part]) for part, file in marker.tensor_files(path).items()}
+            for part, file in marker.tensor_files(path).items():
+                tensors[part], with_nan = tensor_file.write(file, parts[part])
+                nan = nan or min((name for name in with_nan if role_of.get(name) in soundness.TRAINED), default="")
             writers.write_bytes(path, marker.encode({**record, "nan": nan, "tensors": tensors}))
         except SessInitError:
             with contextlib.suppress(SessInitError):
@@ -191,23 +185,6 @@ class RunStore:
 def _checked(path: str) -> Source:
     with contextlib.ExitStack() as on_error:
         source = on_error.enter_context(Location(path, registry.OWN_SAVE).open())
-        soundness.require_intact(source)
+        soundness.require_sound(source, may_hold_nan=False)
         on_error.pop_all()
     return source
-
-
-def _write_tensors(path: str, arrays: dict[str, np.ndarray]) -> Record:
-    """Returns what the marker says of each."""
-    writers.write(path, {name: _Held(a.shape, a.dtype.name, a.view) for name, a in arrays.items()})
-    return {
-        name: {"dtype": array.dtype.name, "shape": list(array.shape), "crc32c": _checksum(array)}
-        for name, array in arrays.items()
-    }
-
-
-def _checksum(array: np.ndarray) -> int:
-    """In pieces, so that the training thread gets its turns."""
-    data, value = dtypes.as_bytes(array), 0
-    for start in range(0, len(data), 1 << 20):
-        value = crc32c(data[start : start + (1 << 20)], value)
-    return value

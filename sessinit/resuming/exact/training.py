@@ -212,6 +212,10 @@ class Training:
         if not self.team.is_chief:
             return
         callbacks, is_final = self.callbacks.callbacks, self.position.at == "end"
+        if self.position.finished_epochs < self._call["epochs"] and not self.position.stopped:  # more steps follow
+            live = state.TrainingState(self.model).variables.items()
+            changing = [key for key, variable in live if variable.trainable or not training_state.is_weight(key)]
+            now["variables"].update(training_state.detached({key: now["variables"][key] for key in changing}))
         values = callback_state.unsaved_values(callbacks)
         self.unsaved.update(key[1] for key, value in values.items() if self._first_values.get(key) != value)
         # A restart has nowhere to put the variables that a callback makes as it goes.

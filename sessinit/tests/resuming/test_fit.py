@@ -419,6 +419,20 @@ def test_damage_nan_and_leftovers(newest_keras):
         short_job(keras, model=model)
 
 
+def test_nan_in_the_optimizer_alone_is_passed_over(keras3):
+    def poison(epoch, logs):
+        if epoch:
+            model.optimizer.variables[-1].assign(np.nan * model.optimizer.variables[-1])
+
+    model = network(keras3)
+    writer = keras3.callbacks.ModelCheckpoint("other/{epoch}.weights.h5", save_weights_only=True)
+    short_job(keras3, callbacks=[keras3.callbacks.LambdaCallback(on_epoch_end=poison), writer], model=model)
+    for folder in ("run", "other"):
+        report = AutoResume(folder).init(resumed := network(keras3))
+        assert report.resumed.step == 2 and "NaN" in report.warnings[0]
+        assert not any(np.isnan(value).any() for value in everything(resumed))
+
+
 def test_a_failed_write_is_raised_and_a_second_job_is_refused(newest_keras):
     def second_job():
         with pytest.raises(SessInitError, match="another job"):
