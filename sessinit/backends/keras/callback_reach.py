@@ -1,11 +1,16 @@
-"""What a user's callbacks can change outside the model: the variables and the data that they refer to."""
+"""What a user's callbacks can change outside the model: the variables, data and generators that they refer to."""
 
 import dis
 import functools
+import inspect
+import random
+import re
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from sessinit.backends import libraries, variables
 from sessinit.backends.keras import callback_state, training_state
@@ -63,6 +68,30 @@ def _shuffles(dataset: Any) -> Iterator[int]:
             yield id(dataset)
         for source in dataset._inputs():
             yield from _shuffles(source)
+
+
+def generators_of_batch_hooks(callbacks: Iterable[Callback]) -> set[str]:
+    """The global generators that the code of the user's batch hooks names, or that of the functions which they call."""
+    found: set[str] = set()
+    for callback in callbacks:
+        hooks = [getattr(callback, name) for name in dir(callback) if name.startswith("on_") and "batch" in name]
+        own = [getattr(hook, "__func__", hook) for hook in hooks]
+        names = {name for hook in own if isinstance(hook, types.FunctionType) for name in hook.__code__.co_names}
+        methods = [getattr(type(callback), name, None) for name in names]
+        for _, function in _walk([own, methods], "", {}):
+            if isinstance(function, types.FunctionType) and not callback_state.is_of_library(function):
+                found.update(_generator_behind(value, function) for _, value in _used_by(function))
+    return found - {""}
+
+
+def _generator_behind(value: object, user: types.FunctionType) -> str:
+    owner = getattr(value, "__self__", None) if inspect.isroutine(value) else value
+    if owner is random or owner is vars(random)["_inst"]:
+        return "python"
+    if owner is np:
+        code = " ".join(str(each.argval) for each in dis.get_instructions(user))
+        return "numpy" if re.search(r"\b(np|numpy) random (?!default_rng|Generator|RandomState)", code) else ""
+    return "numpy" if owner is np.random or owner is np.random.mtrand._rand else ""
 
 
 def _reached(callbacks: Iterable[Callback]) -> Iterator[tuple[str, object]]:

@@ -27,15 +27,14 @@ class Generators:
         return {name: generator for name, generator in found.items() if generator}
 
     def get(self) -> States:
-        return {**self.of_python(), **self._torch_states()}
+        return self.random_states()
 
-    def of_python(self) -> States:
-        """All but PyTorch's."""
+    def random_states(self) -> States:
         states: States = {"numpy": _as_json(np.random.get_state(legacy=False))}
         for name, generator in self._pythons().items():
             version, words, gauss = generator.getstate()
             states[name] = [version, list(words), gauss]
-        return states
+        return {**states, **self._torch_states()}
 
     def _torch_states(self) -> States:
         generators = training_state.torch_generators(self._model)

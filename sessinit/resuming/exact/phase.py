@@ -17,6 +17,7 @@ from sessinit.report import render
 from sessinit.report.outcome import Resumed, SourceUse
 from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
+from sessinit.resuming.exact import batch_draws
 from sessinit.resuming.exact.rewinding import Rewinding
 from sessinit.resuming.exact.state import NEW_FOLDER, Position, Restorer
 from sessinit.resuming.exact.store import Choice, RunStore, Save
@@ -112,6 +113,8 @@ class Phase:
         position, state = Position(**save.record["position"]), save.record["state"]
         if save.record["before_end"] and arguments["epochs"] > position.finished_epochs:
             position, state = position._replace(at="epoch"), save.record["before_end"]
+        if self.rewind_data:
+            batch_draws.require_repeatable(save.path, (worker["history"] for worker in state["generators"]))
         restorer = Restorer(training.model, save, state, training.team)
         restorer.check(is_built=False)
         restorer.restore_constants()
@@ -148,7 +151,6 @@ class Phase:
         if save.record["replicas"] != training.team.replicas:
             causes.append(f"it was saved with {save.record['replicas']} replicas, and has {training.team.replicas}")
         causes += training.generators.sources_of_chance(training.callbacks.callbacks)
-        causes += training.batch_draws.sources_of_chance()
         if training.unsaved:
             causes.append(f"{some(sorted(training.unsaved))} start again, for lack of get_state() and set_state()")
         if new := restorer.new_callbacks(training.callbacks.callbacks):

@@ -449,8 +449,7 @@ def hooks_and_data_that_draw_in_turn():
         data, resume = functools.partial(torch.utils.data.DataLoader, Stream()), AutoResume("stream")
         with pytest.raises(InterruptedError):
             train(AutoResume("stream", save_every=14).fit, data, (1, 13))
-        train(resume.fit, data)
-        assert any("in turn with a stream" in note for note in resume.report.notes)
+        same(train(resume.fit, data), train(keras.Model.fit, data))
 
 
 @case("jax", "torch")

@@ -1,11 +1,15 @@
 """AutoResume.fit with callbacks that change something outside the model, against one plain fit."""
 
+import importlib.util
+import random
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import AutoResume
-from sessinit.tests.helpers import KERASES, assert_same, noise, values_of
+from sessinit import AutoResume, SessInitError
+from sessinit.tests.helpers import KERASES, ROOT, assert_same, noise, python, values_of
 
 X, Y = noise(12, 4), noise(12, 1)
 keras = next(iter(KERASES.values()))
@@ -109,6 +113,52 @@ def test_a_batch_hook_draws_from_the_generator_that_shuffles(tmp_path):
     actual, notes = resumed(job, tmp_path)
     assert_same(actual, job(plain_fit, None))
     assert not notes
+
+
+def test_a_batch_hook_draws_from_the_generator_that_shuffles_on_the_datas_thread(tmp_path):
+    def job(fit, dies_at):
+        callback = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: random.random())
+        return [*train(fit, Batches(), callback, dies_at=dies_at), np.array(random.random())]
+
+    actual, notes = resumed(job, tmp_path)
+    assert_same(actual, job(plain_fit, None))
+    assert not notes
+
+
+@pytest.mark.parametrize("hook_draws", [True, False])
+def test_data_that_draws_on_its_thread(hook_draws, tmp_path, caplog):
+    class Slow(Batches):
+        def __getitem__(self, index):
+            time.sleep(0.05)
+            return X[index : index + 4] + np.random.rand(4).astype("f4"), Y[index : index + 4]
+
+    class Drawing(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.draw()
+
+        def draw(self):
+            np.random.rand()
+
+    def job(fit, dies_at):
+        own = np.random.default_rng(0)
+        waiting = keras.callbacks.LambdaCallback(
+            on_batch_end=lambda _, logs: time.sleep(np.add(0.06, own.random() / 99))
+        )
+        return train(fit, Slow(), Drawing() if hook_draws else waiting, dies_at=dies_at)
+
+    if hook_draws:
+        with pytest.raises(SessInitError, match="numpy generator in turn with a batch hook"):
+            resumed(job, tmp_path)
+        assert "a restart of it will be refused" in caplog.text
+        job(AutoResume(tmp_path, rewind_data=False).fit, None)
+    else:
+        assert_same(resumed(job, tmp_path)[0], job(plain_fit, None))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch") or "keras3" not in KERASES, reason="needs Keras 3 on PyTorch")
+def test_data_that_remembers_its_draws(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    python(ROOT / "sessinit/tests/programs/shared_generators.py", tmp_path)
 
 
 def test_what_no_save_holds_is_named(tmp_path):
