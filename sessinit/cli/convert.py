@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> Output:
         }
         if not tensors:
             raise file_error(source.path, "nothing is left to write", "Check --ignore and --weights-only.")
-        writers.write(output, tensors, is_torch, source.close, from_flax=source.written_by == FLAX)
+        writers.write(output, tensors, TORCH if is_torch else source.written_by, source.close)
     size = sum(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype) for tensor in tensors.values())
     result = Output({"input": source.path, "output": output, "format": format, "entries": len(tensors), "bytes": size})
     result.say(f"Wrote {counted(len(tensors), 'entry')} ({size_text(size)}) to {output} as {format}", GREEN)

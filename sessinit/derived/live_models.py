@@ -10,13 +10,13 @@ import numpy as np
 from sessinit.backends import libraries, variables
 from sessinit.backends.target import Target
 from sessinit.conventions.writers import TORCH, Structure
-from sessinit.core import dtypes, live
+from sessinit.core import dtypes, live, trees
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import ASSETS, Holder, Layer, Model, Optimizer, State, Variable, Vocabulary
 from sessinit.core.stored import Saved, SavedAdapter, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
 from sessinit.sources import structure
-from sessinit.sources.python.mapping import address_of, as_array
+from sessinit.sources.python.in_memory import address_of, as_array
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 
@@ -128,30 +128,26 @@ def _array_from(read: Callable[[], np.ndarray]) -> np.ndarray:
 def _tree(model: Model, entries: dict[Variable, Entry], states: dict[Variable, SavedState]) -> Saved:
     """The model as a checkpoint would record it, with the names of its layers."""
     assert model.root
-    nodes: dict[Holder, Saved] = {}
-    queue: list[Holder] = []
-
-    def saved(node: Holder) -> Saved:
-        if node not in nodes:
-            nodes[node] = SavedOptimizer() if isinstance(node, Optimizer) else Saved()
-            queue.append(node)
-        return nodes[node]
-
-    root = saved(model.root)
-    for node in queue:
-        copy = nodes[node]
+    objects = (node for _, node in trees.descend(model.root, _inner_objects))
+    nodes = {node: SavedOptimizer() if isinstance(node, Optimizer) else Saved() for node in objects}
+    for node, copy in nodes.items():
         for label, child in node.children.items():
             if isinstance(child, Holder):
-                copy.children[label] = saved(child)
+                copy.children[label] = nodes[child]
             elif stored := entries.get(child) or states.get(child):
                 copy.children[label] = stored
         if isinstance(node, Layer):
             copy.name, copy.kind = node.name, node.kind
             for layer in node.layers if node.is_graph else node.loose_layers():
                 copy.members.append(layer.name if layer.name not in copy.children else f"layer-{len(copy.members)}")
-                copy.children[copy.members[-1]] = saved(layer)
+                copy.children[copy.members[-1]] = nodes[layer]
         if isinstance(node, Optimizer) and isinstance(copy, SavedOptimizer):
             copy.slots = [
                 SavedSlot(s.label, entries[s.variable], tuple(entries[o] for o in s.owners)) for s in node.slots
             ]
-    return root
+    return nodes[model.root]
+
+
+def _inner_objects(node: Holder) -> list[tuple[str, Holder]]:
+    children = [*node.children.values(), *(node.layers if isinstance(node, Layer) else ())]
+    return [("", child) for child in children if isinstance(child, Holder)]

@@ -26,7 +26,7 @@ from sessinit.loading.provenance import overlays_in
 from sessinit.matching.pairing import Handover
 from sessinit.planning.plan import Plan
 from sessinit.planning.planner import fitted
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 from sessinit.sources.source import Source
 from sessinit.sources.spans import crc32c
 from sessinit.sources.spool import Spool

@@ -8,7 +8,7 @@ import numpy as np
 
 from sessinit.core.errors import SessInitError
 from sessinit.originals.activations import Activation, Padding
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 TOKENS, MASK, SEGMENTS = "token_ids", "padding_mask", "segment_ids"
 _USUAL_NAMES = {

@@ -23,7 +23,7 @@ from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Outputs
 from sessinit.originals.settings import Settings
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 
 class Runner:

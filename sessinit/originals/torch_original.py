@@ -21,7 +21,7 @@ from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Operation, Outputs, Recording, Replaced, Use, role_of
 from sessinit.originals.settings import Settings
 from sessinit.originals.torch_state import Tensor, borrowed, tensors_in, watching
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 from sessinit.transforms import factors
 from sessinit.transforms.regroup import reshaped, split_value
 

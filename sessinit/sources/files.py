@@ -17,9 +17,9 @@ from sessinit.core import limits, urls
 from sessinit.core.errors import SessInitError, damaged, file_error, raise_alone
 from sessinit.core.text import decode_text
 from sessinit.sources import unsupported
+from sessinit.sources.remote.fsspec_stores import PLUG_INS, S3, Fsspec
 from sessinit.sources.remote.mirror import Mirror
-from sessinit.sources.remote.store import Changed, Stat
-from sessinit.sources.remote.stores import store_for
+from sessinit.sources.remote.store import Changed, Stat, Store
 
 PathLike = str | os.PathLike
 
@@ -111,6 +111,25 @@ def require_within(path: str, name: str) -> str:
 
 def beside(path: str, name: str) -> str:
     return join(split(path)[0], *require_within(path, name).split("\\"))
+
+
+def store_for(path: str) -> Store:
+    if urls.is_web(path):
+        from sessinit.sources.remote.web import Web  # importing requests takes longer than a small local load
+
+        return Web()
+    scheme = path.partition("://")[0].lower()
+    try:
+        return S3(path) if PLUG_INS.get(scheme) == "s3fs" else Fsspec(path)
+    except (ImportError, ValueError) as error:
+        cause = urls.without_secrets_of(path, str(error))
+    with contextlib.suppress(ImportError):
+        from sessinit.sources.remote import gfile
+
+        if gfile.serves(scheme):  # what TensorFlow's own loaders read needs no plug-in
+            return gfile.Gfile()
+    plug_in = PLUG_INS.get(scheme, f"and its plug-in for {scheme}://")
+    raise file_error(path, f"cannot be read: {cause}", f"It needs: pip install fsspec {plug_in}")
 
 
 def _stat(path: str) -> Stat | None:

@@ -8,11 +8,11 @@ from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.sources import files, hub, registry, runs, save_names, save_order, shard_index, sniff, unsupported
-from sessinit.sources.exported import saved_models
 from sessinit.sources.keras.readers import TASK_FILE
 from sessinit.sources.saves import marker
+from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source
-from sessinit.sources.tensorflow import v1
+from sessinit.sources.tensorflow import saved_models, v1
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _keras_index_of(path: str) -> str | None:
     index = runs.index_of(path)
     if not path.endswith(".weights.h5") or index == path or not files.is_available(index):
         return None
-    return index if files.split(path)[1] in shard_index.shard_names(shard_index.read_index(index)) else None
+    return index if files.split(path)[1] in ShardIndex(index).names else None
 
 
 def _whole_file(prefix: str, or_else: str) -> Location:

@@ -13,14 +13,15 @@ import numpy as np
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, damaged
 from sessinit.sources import archive, safetensors, shard_index
-from sessinit.sources.exported import flax_files, gguf_files, onnx_files, saved_models, tfjs_files
+from sessinit.sources.exported import flax_files, gguf_files, onnx_files, tfjs_files
 from sessinit.sources.files import File, Window
 from sessinit.sources.keras import hdf5
 from sessinit.sources.keras import readers as keras
 from sessinit.sources.python import numpy_files, torch_files
 from sessinit.sources.saves import contents, marker
+from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source, parsing
-from sessinit.sources.tensorflow import bundle, constants, frozen, table, v1
+from sessinit.sources.tensorflow import bundle, constants, frozen, saved_models, table, v1
 from sessinit.sources.tensors import Computed, valid_shape
 
 CHECKPOINT = "TensorFlow checkpoint"
@@ -37,7 +38,7 @@ class Probe:
     """What a format may look at to recognise a file."""
 
     file: File
-    head: bytes  # its first kibibyte
+    head: bytes  # its first two kibibytes
     members: list[str]  # of a zip
     shards: str  # the format of the files that a shard index names
     keys: Collection[str]  # of a JSON object
@@ -56,7 +57,7 @@ class Format:
 
 
 def _shard_names(path: str) -> list[str]:
-    return shard_index.shard_names(shard_index.read_index(path))
+    return ShardIndex(path).names
 
 
 def _sharded(name: str, read: Callable[[Source, str], None]) -> Format:

@@ -23,6 +23,7 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+LIBRARIES = {"pt": TORCH, "flax": FLAX}  # by the `format` in the metadata
 
 
 def looks_like(head: bytes) -> bool:
@@ -53,7 +54,7 @@ def read(source: Source, path: str) -> None:
     for name, held in metadata.items():
         if held in header and name not in header and name != "format":
             source.aliases[name] = source.entries[held]
-    source.written_by = {"pt": TORCH, "flax": FLAX}.get(metadata.get("format", ""), "")
+    source.written_by = LIBRARIES.get(metadata.get("format", ""), "")
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -6,11 +6,12 @@ import re
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, damaged, file_error, some
 from sessinit.core.text import decode_text
-from sessinit.sources import archive, files, registry, shard_index, structure, unsupported
+from sessinit.sources import archive, files, registry, structure, unsupported
 from sessinit.sources.exported import tfjs_files
 from sessinit.sources.files import File
 from sessinit.sources.registry import Probe
 from sessinit.sources.saves import marker
+from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source, parsing
 
 
@@ -27,7 +28,7 @@ def format_of(path: str, follow_index: bool = True) -> str:
         if follow_index and re.match(r'\s*\{\s*("|\}|$)', text) and "\0" not in text:
             keys = json.loads(file.read_text())
             if tfjs_files.MANIFEST not in keys and marker.KEY not in keys:
-                shards = format_of(shard_index.shard_paths(path, shard_index.read_index(path))[0], False)
+                shards = format_of(ShardIndex(path).paths()[0], False)
         probe = Probe(file, head, members, shards, keys)
         if name := registry.recognise(probe):
             file.keep_fetched()
@@ -41,10 +42,7 @@ def parts_of(path: str) -> list[str]:
         return marker.parts(path)
     with File(path) as file, parsing(path, "its content"):
         if decode_text(file.read(0, min(file.size, 64)), "replace").lstrip().startswith("{") and path.endswith(".json"):
-            is_manifest = tfjs_files.MANIFEST in file.read_text()
-            return (
-                tfjs_files.shard_names(path) if is_manifest else shard_index.shard_names(shard_index.read_index(path))
-            )
+            return tfjs_files.shard_names(path) if tfjs_files.MANIFEST in file.read_text() else ShardIndex(path).names
     return registry.named(format_of(path)).parts(path)
 
 

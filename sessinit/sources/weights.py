@@ -12,7 +12,7 @@ from sessinit.core.errors import file_error
 from sessinit.sources import structure
 from sessinit.sources.files import PathLike
 from sessinit.sources.locate import locate
-from sessinit.sources.python import mapping
+from sessinit.sources.python import in_memory
 from sessinit.sources.source import Source
 
 
@@ -29,7 +29,7 @@ class InMemory:
 
     def open(self) -> Source:
         source = Source("<dict>", "mapping")
-        mapping.read(source, self.values)
+        in_memory.read(source, self.values)
         structure.infer(source)
         return source
 

@@ -10,7 +10,7 @@ import struct
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import numpy as np
 
@@ -48,14 +48,11 @@ def existing_outputs(path: str) -> list[str]:
     return [files.join(folder, name) for name in parts if not name.endswith(".meta")]
 
 
-def write(
-    path: str,
-    tensors: Tensors,
-    from_torch: bool = False,
-    when_read: Callable[[], None] = lambda: None,
-    from_flax: bool = False,
-) -> None:
-    """`when_read` is called before anything is replaced. Windows cannot replace a file that is open."""
+def write(path: str, tensors: Tensors, layout: str = "", when_read: Callable[[], None] = lambda: None) -> None:
+    """`layout`: the library whose layout the tensors have, which safetensors records.
+
+    `when_read` is called before anything is replaced. Windows cannot replace a file that is open.
+    """
     format = format_for(path)
     if not files.split(path)[1] or files.is_folder(path):
         raise file_error(path, "is a folder", "Add the name to write within it.")
@@ -67,9 +64,9 @@ def write(
         else:
             with _replacing([path]) as (stream,):
                 if format == "npz":
-                    _write_npz(stream, tensors, files.is_remote(path))
+                    _write_npz(stream, tensors)
                 else:
-                    _write_safetensors(stream, tensors, "pt" if from_torch else "flax" if from_flax else "")
+                    _write_safetensors(stream, tensors, layout)
                 when_read()
 
 
@@ -114,7 +111,6 @@ def _replacing(paths: list[str]) -> Iterator[list[BinaryIO]]:
                         shutil.copymode(path, fresh)  # before any value is in it
             yield streams
             for path, stream in zip(new, streams, strict=True):
-                stream.write(b"")  # gfile creates a file at its first write
                 stream.flush()
                 if not files.is_remote(path):
                     os.fsync(stream.fileno())
@@ -132,7 +128,7 @@ def _replacing(paths: list[str]) -> Iterator[list[BinaryIO]]:
             files.remove(path)
 
 
-def _write_bytes(stream: BinaryIO, data: memoryview | bytes) -> None:
+def _write_in_pieces(stream: BinaryIO, data: memoryview | bytes) -> None:
     for start in range(0, len(data), 1 << 22):
         stream.write(bytes(data[start : start + (1 << 22)]))
 
@@ -146,7 +142,7 @@ def _write_checkpoint(prefix: str, tensors: Tensors, when_read: Callable[[], Non
         for name in sorted(tensors, key=str.encode):
             tensor = tensors[name]
             data, crc = _bundle_bytes(tensor)
-            _write_bytes(shard, data)
+            _write_in_pieces(shard, data)
             shape = messages.make("Shape", dim=[{"size": size} for size in tensor.shape]).SerializeToString()
             place = {"offset": offset, "size": len(data), "crc32c": table.mask(crc)}
             entry = messages.make("BundleEntry", dtype=codes[tensor.dtype], shape=shape, **place)
@@ -168,20 +164,8 @@ def _bundle_bytes(tensor: Tensor) -> tuple[memoryview | bytes, int]:
     return b"".join(map(encode_varint, lengths)) + body, crc32c(body, crc)
 
 
-class _Unseekable:
-    """gfile claims to seek while writing, and cannot."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.flush = stream, stream.flush
-
-    def write(self, data: bytes) -> int:
-        self._stream.write(bytes(data))
-        return len(data)
-
-
-def _write_npz(stream: BinaryIO, tensors: Tensors, remote: bool) -> None:
-    sink = cast(BinaryIO, _Unseekable(stream)) if remote else stream
-    with zipfile.ZipFile(sink, "w") as archive:
+def _write_npz(stream: BinaryIO, tensors: Tensors) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
         for name, tensor in tensors.items():
             value = tensor.read()
             if tensor.dtype == dtypes.STRING:
@@ -192,10 +176,11 @@ def _write_npz(stream: BinaryIO, tensors: Tensors, remote: bool) -> None:
                 np.lib.format.write_array(member, value, allow_pickle=False)
 
 
-def _write_safetensors(stream: BinaryIO, tensors: Tensors, framework: str) -> None:
+def _write_safetensors(stream: BinaryIO, tensors: Tensors, layout: str) -> None:
     codes = {name: code for code, name in safetensors.DTYPES.items()}
     names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name].dtype))  # keeps each aligned
-    header: dict[str, object] = {"__metadata__": {"format": framework}} if framework else {}
+    format = {library: name for name, library in safetensors.LIBRARIES.items()}.get(layout)
+    header: dict[str, object] = {"__metadata__": {"format": format}} if format else {}
     offset = 0
     for name in names:
         tensor = tensors[name]
@@ -206,4 +191,4 @@ def _write_safetensors(stream: BinaryIO, tensors: Tensors, framework: str) -> No
     encoded += b" " * (-len(encoded) % 8)
     stream.write(struct.pack("<Q", len(encoded)) + encoded)
     for name in names:
-        _write_bytes(stream, dtypes.as_bytes(tensors[name].read()))
+        _write_in_pieces(stream, dtypes.as_bytes(tensors[name].read()))

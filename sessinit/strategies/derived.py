@@ -1,5 +1,6 @@
 """average and merge_lora: sources that are made from others."""
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -7,7 +8,8 @@ from typing import Any
 
 from sessinit.backends import libraries
 from sessinit.core.errors import SessInitError, require
-from sessinit.derived import adapters, live_models
+from sessinit.derived import live_models, peft_config, peft_merge
+from sessinit.derived.adapters import WithAdapter, add_keras_factors
 from sessinit.derived.averages import Averaged
 from sessinit.sources.files import PathLike, as_path
 from sessinit.sources.locate import locate
@@ -70,9 +72,10 @@ def merge_lora(base: object, adapter: PathLike) -> Weights:
     [[3.0, 4.0]]
     """
     if as_path(adapter).endswith(".h5"):
-        return _checked(adapters.WithKerasAdapter(_origin(base), locate(adapter)))
-    config, location = adapters.find(adapter)
-    return _checked(adapters.Merged(_origin(base), location, config, _conv1d_weights(base)))
+        return _checked(WithAdapter(_origin(base), locate(adapter), add_keras_factors))
+    config, location = peft_config.find(adapter)
+    merge = functools.partial(peft_merge.merge, config=config, conv1d_weights=_conv1d_weights(base))
+    return _checked(WithAdapter(_origin(base), location, merge))
 
 
 def _conv1d_weights(base: Any) -> list[str] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sessinit.backends import frameworks
-from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
+from sessinit.conventions.writers import LIKE_TORCH, THEANO, TORCH
 from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
@@ -17,7 +17,7 @@ from sessinit.planning.fit import fit
 from sessinit.report.render import warn
 from sessinit.sources import files, writers
 from sessinit.sources.locate import Location, locate
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 from sessinit.sources.python.named_arrays import NamedArrays
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Tensor, refusals_saying
@@ -263,7 +263,7 @@ def _write(path: str, tensors: Mapping[str, Tensor], written_by: str = "") -> No
         if len(by_op_name) < len(tensors):
             raise SessInitError('A name is given both with and without ":0". Keep one.')
         tensors = by_op_name
-    writers.write(path, tensors, written_by in (TORCH, LIKE_TORCH), from_flax=written_by == FLAX)
+    writers.write(path, tensors, TORCH if written_by == LIKE_TORCH else written_by)
 
 
 def dump_session_params(path: files.PathLike) -> None:

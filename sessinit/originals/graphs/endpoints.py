@@ -7,7 +7,7 @@ import numpy as np
 
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.originals.graphs.graph import Graph, Signature
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 _DEFAULT_SIGNATURES = ("serving_default", "default")
 _MOST_LISTED = 8

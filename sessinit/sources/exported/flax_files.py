@@ -30,7 +30,7 @@ def looks_like(head: bytes) -> bool:
     return bool(match and length and re.fullmatch(rb"[ -~]+", head[match.end() : match.end() + length]))
 
 
-class _Reader:
+class _MsgpackReader:
     """Unpacks all but the arrays, which stay in the file."""
 
     def __init__(self, msgpack: ModuleType, file: File) -> None:
@@ -97,7 +97,7 @@ class _Reader:
 
 
 def read(source: Source, path: str) -> None:
-    root = _Reader(extras.library("msgpack", path, "a Flax msgpack file"), source.open(path)).root()
+    root = _MsgpackReader(extras.library("msgpack", path, "a Flax msgpack file"), source.open(path)).root()
 
     def without_chunks(value: object) -> object:
         if not isinstance(value, dict) or _CHUNKED not in value:

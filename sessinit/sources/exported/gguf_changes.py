@@ -4,7 +4,6 @@ The result is each tensor as transformers holds it. Only the matrices of GPT-2's
 them, so that every matrix has the layout of a Linear. Splitting and stacking change no value, and are not undone.
 """
 
-import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.core.errors import some
+from sessinit.sources.combined import Dequantised
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed, Refused, Tensor
 
@@ -31,8 +31,8 @@ class Change(NamedTuple):
     undo: Callable[[str, Tensor, _Heads | None], Tensor]
 
 
-def _computed(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray], dtype: str = "") -> Tensor:
-    return Computed(tensor.shape, dtype or tensor.dtype, lambda: function(tensor.read()), spans=tensor.spans())
+def _computed(tensor: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    return Computed(tensor.shape, tensor.dtype, lambda: function(tensor.read()), spans=tensor.spans())
 
 
 def _head_size(tensor: Tensor, heads: int) -> int:
@@ -153,11 +153,4 @@ def _scaled(tensor: Tensor, scale: Tensor) -> Tensor:
     is_by_expert = len(tensor.shape) == 3 and scale.shape == tensor.shape[:1]
     if math.prod(scale.shape) != 1 and not is_by_expert:
         raise ValueError(f"its second scale of the shape {scale.shape} does not fit {tensor.shape}")
-    return _computed(tensor, functools.partial(_times, scale), "float32")
-
-
-def _times(scale: Tensor, value: np.ndarray) -> np.ndarray:
-    value = value.astype(np.float32, copy=False)
-    with np.errstate(all="ignore"):
-        value *= scale.read().astype(np.float32).reshape((-1, *[1] * value.ndim)[: value.ndim])
-    return value
+    return Dequantised([tensor, scale], (-1, 1, 1) if is_by_expert else ())

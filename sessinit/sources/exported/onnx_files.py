@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from sessinit.conventions.writers import LIKE_TORCH
-from sessinit.core import dtypes, roles
+from sessinit.core import dtypes, roles, trees
 from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error, some
 from sessinit.sources.exported import onnx_operators
@@ -92,12 +92,14 @@ def _require_no_later_decoding(takers: Takers, key: str, codes: Tensor) -> None:
             if any(_dequantises(later, output) for later, output in outputs):
                 raise ValueError(f"they pass through {node.operator} first")
     if codes.dtype.startswith("float8") and rank > 1:  # integers are never taken for weights, but these would be
-        values = [key]
-        for value in values:
+        passing = ("Cast", "CastLike", "Identity", "Transpose")
+
+        def outputs_of(value: str) -> list[tuple[str, str]]:
+            return [("", out) for node in takers.get(value, ()) if node.operator in passing for out in node.outputs]
+
+        for _, value in trees.descend(key, outputs_of):
             for node in takers.get(value, ()):
-                if node.operator in ("Cast", "CastLike", "Identity", "Transpose"):
-                    values += [output for output in node.outputs if output not in values]
-                elif node.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Shape"):
+                if node.operator not in (*passing, "MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Shape"):
                     raise ValueError(f"they pass through {node.operator} first")
 
 

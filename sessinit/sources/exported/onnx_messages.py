@@ -73,7 +73,7 @@ class OnnxFile:
 
 
 def read_graph(source: Source, path: str, opens_data: bool = True) -> OnnxFile:
-    return _Reader(source, path, opens_data).model()
+    return _GraphReader(source, path, opens_data).model()
 
 
 def _fields(file: File, whole: _Field) -> Iterator[_Field]:
@@ -107,7 +107,7 @@ def _parsed(message_class: Any, data: bytes) -> Any:
         raise ValueError(str(error)) from error
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, source: Source, path: str, opens_data: bool) -> None:
         # Release 1.19.0 needs a newer ml_dtypes than it declares, which TensorFlow 2.15 does not allow.
         self._onnx = extras.library("onnx", path, "an ONNX model", "'onnx!=1.19.0'")

@@ -1,15 +1,13 @@
 """What the operators of an ONNX graph say about the tensors that they take."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from sessinit.core import dtypes
 from sessinit.core.entries import Operand, Shape
+from sessinit.sources.combined import Dequantised
 from sessinit.sources.exported.onnx_messages import OnnxNode
-from sessinit.sources.tensors import Computed, Tensor
+from sessinit.sources.tensors import Tensor
 
 Takers = Mapping[str, Sequence[OnnxNode]]  # for each value, the nodes that take it
 
@@ -79,8 +77,7 @@ def dequantised(codes: Tensor, node: OnnxNode, tensors: Mapping[str, Tensor]) ->
     if any(dtypes.kind(tensor.dtype) not in ("int", "float") for tensor in (codes, *zero)):
         raise ValueError("its codes are no numbers")
     dtype = scale.dtype if scale.dtype in ("float16", "bfloat16") else "float32"
-    decode = functools.partial(_decoded, codes, scale, zero, shape, blocks)
-    return Computed(codes.shape, dtype, decode, spans=[span for part in (codes, scale, *zero) for span in part.spans()])
+    return Dequantised([codes, scale, *zero], shape, dtype, blocks)
 
 
 def _grid(codes: Shape, scales: Shape, node: OnnxNode) -> tuple[Shape, tuple[int, int] | None]:
@@ -94,20 +91,3 @@ def _grid(codes: Shape, scales: Shape, node: OnnxNode) -> tuple[Shape, tuple[int
     if scales != (tuple(shape) if block else (shape[axis],)):
         raise ValueError(f"its scales {scales} do not fit the axis {axis} of {codes}")
     return tuple(shape), (axis, block) if block else None
-
-
-def _decoded(
-    codes: Tensor, scale: Tensor, zero: list[Tensor], shape: Shape, blocks: tuple[int, int] | None
-) -> np.ndarray:
-    value = codes.read().astype(np.float32)
-    for step, tensor in [*((np.subtract, tensor) for tensor in zero), (np.multiply, scale)]:
-        numbers = tensor.read().astype(np.float32).reshape(shape)
-        with np.errstate(all="ignore"):
-            if blocks is None:
-                step(value, numbers, out=value)
-                continue
-            axis, size = blocks
-            for start, row in enumerate(np.moveaxis(numbers, axis, 0)):
-                part = np.moveaxis(value, axis, 0)[start * size : (start + 1) * size]
-                step(part, row, out=part)
-    return value

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from sessinit.conventions import state_names
+from sessinit.conventions.keras_saving import LAYER_LISTS, OWN_VARIABLES
 from sessinit.conventions.layer_names import kind_of, split_counter
 from sessinit.conventions.leaf_names import leaves_in_order
 from sessinit.conventions.slots import INNER_OPTIMIZER
@@ -20,7 +21,6 @@ from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Raw
 
-_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 _METRICS = {"metrics", "_metrics", "_compile_metrics", "compiled_metrics", "_loss_tracker", "_compile_loss"}
 
 
@@ -29,7 +29,7 @@ def parts_of(path: str) -> list[str]:
 
 
 def is_own_variables(path: str) -> bool:
-    return parts_of(path)[-1] == "vars"
+    return parts_of(path)[-1] == OWN_VARIABLES
 
 
 def describe(source: Source, names: Mapping[str, str], config: Config | None, assets: Mapping[str, Span]) -> None:
@@ -42,8 +42,8 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
         root.reach(parts_of(path)[:-1]).name = names[path]
     for name in sorted(source.entries, key=natural_key):
         parts = parts_of(name)
-        if "vars" in parts[:-1]:
-            at = len(parts) - 2 - parts[-2::-1].index("vars")
+        if OWN_VARIABLES in parts[:-1]:
+            at = len(parts) - 2 - parts[-2::-1].index(OWN_VARIABLES)
             if _METRICS.intersection(parts[:at]):
                 source.entries[name].role = roles.STATE
             else:
@@ -55,7 +55,7 @@ def describe(source: Source, names: Mapping[str, str], config: Config | None, as
     for path, span in assets.items():
         _add_asset(source, root, parts_of(path), span)
     _gather(root, config)
-    _add_meanings(source, root, config)
+    _describe_layers(source, root, config)
     if isinstance(optimizer := root.children.get("optimizer"), SavedOptimizer):
         configs.describe_optimizer(optimizer, configs.section(config, "compile_config", "optimizer"), config)
     for node in containers:
@@ -77,8 +77,8 @@ def _add_asset(source: Source, root: Saved, parts: list[str], span: Span) -> Non
     node.children["/".join([ASSETS, *rest])] = source.add_asset(name, Raw(span, (span.size,), "uint8"))
 
 
-def _add_meanings(source: Source, root: Saved, config: Config | None) -> None:
-    """What the stored values mean: the vocabularies, and the switches of layers that only their names identify."""
+def _describe_layers(source: Source, root: Saved, config: Config | None) -> None:
+    """Add the vocabularies, each value's leaf, and the switches of the layers that only their names identify."""
     configs.add_vocabularies(source, config)
     layers = list(configs.all_layers(config))
     uses = Counter(map(configs.name_in, layers))
@@ -102,7 +102,7 @@ def _gather(node: Saved, config: Config | None) -> None:
         if _is_optimizer(label, child):
             node.children[label] = _as_optimizer(child)
     inner: dict[Saved, Config] = {}
-    for holder in _LAYER_LISTS:
+    for holder in LAYER_LISTS:
         listed = node.children.pop(holder, None)
         layers = dict(listed.objects()) if isinstance(listed, Saved) else {}
         for key, layer in layers.items():
@@ -128,7 +128,7 @@ def _is_optimizer(label: str, node: Saved) -> bool:
         return first.shape == () and (
             label == "optimizer" or (first.dtype.startswith("int") and (is_named or is_alike))
         )
-    return label == "optimizer" or "inner_optimizer" in node.children
+    return label == "optimizer" or INNER_OPTIMIZER in node.children
 
 
 def _as_optimizer(node: Saved) -> SavedOptimizer:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sessinit.core import dtypes, limits
+from sessinit.core import dtypes, limits, trees
 from sessinit.core.errors import damaged, file_error
 from sessinit.sources.files import File, Window
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import h5py
 
 Groups = dict[str, "h5py.Group"]
+_Subgroups = list[tuple[str, "h5py.h5g.GroupID"]]
 MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
@@ -47,27 +48,31 @@ def add_datasets(source: Source, file: File, within: Span | None = None) -> Grou
 
     span = within or Span(file, 0, file.size, "the HDF5 data")
     root = source.cleanup.enter_context(h5py.File(_CheckedHeaps(file, span.offset, span.size), "r"))
-    groups = {"": root}
-    seen = {root["/"].id}
-    queue = [("", root, 0)]
-    for path, group, depth in queue:
-        limits.require(source.path, "nesting depth", depth, limits.DEPTH)
-        for key in list(group.id):
-            name = f"{path}/{as_text(key)}" if path else as_text(key)
-            link = group.id.links.get_info(key).type
-            if link == h5py.h5l.TYPE_SOFT:
-                continue  # another name for something listed anyway, or a way round the next check
-            if link != h5py.h5l.TYPE_HARD:
-                raise _outside(source, name, "an external link")
-            item = h5py.h5o.open(group.id, key)
-            if isinstance(item, h5py.h5d.DatasetID):
-                if tensor := _tensor(source, name, item, span):
-                    source.add(name, tensor)
-            elif isinstance(item, h5py.h5g.GroupID) and item not in seen:
-                seen.add(item)
-                groups[name] = h5py.Group(item)
-                queue.append((name, groups[name], depth + 1))
+    groups, inner = {}, dict[h5py.h5g.GroupID, _Subgroups]()
+    for path, group in trees.descend(root["/"].id, inner.pop):  # it asks for a group's edges after it has yielded it
+        limits.require(source.path, "nesting depth", path.count("/") + 1, limits.DEPTH)
+        groups[path], inner[group] = h5py.Group(group), _add_members(source, path, group, span)
     return groups
+
+
+def _add_members(source: Source, path: str, group: h5py.h5g.GroupID, span: Span) -> _Subgroups:
+    """Add the group's own datasets, and return the groups in it."""
+    import h5py
+
+    subgroups = []
+    for key in list(group):
+        name = f"{path}/{as_text(key)}" if path else as_text(key)
+        link = group.links.get_info(key).type
+        if link == h5py.h5l.TYPE_SOFT:
+            continue  # another name for something listed anyway, or a way round the next check
+        if link != h5py.h5l.TYPE_HARD:
+            raise _outside(source, name, "an external link")
+        item = h5py.h5o.open(group, key)
+        if isinstance(item, h5py.h5g.GroupID):
+            subgroups.append((as_text(key), item))
+        elif isinstance(item, h5py.h5d.DatasetID) and (tensor := _tensor(source, name, item, span)):
+            source.add(name, tensor)
+    return subgroups
 
 
 def _outside(source: Source, name: str, what: str) -> Exception:

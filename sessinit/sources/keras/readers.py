@@ -2,25 +2,24 @@
 
 import contextlib
 import json
-import re
 import tempfile
 
+from sessinit.conventions.lora_names import HUB_FIRST_FACTOR, HUB_RANK
 from sessinit.conventions.writers import BACKBONE
 from sessinit.core import limits, roles
 from sessinit.core.errors import damaged, some
 from sessinit.core.stored import Saved, SavedAdapter
-from sessinit.sources import archive, files, shard_index
+from sessinit.sources import archive, files
 from sessinit.sources.files import File, reporting
 from sessinit.sources.keras import groups, hdf5, legacy
 from sessinit.sources.python.unpickle import as_text
+from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
 
 WEIGHTS_MEMBER = "model.weights.h5"
 _DEEPEST = 32
 TASK_FILE = "task.weights.h5"
-_RANK = "lora/vars/rank"
-_FIRST_FACTOR = re.compile(r"lora/([0-9]{1,9})/vars/lora_kernel_a")
 
 
 def read_hdf5(source: Source, path: str) -> None:
@@ -28,7 +27,7 @@ def read_hdf5(source: Source, path: str) -> None:
     home = legacy.home_of(found)
     if home is not None:
         legacy.describe(source, found, home)
-    elif _RANK in source.entries:
+    elif HUB_RANK in source.entries:
         _describe_lora(source)
     elif names := _layer_names(found):
         groups.describe(source, names, None, _assets_beside(source, path))
@@ -37,9 +36,9 @@ def read_hdf5(source: Source, path: str) -> None:
 def _describe_lora(source: Source) -> None:
     """A backbone's factors, each under the number of its layer. KerasHub's alpha is always the rank."""
     source.tree = Saved()  # its names say nothing of the model
-    source.entries[_RANK].role = roles.METADATA
+    source.entries[HUB_RANK].role = roles.METADATA
     for name, a in source.entries.items():
-        if found := _FIRST_FACTOR.fullmatch(name):
+        if found := HUB_FIRST_FACTOR.fullmatch(name):
             b = source.entries.get(name[:-1] + "b")
             if b is None or len(b.shape) != 2:
                 raise damaged(source.path, f"'{name}' lacks its second factor")
@@ -73,9 +72,9 @@ def read_zip(source: Source, path: str) -> None:
     file = source.open(path)
     members = archive.members(file)
     name = min((name for name in members if name.endswith(WEIGHTS_MEMBER)), key=len)
-    weights = members[name]
+    weights, home = members[name], name.removesuffix(WEIGHTS_MEMBER)
     config = None
-    if config_member := members.get(name.removesuffix(WEIGHTS_MEMBER) + "config.json"):
+    if config_member := members.get(home + "config.json"):
         limits.require(path, "header size", config_member.size, limits.HEADER_BYTES)
         config = json.loads(config_member.read())
     if weights.seekable:
@@ -89,24 +88,23 @@ def read_zip(source: Source, path: str) -> None:
         found = hdf5.add_datasets(source, source.cleanup.enter_context(File(path, unpacked)))
         for tensor in source.tensors.values():
             tensor.checksummed = True
-    home = name.removesuffix(WEIGHTS_MEMBER)
     assets = {key.removeprefix(home): span for key, span in members.items() if key.startswith(f"{home}assets/")}
-    groups.describe(source, _layer_names(found), config, {key: span for key, span in assets.items() if key[-1] != "/"})
+    groups.describe(source, _layer_names(found), config, assets)
 
 
 def read_sharded(source: Source, path: str) -> None:
-    index = shard_index.read_index(path)
+    index = ShardIndex(path)
     found: hdf5.Groups = {}
-    for shard in shard_index.shard_paths(path, index):
+    for shard in index.paths():
         with parsing(shard, "the shard"):
             for name, group in hdf5.add_datasets(source, source.open(shard)).items():
                 if name not in found or "name" in group.attrs:
                     found[name] = group
     if legacy.home_of(found) is not None:  # transformers' shards hold weights by name, and list those as layers
-        if len(source.entries) < len(index):
-            raise damaged(path, f"it lists {len(index):,} weights, and its shards hold {len(source.entries):,}")
+        if len(source.entries) < len(index.holders):
+            raise damaged(path, f"it lists {len(index.holders):,} weights, and its shards hold {len(source.entries):,}")
         return
-    if absent := [key for key in index if key.strip("/") not in found and key.strip("/") not in source.entries]:
+    if absent := [key for key in index.holders if key.strip("/") not in found and key.strip("/") not in source.entries]:
         raise damaged(path, f"it lists {some(absent)}, which the named shards do not hold")
     groups.describe(source, _layer_names(found), None, {})
 

@@ -1,1 +1,1 @@
-"""NumPy's and PyTorch's formats, and mappings in memory."""
+"""NumPy's and PyTorch's formats, and values that are already in memory."""

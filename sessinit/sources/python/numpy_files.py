@@ -16,7 +16,7 @@ from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged, file_error, some
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
-from sessinit.sources.python.mapping import as_array, in_memory
+from sessinit.sources.python.in_memory import as_array, in_memory
 from sessinit.sources.python.nested import flatten, visits_for
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span

@@ -13,7 +13,7 @@ from sessinit.core import dtypes, limits
 from sessinit.core.errors import damaged, file_error, some
 from sessinit.sources import archive
 from sessinit.sources.python import unpickle
-from sessinit.sources.python.mapping import in_memory
+from sessinit.sources.python.in_memory import in_memory
 from sessinit.sources.python.nested import flatten, visits_for
 from sessinit.sources.python.numpy_files import pickled_array
 from sessinit.sources.python.torch_tensors import BUILDERS, Storage, View, tensor_of

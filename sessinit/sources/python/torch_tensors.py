@@ -1,6 +1,7 @@
 """What PyTorch's pickles say of a tensor, as inert data."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from sessinit.core import dtypes
 from sessinit.core.errors import damaged
+from sessinit.sources.combined import Dequantised
 from sessinit.sources.python import unpickle
 from sessinit.sources.spans import Span
 from sessinit.sources.tensors import Computed, Tensor, strided, valid_shape
@@ -110,25 +112,22 @@ def tensor_of(name: str, view: View, span_of: Callable[[str], Span], swapped: bo
     stored = strided(span, shape, view.dtype, view.offset * dtypes.itemsize(view.dtype), strides, swapped)
     if view.coding:
         scale, zero = (
-            tensor_of(name, part, span_of, swapped).read() if isinstance(part, View) else np.array(part, float)
+            tensor_of(name, part, span_of, swapped) if isinstance(part, View) else _numbers(part)
             for part in view.coding[:2]
         )
-        along = [-1 if (axis,) == tuple(view.coding[2:]) else 1 for axis in range(len(shape))]
-        if np.broadcast_shapes(scale.reshape(along).shape, zero.reshape(along).shape, shape) != shape:
+        grid = tuple(size if (axis,) == tuple(view.coding[2:]) else 1 for axis, size in enumerate(shape))
+        if not math.prod(scale.shape) == math.prod(zero.shape) == math.prod(grid):
             raise damaged(path, f"the scales of '{name}' do not fit it")
-        decode = functools.partial(_dequantised, stored, scale.reshape(along), zero.reshape(along))
-        return Computed(shape, "float32", decode, stored.checksummed, [span])
+        return Dequantised([stored, scale, zero], grid)
     if any(view.bits.values()):
         return Computed(shape, view.dtype, functools.partial(_with_bits, stored, view.bits), stored.checksummed, [span])
     return stored
 
 
-def _dequantised(stored: Tensor, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    value = stored.read().astype(np.float32)
-    with np.errstate(all="ignore"):
-        value -= zero.astype(np.float32)
-        value *= scale.astype(np.float32)
-    return value
+def _numbers(pickled: object) -> Tensor:
+    """Those that stand in the pickle itself, whose checksum covers them."""
+    value = np.array(pickled, float)
+    return Computed(value.shape, "float64", value.copy, checksummed=True)
 
 
 def _with_bits(stored: Tensor, bits: Mapping[str, bool]) -> np.ndarray:

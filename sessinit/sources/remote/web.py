@@ -117,7 +117,7 @@ def _described(response: Response) -> Stat:
     return Stat(True, int(size) if is_known else None, version)
 
 
-class _Links(HTMLParser):
+class _LinkParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[str] = []
@@ -128,7 +128,7 @@ class _Links(HTMLParser):
 
 def _links(folder: str) -> tuple[str, list[str]]:
     """The address that the page came from, and its links."""
-    page, parser = bytearray(), _Links()
+    page, parser = bytearray(), _LinkParser()
     with _accepted(http_client.request("GET", urls.for_request(folder))) as response:
         for chunk in http_client.body(response):
             page += chunk

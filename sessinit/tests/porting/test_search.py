@@ -16,7 +16,7 @@ from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Evidence
 from sessinit.porting.outputs import OutputMatcher
 from sessinit.porting.search import Search
-from sessinit.sources.python.mapping import in_memory
+from sessinit.sources.python.in_memory import in_memory
 from sessinit.sources.source import Source
 
 EXAMPLE = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")

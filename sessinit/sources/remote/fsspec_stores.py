@@ -1,4 +1,4 @@
-"""Object stores and other file systems through fsspec or tf.io.gfile, and the choice of a store for a path."""
+"""Object stores and other file systems, through fsspec."""
 
 import contextlib
 import errno
@@ -7,76 +7,15 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from sessinit.core import urls
-from sessinit.core.errors import file_error
 from sessinit.core.limits import MIB
 from sessinit.sources.remote import store
 from sessinit.sources.remote.store import Stat, Store
 
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+PLUG_INS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _VERSION_KEYS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "generation", "created")
 
 
-class Gfile:
-    """Its file systems buffer far ahead, so reads go one after the other."""
-
-    connections = 1
-
-    def __init__(self) -> None:
-        import tensorflow as tf
-
-        self._gfile, self._not_found = tf.io.gfile, tf.errors.NotFoundError
-        self._reader = functools.lru_cache(maxsize=1)(lambda path: tf.io.gfile.GFile(path, "rb"))
-
-    def stat(self, path: str) -> Stat | None:
-        # On ram://, isdir is true for any path that begins another's name, so ask the file itself.
-        with contextlib.suppress(self._not_found):
-            is_folder = self._gfile.isdir(path)
-            if self._gfile.exists(path) and not (is_folder and not self._has_content(path)):
-                status = self._gfile.stat(path)
-                return Stat(True, status.length, status.mtime_nsec)
-            return Stat(False) if is_folder and self.names(path) else None
-        return None
-
-    def _has_content(self, path: str) -> bool:
-        with contextlib.suppress(Exception):
-            return len(self._gfile.GFile(path, "rb").read(1)) > 0
-        return False
-
-    def names(self, folder: str) -> list[str]:
-        try:
-            names = {name.strip("/").split("/")[0] for name in self._gfile.listdir(folder)} - {""}
-        except self._not_found:
-            return []
-        if folder.startswith("ram://"):  # which also lists whatever merely begins like the folder
-            paths = {name: f"{folder.removesuffix('/')}/{name}" for name in names}
-            return [name for name, path in paths.items() if self._gfile.exists(path) or self._gfile.isdir(path)]
-        return list(names)
-
-    def has_ranges(self, path: str) -> bool:
-        return True
-
-    def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
-        reader = self._reader(path)
-        reader.seek(start)
-        yield bytes(reader.read(stop - start))
-
-    def stream(self, path: str, status: Stat) -> Iterator[bytes]:
-        return iter(functools.partial(self._gfile.GFile(path, "rb").read, MIB), b"")
-
-    def create(self, path: str) -> BinaryIO:
-        return self._gfile.GFile(path, "wb")
-
-    def make_folder(self, path: str) -> None:
-        self._gfile.makedirs(path)
-
-    def replace(self, source: str, destination: str) -> None:
-        self._gfile.rename(source, destination, overwrite=True)
-
-    def remove(self, path: str) -> None:
-        self._gfile.remove(path)
-
-
-class Fsspec:
+class Fsspec(Store):
     connections = 16
 
     def __init__(self, path: str) -> None:
@@ -103,9 +42,6 @@ class Fsspec:
             return []
         listed = self._ask("ls", folder.rstrip("/") + "/", detail=False)
         return list({path.rstrip("/").rpartition("/")[2] for path in listed if not path.endswith(folder[-200:] + "/")})
-
-    def has_ranges(self, path: str) -> bool:
-        return True
 
     def read(self, path: str, status: Stat, start: int, stop: int) -> Iterator[bytes]:
         data = self._system.cat_file(urls.for_request(path), start=start, end=stop)
@@ -178,24 +114,3 @@ class S3(Fsspec):
                 yield from store.at_least_trickling(chunks)
             finally:
                 system.loop.call_soon_threadsafe(body.close)
-
-
-def store_for(path: str) -> Store:
-    if urls.is_web(path):
-        from sessinit.sources.remote.web import Web  # importing requests takes longer than a small local load
-
-        return Web()
-    scheme = path.partition("://")[0].lower()
-    if scheme == "ram":
-        return Gfile()
-    try:
-        return S3(path) if _PACKAGES.get(scheme) == "s3fs" else Fsspec(path)
-    except (ImportError, ValueError) as error:
-        cause = urls.without_secrets_of(path, str(error))
-    with contextlib.suppress(ImportError):
-        import tensorflow as tf
-
-        if scheme in tf.io.gfile.get_registered_schemes():  # what TensorFlow's own loaders read needs no plug-in
-            return Gfile()
-    plug_in = _PACKAGES.get(scheme, f"and its plug-in for {scheme}://")
-    raise file_error(path, f"cannot be read: {cause}", f"It needs: pip install fsspec {plug_in}")
