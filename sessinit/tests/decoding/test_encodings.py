@@ -1,15 +1,11 @@
 """Stored values that are not the layer's weight, each checked against the library that wrote them."""
 
 import importlib
-import os
 
-import h5py
 import numpy as np
 import pytest
-import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, load_checkpoint_vars, transforms
-from sessinit.cli.main import main
+from sessinit import SessInitError, SmartInit, load_checkpoint_vars
 from sessinit.tests import models
 from sessinit.tests.helpers import (
     assert_close,
@@ -17,9 +13,6 @@ from sessinit.tests.helpers import (
     noise,
     randomise,
     refused,
-    saved_by,
-    session_of,
-    v1,
     values_of,
 )
 
@@ -117,42 +110,6 @@ def test_torch_names_need_a_layout(keras):
         assert_same(values_of(model), [kernel, stored["fc.bias"]])
 
 
-def test_convert_records_a_layout_or_refuses(keras, torch, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.save({"fc.weight": (weight := torch.tensor(noise(3, 3)))}, "m.pt")
-    rules = ["--rename", r"\.weight", "/kernel"]
-    assert main(["convert", "m.pt", "m.npz", *rules]) == 2
-    assert main(["convert", "m.pt", "m.npz"]) == main(["convert", "m.pt", "m.safetensors", *rules]) == 0
-    SmartInit("m.safetensors").init(model := models.stack(keras, "fc"))
-    assert_same(values_of(model)[:1], [weight.T])
-    with refused(model, "states no layout"):
-        SmartInit("m.npz", rename={r"\.weight": "/kernel"}).init(model)
-
-
-def test_convert_applies_the_layout_of_a_graph(keras, tmp_path, monkeypatch):
-    onnx = pytest.importorskip("onnx")
-    monkeypatch.chdir(tmp_path)
-    stored, node = {"a.weight": noise(3, 3), "b.weight": noise(3, 3)}, onnx.helper.make_node
-    nodes = [node("MatMul", ["x", "a.weight"], ["h"]), node("Gemm", ["h", "b.weight"], ["y"], transB=1)]
-    tensors = [onnx.numpy_helper.from_array(value, name) for name, value in stored.items()]
-    onnx.save(onnx.helper.make_model(onnx.helper.make_graph(nodes, "graph", [], [], tensors)), "m.onnx")
-    assert main(["convert", "m.onnx", "m.safetensors"]) == 0
-    SmartInit("m.safetensors").init(model := models.stack(keras, "a", "b"))
-    assert_same(values_of(model)[::2], [stored["a.weight"], stored["b.weight"].T])
-
-
-def test_convert_records_that_a_kernel_is_flaxs(keras, tmp_path, monkeypatch):
-    msgpack, kernel = pytest.importorskip("msgpack"), noise(2, 3, 3)
-    monkeypatch.chdir(tmp_path)
-    array = msgpack.ExtType(1, msgpack.packb((kernel.shape, "float32", kernel.tobytes())))
-    (tmp_path / "m.msgpack").write_bytes(msgpack.packb({"up": {"kernel": array}}))
-    assert [main(["convert", "m.msgpack", name]) for name in ("m.npz", "m.safetensors")] == [2, 0]
-    with refused(
-        model := keras.Sequential([keras.Input((4, 3)), keras.layers.Conv1DTranspose(3, 2, name="up")]), "Flax"
-    ):
-        SmartInit("m.safetensors").init(model)
-
-
 def test_set_weights_is_not_advised_for_other_arrays(keras, torch, tmp_path):
     model = models.stack(keras, "fc")
     torch.save(list(torch.nn.Linear(3, 3).parameters()), tmp_path / "m.pt")
@@ -168,109 +125,6 @@ def test_lora_factors_beside_a_weight_are_not_dropped(keras):
     stored = {"fc.weight": noise(3, 3), "fc.lora_A.weight": noise(1, 3), "fc.lora_B.weight": noise(3, 1)}
     with refused(model := models.stack(keras, "fc"), "merge_lora"):
         SmartInit(stored, layout="torch").init(model)
-
-
-def legacy_file(path, weights, **attributes):
-    with h5py.File(path, "w") as file:
-        file.attrs.update(layer_names=np.array(["layer"], "S"), **attributes)
-        file.create_group("layer").attrs["weight_names"] = np.array(list(weights), "S")
-        file["layer"].update(weights)
-    return str(path)
-
-
-def recurrent(keras, kind, **options):
-    return keras.Sequential([keras.Input((5, 3)), getattr(keras.layers, kind)(4, name="layer", **options)])
-
-
-@pytest.mark.parametrize(("kind", "gates"), [("GRU", 3), ("LSTM", 4)])
-def test_cudnn_layouts(keras, keras2, tmp_path, kind, gates):
-    shapes = {"kernel": (3, 4 * gates), "recurrent_kernel": (4, 4 * gates), "bias": (8 * gates,)}
-    stored = {f"layer/{name}:0": noise(*shape) - 0.5 for name, shape in shapes.items()}
-    path = legacy_file(tmp_path / "m.h5", stored, keras_version="2.2.4", backend="tensorflow")
-    (native := recurrent(keras2, kind)).load_weights(path)
-    SmartInit(path, strict=True).init(model := recurrent(keras, kind))
-    assert_close(model(x := noise(2, 5, 3)), native(x))
-
-
-def old_hard_sigmoid(x):
-    return tf.clip_by_value(0.2 * x + 0.5, 0, 1)
-
-
-def test_keras_1_gates(keras, keras2, tmp_path):
-    shapes = {"W": (3, 4), "U": (4, 4), "b": (4,)}
-    stored = {f"layer_{part}_{gate}": noise(*shape) - 0.5 for gate in "icfo" for part, shape in shapes.items()}
-    path = legacy_file(tmp_path / "m.h5", stored)
-    (native := recurrent(keras2, "LSTM", recurrent_activation="hard_sigmoid")).load_weights(path)
-    with refused(model := recurrent(keras, "LSTM"), "hard_sigmoid of Keras 1 and 2, and the layer has sigmoid"):
-        SmartInit(path).init(model)
-    model = recurrent(keras, "LSTM", recurrent_activation=old_hard_sigmoid)
-    assert not SmartInit(path, strict=True).init(model).warnings
-    assert_close(model(x := noise(2, 5, 3)), native(x))
-
-
-@pytest.mark.parametrize("suffix", [".h5", ".keras"])
-def test_the_gate_activation_in_an_old_config_is_compared(keras2, keras3, tmp_path, suffix):
-    def make(keras, gate):
-        return keras.Sequential(
-            [keras.Input((5, 3)), keras.layers.Bidirectional(keras.layers.GRU(4, recurrent_activation=gate))]
-        )
-
-    (saved := randomise(make(keras2, "hard_sigmoid"))).save(path := str(tmp_path / f"m{suffix}"))
-    with refused(model := make(keras3, "hard_sigmoid"), "has the hard_sigmoid of Keras 3"):
-        SmartInit(path).init(model)
-    with keras3.saving.custom_object_scope({"old_hard_sigmoid": old_hard_sigmoid}):  # Bidirectional copies its layer
-        SmartInit(path, strict=True).init(model := make(keras3, old_hard_sigmoid))
-    assert_close(model(x := noise(2, 5, 3)), saved(x))
-
-
-@pytest.mark.parametrize("form", ["while", "old while", "unrolled", "fused"])
-def test_a_tf1_lstm_cell(keras, keras2, tmp_path, form, monkeypatch):
-    cells = importlib.import_module(f"{keras2.__name__}.src.layers.rnn.legacy_cells")
-    control_flow = importlib.import_module("tensorflow.python.ops.control_flow_util")
-    monkeypatch.setattr(control_flow, "ENABLE_CONTROL_FLOW_V2", form != "old while")
-    x = noise(2, 5, 3)
-
-    def output():
-        if form == "fused":
-            kernel, bias = (v1.get_variable(f"rnn/lstm_cell/{n}", s) for n, s in (("kernel", (7, 16)), ("bias", 16)))
-            states = dict.fromkeys(("cs_prev", "h_prev"), np.zeros((2, 4), "f4"))
-            peepholes = dict.fromkeys(("wci", "wcf", "wco"), np.zeros(4, "f4"))
-            settings = {"seq_len_max": 5, "cell_clip": -1, "forget_bias": 0.5}
-            return tf.raw_ops.BlockLSTM(x=x.swapaxes(0, 1), w=kernel, b=bias, **states, **peepholes, **settings).h[-1]
-        cell = cells.LSTMCell(4, forget_bias=0.5)
-        if form == "unrolled":
-            return v1.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=tf.float32)[1].h
-        return v1.nn.dynamic_rnn(cell, tf.constant(x), dtype=tf.float32)[1].h
-
-    with session_of(lambda: (output(), v1.train.Saver())) as (session, (last, saver)):
-        expected, path = session.run(last), saved_by(saver, session, tmp_path / "ckpt")
-    options = {"rename": {"^rnn": "layer"}, "strict": True}
-    model = recurrent(keras, "LSTM")
-    assert not SmartInit(path, **options).init(model).warnings
-    assert_close(model(x), expected)
-    os.remove(path + ".meta")
-    with refused(model := recurrent(keras, "LSTM"), "forget_bias"):
-        SmartInit(path, **options).init(model)
-    for statement in (transforms.forget_bias(0.5), lambda bias: bias + np.repeat(np.float32([0, 0.5, 0, 0]), 4)):
-        SmartInit(path, transform={"*lstm_cell/bias": statement}, **options).init(randomise(model))
-        assert_close(model(x), expected)
-
-
-def test_reset_after_is_named(keras, tmp_path):
-    recurrent(keras, "GRU", reset_after=False).save_weights(str(tmp_path / "m.weights.h5"))
-    with refused(model := recurrent(keras, "GRU"), "reset_after"):
-        SmartInit(tmp_path / "m.weights.h5").init(model)
-
-
-def test_theano_kernels_are_flipped(keras, tmp_path):
-    kernel, x = noise(3, 1, 1), noise(1, 6, 1)
-    path = legacy_file(tmp_path / "m.h5", {"layer/kernel": kernel}, backend="theano")
-    converted = str(tmp_path / "m.npz")
-    assert main(["convert", path, converted]) == 0
-    for source in (path, converted):
-        model = keras.Sequential([keras.Input((6, 1)), keras.layers.Conv1D(1, 3, use_bias=False, name="layer")])
-        SmartInit(source, transform={"*": transforms.overlap()}).init(model)
-        assert_close(np.ravel(model(x)), np.convolve(x.ravel(), kernel.ravel(), "valid"))
 
 
 @pytest.mark.parametrize(("equation", "shape"), [("btd,dnh->btnh", (3, 2, 4)), ("btd,ndh->btnh", (3, 2, 4))])

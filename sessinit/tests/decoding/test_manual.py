@@ -15,6 +15,8 @@ TESTS = {
         "test_dynamically_quantised_torch": ["PyTorch quantised tensor"],
         "test_reparametrised_weights": ["Weight norm", "Spectral norm"],
         "test_stacked_and_turned_parametrisations": ["Pruning"],
+    },
+    "decoding/test_old_layouts.py": {
         "test_cudnn_layouts": ["cuDNN's LSTM and GRU"],
         "test_keras_1_gates": ["Keras 1's gates"],
         "test_a_tf1_lstm_cell": ["TensorFlow 1's LSTM"],

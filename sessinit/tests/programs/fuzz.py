@@ -29,7 +29,7 @@ def write_seeds(folder):
     from sessinit.tests import samples
     from sessinit.tests.helpers import KERASES, ROOT, saved_by, session_of, v1
     from sessinit.tests.models import train_step
-    from sessinit.tests.sources import test_gguf, test_onnx, test_other_formats
+    from sessinit.tests.sources import test_exported_formats, test_gguf, test_onnx
 
     def seed(target, data):
         (folder / target).mkdir(parents=True, exist_ok=True)
@@ -80,9 +80,9 @@ def write_seeds(folder):
     seed("npy", (work / "nested.npy").read_bytes())
     seed("mapping", (ROOT / "sessinit/tests/mapping_version_1.json").read_bytes())
     (work / "exports").mkdir()
-    for format, write in test_other_formats.WRITERS.items():
+    for format, write in test_exported_formats.WRITERS.items():
         seed(next(word for word in format.split() if word in TARGETS), write(work / "exports").read_bytes())
-    seed("gguf", test_other_formats.write_gguf(work, "Q4_0").read_bytes())
+    seed("gguf", test_exported_formats.write_gguf(work, "Q4_0").read_bytes())
     changed = {
         test_gguf.Q: np.ones((16, 2), "f4"),
         "blk.0.attn_q.scale": np.ones(1, "f4"),

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, load_checkpoint_vars, open_weights
+from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, open_weights
+from sessinit.cli.main import main
 from sessinit.tests import samples
 from sessinit.tests.helpers import assert_same, fresh, noise, python, values_of
 
@@ -238,3 +239,20 @@ def test_an_object_graph_that_is_too_deep(tmp_path):
         inner = inner.next
     with pytest.raises(SessInitError, match="nesting depth"):
         open_weights(tf.train.Checkpoint(root).write(str(tmp_path / "m")))
+
+
+def test_no_error_holds_a_raw_control_character():
+    with pytest.raises(SessInitError, match=r"\\x1b\[2J"):
+        average([{"w": noise(2)}, {"w": noise(2), "\x1b[2J": noise(2)}])
+
+
+@pytest.mark.parametrize(
+    ("name", "match"),
+    [("_METADATA", "Orbax"), ("7/_CHECKPOINT_METADATA", "Orbax"), ("__0_0.distcp", "torch.distributed")],
+)
+def test_folders_that_are_named_and_not_read(tmp_path, name, match):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(SessInitError, match=match):
+        load_checkpoint_vars(tmp_path)
+    assert main(["verify", str(tmp_path)]) == 2

@@ -1,7 +1,25 @@
+"""What is written, and what is refused because no format would record it."""
+
 import pytest
 
 from sessinit import SessInitError, SmartInit, average, open_weights, save_checkpoint_vars
 from sessinit.tests.helpers import KERASES, assert_same, noise, refused
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.msgpack", "m.PKL", "m.tflite", "m.tar.gz"])
+def test_a_suffix_that_is_not_written_is_refused(tmp_path, name):
+    with pytest.raises(SessInitError, match="does not write"):
+        save_checkpoint_vars({"w": noise(3)}, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["m.npz", "m.ckpt"])
+def test_overwriting_keeps_the_mode(tmp_path, name):
+    save_checkpoint_vars({"w": noise(3)}, tmp_path / name)
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    save_checkpoint_vars({"w": 1.0}, tmp_path / name)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
 def test_a_layout_that_only_a_graph_shows_is_not_dropped(tmp_path):

@@ -1,3 +1,5 @@
+"""merge_lora, compared with the merge of PEFT itself."""
+
 import copy
 import json
 
@@ -5,76 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, merge_lora, save_checkpoint_vars
-from sessinit.cli.main import main
-from sessinit.tests import models
-from sessinit.tests.helpers import assert_close, assert_same, fresh, noise, randomise, save_as, session_of, values_of
-
-
-@pytest.mark.parametrize("name", models.BUILDERS)
-def test_a_live_model_is_copied(keras, writer, name):
-    build, inputs = models.BUILDERS[name]
-    teacher, student = randomise(build(writer)), build(keras)
-    for layer in teacher.layers:
-        getattr(layer, "finalize_state", bool)()
-    SmartInit(teacher, strict=True).init(student)
-    assert_close(student(inputs), expected := teacher(inputs))
-    randomise(teacher)
-    assert_close(student(inputs), expected)
-
-
-def test_a_live_session_and_a_live_torch_module(keras, torch):
-    with session_of(lambda: tf.compat.v1.get_variable("w", (3,))) as (session, variable):
-        SmartInit(session).init(model := fresh(w=(3,)))
-        assert_same(values_of(model), [session.run(variable)])
-    module, model, x = torch.nn.ModuleDict({"fc": torch.nn.Linear(3, 3)}), models.stack(keras, "fc"), noise(2, 3)
-    SmartInit(module, strict=True).init(model)
-    assert_close(model(x), module["fc"](torch.tensor(x)).tanh().detach())
-
-
-@pytest.mark.parametrize("suffix", [".weights.h5", ".keras", ""])
-def test_an_average_loads_wherever_its_files_would(keras, tmp_path, suffix):
-    saved, paths = [randomise(models.nested(keras, named=False)) for _ in range(3)], []
-    for number, model in enumerate(saved):
-        paths.append(str(tmp_path / f"{number}{suffix}"))
-        {".keras": model.save, "": tf.train.Checkpoint(model=model).write}.get(suffix, model.save_weights)(paths[-1])
-    SmartInit(average(paths, [1, 2, 5]), strict=True).init(model := models.nested(keras, named=False))
-    means = [np.average(values, 0, [1, 2, 5]).astype("f4") for values in zip(*map(values_of, saved), strict=True)]
-    assert_same(values_of(model), means)
-
-
-def test_an_average_is_summed_wide_and_takes_counters_from_the_last():
-    sources = [{"w": np.float16([6e4, n]), "global_step": np.float32(n), "ids": np.int32([n])} for n in (1, 3)]
-    assert {name: value.tolist() for name, value in average(sources).items()} == {
-        "w": [6e4, 2],
-        "global_step": 3,
-        "ids": [3],
-    }
-
-
-def test_convert_averages_large_tensors(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first, second = noise(2500, 1000), noise(2500, 1000)
-    save_checkpoint_vars({"w": first}, "a.npz")
-    save_checkpoint_vars({"w": second}, "b.safetensors")
-    assert main(["convert", "a.npz", "b.safetensors", "c.npz"]) == 2
-    assert main(["convert", "--average", "a.npz", "b.safetensors", "a.npz", "--overwrite"]) == 0
-    assert_same([load_checkpoint_vars("a.npz")["w"]], [((first.astype("f8") + second) / 2).astype("f4")])
-
-
-@pytest.mark.parametrize(
-    ("other", "weights", "match"),
-    [
-        ({"v": noise(2)}, None, "'w' is float32 .* and absent"),
-        ({"w": noise(3)}, None, r"\(2,\) and float32 \(3,\)"),
-        ({"w": noise(2, dtype="f2")}, None, "float16"),
-        ({"w": noise(2)}, [1], "2 sources and 1 weights"),
-        ({"w": noise(2)}, [0, 0], "not all zero"),
-    ],
-)
-def test_unlike_sources_are_named(other, weights, match):
-    with pytest.raises(SessInitError, match=match):
-        average([{"w": noise(2)}, other], weights)
+from sessinit import SessInitError, SmartInit, merge_lora, save_checkpoint_vars
+from sessinit.tests.helpers import assert_close, assert_same, noise, values_of
 
 
 def adapted(folder, **settings):
@@ -207,7 +141,7 @@ def test_lora_is_rounded_only_to_the_variables_precision(tmp_path, dtype):
     assert_close(values_of(model)[0], (base + up @ down).astype(dtype), 1e-6)
 
 
-def test_odd_adapters(tmp_path):
+def test_rank_zero_a_quantised_base_and_a_broken_pattern(tmp_path):
     base = {"fc.weight": noise(2, 3)}
     write_adapter(tmp_path, noise(0, 3), noise(2, 0))
     assert_same(list(merge_lora(base, tmp_path).values()), [base["fc.weight"]])
@@ -216,59 +150,3 @@ def test_odd_adapters(tmp_path):
     write_adapter(tmp_path, noise(1, 3), noise(2, 1), alpha_pattern={"(": 1})
     with pytest.raises(SessInitError, match="no regular expression"):
         merge_lora(base, tmp_path)
-
-
-@pytest.mark.parametrize("how", ["live", "h5", "flat"])
-def test_an_average_takes_automatic_names_as_counters(keras, tmp_path, how):
-    saved = sources = [randomise(models.stack(keras, *[None] * 3)) for _ in range(2)]
-    if how == "flat":
-        sources = [
-            {f"{layer.name}/{leaf}": getattr(layer, leaf).numpy() for layer in m.layers for leaf in ("kernel", "bias")}
-            for m in saved
-        ]
-    elif how == "h5":
-        folders = [tmp_path / name for name in "ab"]
-        sources = [folder.mkdir() or save_as(m, keras, how, folder) for m, folder in zip(saved, folders, strict=True)]
-    SmartInit(average(sources), strict=True).init(model := models.stack(keras, *[None] * 3))
-    assert_close(values_of(model)[2], (values_of(saved[0])[2] + values_of(saved[1])[2]) / 2)
-
-
-def test_an_average_pairs_chosen_names_wherever_they_stand(keras, tmp_path):
-    first, second = (randomise(models.stack(keras, *names)) for names in (("h_1", "h_2"), ("h_2", "h_1")))
-    first.save(tmp_path / "a.keras")
-    second.save(tmp_path / "b.keras")
-    SmartInit(average([tmp_path / "a.keras", tmp_path / "b.keras"])).init(model := models.stack(keras, "h_1", "h_2"))
-    assert_close(values_of(model)[0], (values_of(first)[0] + values_of(second)[2]) / 2)
-
-
-def test_an_average_never_crosses_vocabularies(tmp_path):
-    def saved(name, *words):
-        table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
-        table.insert(words, tf.range(len(words), dtype=tf.int64))
-        return tf.train.Checkpoint(table=table, rows=tf.Variable(noise(2, 2))).write(str(tmp_path / name))
-
-    assert len(average([saved("a", "x", "y"), saved("b", "x", "y")])) == 4
-    with pytest.raises(SessInitError, match="vocabularies"):
-        average([saved("a", "x", "y"), saved("b", "y", "x")])
-
-
-def test_an_average_knows_the_automatic_names_of_the_programs_own_layers(keras, tmp_path):
-    class OwnDense(keras.layers.Dense): ...
-
-    def make():
-        both_ways = keras.layers.Bidirectional(keras.layers.SimpleRNN(2))
-        return randomise(keras.Sequential([keras.Input((2, 3)), OwnDense(3), OwnDense(3), both_ways]))
-
-    saved, folders = [make(), make()], [tmp_path / name for name in "ab"]
-    paths = [folder.mkdir() or save_as(m, keras, "h5", folder) for m, folder in zip(saved, folders, strict=True)]
-    for sources in (paths, saved):
-        SmartInit(average(sources), strict=True).init(model := make())
-        assert_close(values_of(model)[2], (values_of(saved[0])[2] + values_of(saved[1])[2]) / 2)
-
-
-def test_an_average_takes_attributes_as_chosen():
-    def holder(*names):
-        return tf.train.Checkpoint(**{name: tf.train.Checkpoint(w=tf.Variable(noise(2))) for name in names})
-
-    with pytest.raises(SessInitError, match="dense_1"):
-        average([holder("dense_1", "dense_2"), holder("dense_2", "dense_3")])

@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, average, load_checkpoint_vars, open_weights, save_checkpoint_vars
-from sessinit.cli.main import main
+from sessinit import SessInitError, SmartInit, load_checkpoint_vars, open_weights, save_checkpoint_vars
 from sessinit.sources.files import File
 from sessinit.tests.helpers import ROOT, assert_close, assert_same, noise, python, refused
 
@@ -189,27 +188,6 @@ def test_a_broken_package_is_blamed_and_not_the_file(tmp_path, monkeypatch):
         load_checkpoint_vars(path)
 
 
-@pytest.mark.parametrize("name", ["m.gguf", "m.msgpack", "m.PKL", "m.tflite", "m.tar.gz"])
-def test_a_suffix_that_is_not_written_is_refused(tmp_path, name):
-    with pytest.raises(SessInitError, match="does not write"):
-        save_checkpoint_vars(ARRAYS, tmp_path / name)
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", ["m.npz", "m.ckpt"])
-def test_overwriting_keeps_the_mode(tmp_path, name):
-    save_checkpoint_vars(ARRAYS, tmp_path / name)
-    for path in tmp_path.iterdir():
-        path.chmod(0o600)
-    save_checkpoint_vars({"w": 1.0}, tmp_path / name)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
-
-
-def test_no_error_holds_a_raw_control_character():
-    with pytest.raises(SessInitError, match=r"\\x1b\[2J"):
-        average([{"w": noise(2)}, {"w": noise(2), "\x1b[2J": noise(2)}])
-
-
 def test_external_data_stays_in_the_folder(tmp_path):
     path = write_onnx(tmp_path, external=True)
     path.write_bytes(path.read_bytes().replace(b"m.data", b"../m.d"))
@@ -257,18 +235,6 @@ def test_sharded_tf_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "match"),
-    [("_METADATA", "Orbax"), ("7/_CHECKPOINT_METADATA", "Orbax"), ("__0_0.distcp", "torch.distributed")],
-)
-def test_folders_that_are_named_and_not_read(tmp_path, name, match):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text("{}")
-    with pytest.raises(SessInitError, match=match):
-        load_checkpoint_vars(tmp_path)
-    assert main(["verify", str(tmp_path)]) == 2
-
-
-@pytest.mark.parametrize(
     ("content", "match"),
     [(b"version https://git-lfs.github.com/spec/v1\n", "LFS"), (b"<html>", "HTML"), (b"<html>" + b" " * 9000, "HTML")],
     ids=["pointer", "page", "long page"],
@@ -286,27 +252,6 @@ def test_a_placeholder_for_any_shard_is_named(tmp_path, content, match):
         (tmp_path / shard).write_bytes(content)
         with pytest.raises(SessInitError, match=match):
             load_checkpoint_vars(tmp_path / path)
-
-
-def test_odd_torch_tensors_read_as_torch_reads_them(torch, tmp_path):
-    z, w = torch.tensor([1 + 2j, 3 - 4j]), torch.tensor(noise(2, 3))
-    by_channel = torch.quantize_per_channel(w, torch.tensor([0.01, 0.02]), torch.tensor([1, -2]), 0, torch.qint8)
-    saved = {"conj": z.conj(), "neg": z.clone().conj().imag, "q": torch.quantize_per_tensor(w, 0.01, 3, torch.quint8)}
-    saved |= {"by_channel": by_channel, "keys": dict.fromkeys(np.arange(2), w)}
-    torch.save({**saved, "packed": torch.quantize_per_tensor(w, 1, 0, torch.quint4x2)}, tmp_path / "m.pt")
-    expected = [np.conj(z.numpy()), [-2, 4], saved["q"].dequantize(), by_channel.dequantize(), w, w]
-    values = load_checkpoint_vars(tmp_path / "m.pt")
-    assert list(values)[-2:] == ["keys/0", "keys/1"]
-    assert_same(list(values.values()), expected)
-
-
-def test_torch_without_checksums(torch, tmp_path):
-    torch.serialization.set_crc32_options(False)
-    try:
-        torch.save({"w": torch.tensor(ARRAYS["fc/bias"])}, tmp_path / "m.pt")
-    finally:
-        torch.serialization.set_crc32_options(True)
-    assert_close(load_checkpoint_vars(tmp_path / "m.pt")["w"], ARRAYS["fc/bias"], 0)
 
 
 def test_another_package_adds_a_format(tmp_path):
