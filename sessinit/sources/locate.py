@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from sessinit.core import urls
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.warnings import Warn, WarningText
-from sessinit.sources import files, hub, registry, runs, save_names, save_order, shard_index, sniff, unsupported
+from sessinit.sources import files, hub, registry, runs, save_names, save_order, sniff, unsupported
 from sessinit.sources.keras.readers import TASK_FILE
 from sessinit.sources.saves import marker
 from sessinit.sources.shard_index import ShardIndex

@@ -7,8 +7,8 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import bundle, constants, graph_files, object_graph
+from sessinit.sources.tensorflow.graph_nodes import VARIABLE_OPS
 
-_VARIABLE_OPS = (b"VarHandleOp", b"Variable", b"VariableV2")
 _LOOKED_INTO_BYTES = 32 * limits.MIB  # a larger graph is not read for the sake of a note
 
 
@@ -20,7 +20,7 @@ def is_frozen(prefix: str) -> bool:
     except SessInitError:
         return False
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    return bool(nodes) and not any(node.op in _VARIABLE_OPS for node in nodes)
+    return bool(nodes) and not any(node.op in VARIABLE_OPS for node in nodes)
 
 
 def read(source: Source, prefix: str) -> None:
