@@ -73,7 +73,8 @@ def _with_keras(device: Native, stored: Values, load: Load) -> Values:
 def _examine_tensorflow() -> Findings:
     import tensorflow as tf
 
-    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers, placeholders
+    from sessinit.backends.tensorflow import lazy_initialisers
+    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers
 
     for gpu in tf.config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError):  # it is in use already
@@ -83,7 +84,7 @@ def _examine_tensorflow() -> Findings:
     fast = {
         "reading into a variable's memory": host_buffers.is_available(),
         "feeding without the graph optimiser": feed_runs.works(),
-        "building without random values": placeholders.is_available(),
+        "building without random values": lazy_initialisers.is_available(),
     }
     return Findings(
         {device: {how: functools.partial(way, device) for how, way in ways.items()} for device in devices},

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from sessinit.backends.keras import keras_training
+from sessinit.backends.keras import training
 from sessinit.backends.keras.freezing import Freezer
 from sessinit.backends.keras.protocols import KerasModel
 from sessinit.backends.target import Target
@@ -20,11 +20,11 @@ __all__ = ["Freezer", "create_slots", "has_optimizer", "owner_finder", "watch_fi
 
 def has_optimizer(model: object) -> bool:
     """Whether the model holds an optimizer that `kinds.WithOptimizer` would list beside its weights."""
-    return keras_training.is_compiled(model)
+    return training.is_compiled(model)
 
 
 def create_slots(model: object) -> None:
-    keras_training.build_optimizer(cast(KerasModel, model))
+    training.build_optimizer(cast(KerasModel, model))
 
 
 def watch_first_uses(on_use: Callable[[Native], None]) -> Watch:

@@ -16,7 +16,7 @@ def named(name: str) -> Backend:
         raise SessInitError(
             f"Keras runs on {name}, which is not supported. Set KERAS_BACKEND=tensorflow, jax or torch."
         )
-    module = f"sessinit.backends.on_{name}"
+    module = f"sessinit.backends.{name}.backend"
     return cast(Backend, sys.modules.get(module) or importlib.import_module(module))
 
 

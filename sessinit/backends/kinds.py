@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from sessinit.backends import flat_state, frameworks, libraries, optimizers, variables
-from sessinit.backends.keras import keras_layers
+from sessinit.backends.keras import layer_internals
 from sessinit.backends.naming import ModulePlace
 from sessinit.backends.objects import Scan
 from sessinit.backends.target import Target, Writer
@@ -80,7 +80,7 @@ def _after_load(
 ) -> None:
     for optimizer in found:
         optimizers.restart_averages(optimizer, loaded)
-    keras_layers.refresh(objects, loaded, handed_over)
+    layer_internals.refresh(objects, loaded, handed_over)
     variables.renew_state(objects.values())
 
 

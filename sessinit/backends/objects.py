@@ -6,8 +6,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import cast
 
-from sessinit.backends import libraries, loaders, naming, optimizers, variables
-from sessinit.backends.keras import keras_graphs, keras_layers, nests
+from sessinit.backends.keras import loaders
+from sessinit.backends import libraries, naming, optimizers, variables
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import flattened_images
+from sessinit.backends.keras import nests
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.conventions.slots import AVERAGE_SLOTS, is_step
 from sessinit.core import roles
@@ -93,7 +96,7 @@ class Scan:
         if libraries.is_metric(obj):
             return Holder(type(obj)) if self._metrics else None
         if libraries.is_layer(obj):
-            return keras_layers.describe(cast(KerasLayer, obj))
+            return layer_internals.describe(cast(KerasLayer, obj))
         if libraries.is_tensorflow(obj, "Module"):
             return Module(type(obj), name=str(vars(obj).get("_name") or ""))
         if libraries.is_tensorflow(obj, "DatasetV2", "Function", "ConcreteFunction"):
@@ -125,7 +128,7 @@ class Scan:
         if isinstance(node, Optimizer):
             attributes = optimizers.other_children(obj, attributes)
         elif isinstance(node, Layer) or libraries.is_metric(obj):
-            attributes = keras_layers.without_bookkeeping(obj, attributes)
+            attributes = layer_internals.without_bookkeeping(obj, attributes)
         node.children = {label: child for label, value in attributes.items() if (child := self._node(value, role))}
         if isinstance(node, Layer):
             self._expand_layer(node, cast(KerasLayer, obj), role)
@@ -133,7 +136,7 @@ class Scan:
             node.unbuilt = not any(isinstance(child, Variable) for child in node.children.values())
 
     def _expand_layer(self, node: Layer, layer: KerasLayer, role: str) -> None:
-        inner = (self._node(sublayer, role) for sublayer in keras_layers.sublayers(layer))
+        inner = (self._node(sublayer, role) for sublayer in layer_internals.sublayers(layer))
         node.layers = [member for member in inner if isinstance(member, Layer)]
         node.loader = loaders.LayerLoader(layer) if loaders.loads_itself(layer) else None
         if loaders.has_assets(layer):
@@ -144,13 +147,13 @@ class Scan:
             if isinstance(child, Container):  # not expanded yet
                 items = nests.flatten(list(_attributes(self.objects[child]).values()))
                 held.update(self._variable(item, role) for item in items if variables.is_variable(item))
-        for weight in keras_layers.own_variables(layer):
+        for weight in layer_internals.own_variables(layer):
             if own := self._variable(weight, role):
                 own.trainable &= layer.trainable
                 node.own.append(own)
                 if own not in held:
                     node.children[own.leaf if own.leaf not in node.children else f"{own.leaf}#{len(node.own)}"] = own
-        node.adapter = keras_layers.adapter_of(layer, node)
+        node.adapter = layer_internals.adapter_of(layer, node)
         if node.adapter:
             node.own = [variable for variable in node.own if variable not in (node.adapter.a, node.adapter.b)]
 
@@ -186,15 +189,15 @@ class Scan:
 
     def _note_flattened_images(self) -> None:
         layers = {node: obj for node, obj in self.objects.items() if isinstance(node, Layer)}
-        graphs = keras_graphs.Graphs()
+        graphs = flattened_images.Graphs()
         for obj in layers.values():
             graphs.add(obj)
         for node, obj in layers.items():
-            node.flattened = graphs.flattened_image(obj) if node.own else keras_graphs.image_within_code(obj)
+            node.flattened = graphs.flattened_image(obj) if node.own else flattened_images.image_within_code(obj)
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():
-            if isinstance(node, Layer) and keras_layers.keeps_working_state(obj):
+            if isinstance(node, Layer) and layer_internals.keeps_working_state(obj):
                 held = [c.contents() if isinstance(c, Container) else [c] for c in node.children.values()]
                 for variable in (item for items in held for item in items if isinstance(item, Variable)):
                     if variable.is_tensor and variable not in node.own:
@@ -225,7 +228,7 @@ def _attributes(obj: Native) -> dict[str, Native]:
     ):
         return dict(obj._trackable_children())
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
-    found = {label: value for label, value in keras_layers.fields_of(obj).items() if not label.startswith("_self_")}
+    found = {label: value for label, value in layer_internals.fields_of(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})
     return {**found, **{label: value for label, value in tracked.items() if label and label not in found}}
 

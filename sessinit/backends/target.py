@@ -88,7 +88,7 @@ class Cluster(Protocol):
 
 
 class Backend(Protocol):
-    """A framework: one of the modules `on_*`. A `plain` variable is one that `variables.plain_variables` gives."""
+    """The module `backend` of a framework. A `plain` variable is one that `variables.plain_variables` gives."""
 
     NAME: str
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessinit.backends import frameworks, kinds
-from sessinit.backends.keras import callback_state, keras_layers, keras_training
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import training as keras_training
+from sessinit.backends.keras import callback_state
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
 from sessinit.loading import immediate
@@ -102,7 +104,7 @@ class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
         chain = self._chain_to_load()
         if chain is None:
             return
-        if has_its_function and keras_layers.has_stale_trace(self.model, "test"):
+        if has_its_function and layer_internals.has_stale_trace(self.model, "test"):
             raise SessInitError(
                 "tf_keras has already traced this evaluate, with constants that the load would change. "
                 "Call init(model) before evaluate."
@@ -216,7 +218,7 @@ class LoadWeights(keras_training.callback_class()):  # type: ignore[misc]
 
     def on_test_begin(self, logs: object = None) -> None:
         if not self._is_fitting:
-            self._begin("test", has_its_function=not keras_layers.is_keras_3(self.model))
+            self._begin("test", has_its_function=not layer_internals.is_keras_3(self.model))
             self._load_in_first_batch("test")
 
     def on_predict_begin(self, logs: object = None) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sessinit.backends import frameworks, libraries, variables
-from sessinit.backends.keras import callback_state, keras_layers, nests
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import callback_state, nests
 from sessinit.backends.keras.callback_state import CallbackList
 from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, require
@@ -49,7 +50,7 @@ def arguments_by_name(model: Model, arguments: tuple[object, ...], keywords: Map
 
 
 def version(model: Model) -> str:
-    return str(getattr(libraries.keras_of(model), "__version__", "3" if keras_layers.is_keras_3(model) else "2"))
+    return str(getattr(libraries.keras_of(model), "__version__", "3" if layer_internals.is_keras_3(model) else "2"))
 
 
 def given_callbacks(arguments: Mapping[str, Any]) -> list[Any]:
@@ -169,7 +170,7 @@ class DryRun:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._is_keras_3 = keras_layers.is_keras_3(model)
+        self._is_keras_3 = layer_internals.is_keras_3(model)
         self._backend = frameworks.name_of(model)
         self._is_eager = self._backend != frameworks.TENSORFLOW or _runs_eagerly(model)
         self._traced: set[tuple[str, str]] = set()

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from sessinit.backends.keras import keras_layers
+from sessinit.backends.keras import layer_internals
 from sessinit.backends.libraries import KERAS
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, require
@@ -34,7 +34,7 @@ class Freezer:
             raise SessInitError("The model of this report is gone.")
         # A layer's flag sets those of all within it, so each is noted, the outer ones first.
         within = [inner for layer in layers for inner in layer._flatten_layers()]
-        weights = [v for layer in within if keras_layers.is_keras_3(layer) for v in keras_layers.own_variables(layer)]
+        weights = [v for layer in within if layer_internals.is_keras_3(layer) for v in layer_internals.own_variables(layer)]
         self._before = self._before or [(weakref.ref(each), each.trainable) for each in (*within, *weights)]
         for layer in layers:
             layer.trainable = False
@@ -51,7 +51,7 @@ class Freezer:
         """A compiled model would go on with the variables that it was compiled or traced with."""
         for model in filter(None, (reference() for reference in self._models)):
             fields = vars(model)
-            if "_compiled_trainable_state" in fields and not keras_layers.is_keras_3(model):
+            if "_compiled_trainable_state" in fields and not layer_internals.is_keras_3(model):
                 fields["_compiled_trainable_state"] = model._get_trainable_state()  # type: ignore[attr-defined]
             if fields.get("train_function") is not None:
                 fields["train_function"] = None

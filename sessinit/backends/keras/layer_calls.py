@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sessinit.backends import frameworks, libraries
-from sessinit.backends.keras import keras_layers, nests
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import nests
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.core.live import Layer, Native
 
@@ -94,7 +95,7 @@ def _over_all_steps(wrapper: KerasLayer) -> Callable[..., object]:
         if not backend.is_tensor(inputs) or keywords.get("mask") is not None:
             return own(inputs, *arguments, **keywords)
         steps = backend.reshape(inputs, (-1, *inputs.shape[2:]))
-        outputs = keras_layers.fields_of(wrapper)["layer"](steps, training=False)
+        outputs = layer_internals.fields_of(wrapper)["layer"](steps, training=False)
         return nests.map_leaves(lambda output: backend.reshape(output, (*inputs.shape[:2], *output.shape[1:])), outputs)
 
     return call

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sessinit.backends import frameworks, libraries, variables
-from sessinit.backends.keras import keras_layers
+from sessinit.backends.keras import layer_internals
 from sessinit.core.live import Native
 
 _LIBRARIES = {"tensorflow", *libraries.KERAS, "jax", "jaxlib", "numpy"}
@@ -60,7 +60,7 @@ def _keep(obj: object, undo: contextlib.ExitStack) -> list[object]:
     if is_theirs or isinstance(obj, (type, types.ModuleType)) or not hasattr(obj, "__dict__"):
         return []
     undo.callback(_refill, vars(obj), dict, dict(vars(obj)))
-    attributes = {**vars(obj), **keras_layers.wrapped_state(obj)}
+    attributes = {**vars(obj), **layer_internals.wrapped_state(obj)}
     return [value for name, value in attributes.items() if not name.endswith("bound_nodes")]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sessinit.backends import frameworks, libraries, optimizers, variables
-from sessinit.backends.keras import keras_layers
+from sessinit.backends.keras import layer_internals
 from sessinit.backends.keras.protocols import KerasModel
 from sessinit.conventions.layer_names import automatic_kind, kind_of
 from sessinit.core.live import ASSETS, Model, Native, State, Vocabulary
@@ -54,8 +54,8 @@ class TrainingState:
             self._seen[id(layer)] = layer
             self.layers[key] = layer
             variables.take_back_state(layer)
-            self._visit(keras_layers.own_variables(layer), f"{key}/vars")
-            for index, inner in enumerate(keras_layers.sublayers(layer)):
+            self._visit(layer_internals.own_variables(layer), f"{key}/vars")
+            for index, inner in enumerate(layer_internals.sublayers(layer)):
                 self._add_layer(inner, f"{key}/layers/{index}")
 
     def _visit(self, obj: Any, key: str) -> None:
@@ -90,7 +90,7 @@ class TrainingState:
         kinds = {kind_of(type(layer).__name__) for layer in self.layers.values()}
         layers = {}
         for key, layer in self.layers.items():
-            is_plain = libraries.defined_by_keras(layer, "get_config") and not keras_layers.sublayers(layer)
+            is_plain = libraries.defined_by_keras(layer, "get_config") and not layer_internals.sublayers(layer)
             config = _config(layer) if is_plain and not libraries.is_keras(layer, *_NO_PLAIN_CONFIG) else {}
             name = "" if automatic_kind(layer.name, kinds) or libraries.is_keras(layer, "TFOpLambda") else layer.name
             layers[key] = {**config, "class": type(layer).__name__, "name": name, "trainable": layer.trainable}

@@ -1,1 +1,1 @@
-"""TensorFlow's variables, sessions and pipelines, for `on_tensorflow.py`."""
+"""TensorFlow's variables, sessions and pipelines."""

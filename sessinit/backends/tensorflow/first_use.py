@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from sessinit.backends import libraries, variables
-from sessinit.backends.keras import keras_layers
+from sessinit.backends.keras import layer_internals
 from sessinit.backends.target import Target
 from sessinit.backends.tensorflow import handles
 from sessinit.core.live import Layer, Module
@@ -89,7 +89,7 @@ class Growing:
 
 def _variables_in(module: object) -> Iterable[tf.Variable]:
     if libraries.is_layer(module):
-        held = (v for layer in module._flatten_layers() for v in keras_layers.own_variables(layer))  # type: ignore[attr-defined]
+        held = (v for layer in module._flatten_layers() for v in layer_internals.own_variables(layer))  # type: ignore[attr-defined]
     else:
         held = (value for value in vars(module).values() if variables.is_variable(value))
     return (variable for variable in held if variables.unwrap(variable) is not None)

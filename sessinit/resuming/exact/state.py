@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sessinit.backends import kinds as backends
-from sessinit.backends.keras import callback_reach, callback_state, keras_layers, training_state
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import callback_reach, callback_state, training_state
 from sessinit.backends.keras.fit_loop import Model
 from sessinit.backends.keras.training_state import TrainingState
 from sessinit.backends.workers import Team
@@ -169,7 +170,7 @@ class Restorer:
                 layer.finalize_state()
                 is_stale = True
         if is_stale:
-            keras_layers.retrace([self._model])
+            layer_internals.retrace([self._model])
 
     def _restore_tables(self) -> bool:
         listed = backends.open_target(backends.WithOptimizer(self._model)).model

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from sessinit import SessInitError, SmartInit, export, transforms
-from sessinit.backends.tensorflow import placeholders
+from sessinit.backends.tensorflow import lazy_initialisers
 from sessinit.tests import models
 from sessinit.tests.helpers import assert_same, noise, randomise, two_replicas, values_of
 
@@ -31,7 +31,7 @@ def test_built_in_layers(keras, tmp_path, name, ignore):
 
 
 def test_only_the_unloaded_initialisers_run(keras, monkeypatch):
-    if not placeholders.is_available():
+    if not lazy_initialisers.is_available():
         pytest.skip("the fast paths are off")
     shapes, draw = [], keras.initializers.VarianceScaling.__call__
 

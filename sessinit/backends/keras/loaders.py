@@ -12,7 +12,8 @@ from typing import cast
 import numpy as np
 
 from sessinit.backends import libraries
-from sessinit.backends.keras import keras_layers, rollback
+from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import rollback
 from sessinit.backends.keras.protocols import KerasLayer, LookupLayer
 from sessinit.backends.variables import copies_of, plain_variables
 from sessinit.core.errors import SessInitError
@@ -42,7 +43,7 @@ class LayerLoader:
     def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
         spared = copies_of(spare)
         # Keras sets both factors to zero, from where neither can learn.
-        spared += [copy for factor in keras_layers.lora_factors(self._layer) for copy in plain_variables(factor)]
+        spared += [copy for factor in layer_internals.lora_factors(self._layer) for copy in plain_variables(factor)]
         with rollback.everything_kept(self._layer) if trial else rollback.values_kept(spared):
             self._layer.load_own_variables(dict(values))
 

@@ -12,7 +12,7 @@ from sessinit.backends import libraries, variables
 from sessinit.backends.target import F, Writer
 from sessinit.backends.tensorflow import host_buffers, session
 from sessinit.backends.tensorflow.eager import EagerWriter
-from sessinit.backends.tensorflow.placeholders import TensorFlowPlaceholders
+from sessinit.backends.tensorflow.lazy_initialisers import TensorFlowPlaceholders
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part

@@ -1,0 +1,1 @@
+"""PyTorch, and Keras 3 on it."""
