@@ -159,7 +159,17 @@ def forget_traces() -> None:
 
 
 def new_placeholders() -> KerasPlaceholders:
-    return KerasPlaceholders(_watch, _release)
+    return _JaxPlaceholders()
+
+
+class _JaxPlaceholders(KerasPlaceholders):
+    def _watch(self, variable: Native, listener: Listener) -> None:
+        variable.__dict__[_LISTENER] = listener
+        variable.__class__ = _watched_class(variable.__class__)
+
+    def _release(self, variable: Native) -> None:
+        if variable.__dict__.pop(_LISTENER, None):
+            variable.__class__ = variable.__class__.__base__
 
 
 @functools.cache
@@ -184,16 +194,6 @@ def _only_finds_shapes() -> bool:
     calls = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
     deciding = (name for name in calls if name in ("compute_output_spec", "build", "__array__"))
     return next(deciding, "") == "compute_output_spec"
-
-
-def _watch(plain: Native, listener: Listener) -> None:
-    plain.__dict__[_LISTENER] = listener
-    plain.__class__ = _watched_class(plain.__class__)
-
-
-def _release(plain: Native) -> None:
-    if plain.__dict__.pop(_LISTENER, None):
-        plain.__class__ = plain.__class__.__base__
 
 
 class _Processes:

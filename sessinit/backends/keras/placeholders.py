@@ -29,10 +29,9 @@ def is_available() -> bool:
 
 
 class KerasPlaceholders(Placeholders):
-    def __init__(self, watch: Callable[[Native, Listener], None], release: Callable[[Native], None]) -> None:
-        """After `watch`, each use of the variable's values calls the listener first, until `release`."""
-        super().__init__()
-        self._watch, self._unwatch = watch, release
+    def _watch(self, variable: Native, listener: Listener) -> None:
+        """Have each use of the variable's values call the listener first, until `_release`."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def creations(self) -> Iterator[None]:
@@ -63,11 +62,8 @@ class KerasPlaceholders(Placeholders):
             # The listener keeps the variable alive, since on PyTorch the model may hold only its Parameter.
             self._watch(variable, functools.partial(self._fill, variable))
 
-    def _release(self, variable: Native) -> None:
-        self._unwatch(variable)
-
     def _initialise(self, variable: Native, initialiser: Initialiser) -> None:
-        self._unwatch(variable)
+        self._release(variable)
         backend, device = frameworks.of(variable), variable._value.device
         with (
             backend.outside_traces(variable),

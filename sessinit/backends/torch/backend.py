@@ -1,8 +1,8 @@
 """The back end for Keras 3 on PyTorch. Each variable keeps its Parameter, which optimizers and wrappers also hold."""
 
+from typing import NamedTuple
 import bisect
 import contextlib
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -11,7 +11,8 @@ import torch
 
 from sessinit.backends import fast_paths
 from sessinit.backends.keras import nests
-from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
+from sessinit.backends.keras.placeholders import KerasPlaceholders
+from sessinit.backends.torch.watched_parameters import TorchPlaceholders, unwatched
 from sessinit.backends.target import Buffer, EagerWrites, F
 from sessinit.core import dtypes
 from sessinit.core.entries import Shape
@@ -19,30 +20,24 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Native, Part, Variable
 
 NAME = "torch"
-_LISTENER = "_sessinit_listener"
-_METADATA = ("shape", "ndim", "dtype", "device", "is_meta", "is_cpu", "is_leaf", "requires_grad", "grad_fn")
-_NO_USE = {getattr(torch.Tensor, name).__get__ for name in _METADATA} | {torch.Tensor.requires_grad.__set__}
-_NO_USE |= {torch.Tensor.numel, torch.Tensor.data_ptr, torch.Tensor.untyped_storage}
 
 
 class _Writer(EagerWrites):
     def __init__(self, model: Model) -> None:
         self._by_address: dict[int, list[Variable]] = defaultdict(list)
-        for variable, value in _in_memory(model.variables):
-            self._by_address[value.data_ptr()].append(variable)
+        for variable, memory in _memory_of(model.variables):
+            self._by_address[memory.address].append(variable)
 
     def obstacle(self, variable: Variable) -> str:
-        for _, value in _in_memory([variable]):
-            sharing = self._by_address[value.data_ptr()]
+        for _, memory in _memory_of([variable]):
+            sharing = self._by_address[memory.address]
             if others := [other.shown for other in sharing if other.identity != variable.identity]:
                 return f"it shares its memory with {some(others)}; make each variable from a clone of the tensor"
         return _obstacle(variable.parts[0].copies[0]._value)
 
     def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
         ordered, found = sorted(addresses), set()
-        for _, value in _in_memory(written):
-            storage = value.untyped_storage()
-            start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        for _, (_, start, stop) in _memory_of(written):
             found.update(ordered[bisect.bisect_left(ordered, start) : bisect.bisect_left(ordered, stop)])
         return found
 
@@ -71,10 +66,23 @@ def writer_for(model: Model) -> _Writer:
     return _Writer(model)
 
 
-def _in_memory(listed: Iterable[Variable]) -> list[tuple[Variable, torch.Tensor]]:
-    """Those that take up memory, with their Parameters."""
-    values = ((variable, variable.parts[0].copies[0]._value) for variable in listed if variable.is_tensor)
-    return [(variable, value) for variable, value in values if not _obstacle(value) and value.numel()]
+class _Memory(NamedTuple):
+    address: int  # of the first element
+    start: int  # of the storage that it lies in
+    stop: int
+
+
+def _memory_of(listed: Iterable[Variable]) -> list[tuple[Variable, _Memory]]:
+    """Those that take up memory, and where that is."""
+    found = []
+    with unwatched():
+        for variable in (variable for variable in listed if variable.is_tensor):
+            value = variable.parts[0].copies[0]._value
+            if not _obstacle(value) and value.numel():
+                storage = value.untyped_storage()
+                start = storage.data_ptr()
+                found.append((variable, _Memory(value.data_ptr(), start, start + storage.nbytes())))
+    return found
 
 
 def _obstacle(value: torch.Tensor) -> str:
@@ -168,62 +176,7 @@ def forget_traces() -> None:
 
 
 def new_placeholders() -> KerasPlaceholders:
-    return _Placeholders(_watch, _release)
-
-
-class _Placeholders(KerasPlaceholders):
-    @contextlib.contextmanager
-    def creations(self) -> Iterator[None]:
-        with super().creations(), _Watching():
-            yield
-
-
-class _Watching(torch.overrides.TorchFunctionMode):
-    """Calls such as `torch.tensor(parameter)` and `other.data = parameter` do not ask their argument's class."""
-
-    def __torch_function__(
-        self, function: Native, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        _announce(function, [*args, *(kwargs or {}).values()])
-        return function(*args, **kwargs or {})
-
-
-class _Watched(torch.nn.Parameter):
-    """The Parameter is watched and not its variable, since `model.parameters()` leads past that."""
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Native, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        _announce(function, nests.flatten([args, kwargs]))
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
-
-    def __deepcopy__(self, memo: dict) -> object:
-        vars(self)[_LISTENER]()
-        return self.__deepcopy__(memo)
-
-    def detach(self) -> torch.Tensor:
-        """`Parameter(self)` requires this to have the class of `self`, which is a plain Parameter after that use."""
-        is_rewrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
-        plain = torch.Tensor.detach(self)
-        return torch.nn.Parameter(plain, requires_grad=False) if is_rewrapped else plain
-
-
-def _announce(function: Native, arguments: Iterable[object]) -> None:
-    for argument in arguments:
-        if isinstance(argument, _Watched) and function not in _NO_USE and _LISTENER in vars(argument):
-            vars(argument)[_LISTENER]()
-
-
-def _watch(plain: Native, listener: Listener) -> None:
-    vars(plain._value)[_LISTENER] = listener
-    plain._value.__class__ = _Watched
-
-
-def _release(plain: Native) -> None:
-    if vars(plain._value).pop(_LISTENER, None):
-        plain._value.__class__ = torch.nn.Parameter
+    return TorchPlaceholders()
 
 
 def cluster_of(parts: Sequence[Part], model: Native = None) -> None:

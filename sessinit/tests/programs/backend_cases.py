@@ -188,6 +188,10 @@ def build_runs_only_the_initialisers_that_count():
             lambda a: sum(parameter.data.mul_(2).sum() for parameter in a.parameters()),
             lambda a: torch.as_tensor(a.kernel.value, dtype=torch.float64),
             lambda a: torch.nn.Parameter(a.kernel.value),
+            lambda a: torch.Tensor(a.kernel.value) * 2,
+            lambda a: torch.cat([a.kernel.value.as_subclass(torch.Tensor)]),
+            lambda a: torch.Tensor._make_subclass(torch.Tensor, a.kernel.value).clone(),
+            lambda a: torch.empty(0).set_(a.kernel.value.untyped_storage().clone()),
             of_a_dropped_variable,
         ]
     for use in uses:
