@@ -124,18 +124,21 @@ class Scan:
 
     def _expand(self, node: Holder, role: str) -> None:
         obj = self.objects[node]
-        attributes = {label: value for label, value in _attributes(obj).items() if _may_hold_state(value.__class__)}
+        wrapped = layer_internals.wrapped_state(obj)
+        attributes = _attributes(obj) | wrapped
+        attributes = {label: value for label, value in attributes.items() if _may_hold_state(value.__class__)}
         if isinstance(node, Optimizer):
             attributes = optimizers.other_children(obj, attributes)
         elif isinstance(node, Layer) or libraries.is_metric(obj):
             attributes = layer_internals.without_bookkeeping(obj, attributes)
         node.children = {label: child for label, value in attributes.items() if (child := self._node(value, role))}
         if isinstance(node, Layer):
-            self._expand_layer(node, cast(KerasLayer, obj), role)
+            layer = cast(KerasLayer, obj)
+            self._expand_layer(node, layer, layer_internals.own_variables(layer, wrapped), role)
         elif isinstance(node, Module) and libraries.awaits_sonnet_initialize(obj):
             node.unbuilt = not any(isinstance(child, Variable) for child in node.children.values())
 
-    def _expand_layer(self, node: Layer, layer: KerasLayer, role: str) -> None:
+    def _expand_layer(self, node: Layer, layer: KerasLayer, weights: list[Native], role: str) -> None:
         inner = (self._node(sublayer, role) for sublayer in layer_internals.sublayers(layer))
         node.layers = [member for member in inner if isinstance(member, Layer)]
         node.loader = loaders.LayerLoader(layer) if loaders.loads_itself(layer) else None
@@ -147,7 +150,7 @@ class Scan:
             if isinstance(child, Container):  # not expanded yet
                 items = nests.flatten(list(_attributes(self.objects[child]).values()))
                 held.update(self._variable(item, role) for item in items if variables.is_variable(item))
-        for weight in layer_internals.own_variables(layer):
+        for weight in weights:
             if own := self._variable(weight, role):
                 own.trainable &= layer.trainable
                 node.own.append(own)

@@ -43,7 +43,7 @@ def is_keras_3(layer: object) -> bool:
 def fields_of(layer: object) -> dict[str, Native]:
     """Its attributes. On PyTorch, those that are layers are kept apart from the others."""
     fields = vars(layer)
-    return {**fields, **fields["_modules"], **wrapped_state(layer)} if libraries.is_torch(layer) else fields
+    return {**fields, **fields["_modules"]} if libraries.is_torch(layer) else fields
 
 
 @functools.lru_cache(maxsize=4096)
@@ -147,10 +147,11 @@ def sublayers(layer: KerasLayer) -> list[KerasLayer]:
     return [inner for inner in found if libraries.is_layer(inner) and not libraries.is_keras(inner, "InputLayer")]
 
 
-def own_variables(layer: KerasLayer) -> list[Native]:
+def own_variables(layer: KerasLayer, wrapped: Mapping[str, Native] | None = None) -> list[Native]:
+    """`wrapped`: its `wrapped_state`, if the caller has that already."""
     fields, word = vars(layer), "variables" if is_keras_3(layer) else "weights"
     listed = [*fields.get(f"_trainable_{word}", ()), *fields.get(f"_non_trainable_{word}", ())]
-    listed += wrapped_state(layer).values()
+    listed += (wrapped_state(layer) if wrapped is None else wrapped).values()
     return list({id(variable): variable for variable in listed if variables.is_variable(variable)}.values())
 
 
@@ -179,7 +180,7 @@ def keeps_working_state(layer: object) -> bool:
 
 def is_unbuilt(layer: KerasLayer) -> bool:
     """Whether the layer may still create variables of its own."""
-    if any(variables.unwrap(variable) is None for variable in own_variables(layer)):
+    if any(variables.unwrap(variable) is None for variable in own_variables(layer, wrapped={})):
         return True
     if layer.built:
         return False

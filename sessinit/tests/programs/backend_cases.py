@@ -525,6 +525,10 @@ def wrapped_torch_modules():
         model, module = make()
         assert len(SmartInit(source, strict=True).init(model).loaded) == 9
         same([model(X, training=False)], [saved(X, training=False)])
+    listings = []
+    module.register_state_dict_pre_hook(lambda *_: listings.append(1))
+    SmartInit("wrapped.npz").init(model)
+    assert len(listings) == 1, listings
     model, module = make(3)
     before = values(module.state_dict().values())
     with pytest.raises(SessInitError, match="head/kernel"):
