@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from sessinit.core import dtypes
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from sessinit.core.entries import Shape
 from sessinit.core.live import Holder, Model, Module, Native, Part, Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
+_ALIGNMENT = 64
 
 
 class Buffer(NamedTuple):
@@ -24,42 +27,59 @@ class Buffer(NamedTuple):
     tensor: Native = None  # set when `array` is the variable's own memory
 
 
-class Writer(Protocol):
-    """Gets values into variables. Called from one thread only."""
+def aligned_array(shape: Shape, dtype: str, offset: int = 0) -> np.ndarray:
+    """A new array that starts `offset` bytes after a multiple of 64. With 0, a framework adopts it without a copy."""
+    size = math.prod(shape) * dtypes.itemsize(dtype)
+    memory = np.empty(size + _ALIGNMENT + offset, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT + offset
+    return memory[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
-    is_eager: bool
-    batch_bytes: int  # how much is worth gathering for one assign()
-    batch_jobs: int  # and how many variables at most
+
+class Writer:
+    """Gets values into variables, from one thread only. The defaults suit a framework that needs no session."""
+
+    is_eager = True
+    batch_bytes = 4 << 20  # how much is worth gathering for one assign()
+    batch_jobs = 2000  # and how many variables at most
 
     def obstacle(self, variable: Variable) -> str:
         """Why the variable cannot be assigned, if it cannot."""
+        raise NotImplementedError
 
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
         """`in_place`: every check has passed, so the buffer may be the variable's own memory."""
+        raise NotImplementedError
 
     def expecting(self, batches: Iterable[list[Part]]) -> AbstractContextManager[None]:
         """A block in which assign() is called for exactly these batches, in order."""
+        return nullcontext()
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
         """Write the batch. `touching` hears of each buffer's index before it is written, so that none goes unlisted."""
+        raise NotImplementedError
 
     def read(self, variable: Variable) -> np.ndarray:
         """The present value, in a new array."""
+        raise NotImplementedError
 
     def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
-        """The same for several at once."""
+        return [self.read(variable) for variable in wanted]
 
     def snapshot(self, variable: Variable) -> Callable[[], np.ndarray] | None:
         """A function that gives the present value whatever is assigned later, if keeping that costs nothing."""
+        return None
 
     def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
         """Those of the addresses whose memory changes when these variables are assigned."""
+        return set()
 
     def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
         """Those of them that have no value."""
+        return []
 
     def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
         """Those whose initial value was made from a variable that is now loaded, with a sentence on that."""
+        return {}
 
 
 @dataclass
@@ -136,29 +156,3 @@ class Backend(Protocol):
 
     def cluster_of(self, parts: Sequence[Part], model: object = None) -> Cluster | None:
         """The processes that share these parts, or that train this Keras model. None: there is one replica."""
-
-
-class EagerWrites:
-    """What the writers have in common that need no session."""
-
-    is_eager = True
-    batch_bytes = 4 << 20
-    batch_jobs = 2000
-
-    def expecting(self, batches: Iterable[list[Part]]) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def read(self, variable: Variable) -> np.ndarray:
-        raise NotImplementedError
-
-    def read_all(self, wanted: Sequence[Variable]) -> list[np.ndarray]:
-        return [self.read(variable) for variable in wanted]
-
-    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
-        return set()
-
-    def uninitialised(self, wanted: Sequence[Variable]) -> list[Variable]:
-        return []
-
-    def stale(self, unloaded: Sequence[Variable], loaded: Iterable[Variable]) -> dict[Variable, str]:
-        return {}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -14,28 +13,24 @@ from jax.experimental import multihost_utils
 from sessinit.backends import variables
 from sessinit.backends.keras import nests
 from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
-from sessinit.backends.target import Buffer, EagerWrites, F
+from sessinit.backends.target import Buffer, F, Writer, aligned_array
 from sessinit.core import dtypes
 from sessinit.core.entries import Region, Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Native, Part, Variable
 
 NAME = "jax"
-_ALIGNMENT = 64  # from which the CPU's devices adopt an array instead of copying it
 _LISTENER = "_sessinit_listener"
 _LOST = "an interrupted step has used up its value"
 
 
-class _Writer(EagerWrites):
+class _Writer(Writer):
     def obstacle(self, variable: Variable) -> str:
         is_lost = variable.is_split and variable.parts[0].copies[0]._value.is_deleted()
         return f"{_LOST}; build the model again" if is_lost else ""
 
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
-        size = math.prod(shape) * dtypes.itemsize(dtype)
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        return Buffer(part, memory[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape))
+        return Buffer(part, aligned_array(shape, dtype))
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
         for index, (part, array, _) in enumerate(batch):

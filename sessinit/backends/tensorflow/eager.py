@@ -11,7 +11,7 @@ from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 
 from sessinit.backends import fast_paths, variables
-from sessinit.backends.target import Buffer, EagerWrites
+from sessinit.backends.target import Buffer, Writer
 from sessinit.backends.tensorflow import host_buffers
 from sessinit.core import dtypes
 from sessinit.core.entries import Shape
@@ -22,7 +22,7 @@ _STRIP_BYTES = 8 << 20
 _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
 
 
-class EagerWriter(EagerWrites):
+class EagerWriter(Writer):
     def obstacle(self, variable: Variable) -> str:
         return "a variant cannot be assigned from a file" if variable.dtype == dtypes.VARIANT else ""
 

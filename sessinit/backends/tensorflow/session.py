@@ -1,7 +1,6 @@
 """Writing to a graph's variables through a session without adding to the graph."""
 
 import contextlib
-import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from sessinit.backends import variables
-from sessinit.backends.target import Buffer
+from sessinit.backends.target import Buffer, Writer, aligned_array
 from sessinit.backends.tensorflow import feed_runs, graphs
 from sessinit.backends.tensorflow.graphs import ASSIGN_OPS, variable_op
 from sessinit.core import dtypes
@@ -42,7 +41,7 @@ def _assign_ops(variable: tf.Variable) -> Iterator[tf.Operation]:
             yield op
 
 
-class SessionWriter:
+class SessionWriter(Writer):
     is_eager = False
     batch_bytes = 32 << 20
     batch_jobs = sys.maxsize  # each batch costs a copy of the whole graph
@@ -52,12 +51,6 @@ class SessionWriter:
             raise SessInitError("The session is closed. Load while it is open.")
         self._session = session
         self._prepared: deque[Future] = deque()
-
-    def snapshot(self, variable: Variable) -> None:
-        return None
-
-    def addresses_within(self, written: Iterable[Variable], addresses: Iterable[int]) -> set[int]:
-        return set()
 
     def obstacle(self, variable: Variable) -> str:
         if variable.dtype == dtypes.VARIANT:
@@ -70,14 +63,10 @@ class SessionWriter:
         return ""
 
     def allocate(self, part: Part, shape: Shape, dtype: str, in_place: bool) -> Buffer:
-        numpy_dtype = dtypes.to_numpy(dtype)
-        if numpy_dtype.hasobject:
+        if dtype == dtypes.STRING:
             return Buffer(part, np.empty(shape, object))
         # A session adopts an aligned array instead of copying it, and would then copy it at the first update.
-        size = math.prod(shape) * numpy_dtype.itemsize
-        memory = np.empty(size + 128, np.uint8)
-        start = -memory.ctypes.data % 64 + max(8, numpy_dtype.itemsize)
-        return Buffer(part, memory[start : start + size].view(numpy_dtype).reshape(shape))
+        return Buffer(part, aligned_array(shape, dtype, offset=max(8, dtypes.itemsize(dtype))))
 
     @contextlib.contextmanager
     def expecting(self, batches: Iterable[list[Part]]) -> Iterator[None]:

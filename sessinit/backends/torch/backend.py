@@ -13,7 +13,7 @@ from sessinit.backends import fast_paths
 from sessinit.backends.keras import nests
 from sessinit.backends.keras.placeholders import KerasPlaceholders
 from sessinit.backends.torch.watched_parameters import TorchPlaceholders, unwatched
-from sessinit.backends.target import Buffer, EagerWrites, F
+from sessinit.backends.target import Buffer, Writer, F
 from sessinit.core import dtypes
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError, some
@@ -22,7 +22,7 @@ from sessinit.core.live import Model, Native, Part, Variable
 NAME = "torch"
 
 
-class _Writer(EagerWrites):
+class _Writer(Writer):
     def __init__(self, model: Model) -> None:
         self._by_address: dict[int, list[Variable]] = defaultdict(list)
         for variable, memory in _memory_of(model.variables):
@@ -57,9 +57,6 @@ class _Writer(EagerWrites):
 
     def read(self, variable: Variable) -> np.ndarray:
         return to_host(variable.parts[0].copies[0])
-
-    def snapshot(self, variable: Variable) -> None:
-        return None
 
 
 def writer_for(model: Model) -> _Writer:
