@@ -32,14 +32,14 @@ def examine(backend: str) -> Findings:
     frameworks.named(backend)
     if backend == frameworks.TENSORFLOW:
         return _examine_tensorflow()
-    from sessinit.backends.keras import placeholders
+    from sessinit.backends.keras import initialiser_hook
 
     devices = _jax_devices() if backend == frameworks.JAX else _torch_devices()
     in_place = backend == frameworks.TORCH and fast_paths.allowed()
     return Findings(
         {name: {"keras": functools.partial(_with_keras, device)} for name, device in devices.items()},
         any(not name.startswith("cpu") for name in devices),
-        {"reading into a variable's memory": in_place, "building without random values": placeholders.is_available()},
+        {"reading into a variable's memory": in_place, "building without random values": initialiser_hook.is_available()},
         False,
     )
 

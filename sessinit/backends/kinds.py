@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sessinit.backends import flat_state, frameworks, libraries, optimizers, variables
 from sessinit.backends.keras import layer_internals
@@ -11,7 +11,10 @@ from sessinit.backends.naming import ModulePlace
 from sessinit.backends.objects import Scan
 from sessinit.backends.target import Target, Writer
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import Container, Holder, Model, Variable
+from sessinit.core.live import Container, Holder, Model, Native, Variable
+
+if TYPE_CHECKING:
+    from sessinit.backends.tensorflow.first_use import Watch
 
 
 class WithOptimizer(NamedTuple):
@@ -43,11 +46,12 @@ def is_session(subject: object) -> bool:
 
 
 def _open_session(subject: object) -> Target:
-    from sessinit.backends.tensorflow import graphs, saveables, session
+    from sessinit.backends.tensorflow import tables
+    from sessinit.backends.tensorflow import graphs, session
 
     raw = session.raw_session(subject)
     model = graphs.list_variables(graphs.graph_variables(raw.graph))
-    model.variables += saveables.list_saveables(raw)
+    model.variables += tables.list_saveables(raw)
     model.is_session = True
     return Target(model, session.SessionWriter(raw))
 
@@ -127,6 +131,12 @@ def outside_traces(subject: object) -> contextlib.AbstractContextManager[object]
     """Make the session's graph the default, or leave any traced function, so that no weight lands in a trace."""
     first = first_in(subject)
     return frameworks.of(first).outside_traces(subject) if frameworks.name_of(first) else contextlib.nullcontext()
+
+
+def watch_first_uses(on_use: Callable[[Native], None]) -> "Watch":
+    from sessinit.backends.tensorflow.first_use import Watch
+
+    return Watch(on_use)
 
 
 def first_in(subject: object) -> object:

@@ -114,7 +114,7 @@ class Scan:
         return variable
 
     def _state(self, obj: object, role: str) -> Variable:
-        from sessinit.backends.tensorflow.trackables import StateLoader
+        from sessinit.backends.tensorflow.tables import StateLoader
 
         if id(obj) not in self._variables:
             role = role if libraries.is_tensorflow(obj, "TrackableResource") else roles.STATE

@@ -31,7 +31,34 @@ def may_create_slots(optimizer: Optimizer) -> bool:
         return True
     if libraries.is_sonnet(optimizer):
         return libraries.awaits_sonnet_initialize(optimizer)
-    return hasattr(optimizer, "build") and not (vars(optimizer).get("built") or vars(optimizer).get("_built"))
+    return hasattr(optimizer, "build") and not _is_built(optimizer)
+
+
+def _is_built(optimizer: Optimizer) -> bool:
+    return bool(vars(optimizer).get("built") or vars(optimizer).get("_built"))
+
+
+def is_compiled(model: object) -> bool:
+    return libraries.is_layer(model) and libraries.is_optimizer(getattr(model, "optimizer", None))
+
+
+def create_slots(model: Native) -> None:
+    """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
+    if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):
+        return
+    if frameworks.name_of(model) != frameworks.TENSORFLOW:
+        if not _is_built(model.optimizer):
+            model.optimizer.build(model.trainable_variables)
+        return
+    import tensorflow as tf
+
+    optimizer = vars(model.optimizer).get("_trackable", model.optimizer)  # Keras 2's loss scale delegates
+    with model.distribute_strategy.scope():
+        if hasattr(optimizer, "_create_all_weights"):
+            optimizer._create_all_weights(model.trainable_variables)
+        elif not _is_built(optimizer):
+            with tf.name_scope(optimizer.name):
+                optimizer.build(model.trainable_variables)
 
 
 def _slot_lists(optimizer: Optimizer) -> dict[str, list[Native]]:

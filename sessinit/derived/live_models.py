@@ -40,10 +40,10 @@ class LiveModel:
         if libraries.is_torch_module(self.model):
             return of_torch(self.model)
         from sessinit.backends import kinds as backends
-        from sessinit.backends.keras import training
+        from sessinit.backends import optimizers
 
         with backends.outside_traces(self.model):
-            is_wanted = self.with_optimizer and training.is_compiled(self.model)
+            is_wanted = self.with_optimizer and optimizers.is_compiled(self.model)
             target = backends.open_target(backends.WithOptimizer(self.model) if is_wanted else self.model)
             source, _ = of_target(target, self.model, with_state=True)
         source.cleanup.callback(target.model.let_go)

@@ -8,7 +8,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from sessinit.backends import features, kinds
+from sessinit.backends import kinds
 from sessinit.backends.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
@@ -51,12 +51,11 @@ def restore_on_creation(chain: Chain, subject: object) -> Iterator[Report]:
 class _OnCreation:
     def __init__(self, load: Load) -> None:
         self.load = load
-        self.watch = features.watch_first_uses(self.on_use)
+        self.watch = kinds.watch_first_uses(self.on_use)
         self.error: BaseException | None = None
         self.misses: Counter[int] = Counter()
         self.used_unloaded: dict[int, Native] = {}
         self.planners: dict[int, LayerPlanner] = {}
-        self.owner_of: Callable[[Native], Module | None]
 
     def begin(self) -> None:
         """Find damage in the files now, while nothing is written."""
@@ -72,13 +71,13 @@ class _OnCreation:
     def whole_round(self, together: bool = False) -> Model:
         load = self.load
         load.round(final=False, together=together)
-        self.owner_of = features.owner_finder(load.target)
+        self.watch.look_within(load.target)
         self.planners = {position: LayerPlanner(plan, load.target.model) for position, plan in load.plans.items()}
         return load.target.model
 
     def part_round(self, plain: Native) -> Model | None:
         """Load only the variable's own module. None unless every source can be matched to that module alone."""
-        module = self.owner_of(plain)
+        module = self.watch.owner_of(plain)
         if module is None or self.load.target.part is None:
             return None
         part = self.load.target.part(module)

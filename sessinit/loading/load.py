@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sessinit.backends import features, kinds, optimizers, workers
+from sessinit.backends import kinds, optimizers, workers
+from sessinit.backends.freezing import Freezer
 from sessinit.backends.target import Target
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError, some
@@ -39,7 +40,7 @@ class Load:
         self._before_writing = before_writing
         self.opened, self.subject = opened, subject
         # By itself a Keras model means its weights. Resuming includes its compiled optimizer.
-        self.has_optimizer = opened.chain.resumed is not None and features.has_optimizer(subject)
+        self.has_optimizer = opened.chain.resumed is not None and optimizers.is_compiled(subject)
         self.report = Report()
         self._is_logged = False
         self.target: Target
@@ -103,7 +104,7 @@ class Load:
         if self.has_optimizer and not self.opened.faults:
             target = kinds.open_target(kinds.WithOptimizer(self.subject))
             if not target.model.unbuilt and any(p.waiting for p in match(self.opened, target, False, True).values()):
-                features.create_slots(self.subject)
+                optimizers.create_slots(self.subject)
             target.model.let_go()
 
     def fill_later_slots(self) -> None:
@@ -216,7 +217,7 @@ def _freeze_folded_norms(plans: Plans, target: Target) -> None:
     """A batch norm without its statistics computes the original's function in inference mode alone."""
     assignments = (assignment for plan in plans.values() for assignment in plan.assignments)
     if layers := [each.variable.layer for each in assignments if is_lost_variance(each.value)]:
-        features.Freezer(target.objects, (v.identity for layer in layers if layer for v in layer.own)).freeze()
+        Freezer(target.objects, (v.identity for layer in layers if layer for v in layer.own)).freeze()
 
 
 def _key(handover: Handover) -> object:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from sessinit.advice import hints, side_by_side
-from sessinit.backends.features import Freezer
+from sessinit.backends.freezing import Freezer
 from sessinit.backends.target import Target
 from sessinit.conventions import state_names
 from sessinit.conventions.leaf_names import scope_of

@@ -10,7 +10,7 @@ from sessinit.report import render
 from sessinit.report.outcome import Outcome
 
 if TYPE_CHECKING:
-    from sessinit.backends.keras.freezing import Freezer
+    from sessinit.backends.freezing import Freezer
 
 
 class Report(Outcome):

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 
 from sessinit.backends import variables
 from sessinit.backends.keras import nests
-from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
+from sessinit.backends.keras.initialiser_hook import KerasPlaceholders, Listener
 from sessinit.backends.target import Buffer, F, Writer, aligned_array
 from sessinit.core import dtypes
 from sessinit.core.entries import Region, Shape

@@ -30,14 +30,6 @@ class LookupLayer(KerasLayer, Protocol):
     def set_vocabulary(self, vocabulary: list[str | int], idf_weights: list[float] | None = None) -> None: ...
 
 
-class KerasOptimizer(Protocol):
-    iterations: Native
-
-    def build(self, variables: Sequence[Native]) -> None: ...
-
-
 class KerasModel(KerasLayer, Protocol):
-    optimizer: KerasOptimizer | None
-    trainable_variables: list[Native]
     distribute_strategy: Native
     train_function: Callable[..., object]

@@ -1,4 +1,4 @@
-"""What a Keras model keeps for its training: the compiled optimizer, and the epoch that `fit` starts at."""
+"""What a Keras model keeps for its training: the optimizer's step, and the epoch that `fit` starts at."""
 
 import contextlib
 import sys
@@ -12,10 +12,6 @@ from sessinit.core.live import Native
 
 _KERAS_3_EPOCH = "_initial_epoch"
 _KERAS_2_EPOCH = "_maybe_load_initial_counters_from_ckpt"
-
-
-def is_compiled(model: object) -> bool:
-    return libraries.is_layer(model) and libraries.is_optimizer(getattr(model, "optimizer", None))
 
 
 def steps_taken(model: KerasModel) -> int:
@@ -66,25 +62,6 @@ def given_initial_epoch(model: KerasModel) -> int:
 def has_backup(model: KerasModel) -> bool:
     """Whether a BackupAndRestore has taken charge of this fit."""
     return getattr(model, _KERAS_3_EPOCH, None) is not None or getattr(model, "_training_state", None) is not None
-
-
-def build_optimizer(model: KerasModel) -> None:
-    """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
-    if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):
-        return
-    if frameworks.name_of(model) != frameworks.TENSORFLOW:
-        if not vars(model.optimizer)["built"]:
-            model.optimizer.build(model.trainable_variables)
-        return
-    import tensorflow as tf
-
-    optimizer = vars(model.optimizer).get("_trackable", model.optimizer)  # Keras 2's loss scale delegates
-    with model.distribute_strategy.scope():
-        if hasattr(optimizer, "_create_all_weights"):
-            optimizer._create_all_weights(model.trainable_variables)
-        elif not (vars(optimizer).get("built") or vars(optimizer).get("_built")):
-            with tf.name_scope(optimizer.name):
-                optimizer.build(model.trainable_variables)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 At its creation a variable is not yet anybody's attribute, so it cannot be matched. By its first use it is.
 """
 
+from sessinit.core.errors import require
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +24,9 @@ class Watch:
     """Calls `on_use(variable)` at each use of a variable that was created in the block and not yet released."""
 
     def __init__(self, on_use: Callable[[tf.Variable], None]) -> None:
+        require(handles.works(), "deferred() does not work with this TensorFlow. Build the model, then call init().")
         self._on_use = on_use
+        self._modules: deque[tuple[Module, object]] = deque()
         self._watched: dict[int, tf.Variable] = {}
         self._busy = False
 
@@ -67,17 +70,15 @@ class Watch:
         if self._watched.pop(id(plain), None) is not None:
             handles.release(plain)
 
-
-class Growing:
-    """The innermost modules that were unbuilt when the target was listed."""
-
-    def __init__(self, target: Target) -> None:
+    def look_within(self, target: Target) -> None:
+        """Note the target's innermost unbuilt modules, for `owner_of`."""
         unbuilt = target.model.unbuilt
         outer = {node for node in unbuilt if isinstance(node, Layer) and any(n in unbuilt for n in node.inner_layers())}
         inner = (node for node in unbuilt if node not in outer and node is not target.model.root)
         self._modules = deque((node, target.objects[node]) for node in inner)
 
     def owner_of(self, plain: tf.Variable) -> Module | None:
+        """The module that has made this new variable."""
         # Layers are mostly built in the order of their listing, so the search goes on from the last one found.
         for _ in range(len(self._modules)):
             node, module = self._modules[0]

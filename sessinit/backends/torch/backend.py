@@ -11,7 +11,7 @@ import torch
 
 from sessinit.backends import fast_paths
 from sessinit.backends.keras import nests
-from sessinit.backends.keras.placeholders import KerasPlaceholders
+from sessinit.backends.keras.initialiser_hook import KerasPlaceholders
 from sessinit.backends.torch.watched_parameters import TorchPlaceholders, unwatched
 from sessinit.backends.target import Buffer, Writer, F
 from sessinit.core import dtypes

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from sessinit.backends.keras import nests
-from sessinit.backends.keras.placeholders import KerasPlaceholders, Listener
+from sessinit.backends.keras.initialiser_hook import KerasPlaceholders, Listener
 from sessinit.core.live import Native
 
 _METADATA = ("shape", "ndim", "dtype", "device", "is_meta", "is_cpu", "is_leaf", "requires_grad", "grad_fn")

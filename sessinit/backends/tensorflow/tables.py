@@ -1,4 +1,4 @@
-"""What a Saver restores beside a graph's variables: lookup tables, and the positions of iterators."""
+"""Lookup tables, dataset iterators and PythonState: what TensorFlow restores beside variables."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from sessinit.core import roles
-from sessinit.core.errors import require
+from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import State, Variable
 
 
@@ -17,13 +17,14 @@ class _Saved(NamedTuple):
 
 
 def list_saveables(session: tf.compat.v1.Session) -> list[State]:
+    """Those that a Saver would restore in this session."""
     listed = session.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
     groups = [[_Saved(spec.name, spec.tensor) for spec in getattr(saveable, "specs", ())] for saveable in listed]
     found = []
     for specs in [group for group in groups if group] or _by_save_ops(session.graph):
         names = tuple(spec.name for spec in specs)
         is_table = [name.rpartition("-")[2] for name in names] == ["keys", "values"]
-        role, loader = roles.WEIGHT if is_table else roles.STATE, _Loader(session, specs, is_table)
+        role, loader = roles.WEIGHT if is_table else roles.STATE, _SessionLoader(session, specs, is_table)
         name, op = names[0].rpartition("-")[0] or names[0], specs[0].tensor.op
         state = State(name, None, "state", (), id(op), role, own_name=name, optional=True, original=op)
         state.loader, state.stored_as = loader, names
@@ -42,7 +43,7 @@ def _by_save_ops(graph: tf.Graph) -> list[list[_Saved]]:
     return [list(specs.values()) for specs in found.values()]
 
 
-class _Loader:
+class _SessionLoader:
     """A load adds no op, so it feeds the one with which the graph's Saver imports a table."""
 
     def __init__(self, session: tf.compat.v1.Session, specs: list[_Saved], is_table: bool) -> None:
@@ -76,3 +77,41 @@ class _Loader:
     def dump(self) -> dict[str, np.ndarray]:
         tensors = {spec.name: spec.tensor for spec in self._specs}
         return {name: np.asarray(value) for name, value in self._session.run(tensors).items()} if self._is_table else {}
+
+
+class StateLoader:
+    """For an eager object, which saves and restores itself."""
+
+    def __init__(self, obj: tf.__internal__.tracking.Trackable) -> None:
+        self._obj = obj
+
+    def load(self, values: Mapping[str, np.ndarray], spare: Sequence[Variable], trial: bool) -> None:
+        before = self._obj._serialize_to_tensors()
+        tensors = {}
+        for key, present in before.items():
+            # The stored name is the attribute's with the key's suffix: "table-keys" for "-keys".
+            stored = [name for name in values if name.endswith(key)]
+            if len(stored) != 1:
+                raise SessInitError(f"the file has {', '.join(values)} for it, and it needs {', '.join(before)}")
+            tensors[key] = _tensor(values[stored[0]], tf.convert_to_tensor(present).dtype == tf.variant)
+        try:
+            self._obj._restore_from_tensors(tensors)
+        finally:
+            if trial:
+                self._obj._restore_from_tensors({key: tf.convert_to_tensor(v) for key, v in before.items()})
+
+    def dump(self) -> dict[str, np.ndarray]:
+        tensors = {key: tf.convert_to_tensor(value) for key, value in self._obj._serialize_to_tensors().items()}
+        is_readable = all(tensor.dtype != tf.variant for tensor in tensors.values())  # unlike an iterator's state
+        return {key: np.asarray(tensor.numpy()) for key, tensor in tensors.items()} if is_readable else {}
+
+
+def _tensor(value: np.ndarray, is_variant: bool) -> tf.Tensor:
+    if not is_variant:
+        return tf.constant(value)
+    proto = tf.make_tensor_proto([], tf.float32)
+    proto.dtype = tf.variant.as_datatype_enum
+    proto.tensor_shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+    for item in value.flat:
+        proto.variant_val.add().ParseFromString(item)
+    return tf.io.parse_tensor(proto.SerializeToString(), tf.variant)
