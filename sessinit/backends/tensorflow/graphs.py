@@ -1,11 +1,12 @@
 """Listing a graph's variables. Its ops tell what names cannot: which share storage, and whose each slot is."""
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from sessinit.backends import flat_state, variables
-from sessinit.core import live, roles
+from sessinit.core import live, roles, trees
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Model, Name, Steps, Variable
 
@@ -13,6 +14,7 @@ ASSIGN_OPS = ("Assign", "AssignVariableOp")
 _VARIABLE_OPS = ("VariableV2", "Variable", "VarHandleOp")
 IS_INITIALISED_OPS = ("VarIsInitializedOp", "IsVariableInitialized")
 _READ_NO_VALUE = ("Shape", "VariableShape", "ZerosLike", "OnesLike", *IS_INITIALISED_OPS)
+_MOST_OPS = 1000  # of one initialiser
 _KEYS = tf.compat.v1.GraphKeys
 
 
@@ -106,21 +108,19 @@ def _is_updated(weight: Variable) -> bool:
 def read_by_initialiser(variable: Variable) -> list[str]:
     """The names of the variables whose values its initial value is made from."""
     initialiser = variable.parts[0].copies[0].initializer if variable.is_tensor else None
-    queue = [initialiser.inputs[1].op] if initialiser is not None and initialiser.type in ASSIGN_OPS else []
-    seen, read = set(queue), []
-    for op in queue:
-        if op.type in _VARIABLE_OPS:
-            read.append(op.name)
-        elif op.type not in _READ_NO_VALUE and len(queue) < 200:
-            fresh = [tensor.op for tensor in op.inputs if tensor.op not in seen]
-            seen.update(fresh)
-            queue += fresh
-    return list(dict.fromkeys(read))
+    if initialiser is None or initialiser.type not in ASSIGN_OPS:
+        return []
+    upstream = itertools.islice(trees.descend(initialiser.inputs[1].op, _inputs_read), _MOST_OPS)
+    return [op.name for _, op in upstream if op.type in _VARIABLE_OPS]
+
+
+def _inputs_read(op: tf.Operation) -> list[tuple[str, tf.Operation]]:
+    return [] if op.type in _READ_NO_VALUE else [("", tensor.op) for tensor in op.inputs]
 
 
 def model_in_default_session() -> tuple[tf.compat.v1.Session, list[tf.Variable]]:
     """The session, with its graph's trainable and model variables."""
-    session, keys = tf.compat.v1.get_default_session(), tf.compat.v1.GraphKeys
+    session = tf.compat.v1.get_default_session()
     if session is None:
         raise SessInitError("There is no default session. Call this inside `with sess.as_default():`.")
-    return session, graph_variables(session.graph, (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES))
+    return session, graph_variables(session.graph, (_KEYS.TRAINABLE_VARIABLES, _KEYS.MODEL_VARIABLES))

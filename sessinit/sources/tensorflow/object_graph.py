@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sessinit.conventions import state_names
 from sessinit.conventions.writers import KERAS_3, Structure
-from sessinit.core import limits, roles
+from sessinit.core import limits, roles, trees
 from sessinit.core.entries import Entry
 from sessinit.core.stored import Naming, Saved, SavedOptimizer, SavedScopes, SavedSlot, SavedState
 from sessinit.sources.source import Source
@@ -92,12 +92,10 @@ def _node(source: Source, message: messages.Message, states: dict[str, SavedStat
     return SavedOptimizer() if message.slot_variables else Saved()
 
 
-def _require_shallow(path: str, root: Saved) -> None:
-    seen, level, depth = {root}, {root}, 0
-    while level := {child for node in level for _, child in node.objects()} - seen:
-        seen |= level
-        depth += 1
-        limits.require(path, "nesting depth", depth, limits.DEPTH)
+def _require_shallow(file: str, root: Saved) -> None:
+    """With one letter for each edge, a path shows its depth whatever the labels hold."""
+    for path, _ in trees.descend(root, lambda node: (("x", child) for _, child in node.objects())):
+        limits.require(file, "nesting depth", path.count("x"), limits.DEPTH)
 
 
 def _is_metric(node: Saved) -> bool:
