@@ -1,5 +1,6 @@
 """Writing to a graph's variables through a session without adding to the graph."""
 
+from sessinit.backends.tensorflow.eager import with_dtype_of
 import contextlib
 import sys
 from collections import deque
@@ -101,8 +102,7 @@ class SessionWriter(Writer):
             part, array, _ = batch[index]
             if part.summed and (replica or not part.has_first):
                 return np.zeros_like(array)
-            dtype = part.copies[replica].dtype
-            return array.view(dtype.as_numpy_dtype) if dtype.is_quantized else array
+            return with_dtype_of(part.copies[replica], array)
 
         for run, feeds in self._prepared.popleft().result():
             for index, _ in feeds:
