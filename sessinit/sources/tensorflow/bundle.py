@@ -1,5 +1,6 @@
 """V2 checkpoints: PREFIX.index and its data shards."""
 
+from collections.abc import Iterator
 import functools
 import math
 import struct
@@ -13,7 +14,7 @@ from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span, crc32c
 from sessinit.sources.tensorflow import forget_bias, graph_files, messages, protos, table
-from sessinit.sources.tensorflow.varints import varint
+from sessinit.sources.tensorflow.varints import Bytes, varint
 from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
 
 
@@ -21,8 +22,9 @@ def read(source: Source, prefix: str) -> None:
     index = source.open(prefix + ".index")
     limits.require(index.path, "header size", index.size, limits.HEADER_BYTES)
     index.fetch([(0, index.size)])
-    rows = {key: bytes(value) for key, value in table.rows(index)}
-    header = messages.parse("BundleHeader", rows.pop(b""))
+    rows = table.rows(index)
+    header = _header(rows)
+    slices: dict[bytes, Bytes] = {}  # their keys sort before all names
     shards = _open_shards(source, prefix, header.num_shards)
     big_endian = header.endianness == 1
 
@@ -32,15 +34,15 @@ def read(source: Source, prefix: str) -> None:
         shape = protos.shape_of(index.path, "a tensor", messages.parse("Shape", shape_message))
         return dtype, shape, math.prod(shape) * dtypes.itemsize(dtype)
 
-    def tensor(name: str, row: bytes, whole: bool) -> Tensor:
+    def tensor(name: str, row: Bytes, whole: bool) -> Tensor:
         entry = messages.parse("BundleEntry", row)
         dtype, shape, nbytes = described(entry.dtype, entry.shape)
         if whole and entry.slices:
             pieces = []
             for extents in map(protos.extents_of, entry.slices):
-                if (key := _slice_key(name, extents)) not in rows:
+                if (key := _slice_key(name, extents)) not in slices:
                     raise damaged(index.path, f"a slice of '{name}' is missing")
-                pieces.append((protos.region_of(extents, shape), tensor(name, rows[key], False)))
+                pieces.append((protos.region_of(extents, shape), tensor(name, slices[key], False)))
             return Sliced(index.path, name, shape, dtype, pieces)
         shard, expected = shards[entry.shard_id], table.unmask(entry.crc32c)
         if dtype in (dtypes.STRING, dtypes.VARIANT):
@@ -49,18 +51,26 @@ def read(source: Source, prefix: str) -> None:
             raise damaged(index.path, f"'{name}' has {entry.size:,} bytes for {dtype} {shape}")
         return Raw(Span(shard, entry.offset, nbytes, name, crc32c, expected), shape, dtype, swapped=big_endian)
 
-    for key, row in rows.items():
-        if not key.startswith(b"\0"):
+    for key, row in rows:
+        if key.startswith(b"\0"):
+            slices[key] = row
+        else:
             name = messages.text(key)
             source.add(name, tensor(name, row, True))
-    rows.clear()  # `tensor` refers to itself, so they would wait for the cycle collector
     source.find_graph = functools.partial(graph_files.find, prefix)
     forget_bias.describe(source)
 
 
+def _header(rows: Iterator[tuple[bytes, Bytes]]) -> messages.Message:
+    key, row = next(rows, (None, b""))
+    if key != b"":
+        raise ValueError("it has no header")
+    return messages.parse("BundleHeader", row)
+
+
 def shard_paths(prefix: str) -> list[str]:
     with files.File(prefix + ".index") as index, parsing(index.path, "the index"):
-        count = messages.parse("BundleHeader", bytes(next(iter(table.rows(index)))[1])).num_shards
+        count = _header(table.rows(index)).num_shards
     return [_shard_path(prefix, number, count) for number in range(min(count, 99_999))]
 
 
