@@ -39,7 +39,10 @@ def examine(backend: str) -> Findings:
     return Findings(
         {name: {"keras": functools.partial(_with_keras, device)} for name, device in devices.items()},
         any(not name.startswith("cpu") for name in devices),
-        {"reading into a variable's memory": in_place, "building without random values": initialiser_hook.is_available()},
+        {
+            "reading into a variable's memory": in_place,
+            "building without random values": initialiser_hook.is_available(),
+        },
         False,
     )
 
@@ -73,8 +76,7 @@ def _with_keras(device: Native, stored: Values, load: Load) -> Values:
 def _examine_tensorflow() -> Findings:
     import tensorflow as tf
 
-    from sessinit.backends.tensorflow import lazy_initialisers
-    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers
+    from sessinit.backends.tensorflow import feed_runs, handles, host_buffers, lazy_initialisers
 
     for gpu in tf.config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError):  # it is in use already

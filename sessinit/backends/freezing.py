@@ -34,7 +34,9 @@ class Freezer:
             raise SessInitError("The model of this report is gone.")
         # A layer's flag sets those of all within it, so each is noted, the outer ones first.
         within = [inner for layer in layers for inner in layer._flatten_layers()]
-        weights = [v for layer in within if layer_internals.is_keras_3(layer) for v in layer_internals.own_variables(layer)]
+        weights = [
+            v for layer in within if layer_internals.is_keras_3(layer) for v in layer_internals.own_variables(layer)
+        ]
         self._before = self._before or [(weakref.ref(each), each.trainable) for each in (*within, *weights)]
         for layer in layers:
             layer.trainable = False

@@ -46,8 +46,7 @@ def is_session(subject: object) -> bool:
 
 
 def _open_session(subject: object) -> Target:
-    from sessinit.backends.tensorflow import tables
-    from sessinit.backends.tensorflow import graphs, session
+    from sessinit.backends.tensorflow import graphs, session, tables
 
     raw = session.raw_session(subject)
     model = graphs.list_variables(graphs.graph_variables(raw.graph))

@@ -6,11 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import cast
 
-from sessinit.backends.keras import loaders
 from sessinit.backends import libraries, naming, optimizers, variables
-from sessinit.backends.keras import layer_internals
-from sessinit.backends.keras import flattened_images
-from sessinit.backends.keras import nests
+from sessinit.backends.keras import flattened_images, layer_internals, loaders, nests
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.conventions.slots import AVERAGE_SLOTS, is_step
 from sessinit.core import roles

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from sessinit.core import dtypes
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from sessinit.backends.placeholders import Placeholders
+from sessinit.core import dtypes
 from sessinit.core.entries import Shape
 from sessinit.core.live import Holder, Model, Module, Native, Part, Variable
 

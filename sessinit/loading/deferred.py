@@ -6,13 +6,13 @@ whole model. A last round at the block's end checks the earlier ones against the
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sessinit.backends import kinds
 from sessinit.backends.variables import copies_of
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.core.live import Layer, Model, Module, Native
+from sessinit.core.live import Layer, Model, Native
 from sessinit.loading import check, immediate
 from sessinit.loading.chain import Chain, OpenChain
 from sessinit.loading.load import Load

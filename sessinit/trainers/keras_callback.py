@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessinit.backends import frameworks, kinds
-from sessinit.backends.keras import layer_internals
+from sessinit.backends.keras import callback_state, layer_internals
 from sessinit.backends.keras import training as keras_training
-from sessinit.backends.keras import callback_state
 from sessinit.core.errors import SessInitError, file_error
 from sessinit.core.warnings import Warn
 from sessinit.loading import immediate

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sessinit.backends import frameworks, libraries, variables
-from sessinit.backends.keras import layer_internals
-from sessinit.backends.keras import callback_state, nests
+from sessinit.backends.keras import callback_state, layer_internals, nests
 from sessinit.backends.keras.callback_state import CallbackList
 from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, require

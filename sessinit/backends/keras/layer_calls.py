@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sessinit.backends import frameworks, libraries
-from sessinit.backends.keras import layer_internals
-from sessinit.backends.keras import nests
+from sessinit.backends.keras import layer_internals, nests
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.core.live import Layer, Native
 

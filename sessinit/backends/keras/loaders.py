@@ -12,8 +12,7 @@ from typing import cast
 import numpy as np
 
 from sessinit.backends import libraries
-from sessinit.backends.keras import layer_internals
-from sessinit.backends.keras import rollback
+from sessinit.backends.keras import layer_internals, rollback
 from sessinit.backends.keras.protocols import KerasLayer, LookupLayer
 from sessinit.backends.variables import copies_of, plain_variables
 from sessinit.core.errors import SessInitError

@@ -3,7 +3,6 @@
 At its creation a variable is not yet anybody's attribute, so it cannot be matched. By its first use it is.
 """
 
-from sessinit.core.errors import require
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +14,7 @@ from sessinit.backends import libraries, variables
 from sessinit.backends.keras import layer_internals
 from sessinit.backends.target import Target
 from sessinit.backends.tensorflow import handles
+from sessinit.core.errors import require
 from sessinit.core.live import Layer, Module
 
 _OUTERMOST = 10_000  # before any strategy's creator, so that we see a mirrored variable once, and whole

@@ -1,6 +1,5 @@
 """Writing to a graph's variables through a session without adding to the graph."""
 
-from sessinit.backends.tensorflow.eager import with_dtype_of
 import contextlib
 import sys
 from collections import deque
@@ -13,6 +12,7 @@ import tensorflow as tf
 from sessinit.backends import variables
 from sessinit.backends.target import Buffer, Writer, aligned_array
 from sessinit.backends.tensorflow import feed_runs, graphs
+from sessinit.backends.tensorflow.eager import with_dtype_of
 from sessinit.backends.tensorflow.graphs import ASSIGN_OPS, variable_op
 from sessinit.core import dtypes
 from sessinit.core.entries import Shape

@@ -1,10 +1,10 @@
 """The back end for Keras 3 on PyTorch. Each variable keeps its Parameter, which optimizers and wrappers also hold."""
 
-from typing import NamedTuple
 import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ import torch
 from sessinit.backends import fast_paths
 from sessinit.backends.keras import nests
 from sessinit.backends.keras.initialiser_hook import KerasPlaceholders
+from sessinit.backends.target import Buffer, F, Writer
 from sessinit.backends.torch.watched_parameters import TorchPlaceholders, unwatched
-from sessinit.backends.target import Buffer, Writer, F
 from sessinit.core import dtypes
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError, some

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sessinit.backends import kinds as backends
-from sessinit.backends.keras import layer_internals
-from sessinit.backends.keras import callback_reach, callback_state, training_state
+from sessinit.backends.keras import callback_reach, callback_state, layer_internals, training_state
 from sessinit.backends.keras.fit_loop import Model
 from sessinit.backends.keras.training_state import TrainingState
 from sessinit.backends.workers import Team

@@ -1,9 +1,9 @@
 """V2 checkpoints: PREFIX.index and its data shards."""
 
-from collections.abc import Iterator
 import functools
 import math
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 

@@ -94,7 +94,7 @@ def _node(source: Source, message: messages.Message, states: dict[str, SavedStat
 
 def _require_shallow(file: str, root: Saved) -> None:
     """With one letter for each edge, a path shows its depth whatever the labels hold."""
-    for path, _ in trees.descend(root, lambda node: (("x", child) for _, child in node.objects())):
+    for path, _ in trees.descend(root, lambda node: (("x", edge[1]) for edge in node.objects())):
         limits.require(file, "nesting depth", path.count("x"), limits.DEPTH)
 
 
