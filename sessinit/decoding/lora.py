@@ -15,9 +15,9 @@ from sessinit.transforms.surgery import MergeLora
 
 
 def pair_adapters(request: Request, pairing: Pairing) -> None:
-    saved = [each for each in request.listing.adapters if not request.ignores(each.a) and not request.ignores(each.b)]
-    if not saved:
+    if not request.listing.adapters:
         return
+    saved = [each for each in _to_apply(request, pairing) if not request.ignores(each.a)]
     factors = {entry for each in saved for entry in (each.a, each.b)}
     pairing.pairs = [pair for pair in pairing.pairs if factors.isdisjoint(pair.value.entries)]
     by_base = {each.base: each for each in saved}
@@ -38,6 +38,13 @@ def pair_adapters(request: Request, pairing: Pairing) -> None:
     _merge(request, merged, pairing)
 
 
+def _to_apply(request: Request, pairing: Pairing) -> list[SavedAdapter]:
+    """The source's factors, but for those that go into plain variables, as in a list, whose scale nobody knows."""
+    live = {adapter.b for adapter in request.model.adapters}
+    plain = {pair.value for pair in pairing.pairs if pair.variable not in live}
+    return [each for each in request.listing.adapters if each.b not in plain and not request.ignores(each.b)]
+
+
 def check_mapped(request: Request, pairing: Pairing) -> None:
     """A mapping repeats its steps as they are, so it must have been made for factors like the source's."""
     scales = {found: scale for pair in pairing.pairs for found, scale in _merges(pair.value)}
@@ -48,9 +55,8 @@ def check_mapped(request: Request, pairing: Pairing) -> None:
     used = {entry for pair in pairing.pairs for entry in pair.value.entries}
     lost = [
         each.b.label
-        for each in request.listing.adapters
-        if (isinstance(each.base, int) or each.base in used) and not request.ignores(each.b)
-        if scales.get(each.b) != each.scale
+        for each in _to_apply(request, pairing)
+        if (isinstance(each.base, int) or each.base in used) and scales.get(each.b) != each.scale
     ]
     if lost and pairing.pairs:
         cause = f"the mapping would drop the update of its LoRA factors, or give it another alpha: {some(lost, 3)}"

@@ -97,6 +97,9 @@ def _other_meanings(other: Source, last: Source, pairs: dict[Entry, Entry], kind
     codes = [entry for entry in last.weights() if _may_be_codes(entry)]
     if codes and any(map(_may_scale_codes, last.entries)):
         yield f"'{codes[0].label}' holds quantised codes, each for its own scale"
+    scales = {adapter.b: adapter.scale for adapter in other.adapters}
+    if any(scales.get(pairs.get(each.b, each.b), each.scale) != each.scale for each in last.adapters):
+        yield "their LoRA factors have different alphas"
     if _assets_of(other, kinds) != _assets_of(last, kinds):
         yield "their vocabularies or other assets differ"
     yield from filter(None, (_difference(other, theirs, last, ours) for ours, theirs in pairs.items()))

@@ -9,6 +9,7 @@ from sessinit.core.text import decode_text
 from sessinit.sources import archive, files, registry, structure, unsupported
 from sessinit.sources.exported import tfjs_files
 from sessinit.sources.files import File
+from sessinit.sources.keras import lora_factors
 from sessinit.sources.registry import Probe
 from sessinit.sources.saves import marker
 from sessinit.sources.shard_index import ShardIndex
@@ -66,6 +67,7 @@ def open_as(path: str, format: str) -> Source:
             registry.named(format).read(source, path)
             if source.tree is None:
                 structure.infer(source)
+                lora_factors.add_from_graph(source)
     except BaseException as error:
         with source:
             for file in source.files:

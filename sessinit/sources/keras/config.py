@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sessinit.conventions.layer_names import kind_of
+from sessinit.conventions.layer_names import Path, kind_of
 from sessinit.conventions.leaf_names import SWITCHES
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import OLD_HARD_SIGMOID
@@ -45,17 +45,25 @@ def of_layers(layers: list[Saved], config: Config | None) -> dict[Saved, Config]
     return found
 
 
-def all_layers(config: object) -> Iterator[Config]:
-    """Each object with a class and a config, at any depth, also in the config of a subclass."""
-    stack = [config]
+def layers_with_paths(config: object) -> Iterator[tuple[Path, Config]]:
+    """Each object with a class and a config, at any depth, also in the config of a subclass.
+
+    Its path has the names of the objects around it, and then its own.
+    """
+    stack: list[tuple[Path, object]] = [((), config)]
     while stack:
-        item = stack.pop()
+        path, item = stack.pop()
         if isinstance(item, dict):
             if section(item, "config") and "class_name" in item:
-                yield item
-            stack += reversed([value for key, value in item.items() if key not in ("vocabulary", "inbound_nodes")])
-        elif isinstance(item, list):
-            stack += reversed(item)
+                path = (*path, name_in(item))
+                yield path, item
+            item = [value for key, value in item.items() if key not in ("vocabulary", "inbound_nodes")]
+        if isinstance(item, list):
+            stack += ((path, inner) for inner in reversed(item))
+
+
+def all_layers(config: object) -> Iterator[Config]:
+    return (layer for _, layer in layers_with_paths(config))
 
 
 def switches_in(config: Config) -> dict[str, bool]:

@@ -13,7 +13,7 @@ from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import damaged
 from sessinit.core.stored import Saved, SavedOptimizer, SavedScopes
-from sessinit.sources.keras import config
+from sessinit.sources.keras import config, lora_factors
 from sessinit.sources.keras.hdf5 import Groups
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.source import Source
@@ -59,6 +59,7 @@ def describe(source: Source, groups: Groups, home: str) -> None:
         entry.label = label
     model = json.loads(as_text(groups[""].attrs.get("model_config", "{}")))
     config.add_vocabularies(source, model)
+    lora_factors.add_from_config(source, model)
     for entry in in_order.values():
         if _KERAS_1_RECURRENT.fullmatch(entry.variable_name):  # its default, unless the config says otherwise
             entry.settings = {"recurrent_activation": OLD_HARD_SIGMOID}

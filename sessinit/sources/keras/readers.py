@@ -4,14 +4,13 @@ import contextlib
 import json
 import tempfile
 
-from sessinit.conventions.lora_names import HUB_FIRST_FACTOR, HUB_RANK
+from sessinit.conventions.lora_names import HUB_RANK
 from sessinit.conventions.writers import BACKBONE
-from sessinit.core import limits, roles
+from sessinit.core import limits
 from sessinit.core.errors import damaged, some
-from sessinit.core.stored import Saved, SavedAdapter
 from sessinit.sources import archive, files
 from sessinit.sources.files import File, reporting
-from sessinit.sources.keras import groups, hdf5, legacy
+from sessinit.sources.keras import groups, hdf5, legacy, lora_factors
 from sessinit.sources.python.unpickle import as_text
 from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source, parsing
@@ -28,21 +27,9 @@ def read_hdf5(source: Source, path: str) -> None:
     if home is not None:
         legacy.describe(source, found, home)
     elif HUB_RANK in source.entries:
-        _describe_lora(source)
+        lora_factors.describe_hub_file(source)
     elif names := _layer_names(found):
         groups.describe(source, names, None, _assets_beside(source, path))
-
-
-def _describe_lora(source: Source) -> None:
-    """A backbone's factors, each under the number of its layer. KerasHub's alpha is always the rank."""
-    source.tree = Saved()  # its names say nothing of the model
-    source.entries[HUB_RANK].role = roles.METADATA
-    for name, a in source.entries.items():
-        if found := HUB_FIRST_FACTOR.fullmatch(name):
-            b = source.entries.get(name[:-1] + "b")
-            if b is None or len(b.shape) != 2:
-                raise damaged(source.path, f"'{name}' lacks its second factor")
-            source.adapters.append(SavedAdapter(int(found[1]), a, b))
 
 
 def _assets_beside(source: Source, path: str) -> dict[str, Span]:

@@ -6,7 +6,6 @@ its layer's scope: `net/block0/proj/Cast/ReadVariableOp`.
 
 import re
 
-from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import graph_files, messages
 
@@ -15,19 +14,12 @@ _READS = {b"ReadVariableOp": 2, b"ResourceGather": 1}  # how many parts at the e
 
 def scopes_by_node(source: Source) -> dict[int, list[str]]:
     """For each node of the object graph that a function reads, the scope of the first read."""
-    path = graph_files.beside(source.path)
-    if not source.files or not path.endswith(graph_files.SAVED_MODEL) or not files.is_available(path):
-        return {}
     scopes: dict[int, list[str]] = {}
-    with files.File(path) as file, parsing(path, "the graph"):
-        meta_graph = messages.parse("SavedModel", file.read(0, file.size)).meta_graphs[-1]
-    captures = {named.key: list(named.value.bound_inputs) for named in meta_graph.object_graph_def.concrete_functions}
-    for function in meta_graph.graph_def.library.function:
-        arguments = [argument.name for argument in function.signature.input_arg]
-        bound = dict(zip(arguments[::-1], captures.get(function.signature.name, [])[::-1], strict=False))
-        for node in function.node_def:
-            if node.op in _READS and node.input and node.input[0] in bound:
-                scopes.setdefault(bound[node.input[0]], messages.text(node.name).split("/")[: -_READS[node.op]])
+    with parsing(path := source.find_graph(), "the graph"):
+        for function, captured in graph_files.saved_functions(path):
+            for node in function.nodes:
+                if node.op in _READS and node.input and node.input[0] in captured:
+                    scopes.setdefault(captured[node.input[0]], messages.text(node.name).split("/")[: -_READS[node.op]])
     return scopes
 
 

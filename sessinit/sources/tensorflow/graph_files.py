@@ -1,9 +1,11 @@
 """Where a checkpoint or a SavedModel keeps its graph, and reading one without TensorFlow."""
 
 import re
+from collections.abc import Iterator
 
 from sessinit.sources import files
 from sessinit.sources.tensorflow import messages
+from sessinit.sources.tensorflow.graph_nodes import GraphBody
 from sessinit.sources.tensorflow.messages import Message
 
 SAVED_MODEL = "saved_model.pb"
@@ -39,3 +41,16 @@ def for_inference(saved_model: Message) -> Message:
         return not {"train", b"train"}.isdisjoint(tags), len(tags)
 
     return min(saved_model.meta_graphs, key=unsuitability)
+
+
+def saved_functions(path: str) -> Iterator[tuple[GraphBody, dict[bytes, int]]]:
+    """Each function of a saved_model.pb, with the object graph's node that each captured argument stands for."""
+    if not path.endswith(SAVED_MODEL):
+        return
+    with files.File(path) as file:
+        meta_graph = for_inference(messages.parse("SavedModel", file.read(0, file.size)))
+    captures = {named.key: list(named.value.bound_inputs) for named in meta_graph.object_graph_def.concrete_functions}
+    graph = GraphBody.of(meta_graph.graph_def)
+    for name, function in graph.functions.items():
+        arguments = [argument.name for argument in function.signature.input_arg]
+        yield graph.call(name, {}), dict(zip(arguments[::-1], captures.get(name, [])[::-1], strict=False))

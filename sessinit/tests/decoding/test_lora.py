@@ -1,0 +1,93 @@
+"""LoRA factors in files that record their alpha. The model then computes what the saved one did, whatever its own."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sessinit import SessInitError, SmartInit, average
+from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
+
+IDS, X = np.arange(6, dtype="int32").reshape(2, 3), noise(2, 3)
+
+
+def network(keras, alpha=None):
+    """Two nested layers have one name, and each layer has another alpha."""
+    layers = keras.layers
+    adapted = [
+        layers.Embedding(7, 4, name="table"),
+        layers.Conv1D(4, 2, name="conv"),
+        layers.EinsumDense("abc,cde->abde", (None, 2, 3), name="heads"),
+        layers.Dense(3, name="fc"),
+        layers.Dense(3, name="fc"),
+    ]
+    blocks = [keras.Sequential([layer], name=name) for layer, name in zip(adapted[3:], ("one", "two"), strict=True)]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *adapted[:3], *blocks])
+    if alpha:
+        for number, layer in enumerate(adapted):
+            layer.enable_lora(3, lora_alpha=alpha + number)
+    return randomise(model)
+
+
+def dense(keras, alpha, mode=None):
+    model = randomise(keras.Model(inputs := keras.Input((3,)), keras.layers.Dense(3, "tanh", name="fc")(inputs)))
+    if mode:
+        model.quantize(mode)
+    model.layers[1].enable_lora(2, lora_alpha=alpha)
+    model.layers[1].lora_kernel_b.assign(noise(2, 3))
+    return model
+
+
+SAVE = {
+    "m.h5": lambda model, path: model.save(path),
+    "export": lambda model, path: model.export(path, verbose=False),
+    "saved model": tf.saved_model.save,
+}
+
+
+@pytest.mark.parametrize("name", SAVE)
+def test_factors_are_copied_if_the_alpha_is_the_same_and_else_merged(keras3, tmp_path, name):
+    tuned, path = network(keras3, 4), str(tmp_path / name)
+    expected = np.array(tuned(IDS))
+    SAVE[name](tuned, path)
+    SmartInit(path, strict=True).init(model := network(keras3, 4))
+    assert_same(values_of(model), values_of(tuned))
+    for model in (network(keras3, 1), network(keras3)):
+        SmartInit(path).init(model)
+        assert_close(model(IDS), expected)
+
+
+@pytest.mark.parametrize("name", ["m.h5", "export"])
+def test_a_quantised_layer_takes_only_its_own_alpha(keras3, tmp_path, name):
+    tuned, path = dense(keras3, 6, "int8"), str(tmp_path / name)
+    tuned(X)
+    SAVE[name](tuned, path)
+    SmartInit(path, strict=True).init(model := dense(keras3, 6, "int8"))
+    assert_same(values_of(model), values_of(tuned))
+    with refused(model := dense(keras3, 2, "int8"), "LoRA factors cannot be merged"):
+        SmartInit(path).init(model)
+
+
+def test_plain_variables_take_the_factors_as_they_are(keras3, tmp_path):
+    (tuned := dense(keras3, 6)).save(tmp_path / "m.h5")
+    for source in (tuned, tmp_path / "m.h5"):
+        model = dense(keras3, 6)
+        SmartInit(source, strict=True).init({f"fc/{weight.name}": weight for weight in model.weights})
+        assert_same(values_of(model), values_of(tuned))
+
+
+def test_restoring_on_creation_takes_only_the_same_alpha(keras3, tmp_path):
+    def first_output(alpha):
+        model = keras3.Sequential([keras3.layers.Dense(3, "tanh", lora_rank=2, lora_alpha=alpha, name="fc")])
+        with SmartInit(tmp_path / "m.h5").deferred(model):
+            return model(X)
+
+    (tuned := dense(keras3, 6)).save(tmp_path / "m.h5")
+    assert_close(first_output(6), tuned(X))
+    with pytest.raises(SessInitError, match="build it first"):
+        first_output(2)
+
+
+def test_factors_of_different_alphas_have_no_mean(keras3):
+    average([dense(keras3, 6), dense(keras3, 6)])
+    with pytest.raises(SessInitError, match="different alphas"):
+        average([dense(keras3, 6), dense(keras3, 2)])
