@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.conversions import Repeat, Slice, Sum, Transpose
+from sessinit.core.conversions import Repeat, SkipRows, Slice, Sum, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
@@ -127,7 +127,7 @@ def _other_length(variable: Variable, use: Use, stored: Value, recording: Record
     # A position table may start with rows that are never read. Without an output to show it, both ends are tried.
     for skipped in dict.fromkeys([*_first_rows_read(table, use, recording), total - size, 0]):
         if skipped + size <= total:
-            (rows,) = idioms.fitting(["offset_table"], (total - skipped, want[1]), table)
+            rows = convert(SkipRows(0, skipped, total), table) if skipped else table
             yield reshaped(rows if skipped + size == total else convert(Slice(0, 0, size), rows), variable.sizes)
 
 

@@ -10,6 +10,7 @@ from sessinit.transforms.steps import (
     overlap,
     reshape,
     resize_position_grid,
+    skip_rows,
     transpose,
 )
 from sessinit.transforms.vocabulary import remap_vocabulary
@@ -25,6 +26,7 @@ __all__ = [
     "remap_vocabulary",
     "reshape",
     "resize_position_grid",
+    "skip_rows",
     "split",
     "transpose",
 ]

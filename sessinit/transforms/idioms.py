@@ -29,14 +29,6 @@ def _shifted(amount: float, target: Shape, value: Value) -> Value:
     return convert(Shift(amount, 0, target[0]), value)
 
 
-def _offset_table(target: Shape, value: Value) -> Value:
-    """Some position tables start with rows that are never read."""
-    shape = known_shape(value)
-    fits = len(shape) == len(target) == 2 and shape[0] >= target[0] and shape[1] == target[1]
-    require(fits, f"{shape} does not end in a table of {target}")
-    return value if shape == target else convert(SkipRows(0, shape[0] - target[0], shape[0]), value)
-
-
 def _squeezed(target: Shape, value: Value) -> Value:
     is_alike = [size for size in target if size != 1] == [size for size in known_shape(value) if size != 1]
     return reshaped(value, target) if is_alike else value
@@ -56,7 +48,6 @@ IDIOMS: dict[str, Turn] = {
     "per_channel": torch_values.per_channel,
     "one_plus": functools.partial(_shifted, 1.0),
     "minus_one": functools.partial(_shifted, -1.0),
-    "offset_table": _offset_table,
     "stacked": _stacked,
     "stacked_linear": _stacked_linear,
 }
@@ -106,8 +97,8 @@ def register_torch_layer(layer_class: type, conversion: Registration) -> None:
         layer_class: The class.
         conversion: A kind ("linear", "conv", "conv_transpose", "depthwise", "embedding", "tensorflow"), which
             applies to each matrix of the layer; or {variable: how} or {variable: (torch_name, how)}. `how` is a
-            kind, an idiom ("one_plus", "minus_one", "offset_table", "stacked", "stacked_linear"), a function of
-            the value, or steps. For the two that stack experts, a * in the name stands for each one's number.
+            kind, an idiom ("one_plus", "minus_one", "stacked", "stacked_linear"), a function of the value, or
+            steps. For the two that stack experts, a * in the name stands for each one's number.
 
     >>> class MyLinear(keras.layers.Layer): ...
     >>> transforms.register_torch_layer(MyLinear, {"matrix": ("weight", "linear")})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Shift, Transpose
+from sessinit.core.conversions import ChannelsLast, Conversion, Current, Opaque, Reshape, Shift, SkipRows, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.errors import require
 from sessinit.core.value import Value, convert
@@ -135,6 +135,23 @@ def overlap() -> Step:
 
 def _overlap(_: Shape, target: Shape) -> Conversion:
     return Overlap(target)
+
+
+def skip_rows(count: int) -> Step:
+    """Leave out the first rows of a table, for an original whose positions start at an offset.
+
+    Args:
+        count: The offset. The remaining rows must fill the variable exactly.
+
+    >>> _ = SmartInit({"fc/bias": [0.0, 0.0, 1.0, 2.0]}, transform={"*": transforms.skip_rows(2)}).init(model)
+    >>> model.get_weights()[1].tolist()
+    [1.0, 2.0]
+    """
+    return BuiltIn(f"skip the first {count} rows", _skip_rows, int(count))
+
+
+def _skip_rows(count: int, shape: Shape, _: Shape) -> Conversion:
+    return SkipRows(0, count, shape[0])
 
 
 def adapt_input_channels(axis: int = -2) -> Step:

@@ -1,5 +1,8 @@
 """Which PyTorch tensors fill a variable, and how, by the kind of layer that holds it."""
 
+from sessinit.core.entries import Shape
+from sessinit.core.errors import SessInitError
+from sessinit.core.value import Value, label_of
 import functools
 import re
 from dataclasses import dataclass
@@ -72,8 +75,16 @@ def _registered(variable: Variable) -> list[Recipe]:
         return []
     if not row.name:
         return _by_its_names(variable, row.turn)
-    count = variable.sizes[0] if "*" in row.name and variable.sizes else 1
-    return [Recipe(1, tuple(row.name.replace("*", str(number)) for number in range(count)), row.turn)]
+    if "*" not in row.name:
+        return [Recipe(1, (row.name,), row.turn)]
+    # The first recipe matches only a source that has an expert more than the variable has room for.
+    count = variable.sizes[0] if variable.sizes else 1
+    experts = tuple(row.name.replace("*", str(number)) for number in range(count + 1))
+    return [Recipe(1, experts, _too_many_experts), Recipe(1, experts[:count], row.turn)]
+
+
+def _too_many_experts(target: Shape, *experts: Value) -> Value:
+    raise SessInitError(f"the variable holds {len(experts) - 1} experts, and the source also has {label_of(experts[-1])}")
 
 
 def _wrapped(variable: Variable) -> list[Recipe]:

@@ -1,5 +1,7 @@
 """Each layer kind against live torch. Shapes are square, so that a wrong conversion would fit."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -229,8 +231,7 @@ class Idioms(nn.Module):
         return torch.stack([expert(x) for expert in self.experts], -2) * self.decay["log_rate"].exp()
 
 
-@pytest.mark.parametrize("how", ["by names", "by running"])
-def test_idioms_and_registered_functions_serve_rules_and_ports(keras, how):
+def with_idioms(keras, positions=5, experts=3):
     def layer(name, shape, call, conversion):
         class Own(keras.layers.Layer):
             def build(self, _):
@@ -242,16 +243,31 @@ def test_idioms_and_registered_functions_serve_rules_and_ports(keras, how):
         transforms.register_torch_layer(Own, {"value": conversion})
         return Own(name=name)
 
+    each_expert = functools.partial(tf.einsum, "bti,eio->bteo")
     layers = [
-        layer("places", (5, 4), tf.add, ("weight", "offset_table")),
+        layer("places", (positions, 4), tf.add, ("weight", transforms.skip_rows(3))),
         layer("norm", (4,), tf.multiply, ("weight", "one_plus")),
-        layer("experts", (3, 4, 4), lambda x, w: tf.einsum("bti,eio->bteo", x, w), ("*.weight", "stacked_linear")),
+        layer("experts", (experts, 4, 4), each_expert, ("*.weight", "stacked_linear")),
         layer("decay", (4,), tf.multiply, ("log_rate", np.exp)),
     ]
-    original, model, x = scrambled(Idioms()), keras.Sequential([keras.Input((5, 4)), *layers]), noise(2, 5, 4)
+    return keras.Sequential([keras.Input((positions, 4)), *layers])
+
+
+@pytest.mark.parametrize("how", ["by names", "by running"])
+def test_idioms_and_registered_functions_serve_rules_and_ports(keras, how):
+    original, model, x = scrambled(Idioms()), with_idioms(keras), noise(2, 5, 4)
     init = SmartInit(original.state_dict(), strict=True) if how == "by names" else PortFrom(original, -x, strict=True)
     init.init(model)
     assert_close(model(x), run_torch(original, x, False), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [({"positions": 4}, r"places.*\(5, 4\)"), ({"experts": 2}, "holds 2 experts, and the source also has experts.2")],
+)
+def test_an_idiom_does_not_choose_a_part_of_a_larger_source(keras, sizes, cause):
+    with refused(model := with_idioms(keras, **sizes), cause):
+        SmartInit(scrambled(Idioms()).state_dict()).init(model)
 
 
 @pytest.mark.parametrize("conversion", ["one_plus", {"w": "stacked"}, {"w": ("*.weight", "linear")}, {"w": "other"}])
