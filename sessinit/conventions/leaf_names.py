@@ -2,23 +2,29 @@
 
 import re
 
-_SPELLINGS = {
-    "pointwise_kernel": ("pointwise_weights",),
-    "kernel": ("depthwise_weights", "W", "w", "weights", "weight", "kernels", "filter", "filters"),
-    "depthwise_kernel": ("kernel", "depthwise_weights", "W"),
-    "embeddings": ("embedding", "weight", "weights", "W", "table"),
-    "bias": ("b", "biases"),
-    "gamma": ("scale", "g", "weight"),
-    "beta": ("offset", "bias", "b", "shift"),
-    "moving_mean": ("running_mean", "mean"),
-    "moving_variance": ("running_var", "variance", "var"),
-    "w": ("kernel", "W", "weights"),
-    "W": ("kernel", "w", "weights"),
-    "b": ("bias", "biases"),
-    "scale": ("gamma",),
-    "offset": ("beta",),
+# For each leaf that a model may have: PyTorch's word for it, which a load by PyTorch's names and a port go by, and
+# the words in any file that a hint may offer to rename to it.
+_SYNONYMS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "kernel": ("weight", ("depthwise_weights", "W", "w", "weights", "weight", "kernels", "filter", "filters")),
+    "depthwise_kernel": ("weight", ("kernel", "depthwise_weights", "W")),
+    "pointwise_kernel": ("", ("pointwise_weights",)),
+    "recurrent_kernel": ("", ()),
+    "embeddings": ("weight", ("embedding", "weight", "weights", "W", "table")),
+    "w": ("weight", ("kernel", "W", "weights")),
+    "W": ("weight", ("kernel", "w", "weights")),
+    "weights": ("weight", ()),
+    "gamma": ("weight", ("scale", "g", "weight")),
+    "scale": ("weight", ("gamma",)),
+    "alpha": ("weight", ()),
+    "bias": ("", ("b", "biases")),
+    "b": ("bias", ("bias", "biases")),
+    "biases": ("bias", ()),
+    "beta": ("bias", ("offset", "bias", "b", "shift")),
+    "offset": ("bias", ("beta",)),
+    "moving_mean": ("running_mean", ("running_mean", "mean")),
+    "moving_variance": ("running_var", ("running_var", "variance", "var")),
 }
-_PARAMETERS = {*_SPELLINGS, *(other for others in _SPELLINGS.values() for other in others), "recurrent_kernel"}
+_PARAMETERS = {*_SYNONYMS, *(other for _, others in _SYNONYMS.values() for other in others)}
 SWITCHES = ("scale", "center")  # a norm's settings that say whether it has gamma, and beta
 # A leaf has two parts in Keras's files (vars/0) and in tensorpack's batch norm (mean/EMA).
 _LEAF = re.compile(r"(^|[/.])(vars/[0-9]+|(mean|variance)/EMA|[^/.]*)$")
@@ -43,7 +49,18 @@ def leaves_in_order(kind: str, count: int) -> tuple[str, ...]:
 
 
 def spellings_of(leaf: str) -> tuple[str, ...]:
-    return (leaf, *_SPELLINGS.get(leaf, ()))
+    return (leaf, *_SYNONYMS[leaf][1]) if leaf in _SYNONYMS else (leaf,)
+
+
+def in_torch(leaf: str) -> str:
+    """PyTorch's word for it, where that is another. Otherwise ""."""
+    return _SYNONYMS[leaf][0] if leaf in _SYNONYMS else ""
+
+
+def role_of(leaf: str) -> str:
+    """One word for a parameter in any library: "weight", "bias", "mean", "variance", or else the leaf itself."""
+    word = in_torch(leaf) or leaf
+    return {"running_mean": "mean", "running_var": "variance"}.get(word, word)
 
 
 def scope_of(name: str) -> str:

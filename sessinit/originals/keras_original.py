@@ -13,7 +13,8 @@ from sessinit.derived.live_models import of_target
 from sessinit.loading.commit import write_values
 from sessinit.originals.activations import Padding
 from sessinit.originals.inputs import Inputs
-from sessinit.originals.recording import Operation, Recording, Replaced, Use, role_of
+from sessinit.conventions.leaf_names import role_of
+from sessinit.originals.recording import Operation, Recording, Replaced, Use
 from sessinit.originals.running import Runner
 from sessinit.originals.trial import Trial
 

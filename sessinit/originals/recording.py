@@ -18,19 +18,8 @@ from sessinit.originals.settings import Settings
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 
-# A parameter's role in its group, by the names that the libraries give it.
-_ROLES = {
-    **dict.fromkeys(("weight", "kernel", "depthwise_kernel", "embeddings", "gamma", "scale", "alpha"), "weight"),
-    **dict.fromkeys(("bias", "beta"), "bias"),
-    **dict.fromkeys(("running_mean", "moving_mean", "adapt_mean"), "mean"),
-    **dict.fromkeys(("running_var", "moving_variance", "adapt_variance"), "variance"),
-}
 ONLY_OUTPUT = "output"  # the name of a result that is one tensor
 Replaced = Mapping[str, np.ndarray]  # by entry name: values that stand in for the original's during one run
-
-
-def role_of(leaf: str) -> str:
-    return _ROLES.get(leaf, leaf)
 
 
 def is_table(variable: Variable) -> bool:

@@ -18,7 +18,8 @@ from sessinit.loading import signals
 from sessinit.originals import settings
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
-from sessinit.originals.recording import Operation, Outputs, Recording, Replaced, Use, role_of
+from sessinit.conventions.leaf_names import role_of
+from sessinit.originals.recording import Operation, Outputs, Recording, Replaced, Use
 from sessinit.originals.settings import Settings
 from sessinit.originals.torch_state import Tensor, borrowed, tensors_in, watching
 from sessinit.sources.python.in_memory import as_array

@@ -13,7 +13,8 @@ from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, chain, conversions_in, convert, known_shape
-from sessinit.originals.recording import Use, role_of
+from sessinit.conventions.leaf_names import role_of
+from sessinit.originals.recording import Use
 from sessinit.transforms import einsum, idioms
 from sessinit.transforms.regroup import reshaped
 

@@ -1,5 +1,6 @@
 """Which PyTorch tensors fill a variable, and how, by the kind of layer that holds it."""
 
+from sessinit.conventions.leaf_names import in_torch
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.value import Value, label_of
@@ -151,7 +152,7 @@ def _table(variable: Variable) -> list[Recipe]:
 
 def _sonnet_average(variable: Variable) -> list[Recipe]:
     owners = variable.owners
-    if _is(owners, 1, "BaseBatchNorm") and (statistic := values.TORCH_LEAVES.get(owners[1].attribute)):
+    if _is(owners, 1, "BaseBatchNorm") and (statistic := in_torch(owners[1].attribute)):
         return [Recipe(2, (statistic,), values.settled_counter if variable.leaf == "counter" else values.per_channel)]
     return []
 

@@ -1,5 +1,6 @@
 """How each kind of PyTorch tensor becomes TensorFlow's. Each function takes the variable's shape, then the values."""
 
+from sessinit.conventions.leaf_names import in_torch
 import math
 from collections.abc import Callable
 
@@ -12,13 +13,6 @@ from sessinit.transforms.regroup import reshaped, split_value
 
 Turn = Callable[..., Value]
 
-TORCH_LEAVES = {
-    **dict.fromkeys(("kernel", "depthwise_kernel", "embeddings", "gamma", "scale", "alpha"), "weight"),
-    **dict.fromkeys(("w", "W", "weights"), "weight"),
-    **dict.fromkeys(("beta", "offset", "b", "biases"), "bias"),
-    "moving_mean": "running_mean",
-    "moving_variance": "running_var",
-}
 CELL_LEAVES = {"kernel": ("weight_ih",), "recurrent_kernel": ("weight_hh",), "bias": ("bias_ih", "bias_hh")}
 
 
@@ -29,7 +23,7 @@ def own_names(variable: Variable) -> list[str]:
 
 def torch_leaf(variable: Variable) -> str:
     """PyTorch's word for it, where that is another."""
-    return next((TORCH_LEAVES[name] for name in own_names(variable) if name in TORCH_LEAVES), "")
+    return next(filter(None, map(in_torch, own_names(variable))), "")
 
 
 def as_stored(_: Shape, value: Value) -> Value:

@@ -9,7 +9,8 @@ from sessinit.core.errors import some
 from sessinit.core.value import known_shape
 from sessinit.originals import settings
 from sessinit.originals.activations import Activation, layer_error
-from sessinit.originals.recording import Use, role_of
+from sessinit.conventions.leaf_names import role_of
+from sessinit.originals.recording import Use
 from sessinit.originals.settings import Settings
 from sessinit.porting.candidates import CandidateFinder, Visit
 from sessinit.porting.causes import relations
