@@ -14,8 +14,9 @@ from sessinit.loading.commit import write_values
 from sessinit.originals.activations import Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.conventions.leaf_names import role_of
-from sessinit.originals.recording import Operation, Recording, Replaced, Use
-from sessinit.originals.running import Runner
+from sessinit.backends.graph import Replaced
+from sessinit.originals.recording import Operation, Recording, Use
+from sessinit.originals.runner import Runner
 from sessinit.originals.trial import Trial
 
 _KNOWN_ROLES = {"weight", "bias", "mean", "variance", "recurrent_kernel", "pointwise_kernel"}

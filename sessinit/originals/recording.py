@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sessinit.backends.graph import Replaced
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +15,11 @@ from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import PRINT_SIZE, Activation, Padding, distances
-from sessinit.originals.settings import Settings
+from sessinit.conventions.layer_settings import Settings
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 
 ONLY_OUTPUT = "output"  # the name of a result that is one tensor
-Replaced = Mapping[str, np.ndarray]  # by entry name: values that stand in for the original's during one run
 
 
 def is_table(variable: Variable) -> bool:

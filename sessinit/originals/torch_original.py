@@ -15,14 +15,16 @@ from sessinit.core.conversions import Concat, Fill
 from sessinit.core.value import Value, convert
 from sessinit.derived.live_models import TorchModule, of_torch
 from sessinit.loading import signals
-from sessinit.originals import settings
+from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.conventions.leaf_names import role_of
-from sessinit.originals.recording import Operation, Outputs, Recording, Replaced, Use
-from sessinit.originals.settings import Settings
-from sessinit.originals.torch_state import Tensor, borrowed, tensors_in, watching
-from sessinit.sources.python.in_memory import as_array
+from sessinit.backends.graph import Replaced
+from sessinit.originals.recording import Operation, Outputs, Recording, Use
+from sessinit.conventions.layer_settings import Settings
+from sessinit.backends.torch import module_calls
+from sessinit.backends.torch.module_calls import Tensor, identity_of, tensors_in
+from sessinit.sources.python.mapping import as_array
 from sessinit.transforms import factors
 from sessinit.transforms.regroup import reshaped, split_value
 
@@ -43,28 +45,17 @@ _LARGE = 1 << 20  # an operation's values above this size are kept only if its i
 
 
 def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Replaced) -> Recording:
-    import torch
-
-    recorder = _Recorder(module, Recording(of_torch(module), padding=padding, replaced=replaced))
-    saved = module.state_dict()
-    rounded = [
+    recording = Recording(of_torch(module), padding=padding, replaced=replaced)
+    recorder, saved = _Recorder(module, recording), module.state_dict()
+    recording.rounded = [
         n for n, t in module.named_buffers() if t.is_floating_point() and t.element_size() < 4 and n not in saved
     ]
-    with borrowed(module, replaced), recorder.hooks(), torch.no_grad():
-        like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
-
-        def as_tensor(value: object) -> Tensor:
-            tensor = value.detach().clone() if isinstance(value, torch.Tensor) else torch.tensor(as_array(value))
-            if tensor.is_floating_point():
-                return tensor.to(like.device, like.dtype)
-            return tensor.to(like.device, torch.int64 if tensor.dtype == torch.int32 else tensor.dtype)
-
-        given = inputs.map(as_tensor)
-        with watching(recorder.call):
+    with module_calls.borrowed(module, replaced):
+        given = inputs.map(functools.partial(module_calls.as_input, module))
+        with module_calls.hooked(module.modules(), recorder.enter, recorder.leave), module_calls.Watching(recorder.call):
             result = module(*given.arguments, **given.keywords)
-        outputs = Outputs.of(result, recorder.returned)
-    recording = recorder.finish(outputs)
-    recording.rounded = rounded
+        recording.outputs = Outputs.of(result, recorder.returned)
+    recorder.finish()
     recording.convolved = {u.inputs[0].array.shape for u in recording.uses if u.is_convolution and u.inputs}
     return recording
 
@@ -92,7 +83,7 @@ class _Recorder:
         name = getattr(function, "__name__", "").strip("_")
         parameters, first = _parameters_of(name), next(tensors_in(arguments[:1]), None)
         read = [self._names[id(tensor)] for tensor in tensors_in((arguments, keywords)) if id(tensor) in self._names]
-        is_kept = first is not None and (_key(first) in self._seen or first.numel() <= _LARGE)
+        is_kept = first is not None and (identity_of(first) in self._seen or first.numel() <= _LARGE)
         given = self.activations_in(first) if parameters is not None and is_kept and not read else []
         result = function(*arguments, **keywords)
         if next(tensors_in(result), None) is not None:  # asking for a shape or a dtype is no use
@@ -111,36 +102,25 @@ class _Recorder:
         found = []
         for tensor in tensors_in(value):
             if id(tensor) not in self._names and tensor.numel() and not tensor.is_sparse and not tensor.is_complex():
-                if _key(tensor) not in self._seen:  # a later operation may change it in place, so it is copied now
-                    self._seen[_key(tensor)] = tensor, self._recording.padding.activation(as_array(tensor).copy())
-                found.append(self._seen[_key(tensor)][1])
+                if identity_of(tensor) not in self._seen:  # a later operation may change it in place, so it is copied now
+                    self._seen[identity_of(tensor)] = tensor, self._recording.padding.activation(as_array(tensor).copy())
+                found.append(self._seen[identity_of(tensor)][1])
         return found
 
-    @contextlib.contextmanager
-    def hooks(self) -> Iterator[None]:
-        import torch
+    def enter(self, module: TorchModule, arguments: object, keywords: object) -> None:
+        signals.deliver()
+        self._running.append((module, next(self._clock), self.activations_in((arguments, keywords))))
 
-        def before(module: TorchModule, arguments: object, keywords: object) -> None:
-            signals.deliver()
-            self._running.append((module, next(self._clock), self.activations_in((arguments, keywords))))
+    def leave(self, module: TorchModule, arguments: object, output: object) -> None:
+        _, time, inputs = self._running.pop()
+        outputs = self.activations_in(output)
+        self._calls.setdefault(module, []).append(_Call(time, inputs, outputs))
+        if outputs and module is not self._root:
+            self._recording.inner[self._modules[module]] = outputs[0]
 
-        def after(module: TorchModule, arguments: object, output: object) -> None:
-            _, time, inputs = self._running.pop()
-            outputs = self.activations_in(output)
-            self._calls.setdefault(module, []).append(_Call(time, inputs, outputs))
-            if outputs and module is not self._root:
-                self._recording.inner[self._modules[module]] = outputs[0]
-
-        with contextlib.ExitStack() as stack:
-            for module in self._modules:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                    stack.enter_context(module.register_forward_hook(after))
-            yield
-
-    def finish(self, outputs: Outputs) -> Recording:
+    def finish(self) -> None:
+        """Turn the calls into uses."""
         recording = self._recording
-        recording.outputs = outputs
         by_module, stated = self._values_by_module(), {self._root: _module_settings(self._root, {})}
         for module, name in self._modules.items():
             stated.update({child: _module_settings(child, stated[module]) for child in module.children()})
@@ -164,7 +144,6 @@ class _Recorder:
             if use.name.endswith(".out_proj") and not use.inputs:  # MultiheadAttention never calls it
                 use.follows = projections.get(use.name.removesuffix(".out_proj"))
         recording.integers = dict(self._integers())
-        return recording
 
     def returned(self, leaf: Tensor) -> list[Activation]:
         if id(leaf) in self._names:  # a parameter itself, such as the log_std of a policy
@@ -201,18 +180,16 @@ class _Recorder:
                 yield name, reshaped(convert(Concat(0), *numbers), tuple(tensor.shape))
 
     def _add_uses(self, group: Use, module: TorchModule, stem: str) -> None:
-        import torch
-
         recording = self._recording
         entries = [entry for value in group.values.values() for entry in value.entries]
         times = [self._first_use[entry.name] for entry in entries if entry.name in self._first_use]
-        if isinstance(module, torch.jit.ScriptModule):
+        if module_calls.is_scripted(module):
             recording.hidden_in, times = "TorchScript", [next(self._clock)]
         if not times:
             recording.idle.append(group)
             return
         has_parts = any(
-            self._has_parameters(child) for label, child in module.named_children() if label != "parametrizations"
+            list(child.parameters()) for label, child in module.named_children() if label != "parametrizations"
         )
         for time, inputs, outputs in self._calls.get(module, ()):
             output = outputs[0] if outputs and not stem and not has_parts and "weight_hh" not in group.values else None
@@ -229,14 +206,6 @@ class _Recorder:
     def _of_called_modules(self) -> set[int]:
         return {id(parameter) for module in self._calls for parameter in module.parameters(recurse=False)}
 
-    @staticmethod
-    def _has_parameters(module: TorchModule) -> bool:
-        return next(module.parameters(), None) is not None
-
-
-def _key(tensor: Tensor) -> tuple[int, int]:
-    return id(tensor), 0 if tensor.is_inference() else tensor._version
-
 
 @functools.lru_cache(maxsize=1024)
 def _parameters_of(function: str) -> tuple[str, ...] | None:
@@ -244,7 +213,7 @@ def _parameters_of(function: str) -> tuple[str, ...] | None:
 
 
 def _function_settings(name: str, arguments: dict[str, object]) -> Settings:
-    stated = {**settings.read(arguments, "torch"), **settings.kind_of([name])}
+    stated = {**layer_settings.read(arguments, "torch"), **layer_settings.kind_of([name])}
     if "size" in stated:  # a pooling's defaults
         stated = {"stride": stated["size"], "padding": 0, "count_include_pad": True, **stated}
     if name == "interpolate":
@@ -257,10 +226,8 @@ def _function_settings(name: str, arguments: dict[str, object]) -> Settings:
 
 
 def _module_settings(module: TorchModule, parent: Settings) -> Settings:
-    import torch
-
     classes = [cls.__name__ for cls in reversed(type(module).__mro__) if cls.__module__.startswith("torch.nn")]
-    stated = {**settings.read(vars(module), "torch"), **settings.kind_of([c for c in classes if c[0] != "_"])}
+    stated = {**layer_settings.read(vars(module), "torch"), **layer_settings.kind_of([c for c in classes if c[0] != "_"])}
     if "heads" in parent and stated.get("kind") == "linear":
         stated["heads"] = parent["heads"]
     if stated.get("kind") == "recurrent":
@@ -269,17 +236,19 @@ def _module_settings(module: TorchModule, parent: Settings) -> Settings:
         stated.update(momentum=1 - stated["momentum"], momentum_as_stated=f"PyTorch's {stated['momentum']:g}")
     if "_InstanceNorm" in classes:
         stated["groups"] = module.num_features
-    if "_ConvNd" in classes and settings.plain(stated.get("padding")) in (0, "valid"):
+    if "_ConvNd" in classes and layer_settings.plain(stated.get("padding")) in (0, "valid"):
         stated.pop("padding_mode", None)
-        if not type(module).forward.__module__.startswith(
-            "torch.nn"
-        ):  # its own code may pad, as timm's Conv2dSame does
+        if not _has_stock_forward(module):  # its own code may pad, as timm's Conv2dSame does
             del stated["padding"]
-    if isinstance(module, torch.nn.LayerNorm) and type(module).forward is torch.nn.LayerNorm.forward:
+    if "LayerNorm" in classes and _has_stock_forward(module):
         stated["axes"] = tuple(range(-len(module.normalized_shape), 0))
     elif stated.get("norm") in ("batch", "group"):
         stated["axes"] = (1,)
     return stated
+
+
+def _has_stock_forward(module: TorchModule) -> bool:
+    return bool(type(module).forward.__module__.startswith("torch.nn"))
 
 
 def _group_settings(stated: Settings, stem: str) -> Settings:

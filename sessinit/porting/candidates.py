@@ -11,7 +11,7 @@ import numpy as np
 
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.originals import running
+from sessinit.originals import runner
 from sessinit.originals.activations import LOOSE, Activation, is_reordered
 from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
@@ -43,9 +43,9 @@ class Visit:
     def is_standard(self) -> bool:
         """Whether it is the library's own product or norm, so that any counterpart must compute the same output."""
         layer = self.variables[0].layer
-        if layer is None or not self.is_leaf or not running.has_stock_call(layer):
+        if layer is None or not self.is_leaf or not runner.has_stock_call(layer):
             return False
-        return self.kernel is not None or running.is_norm(layer, self.variables)
+        return self.kernel is not None or runner.is_norm(layer, self.variables)
 
 
 class Near(NamedTuple):

@@ -7,7 +7,7 @@ from sessinit.core.errors import some
 from sessinit.core.live import Layer
 from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
 from sessinit.originals.recording import Recording
-from sessinit.originals.running import Runner
+from sessinit.originals.runner import Runner
 from sessinit.porting import causes
 from sessinit.porting.candidates import expected_output
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros

@@ -11,7 +11,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.settings import PRODUCTS
+from sessinit.conventions.layer_settings import PRODUCTS
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import RIVALS, Claims
 from sessinit.porting.layer_trace import LayerTrace, Trace

@@ -22,7 +22,7 @@ from sessinit.mappings import addresses, steps_json
 from sessinit.mappings.mapping import Item, Section, WeightMapping, repeated_names
 from sessinit.mappings.new_tensors import with_new_tensors
 from sessinit.matching.patterns import with_scopes
-from sessinit.originals import running
+from sessinit.originals import runner
 from sessinit.report.name_lists import folded
 from sessinit.report.outcome import Exported
 from sessinit.sources import files, writers
@@ -169,7 +169,7 @@ class _Exporter:
     def _mean_after(self, bias: Variable) -> Variable | None:
         if bias.layer is None or bias.leaf != "bias":
             return None
-        mean = running.mean_after(self._target.objects[bias.layer])
+        mean = runner.mean_after(self._target.objects[bias.layer])
         return next((v for v in self._values if v.original is mean and v.sizes == bias.sizes), None)
 
     def _read(self, variable: Variable) -> np.ndarray:

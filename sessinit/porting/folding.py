@@ -19,8 +19,8 @@ from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.running import Runner, is_batch_variance
-from sessinit.originals.settings import PRODUCTS
+from sessinit.originals.runner import Runner, is_batch_variance
+from sessinit.conventions.layer_settings import PRODUCTS
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.regroup import reshaped

@@ -10,8 +10,8 @@ from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Outputs
-from sessinit.originals.running import LayerCall, Runner
-from sessinit.originals.settings import Settings
+from sessinit.originals.runner import LayerCall, Runner
+from sessinit.conventions.layer_settings import Settings
 
 Change = Callable[[LayerCall], object]  # makes a call in another way
 Watcher = Callable[[int, LayerCall], bool]  # hears of each call before it is made. True ends the run.

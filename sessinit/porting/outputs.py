@@ -14,7 +14,7 @@ from sessinit.core.value import known_shape
 from sessinit.originals.activations import LOOSE, Activation, fits, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Outputs, Recording, Use, is_table
-from sessinit.originals.running import Runner
+from sessinit.originals.runner import Runner
 from sessinit.porting.layer_trace import Trace
 from sessinit.report.comparison import OutputError
 

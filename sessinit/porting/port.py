@@ -1,6 +1,6 @@
 """A port as the loader sees it: a source whose pairs come from running both models.
 
-1. `recorders.record` runs the original, and gives a `Recording`.
+1. `Original.record` runs the original, and gives a `Recording`.
 2. `model_inputs.runner_for` finds how the model takes the example, and builds it.
 3. `Prover.prove` searches for the pairs and proves them.
 4. If equal tensors leave a pair open, both steps are repeated on an original in which those tensors differ.
@@ -19,8 +19,10 @@ from sessinit.loading import signals
 from sessinit.mappings.addresses import digest
 from sessinit.matching.pairing import RUN, Pair, Pairing
 from sessinit.matching.request import Request
-from sessinit.originals import model_inputs, recorders
-from sessinit.originals.recording import Recording, Replaced
+from sessinit.originals import model_inputs
+from sessinit.originals.original import Original
+from sessinit.backends.graph import Replaced
+from sessinit.originals.recording import Recording
 from sessinit.porting import folding, rivals
 from sessinit.porting.proof import Proof, Prover
 from sessinit.sources.source import Source
@@ -42,20 +44,20 @@ class Port:
 
     def open(self) -> Source:
         with contextlib.ExitStack() as cleanup:
-            self._original, self._example = recorders.opened(self.original, self.inputs, self.outputs, cleanup)
+            self._original = Original(self.original, self.inputs, self.outputs, cleanup)
             self._recording = self._record({})
             cleanup.pop_all()  # the load closes the source
         return self._recording.source
 
     def _record(self, replaced: Replaced) -> Recording:
-        recording = recorders.record(self._original, self._example, replaced)
+        recording = self._original.record(replaced)
         floats = (entry for entry in recording.source.weights() if dtypes.kind(entry.dtype) == "float")
         recording.source.digests = {entry: digest(recording.compute(entry)) for entry in floats}
         return recording
 
     def prepare(self, model: object) -> None:
         with signals.postponed():
-            self._runner = model_inputs.runner_for(model, self._recording, self._example, self.model_inputs)
+            self._runner = model_inputs.runner_for(model, self._recording, self._original.example, self.model_inputs)
 
     def pair(self, request: Request) -> Pairing:
         recording = self._recording

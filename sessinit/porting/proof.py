@@ -18,7 +18,7 @@ from sessinit.core.value import Value, conversions_in, known_shape
 from sessinit.originals.activations import TIGHT, layer_error, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.running import LayerCall, Runner
+from sessinit.originals.runner import LayerCall, Runner
 from sessinit.originals.trial import Trial
 from sessinit.porting import comparing, free_parameters, training_settings
 from sessinit.porting.candidates import CandidateFinder, expected_output

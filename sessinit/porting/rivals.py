@@ -14,7 +14,7 @@ from sessinit.core.live import Variable
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import LOOSE, Activation, output_error, value_error
 from sessinit.originals.recording import Recording
-from sessinit.originals.running import LayerCall
+from sessinit.originals.runner import LayerCall
 from sessinit.originals.trial import Trial
 from sessinit.porting.claims import without_numbers
 from sessinit.porting.decisions import Decision, Evidence

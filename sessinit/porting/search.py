@@ -20,7 +20,7 @@ from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
 from sessinit.originals.activations import LOOSE, Activation
 from sessinit.originals.recording import Outputs
-from sessinit.originals.running import LayerCall, Runner
+from sessinit.originals.runner import LayerCall, Runner
 from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import Visit
 from sessinit.porting.claims import Claims

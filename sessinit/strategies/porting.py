@@ -112,16 +112,16 @@ def compare(
     (False, 'fc')
     """
     from sessinit.loading import signals
-    from sessinit.originals import recorders
+    from sessinit.originals.original import Original
     from sessinit.originals.model_inputs import runner_for
     from sessinit.porting import comparing, folding
 
     _require_runnable(original, tolerance)
     names = _as_names(outputs)
     with kinds.outside_traces(model), signals.postponed(), contextlib.ExitStack() as cleanup:
-        opened, example = recorders.opened(original, inputs, names, cleanup)
-        recording = recorders.record(opened, example)
-        runner = runner_for(model, recording, example, model_inputs)
+        opened = Original(original, inputs, names, cleanup)
+        recording = opened.record({})
+        runner = runner_for(model, recording, opened.example, model_inputs)
         folding.suit(recording, runner, is_loaded=True)
         return comparing.compared(runner, recording, names, tolerance)
 

@@ -95,9 +95,9 @@ def test_imports_run_one_way(package):
 
 
 def test_only_backends_imports_a_framework():
-    """Apart from it, TensorFlow serves as a file system, and a port runs its original in that one's own library."""
+    """Apart from it, TensorFlow serves as a file system."""
     frameworks = {"tensorflow", "keras", "tf_keras", "jax", "torch"}
-    allowed = ("backends/", "sources/remote/gfile.py", "originals/torch_", "originals/graphs/tensorflow_")
+    allowed = ("backends/", "sources/remote/gfile.py")
     for file in (file for package in LAYERS for file in (ROOT / "sessinit" / package).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

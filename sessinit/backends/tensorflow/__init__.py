@@ -1,1 +1,1 @@
-"""TensorFlow's variables, sessions and pipelines."""
+"""TensorFlow's variables, sessions, pipelines and stored graphs."""

@@ -10,7 +10,7 @@ import numpy as np
 from sessinit.core.conversions import Concat, Reshape, Slice, Transpose
 from sessinit.core.value import Derived, Value, convert, known_shape
 from sessinit.originals.activations import Activation
-from sessinit.originals.graphs.graph import Node, Op, Run
+from sessinit.backends.graph import Node, Op, GraphRun
 from sessinit.originals.recording import Recording
 from sessinit.transforms.regroup import reshaped
 
@@ -26,7 +26,7 @@ class Path(Enum):
 class Dataflow:
     """A tensor is moving if it depends on the values of a fed array or comes out of a table. Any other is still."""
 
-    def __init__(self, run: Run, recording: Recording) -> None:
+    def __init__(self, run: GraphRun, recording: Recording) -> None:
         self.arrays, self._recording = run.arrays, recording
         self._same: dict[str, str] = {}
         self.nodes: list[Node] = []  # without identities

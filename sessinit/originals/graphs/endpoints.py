@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sessinit.core.errors import SessInitError, file_error, some
-from sessinit.originals.graphs.graph import Graph, Signature
-from sessinit.sources.python.in_memory import as_array
+from sessinit.backends.graph import Graph, SignatureDef
+from sessinit.sources.python.mapping import as_array
 
 _DEFAULT_SIGNATURES = ("serving_default", "default")
 _MOST_LISTED = 8
@@ -31,7 +31,7 @@ class _Chooser:
         self._signature = self._chosen_signature()
         self._keys = {tensor: key for key, tensor in self._signature.inputs.items()}
 
-    def _chosen_signature(self) -> Signature:
+    def _chosen_signature(self) -> SignatureDef:
         signatures, stated = self._graph.signatures, self._stated or ()
         having = [name for name, each in signatures.items() if stated and each.outputs.keys() >= set(stated)]
         names = having or list(signatures)
@@ -42,7 +42,7 @@ class _Chooser:
             call = self._call(first.inputs, list(first.outputs))
             cause = f"it has several signatures: {'; '.join(listed)}"
             raise file_error(self._graph.source.path, cause, f"Choose one by its outputs, as in {call}")
-        return signatures[names[0]] if having or len(names) == 1 else Signature({}, {})
+        return signatures[names[0]] if having or len(names) == 1 else SignatureDef({}, {})
 
     def endpoints(self, inputs: object) -> Endpoints:
         graph, outputs = self._graph, self._outputs(inputs)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from sessinit.core.value import Value
 from sessinit.originals.graphs.dataflow import Dataflow, Path, size_of
-from sessinit.originals.graphs.graph import Node, Op
-from sessinit.originals.settings import Settings
+from sessinit.backends.graph import Node, Op
+from sessinit.conventions.layer_settings import Settings
 
 _ELEMENTWISE = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
 _WITHIN_A_NORM = (*_ELEMENTWISE, Op.RESHAPE, Op.ROOT, Op.MEAN, Op.ARITHMETIC, Op.NORM)

@@ -1,5 +1,7 @@
 """Opening a file, a loaded SavedModel or a session as an original."""
 
+from sessinit.backends.onnx_graph import OnnxGraph
+from sessinit.derived.live_models import LiveModel
 import contextlib
 import os
 import re
@@ -14,9 +16,10 @@ from sessinit.core.errors import file_error
 from sessinit.originals.activations import Padding
 from sessinit.originals.graphs import endpoints, recorder
 from sessinit.originals.graphs.dataflow import size_of
-from sessinit.originals.graphs.graph import Graph, Op, Run
+from sessinit.backends.graph import Graph, Op, GraphRun
 from sessinit.originals.inputs import Inputs
-from sessinit.originals.recording import Recording, Replaced
+from sessinit.backends.graph import Replaced
+from sessinit.originals.recording import Recording
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source, parsing
@@ -56,13 +59,13 @@ class GraphOriginal:
 
 
 def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:
-    """The graph, and how a call would name it. Each translator is imported only when its runtime is needed."""
+    """The graph, and how a call would name it. TensorFlow is imported only for a graph of its own."""
     if not isinstance(original, (str, os.PathLike)):
-        from sessinit.originals.graphs import tensorflow_originals
+        from sessinit.backends.tensorflow import graph_opening
 
         if libraries.is_tensorflow(original, "Trackable"):
-            return tensorflow_originals.of_loaded(original, cleanup), "loaded"
-        return tensorflow_originals.of_session(original, cleanup), "session"
+            return graph_opening.of_loaded(original, cleanup), "loaded"
+        return graph_opening.of_session(original, lambda: cleanup.enter_context(LiveModel(original).open())), "session"
     location, shown = locate(original), repr(urls.redacted(files.as_path(original)))
     if location.format not in _WITH_GRAPH:
         raise file_error(
@@ -73,15 +76,13 @@ def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:
     source = cleanup.enter_context(location.open())
     with parsing(source.path, "the graph"):
         if location.format == "ONNX":
-            from sessinit.originals.graphs.onnx_graph import OnnxGraph
-
             return OnnxGraph(source, location.path), shown
-        from sessinit.originals.graphs import tensorflow_originals
+        from sessinit.backends.tensorflow import graph_opening
 
-        return tensorflow_originals.of_file(source, location.path), shown
+        return graph_opening.of_file(source, location.path), shown
 
 
-def _avoid_unlisted(run: Run, source: Source) -> None:
+def _avoid_unlisted(run: GraphRun, source: Source) -> None:
     """Do without the constants beside variables where that loses nothing, so that a replay needs no graph."""
     neutral = _neutral_numbers(run)
     used = {entry for value in run.stored.values() for entry in value.entries}
@@ -96,7 +97,7 @@ def _avoid_unlisted(run: Run, source: Source) -> None:
             run.stored[tensor] = reshaped(variable, array.shape)
 
 
-def _neutral_numbers(run: Run) -> dict[str, int]:
+def _neutral_numbers(run: GraphRun) -> dict[str, int]:
     """A fused batch norm that has no scale is given ones for it, and one that has no offset zeros."""
     origins: dict[str, str] = {}
     neutral: dict[str, int] = {}

@@ -8,13 +8,13 @@ from sessinit.core.value import Derived, Value, known_shape
 from sessinit.originals.activations import Activation
 from sessinit.originals.graphs import cells, norms, unrolled
 from sessinit.originals.graphs.dataflow import Dataflow, size_of
-from sessinit.originals.graphs.graph import Node, Op, Run
+from sessinit.backends.graph import Node, Op, GraphRun
 from sessinit.originals.recording import ONLY_OUTPUT, Operation, Outputs, Recording, Use
 from sessinit.transforms import einsum
 from sessinit.transforms.regroup import reshaped
 
 
-def record(run: Run, outputs: Mapping[str, str], recording: Recording) -> Recording:
+def record(run: GraphRun, outputs: Mapping[str, str], recording: Recording) -> Recording:
     """Fill in the recording. `outputs`: the tensors, by the keys that the user knows them by."""
     flow = Dataflow(run, recording)
     _Recorder(flow, recording, run.forget_bias).find_uses()

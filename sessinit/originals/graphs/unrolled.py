@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sessinit.core.value import Value
 from sessinit.originals.graphs.dataflow import Dataflow
-from sessinit.originals.graphs.graph import Node, Op
+from sessinit.backends.graph import Node, Op
 
 
 class TimeStep(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sessinit.originals import settings
+from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, aligned, fits
 from sessinit.originals.recording import Operation, Use
 from sessinit.porting.causes import arithmetic, relations, stated
@@ -166,7 +166,7 @@ def _switched(layer: LayerTrace, gap: Gap) -> Iterator[Experiment]:
     keywords, parameters = layer.call.arguments[1], inspect.signature(layer.call.function).parameters
     if keywords.get("training") and layer.is_leaf:
         yield _in_inference_mode(layer)
-    for switch, what in settings.CALL_SWITCHES.items():
+    for switch, what in layer_settings.CALL_SWITCHES.items():
         if switch in parameters:
             is_on = bool(keywords.get(switch))
             cause = f"Only the {'model' if is_on else 'original'} has {what} in {layer.name}."

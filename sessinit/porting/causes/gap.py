@@ -11,7 +11,7 @@ import numpy as np
 from sessinit.core.errors import SessInitError
 from sessinit.originals.activations import LOOSE, Activation, aligned, fits, is_reordered, layer_error, value_error
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.running import LayerCall
+from sessinit.originals.runner import LayerCall
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer
 from sessinit.porting.layer_trace import Change, LayerTrace, Trace

@@ -7,11 +7,11 @@ import numpy as np
 
 from sessinit.core.errors import some
 from sessinit.core.value import known_shape
-from sessinit.originals import settings
+from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, layer_error
 from sessinit.conventions.leaf_names import role_of
 from sessinit.originals.recording import Use
-from sessinit.originals.settings import Settings
+from sessinit.conventions.layer_settings import Settings
 from sessinit.porting.candidates import CandidateFinder, Visit
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
@@ -54,8 +54,8 @@ def shapes(paired: PairedLayer, use: Use) -> Iterator[Finding]:
         ours = some(f"{variable.leaf} {variable.sizes}" for variable in layer.variables)
         theirs = some(f"{role} {value.shape}" for role, value in use.values.items())
         cause = f"The shapes differ: {layer.name} has {ours}, and its counterpart {use.name} has {theirs}."
-        if found := list(settings.differences(_without(layer.settings, "axes", "epsilon"), use.settings)):
-            cause = f"{settings.sentence(layer.name, use.name, found)} {cause}"
+        if found := list(layer_settings.differences(_without(layer.settings, "axes", "epsilon"), use.settings)):
+            cause = f"{layer_settings.sentence(layer.name, use.name, found)} {cause}"
         yield Finding(layer.name, cause, "Build it as the original has it, or ignore= it if it is a new head.")
 
 
@@ -91,7 +91,7 @@ def parameters_and_settings(paired: PairedLayer, use: Use, gap: Gap) -> Iterator
     layer = paired.layer
     roles = {role_of(variable.leaf) for variable in layer.variables}
     # Another kind of norm has other parameters, and the kind is the cause.
-    is_same_kind = all(each.setting != "norm" for each in settings.differences(layer.settings, use.settings))
+    is_same_kind = all(each.setting != "norm" for each in layer_settings.differences(layer.settings, use.settings))
     for role, setting in (
         ("bias", "center=True" if family_of(use) == "norm" else "use_bias=True"),
         ("weight", "scale=True"),
@@ -128,20 +128,20 @@ def other_settings(
     ours = layer.settings
     if "axes" in ours and layer.given:
         ours = {**ours, "axes": _axes(ours, layer.given.array.ndim)}
-    found = list(settings.differences(ours, theirs))
+    found = list(layer_settings.differences(ours, theirs))
     # An epsilon that differs changes little, so it is the cause only if nothing else differs.
     if main := [difference for difference in found if difference.setting != "epsilon"]:
-        yield Finding(layer.name, settings.sentence(layer.name, other, main), "Build it with the original's setting.")
+        yield Finding(layer.name, layer_settings.sentence(layer.name, other, main), "Build it with the original's setting.")
     yield from _padding(layer, other, theirs, given, gap)
     if found:
         remedy = f"Set the attribute `epsilon = {found[-1].theirs}` on it, and on the other layers like it."
-        yield Finding(layer.name, settings.sentence(layer.name, other, found), remedy)
+        yield Finding(layer.name, layer_settings.sentence(layer.name, other, found), remedy)
 
 
 def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation | None, gap: Gap) -> Iterator[Finding]:
     last = gap.trace.padding_before(layer)
     unpadded = (last or layer).call.input_shape
-    ours, its = settings.pads(layer.settings, layer.call.input_shape[1:-1]), settings.pads(theirs, unpadded[1:-1])
+    ours, its = layer_settings.pads(layer.settings, layer.call.input_shape[1:-1]), layer_settings.pads(theirs, unpadded[1:-1])
     if not ours or not its or not given:
         return
     if last:
@@ -155,7 +155,7 @@ def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation 
         remedy = 'Put a Cropping layer with the original\'s amounts after a "valid" layer.'
     is_padded = any(map(any, its))
     if ours != its:
-        mine, its_own = (settings.plain(tuple(pads)) for pads in (ours, its))
+        mine, its_own = (layer_settings.plain(tuple(pads)) for pads in (ours, its))
         cause = f"The padding differs: {layer.name} has {mine}, and {other} has {its_own}"
         yield Finding(layer.name, f"{cause} before and after each axis.", remedy)
     elif is_padded and not last and theirs.get("count_include_pad"):
@@ -174,9 +174,9 @@ def recent_layers(gap: Gap) -> Iterator[Finding]:
     for paired in gap.recent_and_own:
         if paired.use and paired.candidate:
             layer, ours = paired.layer, {"heads": paired.layer.settings.get("heads")}
-            if ours["heads"] and (found := list(settings.differences(ours, paired.use.settings))):
+            if ours["heads"] and (found := list(layer_settings.differences(ours, paired.use.settings))):
                 name = layer.parent.name if layer.parent else layer.name
-                cause = settings.sentence(name, paired.use.name.rpartition(".")[0] or "the original", found)
+                cause = layer_settings.sentence(name, paired.use.name.rpartition(".")[0] or "the original", found)
                 yield Finding(name, cause, "Build it with the original's number of heads.")
             if paired.error is None and paired is not gap.at and not gap.is_in_the_original(layer.output):
                 yield from parameters_and_settings(paired, paired.use, gap)

@@ -10,7 +10,7 @@ import pytest
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import ONLY_OUTPUT, Outputs, Recording, Use
-from sessinit.originals.running import Runner
+from sessinit.originals.runner import Runner
 from sessinit.originals.trial import Trial
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Evidence

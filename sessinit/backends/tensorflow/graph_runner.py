@@ -13,9 +13,10 @@ from sessinit.core import dtypes
 from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error, some
 from sessinit.core.value import Value, compute
-from sessinit.originals.graphs import graph, tensorflow_operators
-from sessinit.originals.graphs.graph import Node, Op, Run, Signature, Spec, reachable
-from sessinit.originals.graphs.tensorflow_nodes import (
+from sessinit.backends import graph
+from sessinit.backends.tensorflow import graph_operators
+from sessinit.backends.graph import Replaced, Node, Op, GraphRun, SignatureDef, TensorSpec, reachable
+from sessinit.backends.tensorflow.graph_nodes import (
     ENTERS,
     Nodes,
     definition,
@@ -25,8 +26,7 @@ from sessinit.originals.graphs.tensorflow_nodes import (
     typed_outputs,
     with_inputs,
 )
-from sessinit.originals.graphs.tensorflow_operators import ALLOWED, INPUTS, QUANTISING, VARIABLES, NodeDef
-from sessinit.originals.recording import Replaced
+from sessinit.backends.tensorflow.graph_operators import ALLOWED, INPUTS, QUANTISING, VARIABLES, NodeDef
 from sessinit.sources import registry
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import constants, messages
@@ -40,7 +40,7 @@ _PRODUCTS = (Op.MATMUL, Op.EINSUM, Op.CONVOLUTION, Op.LOOP)
 class TensorFlowGraph:
     def __init__(self, source: Source, graph_def: Any) -> None:
         self.source, self._graph_def, self._versions = source, graph_def, graph_def.versions
-        self.signatures: dict[str, Signature] = {}
+        self.signatures: dict[str, SignatureDef] = {}
         self.variables: dict[str, Value] = {}  # by node
         for node in graph_def.node:
             node.input[:] = list(map(full_name, node.input))
@@ -55,7 +55,7 @@ class TensorFlowGraph:
             return None
         return tensor if definition(node.op) is None or int(index) < len(typed_outputs(node)) else None
 
-    def spec(self, tensor: str) -> Spec:
+    def spec(self, tensor: str) -> TensorSpec:
         node, index, dtype = self.nodes[node_of(tensor)], int(tensor.partition(":")[2]), self.nodes.dtype(tensor)
         shape = tf.TensorShape(None)
         if node.op.startswith("Placeholder") and "shape" in node.attr:
@@ -68,7 +68,7 @@ class TensorFlowGraph:
             with contextlib.suppress(LookupError, ValueError, tf.errors.OpError):  # an operator that TensorFlow lacks
                 shape = self._inferred_shape(tensor)
         is_plain = dtype is not None and dtype.is_numpy_compatible
-        return Spec(
+        return TensorSpec(
             None if shape.rank is None else tuple(shape), np.dtype(dtype.as_numpy_dtype) if dtype and is_plain else None
         )
 
@@ -147,7 +147,7 @@ class TensorFlowGraph:
         outer = [t for t in ends if node_of(t) not in inner and not weighted.isdisjoint(nodes.part([t]))]
         return sorted(outer or ends, key=lambda t: (self.spec(t).shape == (), len(data[t]), -len(nodes.part([t]))))
 
-    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run:
+    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> GraphRun:
         nodes = self.nodes.part(outputs, feeds)
         fed = {tensor: f"{tensor.replace(':', '/fed_')}:0" for tensor in feeds}
         nodes.rename({**fed, **{"^" + node_of(tensor): "" for tensor in feeds}})
@@ -171,7 +171,7 @@ class TensorFlowGraph:
         computed = [(node, t) for node in translated if node.op is not Op.IDENTITY for t in node.outputs]
         fetches = [t for node, t in computed if (t in read or node.op is Op.SPLIT) and _holds_numbers(nodes, t)]
         arrays = {**execute(nodes, fetches), **given}
-        return Run(translated, arrays, given.keys(), stored, _forget_bias(nodes))
+        return GraphRun(translated, arrays, given.keys(), stored, _forget_bias(nodes))
 
     def _require_allowed(self, nodes: Nodes, given: Collection[str]) -> None:
         path = self.source.path
@@ -233,7 +233,7 @@ class TensorFlowGraph:
                 continue
             tensors = [f"{name}:{index}" for index in range(len(typed_outputs(message)))]
             if name not in loops:
-                node = tensorflow_operators.translated(message, tensors)
+                node = graph_operators.translated(message, tensors)
             else:
                 node = whole[loops[name]]
                 node.inputs += [

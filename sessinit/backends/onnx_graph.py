@@ -9,10 +9,9 @@ import numpy as np
 from sessinit.core import dtypes
 from sessinit.core.errors import file_error
 from sessinit.core.value import Value
-from sessinit.originals import settings
-from sessinit.originals.graphs import graph
-from sessinit.originals.graphs.graph import Node, Op, Run, Signature, Spec, reachable
-from sessinit.originals.recording import Replaced
+from sessinit.conventions import layer_settings
+from sessinit.backends import graph
+from sessinit.backends.graph import Replaced, Node, Op, GraphRun, SignatureDef, TensorSpec, reachable
 from sessinit.sources import extras
 from sessinit.sources.exported import onnx_messages, onnx_operators
 from sessinit.sources.source import Source
@@ -71,18 +70,18 @@ class OnnxGraph:
         self._producers = {output: node for node in body.node for output in node.output if output}
         self._declared = {info.name: info for info in (*body.value_info, *body.output, *body.input)}
         inputs = {info.name: info.name for info in body.input if info.name not in self._tensors}
-        self.signatures = {"default": Signature(inputs, {info.name: info.name for info in body.output})}
+        self.signatures = {"default": SignatureDef(inputs, {info.name: info.name for info in body.output})}
 
     def find(self, name: str) -> str | None:
         return name if name in self._producers or name in self._declared else None
 
-    def spec(self, tensor: str) -> Spec:
+    def spec(self, tensor: str) -> TensorSpec:
         declared = self._declared[tensor].type.tensor_type if tensor in self._declared else None
         if declared is None or not declared.elem_type:
-            return Spec()
+            return TensorSpec()
         shape = tuple(size.dim_value if size.dim_value > 0 else None for size in declared.shape.dim)
         dtype = self._onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
-        return Spec(shape if declared.HasField("shape") else None, dtype)
+        return TensorSpec(shape if declared.HasField("shape") else None, dtype)
 
     def inputs_of(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
         needed = set(self._needed(outputs, fed))
@@ -101,7 +100,7 @@ class OnnxGraph:
 
         return reachable(outputs, read_by)
 
-    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run:
+    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> GraphRun:
         stored = self._parameters()
         given = dict(feeds)
         for tensor, value in stored.items():
@@ -117,7 +116,7 @@ class OnnxGraph:
         for name in needed.intersection(self._tensors).difference(stored, arrays):
             arrays[name] = self._tensors[name].read()
         stored = {tensor: value for tensor, value in stored.items() if tensor in needed}
-        return Run(translated, {**arrays, **feeds}, feeds.keys(), stored)
+        return GraphRun(translated, {**arrays, **feeds}, feeds.keys(), stored)
 
     def _parameters(self) -> dict[str, Value]:
         """The reader lists quantised weights under the name of their codes, already decoded."""
@@ -241,19 +240,19 @@ def _translated(message: Message, onnx: Any) -> Node:
         }
     elif op is Op.NORM:
         node.settings = {
-            **settings.kind_of([name.replace("SimplifiedLayer", "RMS")]),
+            **layer_settings.kind_of([name.replace("SimplifiedLayer", "RMS")]),
             "epsilon": given.get("epsilon", 1e-5),
         }
     elif op is Op.RECURRENT:
         node.attributes["gates"] = {"LSTM": 4, "GRU": 3, "RNN": 1}[name]
         node.settings = {"reset_after": bool(given.get("linear_before_reset"))} if name == "GRU" else {}
     elif op is Op.STEP:
-        node.settings = {**settings.kind_of([name]), **(_window(given) if "kernel_shape" in given else {})}
+        node.settings = {**layer_settings.kind_of([name]), **(_window(given) if "kernel_shape" in given else {})}
     return node
 
 
-def _window(given: Mapping[str, Any]) -> settings.Settings:
-    stated: settings.Settings = {
+def _window(given: Mapping[str, Any]) -> layer_settings.Settings:
+    stated: layer_settings.Settings = {
         "stride": tuple(given.get("strides", (1,))),
         "dilation": tuple(given.get("dilations", (1,))),
     }

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from sessinit.originals import settings
-from sessinit.originals.graphs.graph import Node, Op
+from sessinit.conventions import layer_settings
+from sessinit.backends.graph import Node, Op
 
 NodeDef = Any
 
@@ -104,7 +104,7 @@ def translated(message: NodeDef, outputs: list[str]) -> Node:
         node.inputs, epsilon = _batch_norm(message, inputs)
         node.settings = {"kind": "norm", "norm": "batch", "epsilon": epsilon}
     elif node.op is Op.STEP:
-        node.settings = {**settings.kind_of([name]), **(_window(message) if "ksize" in given else {})}
+        node.settings = {**layer_settings.kind_of([name]), **(_window(message) if "ksize" in given else {})}
     return node
 
 
@@ -126,9 +126,9 @@ def _is_channels_first(message: NodeDef) -> bool:
     return "data_format" in message.attr and message.attr["data_format"].s.startswith(b"NC")
 
 
-def _window(message: NodeDef) -> settings.Settings:
+def _window(message: NodeDef) -> layer_settings.Settings:
     spatial = slice(2, None) if _is_channels_first(message) else slice(1, -1)
-    stated: settings.Settings = {}
+    stated: layer_settings.Settings = {}
     for setting, key in (("stride", "strides"), ("size", "ksize")):
         if key in message.attr:
             stated[setting] = tuple(message.attr[key].list.i[spatial])

@@ -1,20 +1,23 @@
-"""Running a PyTorch module in inference mode and in float32, and leaving it as it was.
+"""Watching a PyTorch module run in inference mode and in float32, and leaving it as it was.
 
 A run may change a module: it fills caches, counts steps, renormalises the rows of a table or exchanges its own parts.
 """
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from typing import Any
 
 import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
 
+from sessinit.backends.graph import Replaced
 from sessinit.core.errors import require, some
-from sessinit.derived.live_models import TorchModule
-from sessinit.originals.recording import Replaced
+from sessinit.sources.python.mapping import as_array
 
+TorchModule = Any
 Tensor = Any
 Handler = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]], object]
 
@@ -23,8 +26,6 @@ _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|truediv|pow))__")
 
 @contextlib.contextmanager
 def borrowed(module: TorchModule, replaced: Replaced) -> Iterator[None]:
-    import torch
-
     with _attributes_kept(module), _tensors_kept(module) as written:
         module.eval()
         require(
@@ -41,6 +42,31 @@ def borrowed(module: TorchModule, replaced: Replaced) -> Iterator[None]:
             if name in replaced:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.new_tensor(replaced[name].astype(np.float64))
+        with torch.no_grad():
+            yield
+
+
+def as_input(module: TorchModule, value: object) -> Tensor:
+    """A new tensor on the module's device, with its type of floats, and with int64 for indices."""
+    like = next((parameter for parameter in module.parameters() if parameter.is_floating_point()), torch.zeros(()))
+    tensor = value.detach().clone() if isinstance(value, torch.Tensor) else torch.tensor(as_array(value))
+    if tensor.is_floating_point():
+        return tensor.to(like.device, like.dtype)
+    return tensor.to(like.device, torch.int64 if tensor.dtype == torch.int32 else tensor.dtype)
+
+
+def is_scripted(module: TorchModule) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+@contextlib.contextmanager
+def hooked(modules: Iterable[TorchModule], before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """In the block, each module's calls are announced. TorchScript allows no hooks."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if not is_scripted(module):
+                stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(after))
         yield
 
 
@@ -66,8 +92,6 @@ def _attributes_kept(module: TorchModule) -> Iterator[None]:
 @contextlib.contextmanager
 def _tensors_kept(module: TorchModule) -> Iterator[list[str]]:
     """Buffers are copied at once, and parameters only when they are about to be written. It lists their names."""
-    import torch
-
     own = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers())}
     copies = [(own[buffer], own[buffer].clone()) for buffer in module.buffers() if _memory(buffer)]
     uncopied: dict[int, list[tuple[str, Tensor]]] = {}
@@ -89,7 +113,7 @@ def _tensors_kept(module: TorchModule) -> Iterator[list[str]]:
         return function(*arguments, **keywords)
 
     try:
-        with watching(call):
+        with Watching(call):
             yield written
     finally:
         for data, before in copies:
@@ -108,26 +132,31 @@ def _memory(tensor: Tensor) -> int:
         return 0
 
 
-def watching(handle: Handler) -> contextlib.AbstractContextManager[object]:
-    """In the block, `handle` makes each call of a torch function."""
-    from torch.overrides import TorchFunctionMode
+class Watching(TorchFunctionMode):
+    """In its block, `handle` makes each call of a torch function."""
 
-    class Mode(TorchFunctionMode):
-        def __torch_function__(
-            self,
-            func: Callable[..., object],
-            types: object,
-            args: tuple[object, ...] = (),
-            kwargs: dict[str, object] | None = None,
-        ) -> object:
-            return handle(func, args, kwargs or {})
+    def __init__(self, handle: Handler) -> None:
+        super().__init__()
+        self._handle = handle
 
-    return Mode()
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        return self._handle(func, args, kwargs or {})
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-    elif hasattr(type(value), "requires_grad") and hasattr(type(value), "_version"):
+    elif isinstance(value, torch.Tensor):
         yield value
+
+
+def identity_of(tensor: Tensor) -> tuple[int, int]:
+    """It changes when the tensor is written in place."""
+    return id(tensor), 0 if tensor.is_inference() else tensor._version

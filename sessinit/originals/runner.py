@@ -18,12 +18,12 @@ from sessinit.core import roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
 from sessinit.loading import signals
-from sessinit.originals import settings
+from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Outputs
-from sessinit.originals.settings import Settings
-from sessinit.sources.python.in_memory import as_array
+from sessinit.conventions.layer_settings import Settings
+from sessinit.sources.python.mapping import as_array
 
 
 class Runner:
@@ -75,7 +75,7 @@ class Runner:
         if len(cells := self.cells.get(node, [])) == 1:
             fields = {**vars(self.target.objects[cells[0]]), **fields}
         classes = [cls.__name__ for cls in reversed(node.cls.__mro__) if cls.__module__.startswith(libraries.KERAS)]
-        stated = {**settings.read(fields, "keras"), **settings.kind_of([c for c in classes if c[-7:] != "Pooling"])}
+        stated = {**layer_settings.read(fields, "keras"), **layer_settings.kind_of([c for c in classes if c[-7:] != "Pooling"])}
         kind = stated.get("kind")
         # Other layers have attributes of these names too, with other meanings.
         for setting, owner in (("state_activation", "recurrent"), ("axes", "norm")):

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from sessinit.core import limits
-from sessinit.originals.graphs.graph import reachable
-from sessinit.originals.graphs.tensorflow_operators import CALLS, NodeDef
+from sessinit.backends.graph import reachable
+from sessinit.backends.tensorflow.graph_operators import CALLS, NodeDef
 
 SWITCHES, IFS = ("Switch", "RefSwitch"), ("If", "StatelessIf")
 ENTERS, _MERGES = ("Enter", "RefEnter"), ("Merge", "RefMerge")

@@ -1,4 +1,4 @@
-"""A graph and one run of it, in terms that no format owns."""
+"""What a port needs of a stored graph, in terms that no format owns. TensorFlow's and ONNX's runners provide it."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +9,10 @@ import numpy as np
 
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.value import Value
-from sessinit.originals.recording import Replaced
-from sessinit.originals.settings import Settings
+from sessinit.conventions.layer_settings import Settings
 from sessinit.sources.source import Source
+
+Replaced = Mapping[str, np.ndarray]  # by entry name: values that stand in for the stored ones during one run
 
 
 class Op(Enum):
@@ -55,7 +56,7 @@ class Node:
 
 
 @dataclass
-class Run:
+class GraphRun:
     nodes: list[Node]  # each after those that it reads
     arrays: dict[str, np.ndarray]  # of every tensor of numbers that is fed or computed, except by an identity
     fed: Collection[str]
@@ -63,15 +64,15 @@ class Run:
     forget_bias: float = 0  # what its TensorFlow 1 LSTM cells add
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a graph declares of a tensor."""
 
     shape: tuple[int | None, ...] | None = None
     dtype: np.dtype | None = None
 
 
-class Signature(NamedTuple):
-    """Tensors by their keys."""
+class SignatureDef(NamedTuple):
+    """The inputs and outputs that a graph declares, as tensors by their keys."""
 
     inputs: dict[str, str]
     outputs: dict[str, str]
@@ -79,12 +80,12 @@ class Signature(NamedTuple):
 
 class Graph(Protocol):
     source: Source
-    signatures: dict[str, Signature]
+    signatures: dict[str, SignatureDef]
 
     def find(self, name: str) -> str | None:
         """The full name of the tensor that a user's name means."""
 
-    def spec(self, tensor: str) -> Spec: ...
+    def spec(self, tensor: str) -> TensorSpec: ...
 
     def inputs_of(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
         """The tensors that must still be fed to compute these."""
@@ -95,7 +96,7 @@ class Graph(Protocol):
     def likely_outputs(self) -> list[str]:
         """The ends of its forward pass, the likeliest first."""
 
-    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> Run: ...
+    def run(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], replaced: Replaced) -> GraphRun: ...
 
 
 def reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> list[str]:

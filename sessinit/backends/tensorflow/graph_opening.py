@@ -1,5 +1,6 @@
-"""Where a TensorFlow original keeps its graph, its signatures and the values of its variables."""
+"""Opening the graph of a file, a loaded SavedModel or a session, with its signatures and its variables' values."""
 
+from collections.abc import Callable
 import contextlib
 import tempfile
 from typing import Any
@@ -13,11 +14,10 @@ from sessinit.core import roles
 from sessinit.core.conversions import Slice
 from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.value import Value, convert
-from sessinit.derived.live_models import LiveModel
-from sessinit.originals.graphs.graph import Signature
-from sessinit.originals.graphs.tensorflow_graph import TensorFlowGraph
-from sessinit.originals.graphs.tensorflow_nodes import Nodes, full_name, make_node, node_of
-from sessinit.originals.graphs.tensorflow_operators import VARIABLES
+from sessinit.backends.graph import SignatureDef
+from sessinit.backends.tensorflow.graph_runner import TensorFlowGraph
+from sessinit.backends.tensorflow.graph_nodes import Nodes, full_name, make_node, node_of
+from sessinit.backends.tensorflow.graph_operators import VARIABLES
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source
@@ -41,7 +41,7 @@ def of_file(source: Source, path: str) -> TensorFlowGraph:
         if not name.startswith("__saved_model_"):
             sides = (signature.inputs, signature.outputs)
             tensors = ({key: full_name(side[key].name) for key in sorted(side) if side[key].name} for side in sides)
-            graph.signatures[name] = Signature(*tensors)
+            graph.signatures[name] = SignatureDef(*tensors)
     if not graph.signatures and meta.object_graph_def.nodes:
         _add_call(graph, meta.object_graph_def)
     return graph
@@ -63,11 +63,11 @@ def of_loaded(loaded: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
     return of_file(source, location.path)
 
 
-def of_session(session: object, cleanup: contextlib.ExitStack) -> TensorFlowGraph:
+def of_session(session: object, open_variables: Callable[[], Source]) -> TensorFlowGraph:
     live = raw_session(session).graph
     graph_def = live.as_graph_def()
     has_variables = any(node.op in VARIABLES for node in graph_def.node)
-    source = cleanup.enter_context(LiveModel(session).open() if has_variables else Source("<Session>", "live model"))
+    source = open_variables() if has_variables else Source("<Session>", "live model")
     graph = TensorFlowGraph(source, graph_def)
     for name, value in {**_by_name(graph), **_partitions(live, source)}.items():
         (entry,) = value.entries
@@ -177,4 +177,4 @@ def _add_call(graph: TensorFlowGraph, objects: Message) -> None:
     nodes["call"] = make_node(name, "call", arguments)
     nodes.inline_calls()
     outputs = {str(index): f"call:{index}" for index in range(len(function.signature.output_arg))}
-    graph.signatures[_CALL] = Signature(inputs, outputs)
+    graph.signatures[_CALL] = SignatureDef(inputs, outputs)
