@@ -1,0 +1,1 @@
+from sessinit.tests.porting.conftest import seeded  # noqa: F401
