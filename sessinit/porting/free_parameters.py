@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sessinit.core import dtypes
-from sessinit.core.conversions import Repeat, SkipRows, Slice, Sum, Transpose
+from sessinit.core.conversions import Repeat, Slice, Sum, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
@@ -16,7 +16,7 @@ from sessinit.originals.recording import Recording, Use, is_table
 from sessinit.porting.claims import Claims, without_numbers
 from sessinit.porting.layouts import Candidate, Claim, Piece, pieces
 from sessinit.transforms import idioms
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, without_ones
 from sessinit.transforms.surgery import Overlap
 
 Option = tuple[Value, tuple[Claim, ...]]
@@ -88,13 +88,9 @@ def _from_use(variable: Variable, use: Use, uses: Sequence[Use], claimed: Claims
             yield from ((value, tuple(map(Claim, experts))) for value in stacks)
 
 
-def _without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _shaped(stored: Value, shape: Shape, taken: Sequence[Piece]) -> Iterator[tuple[Value, Piece]]:
     """The value in each likely order of its axes, whole or cut along one."""
-    have, want = _without_ones(known_shape(stored)), _without_ones(shape)
+    have, want = without_ones(known_shape(stored)), without_ones(shape)
     if len(have) != len(want) or math.prod(have) < math.prod(want):
         return
     plain, rank = reshaped(stored, have), len(have)
@@ -116,7 +112,7 @@ def _shaped(stored: Value, shape: Shape, taken: Sequence[Piece]) -> Iterator[tup
 
 def _other_length(variable: Variable, use: Use, stored: Value, recording: Recording) -> Iterator[Value]:
     """A table with fewer rows than the original's, or one with added tokens."""
-    have, want = _without_ones(known_shape(stored)), _without_ones(variable.sizes)
+    have, want = without_ones(known_shape(stored)), without_ones(variable.sizes)
     if len(have) != 2 or len(want) != 2 or have[1] != want[1]:
         return
     table, total, size = reshaped(stored, have), have[0], want[0]
@@ -127,8 +123,7 @@ def _other_length(variable: Variable, use: Use, stored: Value, recording: Record
     # A position table may start with rows that are never read. Without an output to show it, both ends are tried.
     for skipped in dict.fromkeys([*_first_rows_read(table, use, recording), total - size, 0]):
         if skipped + size <= total:
-            rows = convert(SkipRows(0, skipped, total), table) if skipped else table
-            yield reshaped(rows if skipped + size == total else convert(Slice(0, 0, size), rows), variable.sizes)
+            yield reshaped(idioms.IDIOMS["offset_table"](want, table, skipped), variable.sizes)
 
 
 def _first_rows_read(table: Value, use: Use, recording: Recording) -> list[int]:
@@ -169,7 +164,7 @@ def for_integers(variables: Iterable[Variable], recording: Recording) -> dict[Va
     for variable in variables:
         if dtypes.kind(variable.dtype) != "int" or math.prod(variable.sizes) < 2:
             continue
-        alike = [name for name in left if _without_ones(known_shape(left[name])) == _without_ones(variable.sizes)]
+        alike = [name for name in left if without_ones(known_shape(left[name])) == without_ones(variable.sizes)]
         if alike:
             name = max(alike, key=lambda name: affinity(variable.shown + "/" + variable.leaf, name))
             found[variable] = reshaped(left.pop(name), variable.sizes)

@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 
-from sessinit.core.conversions import Shift, SkipRows, Stack, Transpose
+from sessinit.core.conversions import Shift, SkipRows, Slice, Stack, Transpose
 from sessinit.core.entries import Shape
-from sessinit.core.errors import require
+from sessinit.core.errors import SessInitError, require
 from sessinit.core.live import Variable
 from sessinit.core.value import Derived, Value, compute, convert, known_shape
 from sessinit.transforms import torch_values
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, without_ones
 from sessinit.transforms.steps import How, apply_step
 from sessinit.transforms.torch_values import AS_STORED, KINDS, Turn
 
@@ -29,9 +29,20 @@ def _shifted(amount: float, target: Shape, value: Value) -> Value:
     return convert(Shift(amount, 0, target[0]), value)
 
 
+def _offset_table(target: Shape, table: Value, offset: int | None = None) -> Value:
+    """Some position tables start with rows that are never read. A port tries each likely offset.
+
+    The shapes alone do not show it, since the model may also have fewer positions.
+    """
+    if offset is None:
+        raise SessInitError("names do not show the table's offset, so register transforms.skip_rows(offset) for it")
+    total = known_shape(table)[0]
+    rows = convert(SkipRows(0, offset, total), table) if offset else table
+    return rows if offset + target[0] == total else convert(Slice(0, 0, target[0]), rows)
+
+
 def _squeezed(target: Shape, value: Value) -> Value:
-    is_alike = [size for size in target if size != 1] == [size for size in known_shape(value) if size != 1]
-    return reshaped(value, target) if is_alike else value
+    return reshaped(value, target) if without_ones(target) == without_ones(known_shape(value)) else value
 
 
 def _stacked(target: Shape, *experts: Value) -> Value:
@@ -48,6 +59,7 @@ IDIOMS: dict[str, Turn] = {
     "per_channel": torch_values.per_channel,
     "one_plus": functools.partial(_shifted, 1.0),
     "minus_one": functools.partial(_shifted, -1.0),
+    "offset_table": _offset_table,
     "stacked": _stacked,
     "stacked_linear": _stacked_linear,
 }
@@ -97,8 +109,9 @@ def register_torch_layer(layer_class: type, conversion: Registration) -> None:
         layer_class: The class.
         conversion: A kind ("linear", "conv", "conv_transpose", "depthwise", "embedding", "tensorflow"), which
             applies to each matrix of the layer; or {variable: how} or {variable: (torch_name, how)}. `how` is a
-            kind, an idiom ("one_plus", "minus_one", "stacked", "stacked_linear"), a function of the value, or
-            steps. For the two that stack experts, a * in the name stands for each one's number.
+            kind, an idiom ("one_plus", "minus_one", "offset_table", "stacked", "stacked_linear"), a function of
+            the value, or steps. For the two that stack experts, a * in the name stands for each one's number.
+            "offset_table" leaves the offset for a port to find; a load by names needs `skip_rows` in its place.
 
     >>> class MyLinear(keras.layers.Layer): ...
     >>> transforms.register_torch_layer(MyLinear, {"matrix": ("weight", "linear")})
@@ -124,7 +137,7 @@ def registered(variable: Variable) -> NamedTurn | None:
     if isinstance(how, Mapping):
         leaf, attribute = torch_values.own_names(variable)
         how = how.get(attribute, how.get(leaf))
-    elif isinstance(how, str) and variable.shape is not None and sum(size != 1 for size in variable.shape) < 2:
+    elif isinstance(how, str) and variable.shape is not None and len(without_ones(variable.sizes)) < 2:
         how = how if torch_values.torch_leaf(variable) == "weight" else AS_STORED
     if how is None:
         return None

@@ -1,6 +1,7 @@
-"""Splitting one stored value into several, joining several into one, and reshaping one."""
+"""Splitting one stored value into several, joining several into one, and reshaping or measuring one."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -69,3 +70,11 @@ def join_values(values: Sequence[Value], axis: int) -> Value:
 
 def reshaped(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else convert(Reshape(shape), value)
+
+
+def size_of(value: Value) -> int:
+    return math.prod(known_shape(value))
+
+
+def without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

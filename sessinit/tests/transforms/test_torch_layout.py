@@ -227,11 +227,11 @@ class Idioms(nn.Module):
         self.decay = nn.ParameterDict({"log_rate": nn.Parameter(torch.ones(4))})
 
     def forward(self, x):
-        x = (x + self.places(torch.arange(3, 8))) * (1 + self.norm.weight)
+        x = (x + self.places(torch.arange(x.shape[1]) + 3)) * (1 + self.norm.weight)
         return torch.stack([expert(x) for expert in self.experts], -2) * self.decay["log_rate"].exp()
 
 
-def with_idioms(keras, positions=5, experts=3):
+def with_idioms(keras, positions=5, experts=3, table=None):
     def layer(name, shape, call, conversion):
         class Own(keras.layers.Layer):
             def build(self, _):
@@ -245,7 +245,7 @@ def with_idioms(keras, positions=5, experts=3):
 
     each_expert = functools.partial(tf.einsum, "bti,eio->bteo")
     layers = [
-        layer("places", (positions, 4), tf.add, ("weight", transforms.skip_rows(3))),
+        layer("places", (positions, 4), tf.add, ("weight", table or transforms.skip_rows(3))),
         layer("norm", (4,), tf.multiply, ("weight", "one_plus")),
         layer("experts", (experts, 4, 4), each_expert, ("*.weight", "stacked_linear")),
         layer("decay", (4,), tf.multiply, ("log_rate", np.exp)),
@@ -258,6 +258,15 @@ def test_idioms_and_registered_functions_serve_rules_and_ports(keras, how):
     original, model, x = scrambled(Idioms()), with_idioms(keras), noise(2, 5, 4)
     init = SmartInit(original.state_dict(), strict=True) if how == "by names" else PortFrom(original, -x, strict=True)
     init.init(model)
+    assert_close(model(x), run_torch(original, x, False), 1e-4)
+
+
+@pytest.mark.parametrize("positions", [5, 4])
+def test_a_port_finds_a_tables_offset_and_a_load_by_names_does_not_guess_it(keras, positions):
+    original, x = scrambled(Idioms()), noise(2, positions, 4)
+    with refused(model := with_idioms(keras, positions, table="offset_table"), r"skip_rows\(offset\)"):
+        SmartInit(original.state_dict()).init(model)
+    PortFrom(original, -x).init(model)
     assert_close(model(x), run_torch(original, x, False), 1e-4)
 
 
