@@ -1,4 +1,4 @@
-"""What a port needs of a stored graph, in terms that no format owns. TensorFlow's and ONNX's runners provide it."""
+"""What a port needs of a stored graph, in the same terms for TensorFlow's graphs and for ONNX's."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from sessinit.conventions.layer_settings import Settings
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.value import Value
-from sessinit.conventions.layer_settings import Settings
 from sessinit.sources.source import Source
 
 Replaced = Mapping[str, np.ndarray]  # by entry name: values that stand in for the stored ones during one run
@@ -62,6 +62,14 @@ class GraphRun:
     fed: Collection[str]
     stored: dict[str, Value]  # the tensors that may be parameters
     forget_bias: float = 0  # what its TensorFlow 1 LSTM cells add
+
+    def origins(self) -> dict[str, str]:
+        """For each tensor that an identity hands on, the first tensor that held its value."""
+        found: dict[str, str] = {}
+        for node in self.nodes:
+            if node.op is Op.IDENTITY:
+                found.update(zip(node.outputs, [found.get(tensor, tensor) for tensor in node.inputs], strict=False))
+        return found
 
 
 class TensorSpec(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from sessinit.backends import graph
+from sessinit.backends.graph import GraphRun, Node, Op, Replaced, SignatureDef, TensorSpec, reachable
+from sessinit.conventions import layer_settings
 from sessinit.core import dtypes
 from sessinit.core.errors import file_error
 from sessinit.core.value import Value
-from sessinit.conventions import layer_settings
-from sessinit.backends import graph
-from sessinit.backends.graph import Replaced, Node, Op, GraphRun, SignatureDef, TensorSpec, reachable
 from sessinit.sources import extras
 from sessinit.sources.exported import onnx_messages, onnx_operators
 from sessinit.sources.source import Source

@@ -98,12 +98,14 @@ def output_error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
 
     A huge value, such as a mask's -1e9, is measured by its own size. An infinity must be met by the same one.
     """
-    scale, errors = _ordinary_size(theirs), []
-    for layout in aligned(ours, theirs):
-        with np.errstate(all="ignore"):
-            relative = np.abs(ours - layout) / np.maximum(np.abs(layout), scale)
-        errors.append(float(np.where(ours == layout, 0, relative).max()))
+    scale = _ordinary_size(theirs)
+    errors = (_largest_error(ours, layout, np.maximum(np.abs(layout), scale)) for layout in aligned(ours, theirs))
     return min((math.inf if math.isnan(error) else error for error in errors), default=None)
+
+
+def _largest_error(ours: np.ndarray, theirs: np.ndarray, sizes: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.where(ours == theirs, 0, np.abs(ours - theirs) / sizes).max())
 
 
 def _ordinary_size(array: np.ndarray) -> float:
@@ -130,12 +132,8 @@ def value_error(ours: Activation, theirs: Activation) -> float | None:
         layouts = [theirs.array.reshape(ours.array.shape)]
     if not layouts or not ours.array.size:
         return None
-    errors = []
-    for layout in layouts:
-        with np.errstate(all="ignore"):
-            relative = np.abs(ours.array - layout) / (np.abs(layout) + theirs.typical_size)
-        errors.append(float(np.nan_to_num(np.where(ours.array == layout, 0, relative).max(), nan=1e30)))
-    return min(errors)
+    errors = [_largest_error(ours.array, layout, np.abs(layout) + theirs.typical_size) for layout in layouts]
+    return float(np.nan_to_num(errors, nan=1e30).min())
 
 
 def layer_error(ours: Activation, theirs: Activation) -> float:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from sessinit.backends.graph import Replaced
 from sessinit.backends.keras import layer_calls
 from sessinit.backends.keras.layer_calls import LayerCall
+from sessinit.conventions.leaf_names import role_of
 from sessinit.core import dtypes
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require
@@ -13,8 +15,6 @@ from sessinit.derived.live_models import of_target
 from sessinit.loading.commit import write_values
 from sessinit.originals.activations import Padding
 from sessinit.originals.inputs import Inputs
-from sessinit.conventions.leaf_names import role_of
-from sessinit.backends.graph import Replaced
 from sessinit.originals.recording import Operation, Recording, Use
 from sessinit.originals.runner import Runner
 from sessinit.originals.trial import Trial
@@ -85,9 +85,7 @@ def _in_float32(runner: Runner, dtype: str, inputs: Inputs) -> Runner:
     is_alike = [variable.sizes for variable in own] == [variable.sizes for variable in new]
     require(is_alike and not twin.narrow_dtype, f"The original computes in {dtype}. {remedy}")
     for variable, copy in zip(own, new, strict=True):
-        write_values(
-            twin.target.writer, {copy: runner.target.writer.read(variable).astype(dtypes.to_numpy(copy.dtype))}
-        )
+        write_values(twin.target.writer, {copy: runner.target.writer.read(variable)})
     twin.target.after_load(new, False)
     return twin
 

@@ -16,7 +16,7 @@ from sessinit.originals.activations import TIGHT
 from sessinit.originals.inputs import MASK, SEGMENTS, TOKENS, Inputs, meaning_of
 from sessinit.originals.recording import Recording
 from sessinit.originals.runner import Runner
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 _MOST_ORDERS = 24
 

@@ -37,19 +37,15 @@ class Original:
             self.example, self._recorder = graph.example, graph.record
         require_variety(self.example)
 
-    def run(self, replaced: Replaced) -> Recording:
+    def record(self, replaced: Replaced) -> Recording:
         with signals.postponed():
             try:
-                return self._recorder(self.example, padding_of(self.example), replaced)
+                recording = self._recorder(self.example, padding_of(self.example), replaced)
             except SessInitError:
                 raise
             except Exception as error:
                 cause = f"{type(error).__name__}: {error!s:.600}"
                 raise SessInitError(f"The original cannot run on the example: {cause}") from error
-
-    def record(self, replaced: Replaced) -> Recording:
-        """A run whose outputs can prove a port."""
-        recording = self.run(replaced)
         arrays = [output.array for output in recording.outputs.tensors.values()]
         if not arrays:
             returned = some(recording.outputs.others.values()) or "nothing"

@@ -1,8 +1,7 @@
-"""One run of the original, in terms that no library owns. A recorder makes it, and the rest of the package reads it."""
+"""One run of the original, in the same terms for every library. A recorder makes it, and a port reads it."""
 
 from __future__ import annotations
 
-from sessinit.backends.graph import Replaced
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,12 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sessinit.backends.graph import Replaced
+from sessinit.conventions.layer_settings import Settings
 from sessinit.core.conversions import Current
 from sessinit.core.entries import Entry, Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, compute
 from sessinit.originals.activations import PRINT_SIZE, Activation, Padding, distances
-from sessinit.conventions.layer_settings import Settings
 from sessinit.sources.source import Source
 from sessinit.sources.tensors import Computed
 
@@ -84,6 +84,9 @@ class Outputs:
                 outputs.others[name] = type(leaf).__name__
         return outputs
 
+    def differing_from(self, other: Outputs) -> set[str]:
+        return {key for key, own in self.tensors.items() if not np.array_equal(own.array, other.tensors[key].array)}
+
 
 def _parts(value: object) -> dict[str, object] | None:
     if isinstance(value, Mapping):
@@ -144,3 +147,7 @@ class Recording:
             for activation in given:
                 np.minimum.at(nearest, owners, distances(activation.fingerprint, prints))
         return nearest
+
+    def nearest_input(self, given: Sequence[Activation]) -> float:
+        """How far the first of these is from the nearest input of any use."""
+        return float(self.input_distances(given[:1]).min(initial=np.inf))

@@ -14,16 +14,17 @@ from sessinit.backends.keras import layer_calls, rollback
 from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.backends.variables import copies_of
+from sessinit.conventions import layer_settings
+from sessinit.conventions.layer_settings import Settings
 from sessinit.core import roles
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
+from sessinit.core.trees import descend
 from sessinit.loading import signals
-from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Outputs
-from sessinit.conventions.layer_settings import Settings
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 
 class Runner:
@@ -75,7 +76,10 @@ class Runner:
         if len(cells := self.cells.get(node, [])) == 1:
             fields = {**vars(self.target.objects[cells[0]]), **fields}
         classes = [cls.__name__ for cls in reversed(node.cls.__mro__) if cls.__module__.startswith(libraries.KERAS)]
-        stated = {**layer_settings.read(fields, "keras"), **layer_settings.kind_of([c for c in classes if c[-7:] != "Pooling"])}
+        stated = {
+            **layer_settings.read(fields, "keras"),
+            **layer_settings.kind_of([c for c in classes if c[-7:] != "Pooling"]),
+        }
         kind = stated.get("kind")
         # Other layers have attributes of these names too, with other meanings.
         for setting, owner in (("state_activation", "recurrent"), ("axes", "norm")):
@@ -113,12 +117,7 @@ class Runner:
     def _paths(self) -> dict[Layer, str]:
         root = self.target.model.root
         assert isinstance(root, Layer)
-        paths, queue = {root: ""}, [root]
-        for node in queue:
-            fresh = {inner: f"{paths[node]}/{inner.name}".lstrip("/") for inner in node.layers if inner not in paths}
-            paths.update(fresh)
-            queue += fresh
-        return paths
+        return {node: path for path, node in descend(root, lambda node: ((each.name, each) for each in node.layers))}
 
     def variables_by_called_layer(self) -> dict[Layer, list[Variable]]:
         """Each called layer's variables, with those of the layers in it that are never called but may be read."""
@@ -191,10 +190,6 @@ def has_stock_call(layer: Layer) -> bool:
 
 def is_norm(layer: Layer, variables: list[Variable]) -> bool:
     return "normalization" in layer.kind and any(variable.leaf in ("gamma", "moving_mean") for variable in variables)
-
-
-def is_batch_variance(variable: Variable) -> bool:
-    return variable.leaf == "moving_variance"
 
 
 def mean_after(layer: object) -> object:

@@ -1,6 +1,5 @@
 """Recording a run of a PyTorch module."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -10,21 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.backends.graph import Replaced
+from sessinit.backends.torch import module_calls
+from sessinit.backends.torch.module_calls import Tensor, identity_of, tensors_in
+from sessinit.conventions import layer_settings
+from sessinit.conventions.layer_settings import Settings
+from sessinit.conventions.leaf_names import role_of
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Concat, Fill
 from sessinit.core.value import Value, convert
 from sessinit.derived.live_models import TorchModule, of_torch
 from sessinit.loading import signals
-from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, Padding
 from sessinit.originals.inputs import Inputs
-from sessinit.conventions.leaf_names import role_of
-from sessinit.backends.graph import Replaced
 from sessinit.originals.recording import Operation, Outputs, Recording, Use
-from sessinit.conventions.layer_settings import Settings
-from sessinit.backends.torch import module_calls
-from sessinit.backends.torch.module_calls import Tensor, identity_of, tensors_in
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 from sessinit.transforms import factors
 from sessinit.transforms.regroup import reshaped, split_value
 
@@ -52,7 +51,10 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
     ]
     with module_calls.borrowed(module, replaced):
         given = inputs.map(functools.partial(module_calls.as_input, module))
-        with module_calls.hooked(module.modules(), recorder.enter, recorder.leave), module_calls.Watching(recorder.call):
+        with (
+            module_calls.hooked(module.modules(), recorder.enter, recorder.leave),
+            module_calls.Watching(recorder.call),
+        ):
             result = module(*given.arguments, **given.keywords)
         recording.outputs = Outputs.of(result, recorder.returned)
     recorder.finish()
@@ -102,9 +104,10 @@ class _Recorder:
         found = []
         for tensor in tensors_in(value):
             if id(tensor) not in self._names and tensor.numel() and not tensor.is_sparse and not tensor.is_complex():
-                if identity_of(tensor) not in self._seen:  # a later operation may change it in place, so it is copied now
-                    self._seen[identity_of(tensor)] = tensor, self._recording.padding.activation(as_array(tensor).copy())
-                found.append(self._seen[identity_of(tensor)][1])
+                key = identity_of(tensor)
+                if key not in self._seen:  # a later operation may change it in place, so it is copied now
+                    self._seen[key] = tensor, self._recording.padding.activation(as_array(tensor).copy())
+                found.append(self._seen[key][1])
         return found
 
     def enter(self, module: TorchModule, arguments: object, keywords: object) -> None:
@@ -227,7 +230,10 @@ def _function_settings(name: str, arguments: dict[str, object]) -> Settings:
 
 def _module_settings(module: TorchModule, parent: Settings) -> Settings:
     classes = [cls.__name__ for cls in reversed(type(module).__mro__) if cls.__module__.startswith("torch.nn")]
-    stated = {**layer_settings.read(vars(module), "torch"), **layer_settings.kind_of([c for c in classes if c[0] != "_"])}
+    stated = {
+        **layer_settings.read(vars(module), "torch"),
+        **layer_settings.kind_of([c for c in classes if c[0] != "_"]),
+    }
     if "heads" in parent and stated.get("kind") == "linear":
         stated["heads"] = parent["heads"]
     if stated.get("kind") == "recurrent":

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from sessinit.backends.target import Target
-from sessinit.core import dtypes
 from sessinit.core.live import Variable
 from sessinit.core.value import Value
+from sessinit.loading.commit import write_values
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Recording
 from sessinit.sources.spool import Spool
@@ -50,12 +50,7 @@ class Trial(contextlib.AbstractContextManager["Trial"]):
         if variable not in self._before:
             self._before[variable] = self._spool.keep(writer.read(variable), variable.dtype)
         self._now.pop(variable, None)
-        buffers = [
-            writer.allocate(part, array[part.region or ...].shape, variable.dtype, False) for part in variable.parts
-        ]
-        for buffer in buffers:
-            dtypes.copy_into(buffer.array, array[buffer.part.region or ...])
-        writer.assign(buffers, lambda index: None)
+        write_values(writer, {variable: array})
 
     def restore(self, variables: Sequence[Variable]) -> None:
         touched = [variable for variable in variables if variable in self._before]

@@ -155,7 +155,7 @@ class CandidateFinder:
         found = next(filter(None, fitting), [])
         if not found or not self._visit.inputs or len(self._visit.variables[0].sizes) > 2:
             return []
-        use = found[0].claims[0].use
+        use = found[0].use
         return found[:1] if use.inputs and use.inputs[0].array.size != self._visit.inputs[0].array.size else []
 
 

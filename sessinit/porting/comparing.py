@@ -18,35 +18,12 @@ from sessinit.report.comparison import Comparison, LayerError, OutputError
 
 _NOISE = 2e-5  # no error below this is taken for a difference
 _JUMP = 10
-_AGREE = "The outputs agree."
 
 
 def compared(runner: Runner, recording: Recording, outputs: Sequence[str] | None, tolerance: float) -> Comparison:
     trace, matcher = Trace(runner), OutputMatcher(runner, recording, outputs)
     checks = matcher.check(trace.outputs)
-    return explained(trace, recording, checks, matcher.records(checks), largest_error(checks), tolerance)
-
-
-def explained(
-    trace: Trace,
-    recording: Recording,
-    checks: list[Check],
-    records: tuple[OutputError, ...],
-    error: float,
-    tolerance: float,
-    ignored: Collection[Layer] = (),
-) -> Comparison:
-    layers = pair_layers(trace, recording, ignored)
-    rows = tuple(LayerError(each.layer.name, each.use.name if each.use else None, each.error) for each in layers)
-    if error <= tolerance:
-        return Comparison(error, tolerance, None, _AGREE, rows, records)
-    first, cause, remedy, is_checked = _Diagnosis(trace, recording, layers, checks, tolerance).finding()
-    if error < LOOSE and recording.rounded and not is_checked:
-        cause += f" The original holds the constants {some(recording.rounded, 3)} rounded to 16 bits."
-        remedy = "Make the original in float32, without casting it."
-    if error < LOOSE and all(paired.holds_its_values for paired in layers if paired.is_known):
-        remedy += f" If so small a difference does not matter to you, pass tolerance={_rounded_up(1.2 * error):g}."
-    return Comparison(error, tolerance, first, cause, rows, records, remedy)
+    return Diagnosis(trace, recording, checks, tolerance).comparison(largest_error(checks), matcher.records(checks))
 
 
 def own_difference(trace: Trace, recording: Recording, node: Layer, ignored: Collection[Layer]) -> Finding | None:
@@ -63,43 +40,61 @@ def _rounded_up(number: float) -> float:
     return math.ceil(number / unit) * unit
 
 
-class _Diagnosis:
-    def __init__(
-        self, trace: Trace, recording: Recording, layers: list[PairedLayer], checks: list[Check], tolerance: float
-    ) -> None:
-        self._trace, self._recording, self._layers = trace, recording, layers
-        self._checks, self._tolerance = checks, tolerance
+class Diagnosis:
+    """Where one run of the model parts from one of the original, and why."""
 
-    def finding(self) -> Finding:
+    def __init__(
+        self, trace: Trace, recording: Recording, checks: list[Check], tolerance: float, ignored: Collection[Layer] = ()
+    ) -> None:
+        self._trace, self._recording, self._checks, self._tolerance = trace, recording, checks, tolerance
+        self._layers = pair_layers(trace, recording, ignored)
+
+    def comparison(self, error: float, records: tuple[OutputError, ...]) -> Comparison:
+        layers, rounded = self._layers, self._recording.rounded
+        rows = tuple(LayerError(each.layer.name, each.use.name if each.use else None, each.error) for each in layers)
+        if error <= self._tolerance:
+            return Comparison(error, self._tolerance, None, "The outputs agree.", rows, records)
+        first, cause, remedy, is_checked = self._finding()
+        if error < LOOSE and rounded and not is_checked:
+            cause += f" The original holds the constants {some(rounded, 3)} rounded to 16 bits."
+            remedy = "Make the original in float32, without casting it."
+        if error < LOOSE and all(paired.holds_its_values for paired in layers if paired.is_known):
+            remedy += f" If so small a difference does not matter to you, pass tolerance={_rounded_up(1.2 * error):g}."
+        return Comparison(error, self._tolerance, first, cause, rows, records, remedy)
+
+    def _large_difference(self) -> Finding | None:
+        """The first that the tolerance does not allow: in a layer, or else in an output."""
+        if found := self._first_difference(max(_NOISE, 3 * self._tolerance)):
+            return found
+        worst = max(self._checks, key=lambda check: check.error or 0)
+        return self._at_the_outputs(worst) if (worst.error or 0) > self._tolerance else None
+
+    def _finding(self) -> Finding:
         last = self._trace.layers[-1].name or "the output"
         if self._recording.hidden_in:
             cause = f"The original's layers are hidden in {self._recording.hidden_in}, so no cause can be found."
             return Finding(last, cause, "Use the original's own class, or load by names with SmartInit.")
-        # A difference that the tolerance allows is blamed only if there is no larger one.
-        large = self._first_difference(max(_NOISE, 3 * self._tolerance))
         if unmatched := [check for check in self._checks if check.error is None and not check.is_excused]:
-            return self._for_unmatched(unmatched, large, last)
+            return self._for_unmatched(unmatched, last)
         found = Finding(last, "None of the model's layers could be paired.", "Check the two models.")
-        for each in filter(None, self._findings(large)):
+        for each in filter(None, self._findings()):
             found = each
             if found.is_checked:
                 break
         return found._replace(first=last) if found.first == "the output" else found
 
-    def _findings(self, large: Finding | None) -> Iterator[Finding | None]:
-        """The first that is checked counts, or else the last."""
-        differing = [check for check in self._checks if (check.error or 0) > self._tolerance]
-        if not large and differing:
-            large = self._at_the_outputs(max(differing, key=lambda check: check.error or 0))
+    def _findings(self) -> Iterator[Finding | None]:
+        """The first that is checked counts, or else the last. So a difference within the tolerance is blamed last."""
+        large = self._large_difference()
         yield large
         yield self._narrow_dtype()
         if not large or largest_error(self._checks) < LOOSE:
             yield self._first_difference(_NOISE)
 
-    def _for_unmatched(self, unmatched: list[Check], found: Finding | None, last: str) -> Finding:
+    def _for_unmatched(self, unmatched: list[Check], last: str) -> Finding:
         """Some of the model's outputs have no counterpart. A layer before them may be to blame."""
         cause = " ".join(check.sentence() for check in unmatched[:3])
-        if found:
+        if found := self._first_difference(max(_NOISE, 3 * self._tolerance)):
             return found._replace(cause=f"{found.cause} {cause}")
         found = self._at_the_outputs(unmatched[0]) if len(self._recording.outputs.tensors) == 1 else None
         remedy = "Give it the original's form, or say with outputs= which of the original's values it must equal."
@@ -139,7 +134,7 @@ class _Diagnosis:
         return Gap(self._trace, self._recording, self._layers[:index], given, theirs, limit, paired)
 
     def _only_looks_different(self, paired: PairedLayer, limit: float) -> bool:
-        """Its counterpart may do more or less, such as a norm with its activation inside, and the model catch up."""
+        """Whether the two only divide the same steps otherwise, as with a norm that has its activation inside."""
         layer, expected = paired.layer, paired.candidate and expected_output(paired.candidate)
         if not expected or not layer.plain:
             return False

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.conventions.layer_settings import PRODUCTS
 from sessinit.core.entries import Shape
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
-from sessinit.conventions.layer_settings import PRODUCTS
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import RIVALS, Claims
 from sessinit.porting.layer_trace import LayerTrace, Trace
@@ -70,7 +70,7 @@ def pair_layers(trace: Trace, recording: Recording, ignored: Collection[Layer]) 
 
 
 def _take_a_leftover(paired: PairedLayer, following: PairedLayer | None, claims: Claims) -> None:
-    """Nothing fits its shapes. Its counterpart is whichever of its kind no other layer turned out to need."""
+    """For a layer whose shapes fit no use, the counterpart is a use of its kind that no other layer has claimed."""
     paired.use = next(filter(claims.is_free, paired.alike), next(iter(paired.alike), None))
     # Distant layers can fit the slices of a fused projection by chance.
     is_sliced = any(len(claims.taken(use)) > 1 for use in paired.alike)
@@ -95,7 +95,7 @@ def family_by(kind: object, shapes: list[Shape]) -> str:
 
 
 def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
-    """By its values, which still tell after the two runs have parted. Otherwise by its input, or else by order."""
+    """Find it by the layer's weights, which works even after a difference. Otherwise by its input, or by order."""
     visit, upcoming = paired.visit, list(itertools.filterfalse(claims.is_repeat, claims.upcoming()))
     present = {variable: paired.layer.runner.target.writer.read(variable) for variable in visit.variables}
     finder = CandidateFinder(visit, claims)
@@ -107,11 +107,11 @@ def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
 
     paired.candidate = next(filter(holds, _everything(visit, claims, close, near.uses)), None)
     paired.holds_its_values = paired.candidate is not None
-    paired.by_input = close[0].claims[0].use if close else None
+    paired.by_input = close[0].use if close else None
     if not paired.candidate and paired.is_known:
         _find_for_other_values(paired, present, close, upcoming, claims)
     if paired.candidate:
-        paired.use = paired.candidate.claims[0].use
+        paired.use = paired.candidate.use
         claims.take(paired.candidate.claims)
     if counterpart := paired.use or next(iter(paired.alike), None):
         paired.passed_over = [use for use in upcoming if use.time < counterpart.time and not claims.taken(use)]
@@ -127,7 +127,7 @@ def _find_for_other_values(
     """The layer holds none of the original's values as they should lie. `close`: the candidates for its input."""
 
     def has_its_numbers(candidate: Candidate) -> bool:
-        largest = max(candidate.values, key=lambda variable: present[variable].size)
+        largest = candidate.largest
         theirs = claims.recording.compute(candidate.values[largest], present[largest].copy)
         is_in_place = _is_equal(present[largest], candidate.values[largest], claims.recording)
         return not is_in_place and Activation(present[largest]).distance(Activation(theirs)) < TIGHT

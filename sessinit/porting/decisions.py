@@ -77,7 +77,7 @@ class BlockPosition(NamedTuple):
 class Decision(NamedTuple):
     """What was decided at one call of one layer."""
 
-    number: int  # of the call
+    number: int  # of the call: its index in a Trace
     layer: Layer
     visit: Visit
     position: BlockPosition
@@ -127,7 +127,7 @@ def _by_its_input(visit: Visit, near: Near, close: list[Candidate], test: _Outpu
     if not close or not visit.is_standard:
         return None
     # An earlier choice can be to blame only if the input's values may be in another order.
-    errors = (value_error(visit.inputs[0], given) for given in close[0].claims[0].use.inputs)
+    errors = (value_error(visit.inputs[0], given) for given in close[0].use.inputs)
     is_in_place = any(error is not None and error < LOOSE for error in errors)
     return Assessment(Evidence.DIFFERS, Choices(close[:1]), near.distance if is_in_place else math.inf)
 
@@ -146,7 +146,7 @@ class Decisions:
         if candidate := decision.candidate:
             self._claims.take(candidate.claims)
             if candidate.values:
-                self._usual[decision.position] = self._signature(candidate)
+                self._usual[decision.position] = self._pattern(candidate)
                 self.filled.update(dict.fromkeys(candidate.values, candidate))
                 self._trial.fill(candidate.values)
 
@@ -173,13 +173,13 @@ class Decisions:
         near = finder.near(self.tight)
         near = near._replace(uses=sorted(near.uses, key=lambda use: use not in likely))
         close = self._usual_first(finder.of_near(near), position)
-        close.sort(key=lambda candidate: candidate.claims[0].use not in likely)
+        close.sort(key=lambda candidate: candidate.use not in likely)
         if found := _by_its_input(visit, near, close, test):
             return found
 
         # Its input may be one that the original never shows, such as an image cut into patches.
         upcoming = [] if close else self._usual_first(finder.of_upcoming(), position)
-        far = [candidate for candidate in upcoming if candidate.is_whole and candidate.claims[0].use.output]
+        far = [candidate for candidate in upcoming if candidate.is_whole and candidate.use.output]
         choices = Choices(far[: 1 if is_repeated else _MOST_FAR], test)
         if choices.first():
             return Assessment(Evidence.OUTPUT, choices, test.distance)
@@ -196,9 +196,9 @@ class Decisions:
         usual = self._usual.get(position)
         if usual is None or len(candidates) < 2:
             return candidates
-        return sorted(candidates, key=lambda c: [a != b for a, b in zip(self._signature(c), usual, strict=True)])
+        return sorted(candidates, key=lambda c: [a != b for a, b in zip(self._pattern(c), usual, strict=True)])
 
-    def _signature(self, candidate: Candidate) -> tuple[object, ...]:
+    def _pattern(self, candidate: Candidate) -> tuple[object, ...]:
         """What a choice has in common with the same choice in another block."""
         uses = [claim.use for claim in candidate.claims]
         return tuple(without_numbers(use.name) for use in uses), candidate.steps, self._claims.rank(uses[0])

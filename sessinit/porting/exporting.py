@@ -15,6 +15,7 @@ from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, 
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, file_error, require, some
 from sessinit.core.live import Model, Variable
+from sessinit.core.trees import descend
 from sessinit.core.value import Derived, Value, conversions_in
 from sessinit.core.warnings import Warn, WarningText
 from sessinit.derived import live_models
@@ -182,19 +183,21 @@ class _Exporter:
 
     def tensors(self) -> dict[Entry, Tensor]:
         """In the source's dtypes, unless that would round what training has changed."""
-        wide = [entry for entry in self.holders if not self._fits(entry)]
-        seen = set(wide)
-        for entry in wide:  # the tensors of one variable are joined again, so they need one dtype
-            for variable in self.holders[entry]:
-                others = [other for other in self._values[variable].entries if other not in seen]
-                wide += [other for other in others if not dtypes.widens(variable.dtype, other.dtype)]
-                seen.update(others)
+        rounded = [entry for entry in self.holders if not self._fits(entry)]
+        wide = dict.fromkeys(other for entry in rounded for _, other in descend(entry, self._narrow_partners))
         self._widened = [entry.name for entry in wide]
         chosen = {entry: self.holders[entry][0].dtype for entry in wide}
         return {
             entry: Computed(entry.shape, chosen.get(entry, entry.dtype), functools.partial(self._assemble, entry))
             for entry in self.holders
         }
+
+    def _narrow_partners(self, entry: Entry) -> Iterator[tuple[str, Entry]]:
+        """The tensors of one variable are joined again, so they need one dtype."""
+        for variable in self.holders[entry]:
+            for other in self._values[variable].entries:
+                if not dtypes.widens(variable.dtype, other.dtype):
+                    yield other.name, other
 
     def _fits(self, entry: Entry) -> bool:
         dtype = self.holders[entry][0].dtype
@@ -212,9 +215,8 @@ class _Exporter:
         whole, known = None, np.zeros((), bool)
         for variable in self.holders[entry]:
             for array, mask in self._shares(variable, entry):
-                if whole is not None and not np.array_equal(
-                    whole[np.broadcast_to(known & mask, entry.shape)], array[np.broadcast_to(known & mask, entry.shape)]
-                ):
+                both = np.broadcast_to(known & mask, entry.shape)
+                if whole is not None and not np.array_equal(whole[both], array[both]):
                     holders = some(v.shown for v in self.holders[entry])
                     raise SessInitError(
                         f"'{entry.name}' cannot be exported: {holders} share it, and have come to differ."

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.conventions.layer_settings import PRODUCTS
 from sessinit.core.conversions import Fill
 from sessinit.core.errors import some
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.recording import Recording, Use
-from sessinit.originals.runner import Runner, is_batch_variance
-from sessinit.conventions.layer_settings import PRODUCTS
+from sessinit.originals.runner import Runner
 from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, size_of
 
 _LOOK_AROUND = 8  # how many layers may be called between a product and its norm
 
@@ -38,15 +38,21 @@ class _Product(NamedTuple):
     takes_offset: bool  # whether that norm, or else its own bias, can be given a value
 
 
-def suit(recording: Recording, runner: Runner, ignores: Ignores = lambda _: False, is_loaded: bool = False) -> None:
-    """`is_loaded`: the model keeps its values, so a layer that gives the original's output is left alone."""
+def match_norms(
+    recording: Recording, runner: Runner, ignores: Ignores = lambda _: False, is_loaded: bool = False
+) -> None:
+    """Fold or unfold the recording's norms where the model has them otherwise.
+
+    `is_loaded`: the model keeps its values, so a layer that gives the original's output is left alone.
+    """
     norms = [
         (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
         for node in runner.layers
-        for variable in filter(is_batch_variance, runner.variables_of(node))
+        for variable in runner.variables_of(node)
+        if variable.leaf == "moving_variance"
     ]
     surplus = Counter(width for width, _ in norms)  # by width: how many more norms the model has
-    surplus.subtract(map(_size, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
+    surplus.subtract(map(size_of, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
     if not any(surplus.values()):
         return
     trace, epsilons = Trace(runner), dict(reversed(norms))
@@ -56,7 +62,7 @@ def suit(recording: Recording, runner: Runner, ignores: Ignores = lambda _: Fals
         if not any(use.output and use.output.distance(output) <= TIGHT for output in outputs):
             changed.update(_refolded(use, product, recording, surplus, ignores))
     for use in recording.uses:
-        if use.settings.get("is_affine") and surplus[width := _size(use.values["weight"])] > 0:
+        if use.settings.get("is_affine") and surplus[width := size_of(use.values["weight"])] > 0:
             changed[use] = [replace(use, values={**use.values, **_without_statistics(width, epsilons[width])})]
     recording.uses = [new for use in recording.uses for new in changed.get(use, [use])]
 
@@ -66,7 +72,7 @@ def _paired(recording: Recording, ours: dict[int, list[_Product]]) -> Iterator[t
     theirs: dict[int, list[Use]] = {}
     for use in recording.uses:
         if use.settings.get("kind") in PRODUCTS and use.values.keys() - {"bias"} == {"weight"}:
-            theirs.setdefault(_size(use.values["weight"]), []).append(use)
+            theirs.setdefault(size_of(use.values["weight"]), []).append(use)
     for size, uses in theirs.items():
         alike = ours.get(size, [])
         yield from zip(uses, itertools.repeat(alike[0]) if len(set(alike)) == 1 else alike, strict=False)
@@ -80,10 +86,10 @@ def _refolded(
     if not product.takes_offset:
         return {}
     if norm is None:
-        if product.epsilon is not None and "bias" in use.values and surplus[_size(use.values["bias"])] > 0:
+        if product.epsilon is not None and "bias" in use.values and surplus[size_of(use.values["bias"])] > 0:
             return {use: _unfolded(use, product.epsilon, recording)}
         return {}
-    is_lacking = product.epsilon is None and "variance" in norm.values and surplus[_size(norm.values["variance"])] < 0
+    is_lacking = product.epsilon is None and "variance" in norm.values and surplus[size_of(norm.values["variance"])] < 0
     return _folded(use, norm) if is_lacking and not any(map(ignores, norm.values.values())) else {}
 
 
@@ -100,10 +106,6 @@ def notes(values: Mapping[Variable, Value]) -> Iterator[str]:
             f"The original has a batch norm after {some(bare)}, and the model has none, so it is folded into the "
             "weights. They agree in inference alone: to train as the original did, add the norm and port again."
         )
-
-
-def _size(value: Value) -> int:
-    return math.prod(known_shape(value))
 
 
 def _kernels(layer: LayerTrace) -> list[Variable]:
@@ -156,7 +158,7 @@ def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
         between = recording.padding.activation(use.output.array - recording.compute(bias).reshape(-1, *axes))
     norm = Use(
         f"the norm in {use.name}",
-        {"bias": bias, **_without_statistics(_size(bias), epsilon)},
+        {"bias": bias, **_without_statistics(size_of(bias), epsilon)},
         use.time,
         use.has_outputs_first,
         [between] if between else [],
@@ -168,14 +170,14 @@ def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
 
 def _folded(use: Use, norm: Use) -> dict[Use, list[Use]]:
     kernel, kind = use.values["weight"], use.settings["kind"]
-    shape, width = known_shape(kernel), _size(norm.values["variance"])
+    shape, width = known_shape(kernel), size_of(norm.values["variance"])
     if use.has_outputs_first:
         outputs = [1 if kind == "transposed convolution" else 0]
     else:
         outputs = {"transposed convolution": [-2], "depthwise convolution": [-2, -1]}.get(kind, [-1])
     channels = tuple(size if {axis, axis - len(shape)} & {*outputs} else 1 for axis, size in enumerate(shape))
     given = [use.values.get("bias"), *map(norm.values.get, ("weight", "bias", "mean", "variance"))]
-    if "epsilon" not in norm.settings or {math.prod(channels), *(_size(each) for each in given if each)} != {width}:
+    if "epsilon" not in norm.settings or {math.prod(channels), *(size_of(each) for each in given if each)} != {width}:
         return {}
     bias, scale, offset, mean, variance = (
         reshaped(value, (width,)) if value else _filled(default, width)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sessinit.conventions.layer_settings import Settings
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Outputs
 from sessinit.originals.runner import LayerCall, Runner
-from sessinit.conventions.layer_settings import Settings
 
 Change = Callable[[LayerCall], object]  # makes a call in another way
 Watcher = Callable[[int, LayerCall], bool]  # hears of each call before it is made. True ends the run.
@@ -114,7 +114,7 @@ class Trace:
             outputs = self._outputs_after(layer, lambda call: call.with_input(poison).proceed())
         except SessInitError:  # an index computed from NaN, say
             return set(usual)
-        return {key for key, output in outputs.items() if not np.array_equal(output.array, usual[key].array)}
+        return self.outputs.differing_from(outputs)
 
     def hides_a_missing_relu(self, layer: LayerTrace) -> bool:
         """Whether this call's negative results reach the outputs, and yet a ReLU after it would change none of them."""
@@ -124,7 +124,7 @@ class Trace:
 
         def outputs_with(array: np.ndarray) -> list[np.ndarray]:
             result = self.runner.as_tensor(array)
-            return [output.array for output in self._outputs_after(layer, lambda _: result).values()]
+            return [output.array for output in self._outputs_after(layer, lambda _: result).tensors.values()]
 
         def agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
             return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
@@ -137,11 +137,11 @@ class Trace:
         except SessInitError:  # the model cannot run with these values
             return False
 
-    def _outputs_after(self, layer: LayerTrace, change: Change) -> dict[str, Activation]:
+    def _outputs_after(self, layer: LayerTrace, change: Change) -> Outputs:
         """The model's outputs if this one call is made in another way."""
         outputs = self.repeat(layer.index, {layer.index: change}, lambda *_: False)
         assert outputs
-        return outputs.tensors
+        return outputs
 
     def repeat(self, start: int, changes: Mapping[int, Change], watch: Watcher) -> Outputs | None:
         """Run again. Calls that ended before the index `start` give their old results. None if `watch` ended it."""

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from sessinit.conventions.leaf_names import role_of
 from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, chain, conversions_in, convert, known_shape
-from sessinit.conventions.leaf_names import role_of
 from sessinit.originals.recording import Use
 from sessinit.transforms import einsum, idioms
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, size_of
 
 _MOST_GROUPS = 256
 
@@ -64,6 +64,15 @@ class Candidate:
     values: dict[Variable, Value]
     claims: tuple[Claim, ...]
     is_unusual: bool = False  # an EinsumDense's axes in another order, or a part where a whole projection fits
+
+    @property
+    def use(self) -> Use:
+        """The counterpart, or the first of those that it joins."""
+        return self.claims[0].use
+
+    @property
+    def largest(self) -> Variable:
+        return max(self.values, key=lambda variable: math.prod(variable.sizes))
 
     @property
     def is_whole(self) -> bool:
@@ -143,7 +152,7 @@ def _matrices(use: Use, layer: Kernel) -> Iterator[Value]:
 
 def _flat_bias(use: Use) -> Value | None:
     bias = use.values.get("bias")
-    return reshaped(bias, (math.prod(known_shape(bias)),)) if bias else None
+    return reshaped(bias, (size_of(bias),)) if bias else None
 
 
 def _zeros(variable: Variable, number: float = 0) -> Value:

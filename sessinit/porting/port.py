@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sessinit.backends.graph import Replaced
 from sessinit.core import dtypes
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
@@ -21,7 +22,6 @@ from sessinit.matching.pairing import RUN, Pair, Pairing
 from sessinit.matching.request import Request
 from sessinit.originals import model_inputs
 from sessinit.originals.original import Original
-from sessinit.backends.graph import Replaced
 from sessinit.originals.recording import Recording
 from sessinit.porting import folding, rivals
 from sessinit.porting.proof import Proof, Prover
@@ -64,7 +64,7 @@ class Port:
         del self._recording  # its activations are large
         with signals.postponed():
             try:
-                folding.suit(recording, self._runner, request.ignores)
+                folding.match_norms(recording, self._runner, request.ignores)
                 proof = self._prover(recording, request).prove()
                 if proof.ties:
                     proof = self._with_ties_broken(proof.ties, recording, request)
@@ -89,7 +89,7 @@ class Port:
         entries = recording.source.entries
         for _ in range(_MOST_REPEATS):
             distinct = self._record(rivals.made_distinct(ties, recording))
-            folding.suit(distinct, self._runner, request.ignores)
+            folding.match_norms(distinct, self._runner, request.ignores)
             proof = self._prover(distinct, request).prove()
             if not proof.ties:
                 break

@@ -14,7 +14,7 @@ from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
-from sessinit.core.value import Value, conversions_in, known_shape
+from sessinit.core.value import Value, conversions_in
 from sessinit.originals.activations import TIGHT, layer_error, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Recording, Use
@@ -29,6 +29,7 @@ from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.porting.rivals import Rivals
 from sessinit.porting.search import Search
 from sessinit.report.comparison import OutputError
+from sessinit.transforms.regroup import size_of
 from sessinit.transforms.surgery import Overlap
 
 _INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off
@@ -107,7 +108,10 @@ class Prover:
         rivals = Rivals(trace, trial, self._recording, decisions, checks)
         if error > self._tolerance:
             skipped = behind | {decision.layer for decision in ignored}
-            self._refuse(proof, trace, checks, error, skipped)
+            diagnosis = comparing.Diagnosis(trace, self._recording, checks, self._tolerance, skipped)
+            comparison = diagnosis.comparison(error, self._matcher.records(checks))
+            cause = f"{comparison.headline()} {comparison.cause}"
+            proof.faults.append(Fault(Kind.PROOF, cause, comparison.remedy, evidence=comparison))
         elif fault := self._hidden_difference(decisions, trace, claims):
             proof.faults.append(fault)
         elif not (ties := rivals.ties()):
@@ -118,12 +122,6 @@ class Prover:
             proof.notes[:0] = _account(checks, self._matcher.records(checks), error)
         else:
             proof.ties = ties
-
-    def _refuse(self, proof: Proof, trace: Trace, checks: list[Check], error: float, skipped: set[Layer]) -> None:
-        records = self._matcher.records(checks)
-        comparison = comparing.explained(trace, self._recording, checks, records, error, self._tolerance, skipped)
-        cause = f"{comparison.headline()} {comparison.cause}"
-        proof.faults.append(Fault(Kind.PROOF, cause, comparison.remedy, evidence=comparison))
 
     def _hidden_difference(self, decisions: list[Decision], trace: Trace, claims: Claims) -> Fault | None:
         """Outputs that are masked, clipped or saturated on the example can agree although the last layers do not."""
@@ -145,7 +143,7 @@ class Prover:
 
     def _misplaced_heads(self, decisions: list[Decision], trace: Trace) -> list[Fault]:
         """Heads of one shape pass in any order of the outputs, so their names must not contradict that order."""
-        paired = {each.number - 1: c.claims[0].use for each in decisions if (c := each.candidate) and c.claims}
+        paired = {each.number: c.use for each in decisions if (c := each.candidate) and c.claims}
         for index, use in paired.items():
             layer = trace.layers[index]
             namesake = _namesake(layer, use, self._recording)
@@ -171,7 +169,7 @@ class Prover:
         for decision in decisions:
             suspects = relus if any(decision is each for each in last) else idle
             theirs = expected_output(decision.candidate) if suspects and decision.candidate else None
-            layer = trace.layers[decision.number - 1]
+            layer = trace.layers[decision.number]
             if theirs and any(theirs.distance(given) == 0 for given in suspects) and trace.hides_a_missing_relu(layer):
                 names.append(layer.name)
         if not names:
@@ -194,7 +192,7 @@ class Prover:
 
         variables = [variable for decision in ignored for variable in decision.visit.variables]
         with trial.poisoned(variables), contextlib.suppress(SessInitError):  # an index computed from NaN, say
-            trace.repeat(ignored[0].number - 1, {}, note)
+            trace.repeat(ignored[0].number, {}, note)
         return found
 
     def _unproven(self, proof: Proof, rivals: Rivals, behind: set[Layer], trace: Trace) -> list[Fault]:
@@ -207,7 +205,7 @@ class Prover:
             (stranded if decision.layer in behind else doubts.setdefault(why, [])).append(name)
         # A layer that neither model has run, such as an expert that no token chose.
         called = {layer.call.node for layer in trace.layers}
-        idle = {math.prod(known_shape(value)) for use in self._recording.idle for value in use.values.values()}
+        idle = {size_of(value) for use in self._recording.idle for value in use.values.values()}
         for node in self._runner.layers.keys() - called:
             variables = [v for v in self._runner.variables_of(node) if v not in proof.values and not self._ignores(v)]
             if variables and max(math.prod(variable.sizes) for variable in variables) in idle:
@@ -259,7 +257,7 @@ def _last_proven(decisions: list[Decision]) -> list[Decision]:
 
 
 def _own_error(decision: Decision, trace: Trace) -> float:
-    ours, theirs = trace.layers[decision.number - 1].plain, decision.candidate and expected_output(decision.candidate)
+    ours, theirs = trace.layers[decision.number].plain, decision.candidate and expected_output(decision.candidate)
     assert ours and theirs
     error = output_error(ours.array, theirs.array)
     return layer_error(ours, theirs) if error is None else error

@@ -1,4 +1,4 @@
-"""Whether the example has really decided each pair. It has if the layer's other candidates all give something else."""
+"""Checking that the example decides each pair: every other candidate for the layer must give other values."""
 
 import math
 import zlib
@@ -34,25 +34,23 @@ class Rivals:
         self, trace: Trace, trial: Trial, recording: Recording, decisions: Sequence[Decision], checks: Sequence[Check]
     ) -> None:
         self._trace, self._trial, self._recording = trace, trial, recording
-        self._decisions = [each for each in decisions if each.candidate and each.candidate.values]
+        self._decisions = [(each, each.candidate) for each in decisions if each.candidate and each.candidate.values]
         self._checks = [check for check in checks if check.error is not None]
-        self._noise: dict[int, float] = {}  # by call: how far its input is from the original's, where the two agree
+        self._input_errors: dict[int, float] = {}  # by call, where its input agrees with the original's
         for decision in decisions:
-            distance = float(recording.input_distances(decision.visit.inputs[:1]).min(initial=math.inf))
+            distance = recording.nearest_input(decision.visit.inputs)
             if decision.evidence is Evidence.OUTPUT:  # its input may be one that the original does not show
                 distance = min(distance, decision.assessment.distance)
             if distance <= (_SAME_INPUT if decision.evidence is Evidence.IGNORED else LOOSE):
-                self._noise[decision.number - 1] = distance
+                self._input_errors[decision.number] = distance
 
     def ties(self) -> set[Entry]:
         """The tensors that could stand in for each other, or for themselves in another layout, by being equal."""
         digests = self._recording.source.digests
         counts = Counter(digests.values())
         found: set[Entry] = set()
-        for decision in self._decisions:
-            assert decision.candidate
-            chosen = decision.candidate.values
-            largest = max(chosen, key=lambda variable: math.prod(variable.sizes))
+        for decision, candidate in self._decisions:
+            chosen, largest = candidate.values, candidate.largest
             is_unique = all(counts[digests.get(entry, -1)] == 1 for entry in chosen[largest].entries)
             if math.prod(largest.sizes) > _SMALL and is_unique and not self._is_symmetric(chosen[largest]):
                 continue
@@ -75,14 +73,13 @@ class Rivals:
     def undecided(self) -> Iterator[tuple[Decision, str]]:
         """Each decision that the example does not prove, and why."""
         decided: set[object] = set()  # in a deep model, what shows in one block is taken to show in the next
-        for decision in self._decisions:
-            assert decision.candidate
-            counterpart = without_numbers(decision.candidate.claims[0].use.name)
+        for decision, candidate in self._decisions:
+            counterpart = without_numbers(candidate.use.name)
             place = decision.position, counterpart, tuple(variable.sizes for variable in decision.visit.variables)
             if self._saw_only_zeros(decision):
                 yield decision, "it is given only zeros"
             elif place not in decided or len(self._decisions) <= _SHALLOW:
-                if why := self._doubt(decision):
+                if why := self._doubt(decision, candidate):
                     yield decision, why
                 elif len(decision.assessment.choices.all) > 1 or decision.evidence is not Evidence.OUTPUT:
                     decided.add(place)
@@ -95,57 +92,36 @@ class Rivals:
             return False
         return all(is_zero(layer.inputs) for layer in self._trace.layers if layer.call.node is decision.layer)
 
-    def _doubt(self, decision: Decision) -> str:
-        assert decision.candidate
-        chosen = decision.candidate.values
+    def _doubt(self, decision: Decision, candidate: Candidate) -> str:
+        chosen, choices = candidate.values, decision.assessment.choices
         try:
             if decision.evidence is not Evidence.OUTPUT:
-                largest = max(chosen, key=lambda variable: math.prod(variable.sizes))
-                value = self._trial.compute(largest, chosen[largest]).astype(np.float32)
-                self._trial.assign(largest, 2 * np.roll(value, 1) + np.float32(0.01))
+                value = self._trial.compute(candidate.largest, chosen[candidate.largest]).astype(np.float32)
+                self._trial.assign(candidate.largest, 2 * np.roll(value, 1) + np.float32(0.01))
                 if not self._shows(decision):
                     return "nothing that can be compared changes when it does"
-            for rival in self._strongest(decision):
-                if decision.assessment.choices.is_sound(rival):
-                    self._trial.fill({**chosen, **rival.values})
-                    if not self._shows(decision) and not self._is_the_same(rival, chosen):
-                        other = (
-                            "another layout" if rival.origin == decision.candidate.origin else rival.claims[0].use.name
-                        )
-                        return f"{other} does as well"
+            for rival in filter(choices.is_sound, _strongest(choices.all, candidate)):
+                self._trial.fill({**chosen, **rival.values})
+                is_the_same = (_always_equal(v, value, chosen[v]) for v, value in rival.values.items())
+                if not self._shows(decision) and not all(is_the_same):
+                    return f"{'another layout' if rival.origin == candidate.origin else rival.use.name} does as well"
             return ""
         finally:
             self._trial.fill(chosen)
-
-    def _strongest(self, decision: Decision) -> list[Candidate]:
-        """The first few of other layouts and of other tensors, and one with another value for each variable."""
-        chosen = decision.candidate
-        assert chosen
-        others = [rival for rival in decision.assessment.choices.all if rival.values != chosen.values]
-        found = [rival for rival in others if rival.origin == chosen.origin][:_EACH_SORT]
-        found += [rival for rival in others if rival.origin != chosen.origin][:_EACH_SORT]
-        for variable, value in chosen.values.items():
-            if all(rival.values.get(variable) == value for rival in found):
-                found += [rival for rival in others if rival.values.get(variable, value) != value][:1]
-        return [rival for rival in found if rival.values.keys() <= chosen.values.keys()]
-
-    @staticmethod
-    def _is_the_same(rival: Candidate, chosen: dict[Variable, Value]) -> bool:
-        return all(_always_equal(variable, value, chosen[variable]) for variable, value in rival.values.items())
 
     def _shows(self, decision: Decision) -> bool:
         """Whether an input or an output that agreed with the original's has now moved by more than its error."""
         runner = self._trace.runner
 
         def has_moved(index: int, call: LayerCall) -> bool:
-            usual = self._trace.layers[index].given if index in self._noise else None
+            usual = self._trace.layers[index].given if index in self._input_errors else None
             if usual is None:
                 return False
             change = value_error(runner.activations_in(call.arguments)[0], usual)
-            return change is None or change > max(3 * self._noise[index], _ROUNDING)
+            return change is None or change > max(3 * self._input_errors[index], _ROUNDING)
 
         try:
-            outputs = self._trace.repeat(decision.number - 1, {}, has_moved)
+            outputs = self._trace.repeat(decision.number, {}, has_moved)
         except SessInitError:
             return True
         if outputs is None:
@@ -157,13 +133,24 @@ class Rivals:
         return False
 
 
+def _strongest(candidates: Sequence[Candidate], chosen: Candidate) -> list[Candidate]:
+    """The first few of other layouts and of other tensors, and one with another value for each variable."""
+    others = [rival for rival in candidates if rival.values != chosen.values]
+    found = [rival for rival in others if rival.origin == chosen.origin][:_EACH_SORT]
+    found += [rival for rival in others if rival.origin != chosen.origin][:_EACH_SORT]
+    for variable, value in chosen.values.items():
+        if all(rival.values.get(variable) == value for rival in found):
+            found += [rival for rival in others if rival.values.get(variable, value) != value][:1]
+    return [rival for rival in found if rival.values.keys() <= chosen.values.keys()]
+
+
+def _noise(entry: Entry) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(entry.name.encode())).random(entry.shape, np.float32)
+
+
 def _always_equal(variable: Variable, first: Value, second: Value) -> bool:
     """Whether two values are equal whatever their tensors hold, as when an axis of length 1 is moved."""
-
-    def noise(entry: Entry) -> np.ndarray:
-        return np.random.default_rng(zlib.crc32(entry.name.encode())).random(entry.shape, np.float32)
-
-    a, b = (compute(value, noise, lambda: np.zeros(variable.sizes, np.float32)) for value in (first, second))
+    a, b = (compute(value, _noise, lambda: np.zeros(variable.sizes, np.float32)) for value in (first, second))
     return np.array_equal(a, b)
 
 
@@ -173,7 +160,6 @@ def made_distinct(entries: set[Entry], recording: Recording) -> dict[str, np.nda
     for entry in entries:
         value = recording.compute(entry).astype(np.float32)
         size = float(np.abs(value).mean())
-        noise = np.random.default_rng(zlib.crc32(entry.name.encode())).random(entry.shape, np.float32)
         step = max(size, 0.1) / math.sqrt(math.prod(entry.shape[1:]))
-        found[entry.name] = (value + step * noise).astype(dtypes.to_numpy(entry.dtype))
+        found[entry.name] = (value + step * _noise(entry)).astype(dtypes.to_numpy(entry.dtype))
     return found

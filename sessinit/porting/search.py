@@ -13,8 +13,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Layer, Variable
@@ -101,25 +99,22 @@ class Search:
             self._output_budget = _SMALL_BUDGET
             if len(compared) > 1:
                 self._output_budget = _PERMUTED_BUDGET if are_permuted(compared) else _FULL_BUDGET
-            self._checkpoint(self._calls + 1, largest_error(compared), None)
+            self._checkpoint(self._calls, largest_error(compared), None)
         elif self._backtracking:
-            self._checkpoint(self._calls + 1, math.inf, None)
+            self._checkpoint(self._calls, math.inf, None)
 
     def _depending_on(self, variables: list[Variable], usual: Outputs) -> set[str]:
         with self._trial.poisoned(variables), self._passing_through():
             try:
-                poisoned = self._runner.run().tensors
+                return usual.differing_from(self._runner.run())
             except SessInitError:  # an index computed from NaN, say
                 return set(usual.tensors)
-        return {
-            name for name, output in usual.tensors.items() if not np.array_equal(output.array, poisoned[name].array)
-        }
 
     def _handle(self, call: LayerCall) -> object:
         if self._passing:
             return call.proceed()
-        self._calls += 1
         number, taken = self._calls, self._decisions.taken
+        self._calls += 1
         if self._backtracking and call.node in self._owned:
             self._backtracking.stages[0].budget -= 1
         if not taken or number > taken[-1].number:
@@ -133,7 +128,7 @@ class Search:
             except _Again as again:
                 if again.number < number:
                     raise
-                self._calls = number
+                self._calls = number + 1
 
     def _is_lost(self) -> bool:
         recent = self._decisions.taken[-_PATIENCE:]
@@ -204,7 +199,7 @@ class Search:
             if not self._claims.is_input_of_an_ignored_use(visit.inputs[:1]):
                 return assessment
         # What a new head is given may still decide the last choices before it.
-        nearest = float(self._claims.recording.input_distances(visit.inputs[:1]).min(initial=math.inf))
+        nearest = self._claims.recording.nearest_input(visit.inputs)
         return Assessment(Evidence.IGNORED, Choices(), 0 if self._decisions.first_unconfirmed() is None else nearest)
 
     def _checkpoint(self, number: int, distance: float, position: BlockPosition | None) -> None:

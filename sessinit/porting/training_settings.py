@@ -22,7 +22,7 @@ def notes(trace: Trace, recording: Recording, decisions: Sequence[Decision]) -> 
 def _momenta(trace: Trace, decisions: Sequence[Decision]) -> Iterator[tuple[str, str]]:
     for decision in decisions:
         if decision.candidate and decision.candidate.claims:
-            use, layer = decision.candidate.claims[0].use, trace.layers[decision.number - 1]
+            use, layer = decision.candidate.use, trace.layers[decision.number]
             ours, theirs = layer.settings.get("momentum"), use.settings.get("momentum")
             if ours is not None and theirs is not None and "mean" in use.values and not math.isclose(ours, theirs):
                 its_own = f" ({use.settings['momentum_as_stated']})" if "momentum_as_stated" in use.settings else ""

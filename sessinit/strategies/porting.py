@@ -112,8 +112,8 @@ def compare(
     (False, 'fc')
     """
     from sessinit.loading import signals
-    from sessinit.originals.original import Original
     from sessinit.originals.model_inputs import runner_for
+    from sessinit.originals.original import Original
     from sessinit.porting import comparing, folding
 
     _require_runnable(original, tolerance)
@@ -122,7 +122,7 @@ def compare(
         opened = Original(original, inputs, names, cleanup)
         recording = opened.record({})
         runner = runner_for(model, recording, opened.example, model_inputs)
-        folding.suit(recording, runner, is_loaded=True)
+        folding.match_norms(recording, runner, is_loaded=True)
         return comparing.compared(runner, recording, names, tolerance)
 
 

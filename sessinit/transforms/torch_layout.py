@@ -1,14 +1,14 @@
 """Which PyTorch tensors fill a variable, and how, by the kind of layer that holds it."""
 
-from sessinit.conventions.leaf_names import in_torch
-from sessinit.core.entries import Shape
-from sessinit.core.errors import SessInitError
-from sessinit.core.value import Value, label_of
 import functools
 import re
 from dataclasses import dataclass
 
+from sessinit.conventions.leaf_names import in_torch
+from sessinit.core.entries import Shape
+from sessinit.core.errors import SessInitError
 from sessinit.core.live import Owner, Variable
+from sessinit.core.value import Value, label_of
 from sessinit.transforms import einsum, idioms
 from sessinit.transforms import torch_values as values
 from sessinit.transforms.torch_values import Turn
@@ -85,7 +85,8 @@ def _registered(variable: Variable) -> list[Recipe]:
 
 
 def _too_many_experts(target: Shape, *experts: Value) -> Value:
-    raise SessInitError(f"the variable holds {len(experts) - 1} experts, and the source also has {label_of(experts[-1])}")
+    *held, further = experts
+    raise SessInitError(f"the variable holds {len(held)} experts, and the source also has {label_of(further)}")
 
 
 def _wrapped(variable: Variable) -> list[Recipe]:

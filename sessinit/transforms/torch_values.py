@@ -1,15 +1,15 @@
 """How each kind of PyTorch tensor becomes TensorFlow's. Each function takes the variable's shape, then the values."""
 
-from sessinit.conventions.leaf_names import in_torch
 import math
 from collections.abc import Callable
 
+from sessinit.conventions.leaf_names import in_torch
 from sessinit.core.conversions import Fill, Reorder, Repeat, Stack, Sum, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.errors import require
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, convert, known_shape
-from sessinit.transforms.regroup import reshaped, split_value
+from sessinit.transforms.regroup import reshaped, split_value, without_ones
 
 Turn = Callable[..., Value]
 
@@ -54,7 +54,7 @@ def per_channel(target: Shape, value: Value) -> Value:
     shape = known_shape(value)
     if shape == target or len(shape) != 1:
         return value
-    if [size for size in target if size != 1] == [size for size in shape if size != 1]:
+    if without_ones(target) == without_ones(shape):
         return reshaped(value, target)
     require(shape in ((1,), target[-1:]), f"{shape} is neither one value nor one for each channel of {target}")
     return convert(Repeat(target), value)

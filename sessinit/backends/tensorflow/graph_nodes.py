@@ -1,15 +1,15 @@
 """A TensorFlow graph as a flat table of nodes: with its functions inlined, and its conditions settled."""
 
 import functools
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from sessinit.core import limits
 from sessinit.backends.graph import reachable
 from sessinit.backends.tensorflow.graph_operators import CALLS, NodeDef
+from sessinit.core import limits
+from sessinit.core.trees import descend
 
 SWITCHES, IFS = ("Switch", "RefSwitch"), ("If", "StatelessIf")
 ENTERS, _MERGES = ("Enter", "RefEnter"), ("Merge", "RefMerge")
@@ -165,16 +165,18 @@ class Nodes(dict[str, NodeDef]):
     def loops(self) -> dict[str, str]:
         """For each node within a TensorFlow 1 loop, the name of the outermost one."""
         takers, found = self.takers(), dict[str, str]()
+
+        def onward(place: tuple[str, int]) -> Iterator[tuple[str, tuple[str, int]]]:
+            """A place is a node, and the number of loops that are open after it."""
+            name, depth = place
+            for taker in takers[name]:
+                if depth and taker not in found:
+                    yield "", (taker, depth + (self[taker].op in ENTERS) - (self[taker].op == "Exit"))
+
         enters = [node for node in self.values() if node.op in ENTERS]
         for enter in sorted(enters, key=lambda node: len(node.attr["frame_name"].s)):  # an inner name is longer
-            queue = deque([(enter.name, 0)])
-            while queue:
-                name, depth = queue.popleft()
-                if name not in found:
-                    found[name] = enter.attr["frame_name"].s.decode()
-                    depth += (self[name].op in ENTERS) - (self[name].op == "Exit")
-                    if depth:
-                        queue.extend((taker, depth) for taker in takers[name])
+            for _, (name, _) in descend((enter.name, 1), onward):
+                found.setdefault(name, enter.attr["frame_name"].s.decode())
         return found
 
     def next_conditions(self) -> dict[str, str]:
@@ -207,16 +209,18 @@ class Nodes(dict[str, NodeDef]):
         def is_dead(tensor: str) -> bool:
             return tensor in untaken or node_of(tensor) in dead
 
-        queue = deque(taker for tensor in untaken for taker in takers[node_of(tensor)])
-        while queue:
-            node = self[queue.popleft()]
+        def dies(node: NodeDef) -> bool:
             if node.op in _MERGES:
-                dies = all(is_dead(each) or self[node_of(each)].op == "NextIteration" for each in data_inputs(node))
-            else:
-                dies = any(map(is_dead, node.input))
-            if dies and node.name not in dead:
-                dead.add(node.name)
-                queue.extend(takers[node.name])
+                return all(is_dead(each) or self[node_of(each)].op == "NextIteration" for each in data_inputs(node))
+            return any(map(is_dead, node.input))
+
+        def dying_after(name: str) -> list[tuple[str, str]]:
+            return [("", taker) for taker in takers[name] if taker not in dead and dies(self[taker])]
+
+        for switch in map(node_of, untaken):
+            for _, name in descend(switch, dying_after):
+                if name != switch:
+                    dead.add(name)
         for name, node in list(self.items()):
             if name in dead:
                 del self[name]

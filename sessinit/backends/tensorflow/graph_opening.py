@@ -1,23 +1,23 @@
 """Opening the graph of a file, a loaded SavedModel or a session, with its signatures and its variables' values."""
 
-from collections.abc import Callable
 import contextlib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from sessinit.backends.graph import SignatureDef
+from sessinit.backends.tensorflow.graph_nodes import Nodes, full_name, make_node, node_of
+from sessinit.backends.tensorflow.graph_operators import VARIABLES
+from sessinit.backends.tensorflow.graph_runner import TensorFlowGraph
 from sessinit.backends.tensorflow.session import raw_session
 from sessinit.core import roles
 from sessinit.core.conversions import Slice
 from sessinit.core.errors import SessInitError, damaged, file_error
 from sessinit.core.value import Value, convert
-from sessinit.backends.graph import SignatureDef
-from sessinit.backends.tensorflow.graph_runner import TensorFlowGraph
-from sessinit.backends.tensorflow.graph_nodes import Nodes, full_name, make_node, node_of
-from sessinit.backends.tensorflow.graph_operators import VARIABLES
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source

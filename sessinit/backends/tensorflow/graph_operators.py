@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from sessinit.conventions import layer_settings
 from sessinit.backends.graph import Node, Op
+from sessinit.conventions import layer_settings
 
 NodeDef = Any
 

@@ -9,13 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sessinit.core import dtypes
-from sessinit.core.entries import Entry
-from sessinit.core.errors import file_error, some
-from sessinit.core.value import Value, compute
 from sessinit.backends import graph
+from sessinit.backends.graph import GraphRun, Node, Op, Replaced, SignatureDef, TensorSpec, reachable
 from sessinit.backends.tensorflow import graph_operators
-from sessinit.backends.graph import Replaced, Node, Op, GraphRun, SignatureDef, TensorSpec, reachable
 from sessinit.backends.tensorflow.graph_nodes import (
     ENTERS,
     Nodes,
@@ -27,6 +23,10 @@ from sessinit.backends.tensorflow.graph_nodes import (
     with_inputs,
 )
 from sessinit.backends.tensorflow.graph_operators import ALLOWED, INPUTS, QUANTISING, VARIABLES, NodeDef
+from sessinit.core import dtypes
+from sessinit.core.entries import Entry
+from sessinit.core.errors import file_error, some
+from sessinit.core.value import Value, compute
 from sessinit.sources import registry
 from sessinit.sources.source import Source
 from sessinit.sources.tensorflow import constants, messages

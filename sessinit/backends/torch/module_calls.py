@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sessinit.backends.graph import Replaced
 from sessinit.core.errors import require, some
-from sessinit.sources.python.mapping import as_array
+from sessinit.sources.python.in_memory import as_array
 
 TorchModule = Any
 Tensor = Any

@@ -1,21 +1,20 @@
-"""Which tensors of a run move with the example, and which stored tensors the others are made of."""
+"""Which tensors of a graph's run depend on the example, and which stored tensors the others are made of."""
 
 import contextlib
-import math
 from dataclasses import replace
 from enum import Enum
 
 import numpy as np
 
+from sessinit.backends.graph import GraphRun, Node, Op
 from sessinit.core.conversions import Concat, Reshape, Slice, Transpose
 from sessinit.core.value import Derived, Value, convert, known_shape
 from sessinit.originals.activations import Activation
-from sessinit.backends.graph import Node, Op, GraphRun
 from sessinit.originals.recording import Recording
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, size_of
 
 
-class Path(Enum):
+class Treatment(Enum):
     """What a parameter went through on its way into a still tensor."""
 
     PLAIN = 0
@@ -28,25 +27,23 @@ class Dataflow:
 
     def __init__(self, run: GraphRun, recording: Recording) -> None:
         self.arrays, self._recording = run.arrays, recording
-        self._same: dict[str, str] = {}
+        self._origins = run.origins()
         self.nodes: list[Node] = []  # without identities
         self.producers: dict[str, Node] = {}
         self.takers: dict[str, list[Node]] = {}
         self.moving = {tensor for tensor in run.fed if run.arrays[tensor].ndim}
         self.values = dict(run.stored)  # the still tensors that are parameters in another layout
-        self.parameters = {tensor: {value: Path.PLAIN} for tensor, value in run.stored.items()}  # of each still tensor
+        # Of each still tensor.
+        self.parameters = {tensor: {value: Treatment.PLAIN} for tensor, value in run.stored.items()}
         self.added: dict[Value, float] = {}  # the number that is added to a parameter, as epsilon is to a variance
         self._activations: dict[str, Activation] = {}
         for node in run.nodes:
-            inputs = [self.origin(tensor) for tensor in node.inputs]
-            if node.op is Op.IDENTITY:
-                self._same.update(zip(node.outputs, inputs, strict=False))
-            elif node.op is not Op.SHAPE:
-                self._add(replace(node, inputs=inputs))
+            if node.op not in (Op.IDENTITY, Op.SHAPE):
+                self._add(replace(node, inputs=[self.origin(tensor) for tensor in node.inputs]))
         self.time = {node: index for index, node in enumerate(self.nodes)}
 
     def origin(self, tensor: str) -> str:
-        return self._same.get(tensor, tensor)
+        return self._origins.get(tensor, tensor)
 
     def _add(self, node: Node) -> None:
         self.nodes.append(node)
@@ -59,9 +56,9 @@ class Dataflow:
         given = [self.parameters[tensor] for tensor in node.inputs if self.parameters.get(tensor)]
         if not given:
             return
-        least = Path.PRODUCT if node.op in (Op.MULTIPLY, Op.DIVIDE) and len(given) > 1 else Path.PLAIN
-        least = Path.ROOT if node.op is Op.ROOT else least
-        made_of = {value: Path(max(path.value, least.value)) for each in given for value, path in each.items()}
+        least = Treatment.PRODUCT if node.op in (Op.MULTIPLY, Op.DIVIDE) and len(given) > 1 else Treatment.PLAIN
+        least = Treatment.ROOT if node.op is Op.ROOT else least
+        made_of = {value: Treatment(max(how.value, least.value)) for each in given for value, how in each.items()}
         numbers = [self.arrays[t] for t in node.inputs if t in self.arrays and self.arrays[t].size == 1]
         if node.op is Op.ADD and numbers:
             self.added.update(dict.fromkeys(made_of, float(numbers[0].item())))
@@ -105,8 +102,8 @@ class Dataflow:
     def moving_inputs(self, node: Node) -> list[str]:
         return [tensor for tensor in node.inputs if tensor in self.moving]
 
-    def parameters_of(self, node: Node) -> dict[Value, Path]:
-        return {value: path for tensor in node.inputs for value, path in self.parameters.get(tensor, {}).items()}
+    def parameters_of(self, node: Node) -> dict[Value, Treatment]:
+        return {value: how for tensor in node.inputs for value, how in self.parameters.get(tensor, {}).items()}
 
     def next_node(self, tensor: str) -> Node | None:
         """The one node that takes the tensor, after any reshapes."""
@@ -134,7 +131,3 @@ class Dataflow:
 
     def activation(self, tensor: str) -> Activation | None:
         return next(iter(self.activations(tensor)), None)
-
-
-def size_of(value: Value) -> int:
-    return math.prod(known_shape(value))

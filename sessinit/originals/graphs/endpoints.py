@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.backends.graph import Graph, SignatureDef
-from sessinit.sources.python.mapping import as_array
+from sessinit.core.errors import SessInitError, file_error, some
+from sessinit.sources.python.in_memory import as_array
 
 _DEFAULT_SIGNATURES = ("serving_default", "default")
 _MOST_LISTED = 8
@@ -19,13 +19,9 @@ class Endpoints(NamedTuple):
     outputs: dict[str, str]  # the tensors, by their keys
 
 
-def choose(graph: Graph, shown: str, inputs: object, outputs: Sequence[str] | None) -> Endpoints:
-    """`shown`: the original as it would be written in a call."""
-    return _Chooser(graph, shown, outputs).endpoints(inputs)
-
-
-class _Chooser:
+class EndpointChooser:
     def __init__(self, graph: Graph, shown: str, stated: Sequence[str] | None) -> None:
+        """`shown`: the original as it would be written in a call. `stated`: the user's `outputs=`."""
         self._graph, self._shown, self._stated = graph, shown, stated
         self._keys: dict[str, str] = {}
         self._signature = self._chosen_signature()

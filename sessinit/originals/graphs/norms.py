@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from sessinit.core.value import Value
-from sessinit.originals.graphs.dataflow import Dataflow, Path, size_of
 from sessinit.backends.graph import Node, Op
 from sessinit.conventions.layer_settings import Settings
+from sessinit.core.value import Value
+from sessinit.originals.graphs.dataflow import Dataflow, Treatment
+from sessinit.transforms.regroup import size_of
 
 _ELEMENTWISE = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
 _WITHIN_A_NORM = (*_ELEMENTWISE, Op.RESHAPE, Op.ROOT, Op.MEAN, Op.ARITHMETIC, Op.NORM)
@@ -42,9 +43,8 @@ def _by_own_statistics(flow: Dataflow, node: Node) -> Norm | None:
         return None
     (scale,) = parameters
     values, nodes = {"weight": scale}, [node]
-    if (
-        flow.arrays[moving[0]].size < flow.arrays[inputs[0]].size
-    ):  # it scales the statistics, which meet the input later
+    # It may scale the statistics, which meet the input later.
+    if flow.arrays[moving[0]].size < flow.arrays[inputs[0]].size:
         nodes += _until_joined(flow, node)
         if offsets := [value for later in nodes[1:] for value in flow.parameters_of(later)]:
             values["bias"] = offsets[0]
@@ -102,11 +102,11 @@ def _by_stored_statistics(flow: Dataflow, start: Node) -> Norm | None:
     nodes: list[Node] = []
     node: Node | None = start
     while node and node.op in _ELEMENTWISE and len(flow.moving_inputs(node)) == 1 and "bias" not in values:
-        fresh = {value: path for value, path in flow.parameters_of(node).items() if value not in values.values()}
+        fresh = {value: how for value, how in flow.parameters_of(node).items() if value not in values.values()}
         size = max(map(size_of, [*values.values(), *fresh]), default=1)
-        fresh = {value: path for value, path in fresh.items() if size_of(value) > 1 or size == 1}
+        fresh = {value: how for value, how in fresh.items() if size_of(value) > 1 or size == 1}
         is_scaled = not values.keys().isdisjoint(("weight", "variance"))
-        roles = {_role(node, path, is_scaled): value for value, path in fresh.items()}
+        roles = {_role(node, how, is_scaled): value for value, how in fresh.items()}
         is_alike = all(size_of(value) == size for value in [*values.values(), *fresh])
         if not roles or len(roles) < len(fresh) or roles.keys() & values.keys() or not is_alike:
             break
@@ -122,7 +122,7 @@ def _by_stored_statistics(flow: Dataflow, start: Node) -> Norm | None:
     return Norm(values, flow.moving_inputs(start), nodes, settings)
 
 
-def _role(node: Node, path: Path, is_scaled: bool) -> str:
+def _role(node: Node, how: Treatment, is_scaled: bool) -> str:
     if node.op in (Op.MULTIPLY, Op.DIVIDE):
-        return "variance" if path is Path.ROOT else "weight"
-    return "mean" if path is Path.PRODUCT or (node.op is Op.SUBTRACT and not is_scaled) else "bias"
+        return "variance" if how is Treatment.ROOT else "weight"
+    return "mean" if how is Treatment.PRODUCT or (node.op is Op.SUBTRACT and not is_scaled) else "bias"

@@ -1,7 +1,5 @@
 """Opening a file, a loaded SavedModel or a session as an original."""
 
-from sessinit.backends.onnx_graph import OnnxGraph
-from sessinit.derived.live_models import LiveModel
 import contextlib
 import os
 import re
@@ -10,21 +8,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from sessinit.backends import libraries
+from sessinit.backends.graph import Graph, GraphRun, Op, Replaced
+from sessinit.backends.onnx_graph import OnnxGraph
 from sessinit.core import dtypes, roles, urls
 from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error
+from sessinit.derived.live_models import LiveModel
 from sessinit.originals.activations import Padding
-from sessinit.originals.graphs import endpoints, recorder
-from sessinit.originals.graphs.dataflow import size_of
-from sessinit.backends.graph import Graph, Op, GraphRun
+from sessinit.originals.graphs import recorder
+from sessinit.originals.graphs.endpoints import EndpointChooser
 from sessinit.originals.inputs import Inputs
-from sessinit.backends.graph import Replaced
 from sessinit.originals.recording import Recording
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow.constants import UNLISTED
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, size_of
 
 _WITH_GRAPH = ("ONNX", "frozen GraphDef", *registry.TENSORFLOW_CHECKPOINTS)
 
@@ -38,7 +37,7 @@ class GraphOriginal:
         self._graph, shown = _open(original, cleanup)
         self.source = self._graph.source
         with parsing(self.source.path, "the graph"):
-            self._endpoints = endpoints.choose(self._graph, shown, inputs, outputs)
+            self._endpoints = EndpointChooser(self._graph, shown, outputs).endpoints(inputs)
 
     @property
     def example(self) -> Inputs:
@@ -83,7 +82,7 @@ def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:
 
 
 def _avoid_unlisted(run: GraphRun, source: Source) -> None:
-    """Do without the constants beside variables where that loses nothing, so that a replay needs no graph."""
+    """Drop the graph's constants that are neutral or copy a variable, so that a replay needs only the checkpoint."""
     neutral = _neutral_numbers(run)
     used = {entry for value in run.stored.values() for entry in value.entries}
     for tensor, value in list(run.stored.items()):
@@ -99,15 +98,9 @@ def _avoid_unlisted(run: GraphRun, source: Source) -> None:
 
 def _neutral_numbers(run: GraphRun) -> dict[str, int]:
     """A fused batch norm that has no scale is given ones for it, and one that has no offset zeros."""
-    origins: dict[str, str] = {}
-    neutral: dict[str, int] = {}
-    for node in run.nodes:
-        inputs = [origins.get(tensor, tensor) for tensor in node.inputs]
-        if node.op is Op.IDENTITY:
-            origins.update(zip(node.outputs, inputs, strict=False))
-        elif node.op is Op.NORM and node.settings.get("norm") == "batch":
-            neutral.update(zip(inputs[1:], (1, 0), strict=False))
-    return neutral
+    origins = run.origins()
+    norms = (node for node in run.nodes if node.op is Op.NORM and node.settings.get("norm") == "batch")
+    return {origins.get(t, t): number for node in norms for t, number in zip(node.inputs[1:], (1, 0), strict=False)}
 
 
 def _copied_variable(array: np.ndarray, source: Source) -> Entry | None:

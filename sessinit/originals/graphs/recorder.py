@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 
+from sessinit.backends.graph import GraphRun, Node, Op
 from sessinit.core import dtypes
 from sessinit.core.conversions import Transpose
 from sessinit.core.value import Derived, Value, known_shape
 from sessinit.originals.activations import Activation
 from sessinit.originals.graphs import cells, norms, unrolled
-from sessinit.originals.graphs.dataflow import Dataflow, size_of
-from sessinit.backends.graph import Node, Op, GraphRun
+from sessinit.originals.graphs.dataflow import Dataflow
 from sessinit.originals.recording import ONLY_OUTPUT, Operation, Outputs, Recording, Use
 from sessinit.transforms import einsum
-from sessinit.transforms.regroup import reshaped
+from sessinit.transforms.regroup import reshaped, size_of
 
 
 def record(run: GraphRun, outputs: Mapping[str, str], recording: Recording) -> Recording:
     """Fill in the recording. `outputs`: the tensors, by the keys that the user knows them by."""
     flow = Dataflow(run, recording)
-    _Recorder(flow, recording, run.forget_bias).find_uses()
+    _UseFinder(flow, recording, run.forget_bias).find_uses()
     recording.outputs = Outputs(has_keys=len(outputs) > 1 and not all(key.isdigit() for key in outputs))
     for key, tensor in outputs.items():
         if output := flow.activation(flow.origin(tensor)):
@@ -37,7 +37,7 @@ def record(run: GraphRun, outputs: Mapping[str, str], recording: Recording) -> R
     return recording
 
 
-class _Recorder:
+class _UseFinder:
     def __init__(self, flow: Dataflow, recording: Recording, forget_bias: float) -> None:
         self._flow, self._recording, self._forget_bias = flow, recording, forget_bias
         self._done: set[Node] = set()

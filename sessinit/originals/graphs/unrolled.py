@@ -6,9 +6,9 @@ A kernel is recurrent if one product with it leads to the next. The nodes betwee
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sessinit.backends.graph import Node, Op
 from sessinit.core.value import Value
 from sessinit.originals.graphs.dataflow import Dataflow
-from sessinit.backends.graph import Node, Op
 
 
 class TimeStep(NamedTuple):

@@ -4,14 +4,14 @@ A cause is stated only if it has been checked. There are three ways to check, ea
 
 1. `stated`: both sides state a setting, a shape or a weight, and the two differ.
 2. `arithmetic`: the recorded values stand in a known relation, such as an activation or a scale.
-3. `experiments`: with one call changed, the model agrees with the original.
+3. `experiments`: with one call changed, the model agrees with the original. `attention` is one such experiment.
 
 A check yields nothing if it finds nothing. The first finding counts, so the specific checks come first.
 """
 
 import itertools
 
-from sessinit.porting.causes import arithmetic, experiments, stated
+from sessinit.porting.causes import arithmetic, attention, experiments, stated
 from sessinit.porting.causes.gap import Finding, Gap
 
 _BETWEEN_LAYERS = [
@@ -28,7 +28,7 @@ _BETWEEN_LAYERS = [
     arithmetic.other_value,
     experiments.layer_of_the_original_alone,
     stated.layer_of_the_model_alone,
-    experiments.attention,
+    attention.other_setting,
     arithmetic.merge,
     arithmetic.linear,
     experiments.linear_before_an_operation,

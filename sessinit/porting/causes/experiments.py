@@ -14,7 +14,7 @@ from sessinit.originals.recording import Operation, Use
 from sessinit.porting.causes import arithmetic, relations, stated
 from sessinit.porting.causes.gap import Finding, Gap, Site, before_its_zeros
 from sessinit.porting.causes.relations import NO_ACTIVATION
-from sessinit.porting.counterparts import family_of, family_of_layer
+from sessinit.porting.counterparts import family_of
 from sessinit.porting.layer_trace import Change, LayerTrace
 
 _MERGES = {"adds": operator.add, "multiplies": operator.mul, "averages": lambda a, b: (a + b) / 2}
@@ -210,7 +210,7 @@ def _left_out(layer: LayerTrace, gap: Gap) -> Iterator[Experiment]:
 
 
 def _early_or_extra(layer: LayerTrace, what: str, gap: Gap) -> Finding:
-    """The runs agree here without this layer, but the original may run its like further on."""
+    """The runs agree here without this layer. Either the original runs such a step later, or it has none."""
     kind, made = layer.settings.get("kind"), gap.at and gap.at.use and gap.at.use.output
     for step in gap.recording.operations:
         if kind and step.settings.get("kind") == kind and made and step.given and gap.same(step.given, made):
@@ -220,7 +220,7 @@ def _early_or_extra(layer: LayerTrace, what: str, gap: Gap) -> Finding:
     return Finding(layer.name, cause, "Remove it from there.")
 
 
-# Several calls at once
+# Two calls at once
 
 
 def exchanged_layers(gap: Gap) -> Iterator[Finding]:
@@ -238,49 +238,3 @@ def exchanged_layers(gap: Gap) -> Iterator[Finding]:
         ):
             cause = f"{first.name} and {second.name} have each other's weights, or each other's places."
             yield Finding(first.name, cause, "Exchange the two.")
-
-
-def attention(gap: Gap) -> Iterator[Finding]:
-    """An attention may lie between any product and the three before it, unless that product's input agrees."""
-    products = [each for each in gap.recent_and_own if family_of_layer(each.layer) == "product"]
-    for position in reversed(range(1, len(products))):
-        last = products[position]
-        if last is gap.at or last.input_error is None:
-            before = [each.layer for each in products[max(position - 3, 0) : position]]
-            yield from _attention_before(last.layer, before, gap)
-
-
-def _attention_before(last: LayerTrace, before: list[LayerTrace], gap: Gap) -> Iterator[Finding]:
-    """Find the settings of the model's attention from its projections, and try each with one setting changed."""
-    given = last.given
-    if not given or given.array.ndim < 3 or len(three := _projections(before, given.array)) != 3:
-        return
-    result, is_at_the_gap = given.array.reshape(*given.array.shape[:2], -1), gap.at and last is gap.at.layer
-
-    def closes(made: np.ndarray) -> bool:
-        if is_at_the_gap:
-            return gap.is_closed_by(gap.recording.padding.activation(made))
-        return gap.closes_with(Site(last, "given", given).holding(made))
-
-    for own in relations.as_attention_inputs(three, result):
-        mask = next((mask for mask in gap.recording.padding.masks if mask.shape == own[1].shape[:2]), None)
-        if ours := relations.attention_between(own, result, mask):
-            # A search that failed here may have left the projections in any order.
-            orders = _alike_orders(own) if is_at_the_gap else [own]
-            for order, other in itertools.product(orders, ours.neighbours(own, mask is not None)):
-                if closes(other.apply(order, mask).reshape(given.array.shape)):
-                    yield Finding(last.name, f"In the attention before {last.name}, {ours.against(other)}.")
-            return
-
-
-def _alike_orders(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
-    shapes = [array.shape for array in arrays]
-    return [list(order) for order in itertools.permutations(arrays) if [array.shape for array in order] == shapes]
-
-
-def _projections(layers: list[LayerTrace], result: np.ndarray) -> list[np.ndarray]:
-    """Their outputs as (batch, time, width), or the thirds of a fused one."""
-    # As they are at the padded positions too, which an attention without a mask reads.
-    outputs = [array for each in layers for array in each.runner.arrays_in(each.result)[:1]]
-    flat = [array.reshape(*array.shape[:2], -1) for array in outputs if array.ndim > 2]
-    return np.split(flat[-1], 3, -1) if flat and flat[-1].shape[-1] == 3 * result[0, 0].size else flat

@@ -1,4 +1,4 @@
-"""The place where two runs part, and what a check can ask about it, such as whether a change makes them agree."""
+"""The first value in which the model differs from the original, with the values before it and a way to try changes."""
 
 import functools
 import itertools
@@ -198,7 +198,7 @@ def before_its_zeros(given: Activation, recording: Recording) -> Activation | No
 
 
 def _is_seen_to_agree(paired: PairedLayer) -> bool:
-    """Its errors are also small if it is given the values in another order, or another of its counterpart's inputs."""
+    """Small errors do not suffice: it may be given the values in another order, or the wrong one of two inputs."""
     given, theirs = paired.layer.given, paired.use.inputs if paired.use else []
     if given and given.is_float and is_reordered(given, theirs):
         return False

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sessinit.core.errors import some
-from sessinit.core.value import known_shape
 from sessinit.conventions import layer_settings
-from sessinit.originals.activations import Activation, layer_error
-from sessinit.conventions.leaf_names import role_of
-from sessinit.originals.recording import Use
 from sessinit.conventions.layer_settings import Settings
+from sessinit.conventions.leaf_names import role_of
+from sessinit.core.errors import some
+from sessinit.originals.activations import Activation, layer_error
+from sessinit.originals.recording import Use
 from sessinit.porting.candidates import CandidateFinder, Visit
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_by, family_of, family_of_layer
 from sessinit.porting.layer_trace import LayerTrace
+from sessinit.transforms.regroup import size_of
 
 
 def other_sequence(paired: PairedLayer, use: Use, gap: Gap) -> Iterator[Finding]:
@@ -131,7 +131,9 @@ def other_settings(
     found = list(layer_settings.differences(ours, theirs))
     # An epsilon that differs changes little, so it is the cause only if nothing else differs.
     if main := [difference for difference in found if difference.setting != "epsilon"]:
-        yield Finding(layer.name, layer_settings.sentence(layer.name, other, main), "Build it with the original's setting.")
+        yield Finding(
+            layer.name, layer_settings.sentence(layer.name, other, main), "Build it with the original's setting."
+        )
     yield from _padding(layer, other, theirs, given, gap)
     if found:
         remedy = f"Set the attribute `epsilon = {found[-1].theirs}` on it, and on the other layers like it."
@@ -141,7 +143,10 @@ def other_settings(
 def _padding(layer: LayerTrace, other: str, theirs: Settings, given: Activation | None, gap: Gap) -> Iterator[Finding]:
     last = gap.trace.padding_before(layer)
     unpadded = (last or layer).call.input_shape
-    ours, its = layer_settings.pads(layer.settings, layer.call.input_shape[1:-1]), layer_settings.pads(theirs, unpadded[1:-1])
+    ours, its = (
+        layer_settings.pads(layer.settings, layer.call.input_shape[1:-1]),
+        layer_settings.pads(theirs, unpadded[1:-1]),
+    )
     if not ours or not its or not given:
         return
     if last:
@@ -194,7 +199,7 @@ def surplus(gap: Gap, family: str) -> int:
     layers = {each.call.node: each for each in gap.trace.layers if each.variables}
     ours = sum(size for layer in layers.values() for own, size in _sizes_by_family(layer) if own == family)
     groups = {tuple(use.values.values()) for use in gap.recording.uses if family_of(use) == family}
-    return ours - sum(max(math.prod(known_shape(value)) for value in group) for group in groups)
+    return ours - sum(max(size_of(value) for value in group) for group in groups)
 
 
 def _sizes_by_family(layer: LayerTrace) -> list[tuple[str, int]]:
