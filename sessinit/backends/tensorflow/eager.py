@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 
-from sessinit.backends import variables
+from sessinit.backends import fast_paths, variables
 from sessinit.backends.target import Buffer, Writer
 from sessinit.backends.tensorflow import host_buffers
 from sessinit.core import dtypes
@@ -31,12 +32,20 @@ class EagerWriter(Writer):
         return Buffer(part, np.empty(shape, dtypes.to_numpy(dtype)))
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
+        devices = [buffer.part.copies[0].device for buffer in batch]
+        on_host = set(filter(host_buffers.is_local_host, set(devices)))
+        adopting = on_host if _adopts_arrays(fast_paths.allowed()) else set()
+        # All values first: for small ones, TensorFlow takes a third longer if it makes and assigns them by turns.
+        values = [
+            _value_of(buffer, device if device in adopting else "")
+            for buffer, device in zip(batch, devices, strict=True)
+        ]
         # Values start on the host, so they must be copied even where the program forbids silent copies.
         with context.device_policy(context.DEVICE_PLACEMENT_SILENT):
-            for index, buffer in enumerate(batch):
+            for index, value in enumerate(values):
                 touching(index)
-                _assign(*buffer)
-        if not all(map(host_buffers.is_local_host, {buffer.part.copies[0].device for buffer in batch})):
+                _assign(batch[index].part, value)
+        if not on_host.issuperset(devices):
             context.async_wait()  # or every batch would wait in memory for its turn
 
     def read(self, variable: Variable) -> np.ndarray:
@@ -63,26 +72,40 @@ def with_dtype_of(variable: tf.Variable, array: np.ndarray) -> np.ndarray:
     return array.view(variable.dtype.as_numpy_dtype) if is_quantised else array
 
 
-def _assign(part: Part, array: np.ndarray, own: tf.Tensor | None) -> None:
-    """The op runs on its variable's device. It takes the array as it is, which `tf.constant` would copy first."""
-    first, *replicas = part.copies
-    array = with_dtype_of(first, array)
-    if array.nbytes > 2 * _STRIP_BYTES and not replicas and _takes_strips(first, array.shape):
-        _send_in_strips(first, array)
+def _value_of(buffer: Buffer, host: str) -> tf.Tensor | np.ndarray:
+    """A tensor on this device of the host, or without one an array, which an op takes too but more slowly."""
+    if buffer.tensor is not None:
+        return buffer.tensor
+    array = with_dtype_of(buffer.part.copies[0], buffer.array)
+    return EagerTensor(array, host) if host else array  # tf.constant would copy it, and it is ours
+
+
+@functools.cache
+def _adopts_arrays(allowed: bool) -> bool:
+    try:
+        return allowed and float(EagerTensor(np.array(2, "f4"), "/device:CPU:0")) == 2
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def _assign(part: Part, value: tf.Tensor | np.ndarray) -> None:
+    """Each op runs on its variable's device by itself."""
+    first, replicas = part.copies[0], part.copies[1:]
+    if isinstance(value, np.ndarray) and not replicas and _is_large_and_remote(first, value):
+        _send_in_strips(first, value)
         return
-    value = array if own is None else own
     # A sum stays exact, integers included, when one copy holds it all.
-    others = np.zeros_like(array) if part.summed else value
+    others = np.zeros(value.shape, first.dtype.as_numpy_dtype) if part.summed else value
     assign_variable_op(first.handle, value if part.has_first else others)
     for replica in replicas:
         assign_variable_op(replica.handle, others)
 
 
-def _takes_strips(variable: tf.Variable, shape: Shape) -> bool:
-    """Whether it lies on another process's CPU, and holds a value of this shape to write into."""
-    if variable.device.startswith("/job:localhost/") or "/device:CPU:" not in variable.device:
+def _is_large_and_remote(variable: tf.Variable, array: np.ndarray) -> bool:
+    device = variable.device
+    if array.nbytes <= 2 * _STRIP_BYTES or device.startswith("/job:localhost/") or "/device:CPU:" not in device:
         return False
-    return bool(variable.shape == shape and tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
+    return bool(variable.shape == array.shape and tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
 
 
 def _send_in_strips(variable: tf.Variable, array: np.ndarray) -> None:
