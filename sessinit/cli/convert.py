@@ -10,6 +10,7 @@ import numpy as np
 from sessinit.cli.output import Output, size_text
 from sessinit.cli.selection import Ignored, select
 from sessinit.conventions.leaf_names import leaf_of
+from sessinit.conventions.old_keras import is_flipped_on_theano
 from sessinit.conventions.writers import FLAX, LIKE_TORCH, THEANO, TORCH
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Flip, Transpose
@@ -121,7 +122,7 @@ def _decoding(codes: Codes) -> list[Conversion] | None:
 def _turned(source: Source, entry: Entry, is_torch: bool) -> Value:
     """The entry with what only its source knows of its layout applied: a graph's operator, or Theano's flip."""
     rank = len(entry.shape)
-    if source.written_by == THEANO and rank > 2:
+    if source.written_by == THEANO and rank > 2 and _is_flipped(source, entry):
         if entry.role != roles.WEIGHT or "kernel" not in leaf_of(entry.label):
             cause = f"Theano's kernels need flipping, and nothing shows whether '{entry.label}' is one"
             raise file_error(source.path, cause, "Pass --weights-only, or load it into its model and save that.")
@@ -133,6 +134,13 @@ def _turned(source: Source, entry: Entry, is_torch: bool) -> Value:
         cause = f"the graph takes '{entry.label}' by {operator or 'no operator'}, so nothing shows its layout"
         raise file_error(source.path, cause, "Leave it out with --ignore, or load the file as it is.")
     return convert(Transpose(axes), entry) if axes and is_torch else entry
+
+
+def _is_flipped(source: Source, kernel: Entry) -> bool:
+    """Without the model, a locally connected layer shows by its name, or by having a bias for each position."""
+    bias = source.entries.get(kernel.name.replace("/kernel", "/bias"))
+    is_local = bias is not None and bias is not kernel and len(bias.shape) > 1
+    return is_flipped_on_theano(kernel.label) and not is_local
 
 
 def _tensor(source: Source, value: Value, dtype: str | None) -> Tensor:

@@ -1,15 +1,16 @@
 """Decoding the stored value of each pair into the weight that its layer expects.
 
-1. Each value alone: codes are dequantised, and Theano's kernels are flipped.
+1. Each value alone: codes are dequantised, and the kernels of Theano and Keras 1 are turned.
 2. The values of each recurrent cell together, since an old layout may split or join them.
 3. The values of each quantised layer together, since one float weight gives both its codes and its scales.
 """
 
 from dataclasses import replace
 
-from sessinit.conventions.writers import THEANO
+from sessinit.conventions import old_keras
+from sessinit.conventions.writers import THEANO, Structure
 from sessinit.core import dtypes, roles
-from sessinit.core.conversions import Flip
+from sessinit.core.conversions import Flip, Transpose
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
@@ -39,6 +40,7 @@ class _Decoder:
         listing = request.listing
         self.by_layer, self.converter = EntriesByLayer(listing.entries.values()), Converter(request, pairing)
         self.lacks_layout = request.options.layout is None and not listing.written_by and not listing.structure
+        self.is_legacy_file = listing.structure is Structure.KERAS_NAMES
         self.has_torch_norms = self.lacks_layout and any(
             name.endswith("num_batches_tracked") for name in listing.entries
         )
@@ -86,8 +88,8 @@ class _Decoder:
             if decoded is None:
                 return None
             pair = decoded
-        if self.request.listing.written_by == THEANO and len(variable.sizes) > 2 and "kernel" in variable.leaf:
-            return self._flipped(pair)
+        if len(variable.sizes) > 2 and "kernel" in variable.leaf and self.is_legacy_file:
+            return self._old_kernel(pair)
         if isinstance(value, Derived) and isinstance(value.conversion, SpectralNormOfSquare):
             is_transposed = variable.layer is not None and variable.layer.kind.endswith("transpose")
             if is_transposed and len(set(known_shape(value)[:2])) == 1:  # PyTorch's default for such a layer
@@ -190,11 +192,18 @@ class _Decoder:
             self._refuse(str(error), quantising.LOAD_FIRST, pair.value.entries, parts, Kind.MODEL)
             return []
 
-    def _flipped(self, pair: Pair) -> Pair:
+    def _old_kernel(self, pair: Pair) -> Pair:
+        """A convolution's kernel, which Theano or Keras 1 may have written."""
         if self._has_own_function(pair):
             return pair
-        self.pairing.warnings.append(Warn.FLIPPED())
-        return replace(pair, value=convert(Flip(tuple(range(len(pair.value.shape or ()) - 2))), pair.value))
+        value, rank = pair.value, len(pair.value.shape or ())
+        name, kind = value.entries[0].variable_name, pair.variable.layer.kind if pair.variable.layer else ""
+        if self.request.listing.written_by == THEANO and old_keras.is_flipped_on_theano(name, kind):
+            self.pairing.warnings.append(Warn.FLIPPED())
+            value = convert(Flip(tuple(range(rank - 2))), value)
+        if kind == "conv2dtranspose" and rank == 4 and old_keras.KERNEL.fullmatch(name):
+            value = convert(Transpose((0, 1, 3, 2), "Keras 1"), value)  # it had the inputs before the outputs
+        return replace(pair, value=value)
 
     def _cell(self, layer: Layer, pairs: list[Pair]) -> list[Pair]:
         values = {pair.variable.leaf: pair.value for pair in pairs}

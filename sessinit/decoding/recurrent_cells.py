@@ -2,6 +2,7 @@
 
 import re
 
+from sessinit.conventions.old_keras import OF_ONE_GATE
 from sessinit.conventions.writers import OLD_HARD_SIGMOID
 from sessinit.core.conversions import Concat, Reorder, Reshape, Shift, Slice, Sum, Transpose
 from sessinit.core.entries import Entry
@@ -10,7 +11,6 @@ from sessinit.core.live import Layer
 from sessinit.core.value import Value, chain, convert, known_shape
 
 _GATES = {"lstmcell": "ifco", "grucell": "zrh"}
-_KERAS_1 = re.compile(r".*_([WUb])_([ifcozrh])(_\d+)?")
 # The scopes of TensorFlow's own plain cells. Others, such as layer_norm_basic_lstm_cell, compute something else.
 _TF1_CELL = re.compile(r"(^|/)(basic_|cudnn_compatible_)?lstm_cell(_\d+)?/")
 _HOW_TO_BUILD = {
@@ -33,7 +33,7 @@ def is_cell(layer: Layer) -> bool:
 
 def joined_gates(values: dict[str, Value]) -> dict[str, Value] | None:
     """Keras 1 stored W, U and b for each gate."""
-    found = {(match[1], match[2]): value for name, value in values.items() if (match := _KERAS_1.fullmatch(name))}
+    found = {(match[1], match[2]): value for name, value in values.items() if (match := OF_ONE_GATE.fullmatch(name))}
     for gates in _GATES.values():
         if len(values) == len(found) and found.keys() == {(part, gate) for part in "WUb" for gate in gates}:
             leaves = {"kernel": "W", "recurrent_kernel": "U", "bias": "b"}

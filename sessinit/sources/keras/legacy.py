@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 from typing import TYPE_CHECKING
 
+from sessinit.conventions import old_keras
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_2, KERAS_3, OLD_HARD_SIGMOID, THEANO, Structure
 from sessinit.core import roles
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _OPTIMIZER = "optimizer_weights"
 _OWN_WEIGHTS = "top_level_model_weights"
-_KERAS_1_RECURRENT = re.compile(r"[^/]+_U(_[ifcozrh])?(_\d+)?")
 
 
 def home_of(groups: Groups) -> str | None:
@@ -36,7 +35,7 @@ def home_of(groups: Groups) -> str | None:
 
 def describe(source: Source, groups: Groups, home: str) -> None:
     root = source.tree = Saved()
-    source.structure, source.written_by = Structure.KERAS_NAMES, _writer(groups[home])
+    source.structure, source.written_by = Structure.KERAS_NAMES, _writer(source, groups[home])
     in_order = {}
     for layer in [*_names(groups[home], "layer_names"), _OWN_WEIGHTS]:
         path = f"{home}/{layer}" if home else layer
@@ -61,7 +60,7 @@ def describe(source: Source, groups: Groups, home: str) -> None:
     config.add_vocabularies(source, model)
     lora_factors.add_from_config(source, model)
     for entry in in_order.values():
-        if _KERAS_1_RECURRENT.fullmatch(entry.variable_name):  # its default, unless the config says otherwise
+        if old_keras.RECURRENT_KERNEL.fullmatch(entry.variable_name):  # its default, unless the config says otherwise
             entry.settings = {"recurrent_activation": OLD_HARD_SIGMOID}
     config.add_gate_activations(source, model)
     if _OPTIMIZER in groups:
@@ -84,8 +83,10 @@ def _optimizer(variables: list[Entry]) -> SavedOptimizer:
     return optimizer
 
 
-def _writer(group: h5py.Group) -> str:
-    if as_text(group.attrs.get("backend", "")) == "theano":
+def _writer(source: Source, group: h5py.Group) -> str:
+    # Keras 1 does not record its back end. On TensorFlow, its weights' names end in ":0".
+    has_bare_names = any(old_keras.KERNEL.fullmatch(name.rpartition("/")[2]) for name in source.entries)
+    if as_text(group.attrs.get("backend", "theano" if has_bare_names else "")) == "theano":
         return THEANO
     return KERAS_3 if as_text(group.attrs.get("keras_version", "")).startswith("3.") else KERAS_2
 

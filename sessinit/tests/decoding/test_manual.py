@@ -18,9 +18,9 @@ TESTS = {
     },
     "decoding/test_old_layouts.py": {
         "test_cudnn_layouts": ["cuDNN's LSTM and GRU"],
-        "test_keras_1_gates": ["Keras 1's gates"],
+        "test_files_of_keras_1": ["Keras 1's gates", "Keras 1's transposed convolutions"],
         "test_a_tf1_lstm_cell": ["TensorFlow 1's LSTM"],
-        "test_theano_kernels_are_flipped": ["Theano's convolutions"],
+        "test_a_file_of_keras_2_on_theano": ["Theano's convolutions"],
     },
     "sources/test_onnx.py": {"test_dequantize_linear": ["ONNX's DequantizeLinear"]},
     "porting/test_graph_exports.py": {"test_dequantize": ["TensorFlow's Dequantize"]},

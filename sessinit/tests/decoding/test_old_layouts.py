@@ -11,6 +11,7 @@ import tensorflow as tf
 from sessinit import SmartInit, transforms
 from sessinit.cli.main import main
 from sessinit.tests.helpers import (
+    ROOT,
     assert_close,
     noise,
     randomise,
@@ -19,6 +20,8 @@ from sessinit.tests.helpers import (
     session_of,
     v1,
 )
+
+OLD_FILES = ROOT / "sessinit/tests/old_files"
 
 
 def legacy_file(path, weights, **attributes):
@@ -33,11 +36,12 @@ def recurrent(keras, kind, **options):
     return keras.Sequential([keras.Input((5, 3)), getattr(keras.layers, kind)(4, name="layer", **options)])
 
 
-@pytest.mark.parametrize(("kind", "gates"), [("GRU", 3), ("LSTM", 4)])
-def test_cudnn_layouts(keras, keras2, tmp_path, kind, gates):
-    shapes = {"kernel": (3, 4 * gates), "recurrent_kernel": (4, 4 * gates), "bias": (8 * gates,)}
-    stored = {f"layer/{name}:0": noise(*shape) - 0.5 for name, shape in shapes.items()}
-    path = legacy_file(tmp_path / "m.h5", stored, keras_version="2.2.4", backend="tensorflow")
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_cudnn_layouts(keras, keras2, tmp_path, kind):
+    """Its layers are built and saved on any machine, but run only on a GPU. Keras 2's loader converts them too."""
+    layers = importlib.import_module(f"{keras2.__name__}.src.layers.rnn.cudnn_{kind.lower()}")
+    saved = keras2.Sequential([keras2.Input((5, 3)), getattr(layers, f"CuDNN{kind}")(4, name="layer")])
+    randomise(saved).save_weights(path := str(tmp_path / "m.h5"))
     (native := recurrent(keras2, kind)).load_weights(path)
     SmartInit(path, strict=True).init(model := recurrent(keras, kind))
     assert_close(model(x := noise(2, 5, 3)), native(x))
@@ -122,3 +126,41 @@ def test_theano_kernels_are_flipped(keras, tmp_path):
         model = keras.Sequential([keras.Input((6, 1)), keras.layers.Conv1D(1, 3, use_bias=False, name="layer")])
         SmartInit(source, transform={"*": transforms.overlap()}).init(model)
         assert_close(np.ravel(model(x)), np.convolve(x.ravel(), kernel.ravel(), "valid"))
+
+
+def assert_as_written(model, source, name):
+    """programs/write_old_files.py made these files, with the old libraries themselves."""
+    SmartInit(source, strict=True).init(model)
+    with np.load(OLD_FILES / f"{name}.npz") as written:
+        assert_close(model(written["x"]), written["y"])
+
+
+@pytest.mark.parametrize("name", ["keras1_theano", "keras1_tensorflow"])
+def test_files_of_keras_1(keras, name):
+    layers, gates = keras.layers, {"recurrent_activation": old_hard_sigmoid}
+    chain = [
+        layers.Conv2D(4, 3, name="image"),
+        layers.Conv2DTranspose(4, 3, name="up"),
+        layers.Reshape((36, 4)),
+        layers.Conv1D(3, 3, name="line"),
+        layers.LSTM(4, return_sequences=True, name="lstm", **gates),
+        layers.GRU(3, reset_after=False, name="gru", **gates),
+    ]
+    assert_as_written(keras.Sequential([keras.Input((6, 6, 2)), *chain]), OLD_FILES / f"{name}.h5", name)
+
+
+def test_a_file_of_keras_2_on_theano(keras2, tmp_path):
+    layers, path = keras2.layers, OLD_FILES / "keras2_theano.h5"
+    chain = [
+        layers.Conv2D(4, 3, name="image"),
+        layers.Conv2DTranspose(3, 3, strides=2, name="up"),
+        layers.SeparableConv2D(2, 3, name="separable"),
+        layers.DepthwiseConv2D(3, name="each"),
+        layers.Reshape((25, 2)),
+        layers.Conv1D(3, 3, name="line"),
+        layers.LocallyConnected1D(2, 3, strides=10, name="local"),
+    ]
+    model = keras2.Sequential([keras2.Input((6, 6, 2)), *chain])
+    assert_as_written(model, path, "keras2_theano")
+    assert main(["convert", str(path), str(tmp_path / "m.npz")]) == 0
+    assert_as_written(randomise(model), tmp_path / "m.npz", "keras2_theano")
