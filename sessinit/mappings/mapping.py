@@ -70,7 +70,7 @@ class Section:
 
     def write(self, path: str, tensors: Mapping[str, Tensor]) -> None:
         """Write tensors that have this source's layout, and say so in the file where it can."""
-        writers.write(path, tensors, TORCH if self.written_by == TORCH else "")
+        writers.write(path, tensors, self.written_by)
 
 
 @dataclass(frozen=True, repr=False)

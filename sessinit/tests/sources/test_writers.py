@@ -2,7 +2,7 @@
 
 import pytest
 
-from sessinit import SessInitError, SmartInit, average, open_weights, save_checkpoint_vars
+from sessinit import SessInitError, SmartInit, average, export, open_weights, save_checkpoint_vars
 from sessinit.tests.helpers import KERASES, assert_same, noise, refused
 
 
@@ -43,3 +43,12 @@ def test_a_saved_average_keeps_flax_s_layout(tmp_path):
     model = keras.Sequential([keras.Input((5, 4)), keras.layers.Conv1DTranspose(4, 3, use_bias=False, name="up")])
     with refused(model, "Flax transposed convolution"):
         SmartInit(tmp_path / "soup.safetensors").init(model)
+
+
+def test_an_export_by_a_mapping_keeps_flax_s_layout(keras, tmp_path):
+    path, exported = tmp_path / "m.safetensors", tmp_path / "exported.safetensors"
+    pytest.importorskip("safetensors.numpy").save_file({"up/kernel": noise(3, 4, 4)}, path, {"format": "flax"})
+    model = keras.Sequential([keras.Input((5, 4)), keras.layers.Conv1DTranspose(4, 3, use_bias=False, name="up")])
+    export(model, exported, mapping=SmartInit(path, layout="flax").init(model).mapping)
+    with refused(model, "Flax"):
+        SmartInit(exported).init(model)
