@@ -91,6 +91,7 @@ def next_epoch(save: Resumed, fit: FitCall) -> tuple[int, WarningText | None]:
 
 
 def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: FitCall) -> tuple[int, bool]:
+    """The number of finished epochs, and whether the save is from within the next one. `named`: by its name."""
     step, steps = save.step, fit.steps
     at_ends = writer is not None and writer.save_freq == "epoch"
     if named is not None:
@@ -109,6 +110,7 @@ def _epoch(save: Resumed, named: int | None, writer: Callback | None, fit: FitCa
 
 
 def _swapped(writer: Callback | None, fit: FitCall) -> str:
+    """Why the save holds the averages in place of the weights, if it does."""
     for swap in of_kind(fit.callbacks, "SwapEMAWeights"):
         is_after = writer is None or (
             fit.callbacks.index(swap) < fit.callbacks.index(writer) and writer.save_freq == "epoch"

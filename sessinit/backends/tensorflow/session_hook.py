@@ -1,12 +1,11 @@
 """The hook for monitored sessions."""
 
-import inspect
 import time
 from typing import Any
 
 import tensorflow as tf
 
-from sessinit.backends import variables
+from sessinit.backends import callers, variables
 from sessinit.backends.tensorflow import graphs
 from sessinit.core.errors import SessInitError
 
@@ -108,8 +107,5 @@ class _LoadSignal:
 
 def _session_creator() -> Any:
     """The creator of the monitored session that is calling its hooks' begin(). TensorFlow does not pass it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").endswith(".monitored_session") and "session_creator" in frame.f_locals:
-            return frame.f_locals["session_creator"]
-    return _NOT_MONITORED
+    creators = (frame["session_creator"] for frame in callers.frames("__init__") if "session_creator" in frame)
+    return next(creators, _NOT_MONITORED)

@@ -1,9 +1,9 @@
 """Random draws that winding leaves out although the data depends on them: those of batch hooks, and of PyTorch's steps.
 
 Whenever the data draws from a generator that they use too, winding needs the state in which they left it. That state
-is kept in the generators' history, under the event that it follows. If the data draws for every batch, the older states
-are dropped. That is harmless where the data remembers nothing of those draws. Otherwise the generator counts as lost,
-and a restart is refused. So it does if the data draws on a thread while a hook draws too, in no fixed order.
+is kept in the history of `Steering`, under the event that it follows. If the data draws for every batch, the older
+states are dropped. That is harmless where the data remembers nothing of those draws. Otherwise a restart is refused,
+as it is where the data draws on a thread while a hook draws too, in no fixed order.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from sessinit.backends.keras.fit_loop import Model
 from sessinit.core.errors import file_error
 from sessinit.core.warnings import Warn
 from sessinit.report import render
-from sessinit.resuming.exact.generators import Generators, States
+from sessinit.resuming.exact.generators import States, get_states
+from sessinit.resuming.exact.steering import Steering
 
 # Keys of the history, each with the names of generators.
 _USED, _RACED, _LOST = "used for batches", "used by the data's thread", "lost"
@@ -27,8 +28,9 @@ _WAY_OUT = "Give the data a generator of its own, such as np.random.default_rng(
 
 
 class BatchDraws:
-    def __init__(self, generators: Generators, model: Model, arguments: Mapping[str, Any]) -> None:
-        self._generators, backend, data = generators, frameworks.name_of(model), arguments.get("x")
+    def __init__(self, steering: Steering, model: Model, arguments: Mapping[str, Any]) -> None:
+        self._steering, self._model = steering, model
+        backend, data = frameworks.name_of(model), arguments.get("x")
         self._steps_draw = backend == frameworks.TORCH  # there a step is Python, and is given its batches
         callbacks = fit_loop.given_callbacks(arguments)
         self._is_needed = self._steps_draw or any(map(_may_draw, callbacks))
@@ -49,7 +51,7 @@ class BatchDraws:
         return f"{event} {self._epoch} {arguments[0] if 'batch' in event else ''}"
 
     def _names(self, kind: str) -> States:
-        return self._generators.history.setdefault(kind, {})
+        return self._steering.history.setdefault(kind, {})
 
     def _changed(self, now: States) -> States:
         return {name: "" for name, state in self._left.items() if now.get(name) != state}
@@ -61,7 +63,7 @@ class BatchDraws:
         if not self._is_needed:
             yield
             return
-        before = self._generators.random_states()
+        before = get_states(self._model)
         if self._steps_draw and event.endswith("batch_end"):
             self._names(_USED).update(self._changed(before))
             self._settle({}, event)
@@ -69,17 +71,17 @@ class BatchDraws:
             self._settle(self._changed(before), event)
         self._left = before
         yield
-        after = self._generators.random_states()
+        after = get_states(self._model)
         if "batch" in event or "test" in event:
             self._names(_USED).update(self._changed(after))
         if shared := self._names(_USED).keys() - self._names(_RACED).keys():
-            self._generators.history[key] = {name: after[name] for name in shared & after.keys()}
+            self._steering.history[key] = {name: after[name] for name in shared & after.keys()}
         self._last_key, self._left = key, after
         self._lose(self._named & self._names(_USED).keys() & self._names(_RACED).keys())
 
     def _settle(self, drawn: States, event: str) -> None:
         """Keep the last event's states only if the data has since drawn from them."""
-        history, is_between_batches = self._generators.history, "batch" in event and "batch" in self._last_key
+        history, is_between_batches = self._steering.history, "batch" in event and "batch" in self._last_key
         if is_between_batches and self._has_thread:
             # A pass's first step waits for the data, which may shuffle then. After that the thread runs on its own.
             is_first_step = self._last_key.endswith(" 0") and event.endswith("end")

@@ -1,7 +1,6 @@
 """One call of `AutoResume.fit`: find its save, see that it is the same call, and run it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,8 +12,9 @@ from sessinit.backends.keras.fit_loop import Model
 from sessinit.backends.keras.training_state import TrainingState
 from sessinit.backends.workers import Team
 from sessinit.core.errors import SessInitError, file_error, require, some
+from sessinit.core.warnings import WarningText
 from sessinit.report import render
-from sessinit.report.outcome import Resumed, SourceUse
+from sessinit.report.outcome import Resumed
 from sessinit.report.report import Report
 from sessinit.resuming import checkpoint_callbacks
 from sessinit.resuming.exact import batch_draws
@@ -77,7 +77,7 @@ class Phase:
             stack.enter_context(training.watching)
             stack.enter_context(training.validating)
             if choice.save:
-                rewinding = self._rewinding(training, arguments, choice, choice.save)
+                rewinding = self._rewinding(training, choice.save, choice.warnings)
                 stack.enter_context(rewinding.cleanup)
                 history = fit_loop.fit(model, {**arguments, "initial_epoch": rewinding.first_epoch}, rewinding, [])
             else:
@@ -109,66 +109,59 @@ class Phase:
             way_out = f"Make the same calls of fit, in the same order and on the same model. {NEW_FOLDER}"
             raise file_error(save.path, cause, way_out)
 
-    def _rewinding(self, training: Training, arguments: dict[str, Any], choice: Choice, save: Save) -> Rewinding:
+    def _rewinding(self, training: Training, save: Save, warnings: list[WarningText]) -> Rewinding:
         position, state = Position(**save.record["position"]), save.record["state"]
-        if save.record["before_end"] and arguments["epochs"] > position.finished_epochs:
+        if save.record["before_end"] and training.arguments["epochs"] > position.finished_epochs:
             position, state = position._replace(at="epoch"), save.record["before_end"]
         if self.rewind_data:
             batch_draws.require_repeatable(save.path, (worker["history"] for worker in state["generators"]))
         restorer = Restorer(training.model, save, state, training.team)
         restorer.check(is_built=False)
         restorer.restore_constants()
-        path = save.source.path
-        report = Report(warnings=choice.warnings, resumed=Resumed(path, position.finished_epochs, position.step))
-        report.notes.append(f"Resumed from {path}.")
-        if position.at == "end":
-            report.notes.append(f"Phase {self.number} is finished, and trains no more.")
-        on_arrival = functools.partial(self._report, report, training, arguments, save, restorer)
-        return Rewinding(training, arguments, save, position, restorer, self.rewind_data, on_arrival)
 
-    def _report(
-        self,
-        report: Report,
-        training: Training,
-        arguments: dict[str, Any],
-        save: Save,
-        restorer: Restorer,
-        rewinding: Rewinding,
-    ) -> None:
-        restorer.describe(report)
-        report.sources.append(SourceUse(save.source.path, save.source.format, "position", len(report.loaded)))
-        report.applied = True
-        causes = fit_loop.sources_of_chance(training.model, arguments)
-        if operations := rewinding.dry_run.random_operations:
-            causes.append(
-                f"the model has stateful random operations ({some(sorted(operations))}), as tf_keras's dropout does, "
+        def report_arrival(random_operations: set[str]) -> None:
+            path = save.source.path
+            report = Report(warnings=warnings, resumed=Resumed(path, position.finished_epochs, position.step))
+            restorer.describe(report)
+            report.notes.append(f"Resumed from {path}.")
+            if position.at == "end":
+                report.notes.append(f"Phase {self.number} is finished, and trains no more.")
+            else:
+                for cause in self._sources_of_chance(training, save, restorer, random_operations):
+                    report.notes.append(f"The run may differ from an uninterrupted one: {cause}.")
+            save.source.close()  # so that it can be rotated away
+            self.announce(report)
+            render.log(report)
+
+        return Rewinding(training, save, position, restorer, self.rewind_data, report_arrival)
+
+    def _sources_of_chance(self, training: Training, save: Save, restorer: Restorer, ops: set[str]) -> Iterator[str]:
+        callbacks = training.callbacks.callbacks
+        yield from fit_loop.sources_of_chance(training.model, training.arguments)
+        if ops:
+            yield (
+                f"the model has stateful random operations ({some(sorted(ops))}), as tf_keras's dropout does, "
                 "and no save can hold their state"
             )
         if not self.rewind_data:
-            causes.append("rewind_data=False starts the data afresh")
+            yield "rewind_data=False starts the data afresh"
         elif any(pipeline.has_unseeded_shuffle for pipeline in training.bookmarks.pipelines.values()):
-            causes.append("the dataset is shuffled without a seed")
+            yield "the dataset is shuffled without a seed"
         if save.record["replicas"] != training.team.replicas:
-            causes.append(f"it was saved with {save.record['replicas']} replicas, and has {training.team.replicas}")
-        causes += training.generators.sources_of_chance(training.callbacks.callbacks)
+            yield f"it was saved with {save.record['replicas']} replicas, and has {training.team.replicas}"
+        yield from training.steering.sources_of_chance(callbacks)
         if training.unsaved:
-            causes.append(f"{some(sorted(training.unsaved))} start again, for lack of get_state() and set_state()")
-        if new := restorer.new_callbacks(training.callbacks.callbacks):
-            causes.append(f"the save has no state for the callbacks {some(new)}")
-        if training.position.at != "end":
-            report.notes += [f"The run may differ from an uninterrupted one: {cause}." for cause in causes]
-        save.source.close()  # so that it can be rotated away
-        self.announce(report)
-        render.log(report)
+            yield f"{some(sorted(training.unsaved))} start again, for lack of get_state() and set_state()"
+        if new := restorer.new_callbacks(callbacks):
+            yield f"the save has no state for the callbacks {some(new)}"
 
 
 def _require_sound_call(arguments: Mapping[str, Any], callbacks: list[Any]) -> None:
     first, epochs = arguments["initial_epoch"], arguments["epochs"]
     require(first < epochs, f"fit would train nothing, with initial_epoch={first} and epochs={epochs}. Raise epochs.")
     for callback in callbacks:
-        if libraries.is_keras(callback, "BackupAndRestore") or type(callback).__module__.startswith(
-            "sessinit.trainers"
-        ):
+        is_ours = type(callback).__module__.startswith("sessinit.trainers")
+        if is_ours or libraries.is_keras(callback, "BackupAndRestore"):
             raise SessInitError(
                 f"fit loads and resumes by itself, and the callback {type(callback).__name__} would undo that. "
                 "Leave it out, and give the weights for a fresh start as otherwise=."

@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from sessinit.backends.keras import fit_loop
+from sessinit.backends.keras.dry_run import DryRun
 from sessinit.backends.keras.fit_loop import StepFunction
 from sessinit.backends.tensorflow import pipelines
 from sessinit.core.errors import SessInitError, file_error
@@ -28,18 +29,18 @@ class Rewinding:
     def __init__(
         self,
         training: Training,
-        arguments: Mapping[str, Any],
         save: Save,
         position: Position,
         restorer: Restorer,
         rewinds_data: bool,
-        on_arrival: Callable[["Rewinding"], None],
+        on_arrival: Callable[[set[str]], None],
     ) -> None:
-        self._training, self._model = training, training.model
+        """`on_arrival` is told the stateful random operations that the steps have."""
+        self._training, self._model, arguments = training, training.model, training.arguments
         self._save, self._goal, self._restorer, self._on_arrival = save, position, restorer, on_arrival
         self.callbacks: Any = None
         self.has_arrived = False
-        self.dry_run = fit_loop.DryRun(self._model)
+        self._dry_run = DryRun(self._model)
         is_last = position.finished_epochs >= arguments["epochs"]
         self._is_over = position.at == "end" or bool(position.stopped) or is_last
         self.winds = rewinds_data and not (self._is_over and fit_loop.has_only_arrays(arguments))
@@ -64,9 +65,9 @@ class Rewinding:
         training.logs = save.decode(save.record["logs"])
         training.unsaved = set(save.record["unsaved"])
         training.bookmarks.latest = self.bookmark
-        training.generators.history = restorer.generators["history"]
+        training.steering.history = restorer.generators["history"]
         if self.winds:
-            training.generators.replay("start")
+            training.steering.replay("start")
 
     def _usable_bookmark(self, arguments: Mapping[str, Any]) -> Bookmark | None:
         record = self._save.record
@@ -84,7 +85,7 @@ class Rewinding:
             self._forwards[event] = forward
             key = self._training.batch_draws.key(event, [*arguments, *keywords.values()])
             if self.winds:
-                self._training.generators.replay(key)
+                self._training.steering.replay(key)
             if method := getattr(self, event, None):
                 method(*arguments, **keywords)
 
@@ -95,10 +96,10 @@ class Rewinding:
             cause = f"was saved with {then or 'unknown'} batches in an epoch, and there are now {now or 'unknown'}"
             raise file_error(self._save.path, cause, _OTHER_DATA)
         if self._goal.at != "end":
-            history = dict(self._training.generators.history)
+            history = dict(self._training.steering.history)
             self._training.on_train_begin(self._forwards["on_train_begin"], logs)
-            self._training.generators.history = history
-        self._training.generators.replay("train begin")
+            self._training.steering.history = history
+        self._training.steering.replay("train begin")
         total = now and (self._goal.epoch - self.first_epoch) * now + self._goal.batch
         is_shown = self.winds and self._is_verbose
         bar = tqdm(
@@ -110,8 +111,8 @@ class Rewinding:
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._batch = epoch, 0
-        self._training.generators.replay(f"begin {epoch}")
-        self._generators_before = self._training.generators.get()
+        self._training.steering.replay(f"begin {epoch}")
+        self._generators_before = self._training.steering.get()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._batch = batch
@@ -121,18 +122,18 @@ class Rewinding:
         self._training.bookmarks.see("train", iterator)
         bookmark = self.bookmark
         if not self.winds:
-            self.dry_run.peek(function, iterator)
+            self._dry_run.peek(function, iterator)
             if self._epoch > self._goal.epoch:
                 return self._begin_next_epoch(iterator)
         elif self._epoch == self._teaching_epoch:
             if self._batch == self._training.first_pass:
                 raise StopIteration
             if not self._batch:  # tracing builds the metrics, which Keras reads as the epoch ends
-                self.dry_run.consume("train", function, iterator)
+                self._dry_run.consume("train", function, iterator)
         elif bookmark is None or (self._epoch, self._batch) >= (bookmark.epoch, bookmark.batch):
             if bookmark and (self._epoch, self._batch) == (bookmark.epoch, bookmark.batch):
                 pipelines.restore(iterator, bookmark.training)
-            self.dry_run.consume("train", function, iterator)
+            self._dry_run.consume("train", function, iterator)
         return self._training.logs["batch"]
 
     def _begin_next_epoch(self, iterator: Any) -> Logs:
@@ -142,7 +143,7 @@ class Rewinding:
         self._training.on_epoch_begin(self._forwards["on_epoch_begin"], self._epoch)
         self._training.watching.close()  # this iterator has begun, so it is too late for a bookmark
         self._forwards["on_train_batch_begin"](0)
-        return fit_loop.train_step(self._model, self.dry_run.rest_of(iterator))
+        return fit_loop.train_step(self._model, self._dry_run.rest_of(iterator))
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._progress.update(batch + 1 - self._batch)
@@ -156,7 +157,7 @@ class Rewinding:
 
     def _first_real_step(self, function: StepFunction, iterator: Any) -> Logs:
         self._training.watching.close()
-        return function(self.dry_run.rest_of(iterator))
+        return function(self._dry_run.rest_of(iterator))
 
     def _validation_step(self, function: StepFunction, iterator: Any) -> Logs:
         self._training.bookmarks.see("test", iterator)
@@ -164,11 +165,11 @@ class Rewinding:
         if bookmark and bookmark.validation is not None and self._epoch >= bookmark.epoch and not self._validated:
             pipelines.restore(iterator, bookmark.validation)
             self._validated = True
-        self.dry_run.consume("test", function, iterator)
+        self._dry_run.consume("test", function, iterator)
         return {}
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._training.generators.replay(f"end {epoch}")
+        self._training.steering.replay(f"end {epoch}")
         if epoch < self._goal.epoch:
             return
         if self._goal.at == "batch":
@@ -191,7 +192,10 @@ class Rewinding:
         return file_error(self._save.path, cause, _OTHER_DATA)
 
     def _arrive(self, begin_epoch: Callable[[], None] | None = None) -> None:
-        """`begin_epoch`: tells the callbacks of an epoch that is under way. What they change for it is undone."""
+        """Give back the saved state, and hand over to `Training`.
+
+        `begin_epoch`: tells the callbacks of an epoch that is under way. What they change for it is undone.
+        """
         self.cleanup.close()
         training, restorer = self._training, self._restorer
         restorer.check(is_built=True)
@@ -199,21 +203,21 @@ class Rewinding:
         generators = restorer.generators["now"]
         if self.winds and training.bookmarks.runs_python:
             # The data reads ahead on a thread. What it draws from is right as it is, and was ahead when it was saved.
-            in_use = training.generators.changed_since(self._generators_before)
+            in_use = training.steering.changed_since(self._generators_before)
             generators = {name: state for name, state in generators.items() if name not in in_use}
         self._restore()
         if begin_epoch:
-            redrawn = training.generators.history.get(f"begin {self._epoch}", {})
+            redrawn = training.steering.history.get(f"begin {self._epoch}", {})
             generators = {
-                name: state for name, state in training.generators.get().items() if name in redrawn
+                name: state for name, state in training.steering.get().items() if name in redrawn
             } | generators
             begin_epoch()
             self._restore()
-        training.generators.set(generators)
+        training.steering.set(generators)
         training.position = self._goal
         training.schedule.restart()
         self.has_arrived = True
-        self._on_arrival(self)
+        self._on_arrival(self._dry_run.random_operations)
 
     def _restore(self) -> None:
         self._restorer.restore_variables(self._training.bookmarks.captured if self.winds else set())

@@ -17,9 +17,9 @@ from sessinit.core import roles
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.live import State
 from sessinit.derived import live_models
-from sessinit.report.outcome import Loaded
+from sessinit.report.outcome import Loaded, SourceUse
 from sessinit.report.report import Report
-from sessinit.resuming.exact.generators import Generators
+from sessinit.resuming.exact.steering import Steering
 from sessinit.resuming.exact.store import Save, Snapshot
 from sessinit.sources.saves import contents, values
 from sessinit.sources.saves.marker import Record
@@ -44,20 +44,18 @@ def held_variables(model: Model, callbacks: list[Any]) -> dict[str, Any]:
 
 
 def is_wound(variable: Any, captured: Collection[int]) -> bool:
-    """Whether the data moves it on by itself, as augmentation does its seeds."""
+    """Whether it is a seed or counter that the dataset changes, so that winding the data restores it."""
     return training_state.identity(variable) in captured and "int" in training_state.shape_and_dtype(variable)[1]
 
 
-def capture(
-    model: Model, callbacks: list[Any], held: dict[str, Any], generators: Generators, team: Team
-) -> dict[str, Any]:
+def capture(model: Model, callbacks: list[Any], held: dict[str, Any], steering: Steering, team: Team) -> dict[str, Any]:
     """All that changes as the job trains. `held`: the callbacks' variables. Only the chief's result is whole."""
     live = {**TrainingState(model).variables, **held}
     by_replica = {
         key: np.stack(training_state.read(v)) for key, v in live.items() if training_state.differs_by_replica(v)
     }
     replicas = _of_all_workers(by_replica, team)
-    own = json.dumps({"now": generators.get(), "history": generators.history})
+    own = json.dumps({"now": steering.get(), "history": steering.history})
     workers = [json.loads(each) for each in team.gather(own.encode())]
     if not team.is_chief:
         return {}
@@ -239,6 +237,8 @@ class Restorer:
                 else:
                     report.training_state.add(name)
         report.variables, report.parameters_loaded = len(report.loaded), report.parameters
+        report.sources.append(SourceUse(self._save.source.path, self._save.source.format, "position", report.variables))
+        report.applied = True
 
 
 def _shown(variable: Any) -> str:

@@ -11,7 +11,8 @@ from sessinit.backends import libraries
 from sessinit.backends.keras import callback_reach, callback_state, training_state
 from sessinit.backends.keras.callback_state import Callback
 from sessinit.backends.keras.fit_loop import Model
-from sessinit.resuming.exact.generators import Generators, States
+from sessinit.resuming.exact import generators
+from sessinit.resuming.exact.generators import States
 
 _DATA = ("x", "validation_data")
 _UNREPEATABLE = "unrepeatable"
@@ -19,20 +20,21 @@ _PLAIN = (type(None), bool, int, float, str)
 _MOST_NUMBERS = 16  # in a variable that counts as a setting
 
 
-class Steering(Generators):
-    """The generators, and the settings that a callback has changed: a loader's plain attributes, and small variables.
+class Steering:
+    """The global generators, and the settings that callbacks change: a loader's plain attributes, and small variables.
 
+    `history` holds them as they were when the phase began, and after each event in which a callback changed them.
     Other settings stay as this start has made them, so that the data may have moved to another folder.
     """
 
     def __init__(self, model: Model, arguments: Mapping[str, Any]) -> None:
-        self.history = {}
+        self._model = model
+        self.history: dict[str, States] = {"start": generators.get_states(model)}
         self._data = {name: arguments.get(name) for name in _DATA}
         self._loaders = {name: d for name, d in self._data.items() if libraries.is_keras(d, "PyDataset", "Sequence")}
         self._variables: dict[str, Any] = {}
         self._left: States = {}  # the settings as the callbacks last left them
         self._moving: set[str] = set()  # a loader's own, such as a cursor, which its thread may change at any time
-        super().__init__(model)
 
     def watch(self, held: Mapping[str, Any]) -> None:
         """`held`: the variables that the callbacks refer to."""
@@ -57,14 +59,16 @@ class Steering(Generators):
 
     def get(self) -> States:
         changed = {name for event, states in self.history.items() if event != _UNREPEATABLE for name in states}
-        return {**super().get(), **{key: value for key, value in self._settings().items() if key in changed}}
+        settings = {key: value for key, value in self._settings().items() if key in changed}
+        return {**generators.get_states(self._model), **settings}
 
     def set(self, states: States) -> None:
-        super().set(states)
+        generators.set_states(self._model, states)
         for key, text in states.items():
             name, _, attribute = key.partition(".")
             if key in self._variables:
-                training_state.assign(self._variables[key], np.array(json.loads(text), _dtype(self._variables[key])))
+                _, dtype = training_state.shape_and_dtype(self._variables[key])
+                training_state.assign(self._variables[key], np.array(json.loads(text), dtype))
             elif name in self._loaders:
                 vars(self._loaders[name])[attribute] = json.loads(text)
                 self._left[key] = text
@@ -73,12 +77,23 @@ class Steering(Generators):
     def recording(self, event: str, is_needed: bool) -> Iterator[None]:
         settings, others = self._settings(), self._others()
         self._moving |= (_changed(self._left, settings) & self._left.keys()) - self._variables.keys()
-        with super().recording(event, is_needed):
-            yield
+        before = self.get() if is_needed else {}
+        yield
+        if is_needed:
+            self._add(event, self.changed_since(before))
+        if event.startswith("begin"):  # PyTorch's steps draw from the generator that shuffles, and winding runs none
+            self._add(event, {k: v for k, v in generators.get_states(self._model).items() if k.startswith("torch")})
         self._left = self._settings()
         changed = _changed(settings, self._left)
         self._add(event, {key: self._left[key] for key in changed - self._moving})
         self._add(_UNREPEATABLE, dict.fromkeys((changed & self._moving) | _changed(others, self._others()), ""))
+
+    def replay(self, event: str) -> None:
+        self.set(self.history.get(event, {}))
+
+    def changed_since(self, before: States) -> States:
+        """PyTorch's generators are left out: no thread reads ahead with them."""
+        return {k: v for k, v in self.get().items() if v != before.get(k) and not k.startswith("torch")}
 
     def _add(self, event: str, states: States) -> None:
         if states:
@@ -94,7 +109,3 @@ class Steering(Generators):
 
 def _changed(before: States, after: States) -> set[str]:
     return {key for key, value in after.items() if value != before.get(key)}
-
-
-def _dtype(variable: Any) -> str:
-    return training_state.shape_and_dtype(variable)[1]

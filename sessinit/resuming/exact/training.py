@@ -69,12 +69,12 @@ class Training:
         step: int,
     ) -> None:
         """`call`: what each save says of this call of `fit`. `step`: how many the earlier phases took."""
-        self.model, self.team = model, team
+        self.model, self.arguments, self.team = model, arguments, team
         self.callbacks: callback_state.CallbackList = None
         self.position = Position("batch", arguments["initial_epoch"], 0, step)
         self.logs: dict[str, Logs] = {"batch": {}, "epoch": {}}  # the last of each
-        self.generators, self.bookmarks = Steering(model, arguments), Bookmarks(arguments)
-        self.batch_draws = BatchDraws(self.generators, model, arguments)
+        self.steering, self.bookmarks = Steering(model, arguments), Bookmarks(arguments)
+        self.batch_draws = BatchDraws(self.steering, model, arguments)
         self.termination, self.schedule = Termination(), Schedule(every, team)
         self.unsaved: set[str] = set()  # attributes of the user's callbacks that change, and that no save holds
         self.watching = contextlib.ExitStack()  # holds what waits for the next step's iterator
@@ -86,7 +86,7 @@ class Training:
         self._first_values: dict[tuple[int, str], object] = {}
         self._first_variables: set[str] = set()
         self._before_end: dict[str, Any] | None = None
-        self.generators.watch(state.held_variables(model, fit_loop.given_callbacks(arguments)))
+        self.steering.watch(state.held_variables(model, fit_loop.given_callbacks(arguments)))
 
     @property
     def is_abandoned(self) -> bool:
@@ -104,7 +104,7 @@ class Training:
             recorded(*arguments, **keywords)
 
     def on_train_begin(self, forward: Forward, logs: Logs = None) -> None:
-        with self.generators.recording("train begin", True):
+        with self.steering.recording("train begin", True):
             forward(logs)
         self._first_values = callback_state.unsaved_values(self.callbacks.callbacks)
         self._first_variables = set(self._held_variables())
@@ -117,7 +117,7 @@ class Training:
 
     def on_epoch_begin(self, forward: Forward, epoch: int, logs: Logs = None) -> None:
         self.position = Position("batch", epoch, 0, self.position.step)
-        with self.generators.recording(f"begin {epoch}", self.bookmarks.runs_python):
+        with self.steering.recording(f"begin {epoch}", self.bookmarks.runs_python):
             forward(epoch, logs)
         self.watching.enter_context(fit_loop.replaced(self.model, "train", self._bookmark_training))
         if self.bookmarks.has_validation:
@@ -158,7 +158,7 @@ class Training:
         self.bookmarks.end_epoch()
         self.first_pass = self.first_pass or self.position.batch
         finalizing = callback_state.finalizing_averages(self.callbacks.callbacks, self._keep_overwritten)
-        with self.generators.recording(f"end {epoch}", self.bookmarks.runs_python), finalizing:
+        with self.steering.recording(f"end {epoch}", self.bookmarks.runs_python), finalizing:
             forward(epoch, logs)
         stopped: Literal["", "batch", "epoch"] = self.position.stopped or ("epoch" if self.model.stop_training else "")
         self.logs["epoch"], self.position = logs, self.position._replace(at="epoch", stopped=stopped)
@@ -202,7 +202,7 @@ class Training:
 
     def _capture(self) -> dict[str, Any]:
         fit_loop.finish_batch_events(self.callbacks)
-        return state.capture(self.model, self.callbacks.callbacks, self._held_variables(), self.generators, self.team)
+        return state.capture(self.model, self.callbacks.callbacks, self._held_variables(), self.steering, self.team)
 
     def _save(self) -> None:
         with self.team.together():
