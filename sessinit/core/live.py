@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -101,6 +101,8 @@ class Variable:
     trainable: bool = True
     original: Native = None  # the user's own object
 
+    is_tensor: ClassVar[bool] = True
+
     @property
     def sizes(self) -> Shape:
         """The shape, with 0 for what is unknown."""
@@ -122,10 +124,6 @@ class Variable:
             return False
         held = sum(math.prod(axis.stop - axis.start for axis in part.region or ()) for part in self.storage)
         return held < math.prod(self.sizes)
-
-    @property
-    def is_tensor(self) -> bool:
-        return not isinstance(self, State)
 
     @property
     def owners(self) -> tuple[Owner, ...]:
@@ -179,6 +177,8 @@ class State(Variable):
 
     loader: Copier | None = None
     stored_as: tuple[str, ...] = ()  # in a session: the names of its entries
+
+    is_tensor: ClassVar[bool] = False
 
 
 @dataclass(eq=False, slots=True)

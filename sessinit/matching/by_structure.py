@@ -227,13 +227,14 @@ class _PlaceSearch:
     def _place(self, saved_path: str, saved: Branch, live_path: str, live: Branch) -> _Place:
         view = self.view.within(self.tree.wrapper + (saved_path and saved_path + "/"))
         pairing = view.pair(saved, live, STATED if self.request.options.prefix else PLACE)
-        ignores = self.request.ignores
-        weights = [pair for pair in pairing.pairs if pair.variable.role == roles.WEIGHT and not ignores(pair.value)]
+        fits: dict[Variable, bool] = {}
+        for pair in pairing.pairs:
+            if pair.variable.role == roles.WEIGHT and not self.request.ignores(pair.value):
+                variables, has_their_shape = view.filled_by(pair)
+                for variable in variables:
+                    fits[variable] = has_their_shape or fits.get(variable, False)
         others = sum(len(handover.variables) for handover in pairing.handovers) + pairing.in_doubt()
-        filled = [view.filled_by(pair) for pair in weights]
-        paired = {variable for variables, _ in filled for variable in variables}
-        fitting = {variable for variables, fits in filled if fits for variable in variables}
-        coverage = _PlaceCoverage(len(fitting) + others, len(paired) + others)
+        coverage = _PlaceCoverage(sum(fits.values()) + others, len(fits) + others)
         exact = saved.outline == live.outline or coverage.fitting == live.weights >= saved.weights
         return _Place(saved_path, live_path, self.tree, pairing, coverage, exact, saved, live)
 

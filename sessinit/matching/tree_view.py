@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 from sessinit.core.live import Holder, Layer, Module, Variable
 from sessinit.core.stored import Naming, Saved, SavedOptimizer
@@ -102,9 +103,9 @@ def _is_chosen(node: Layer) -> bool:
     return Branch(kind=node.kind).set_name(node.name, ()).chosen
 
 
-def values_in(branch: Branch) -> dict[str, Value]:
-    return {label: leaf for label, leaf in branch.leaves.items() if not isinstance(leaf, Variable)}
+def values_in(saved: Branch) -> dict[str, Value]:
+    return cast("dict[str, Value]", saved.leaves)
 
 
-def variables_in(branch: Branch) -> dict[str, Variable]:
-    return {label: leaf for label, leaf in branch.leaves.items() if isinstance(leaf, Variable)}
+def variables_in(live: Branch) -> dict[str, Variable]:
+    return cast("dict[str, Variable]", live.leaves)
