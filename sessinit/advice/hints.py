@@ -15,6 +15,7 @@ from sessinit.advice import surgery
 from sessinit.advice.moved_layers import Size
 from sessinit.advice.renames import Inference
 from sessinit.conventions import state_names
+from sessinit.conventions.leaf_names import looks_like_torch
 from sessinit.conventions.writers import BACKBONE, Structure
 from sessinit.core import live, roles
 from sessinit.core.conversions import Average, Transpose
@@ -35,7 +36,6 @@ Changes = dict[str, Any]
 
 _TURN = transpose()
 _LONGEST = 1200  # nobody can check a longer hint
-_TORCH_LEAF = re.compile(r"[./](weight(_[ih]h_l\d+)?|running_mean|running_var|num_batches_tracked)$")
 
 
 def suggest(plan: Plan, model: Model, missing: Collection[Variable]) -> list[Hint]:
@@ -123,7 +123,7 @@ class _Advisor:
 
     def _name_changes(self) -> Iterator[Changes]:
         base: Changes = {}
-        if self.options.layout is None and not self.torch and any(_TORCH_LEAF.search(e.label) for e in self.unused):
+        if self.options.layout is None and not self.torch and any(looks_like_torch(e.label) for e in self.unused):
             base = {"layout": "torch"}
             yield base
         if not self.options.ema and any(state_names.shadowed(entry.label) for entry in self.unused):

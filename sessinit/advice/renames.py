@@ -13,14 +13,9 @@ from dataclasses import dataclass, field
 from sessinit.advice import moved_layers
 from sessinit.advice.moved_layers import Names, Size
 from sessinit.conventions.layer_names import has_a_chosen_name
-from sessinit.conventions.leaf_names import spellings_of
+from sessinit.conventions.leaf_names import USUAL_RENAMES, spellings_of
 
 _SEPARATORS = (".", "__", ":", "-")
-_IDIOMS = {
-    "^(params|batch_stats)/": "",  # Flax keeps one layer's values in two collections
-    "/mean/EMA$": "/moving_mean",  # tensorpack's batch norm
-    "/variance/EMA$": "/moving_variance",
-}
 
 
 @dataclass
@@ -36,7 +31,7 @@ class Inference:
 
     def run(self) -> "Inference":
         self._add(self._separator())
-        self._add(self._idioms())
+        self._add(self._usual_renames())
         self._add(self._common_ending())
         self._add(self._leaves())
         drop, add = self._wrapper()
@@ -71,11 +66,13 @@ class Inference:
                 return {re.escape(separator): "/"}
         return {}
 
-    def _idioms(self) -> dict[str, str]:
+    def _usual_renames(self) -> dict[str, str]:
         def occurs(pattern: str, names: Names) -> bool:
             return any(re.search(pattern, name) for name in names)
 
-        return {old: new for old, new in _IDIOMS.items() if occurs(old, self.stored) and not occurs(old, self.wanted)}
+        return {
+            old: new for old, new in USUAL_RENAMES.items() if occurs(old, self.stored) and not occurs(old, self.wanted)
+        }
 
     def _common_ending(self) -> dict[str, str]:
         """Such as the `/value` after every name."""

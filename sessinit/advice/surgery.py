@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from sessinit.conventions.leaf_names import spellings_of
 from sessinit.core.entries import Shape
 from sessinit.core.live import Model, Variable
 from sessinit.transforms import steps
@@ -46,7 +47,7 @@ def _for_shape(variable: Variable, stored: Shape, model: Model) -> Surgery | Non
     changed = [axis - len(wanted) for axis, (old, new) in enumerate(zip(stored, wanted, strict=False)) if old != new]
     if len(stored) != len(wanted) or changed != [-2]:
         return None
-    is_kernel = variable.leaf in ("kernel", "W", "w", "weights")
+    is_kernel = variable.leaf in spellings_of("W")
     if (
         is_kernel
         and len(wanted) > 2

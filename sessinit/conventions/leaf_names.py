@@ -25,6 +25,14 @@ _SYNONYMS: dict[str, tuple[str, tuple[str, ...]]] = {
     "moving_variance": ("running_var", ("running_var", "variance", "var")),
 }
 _PARAMETERS = {*_SYNONYMS, *(other for _, others in _SYNONYMS.values() for other in others)}
+_WEIGHT_NORM = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
+_TORCH_LEAF = re.compile(r"[./](weight(_[ih]h_l\d+)?|running_mean|running_var|num_batches_tracked)$")
+# Rules of `rename` for the names that differ by more than their last part.
+USUAL_RENAMES = {
+    "^(params|batch_stats)/": "",  # Flax keeps one layer's values in two collections
+    "/mean/EMA$": "/moving_mean",  # tensorpack's batch norm
+    "/variance/EMA$": "/moving_variance",
+}
 SWITCHES = ("scale", "center")  # a norm's settings that say whether it has gamma, and beta
 # A leaf has two parts in Keras's files (vars/0) and in tensorpack's batch norm (mean/EMA).
 _LEAF = re.compile(r"(^|[/.])(vars/[0-9]+|(mean|variance)/EMA|[^/.]*)$")
@@ -81,3 +89,12 @@ def is_parameter(name: str) -> bool:
 def plain_label(label: str) -> str:
     """Keras generations differ in underscores, and in what they call a depthwise kernel."""
     return "kernel" if label == "depthwise_kernel" else label.lstrip("_")
+
+
+def modern_torch_leaf(leaf: str) -> str:
+    """What today's PyTorch and its libraries call a tensor that older versions called `leaf`."""
+    return in_torch(leaf) if leaf in ("gamma", "beta") else _WEIGHT_NORM.get(leaf, leaf)
+
+
+def looks_like_torch(name: str) -> bool:
+    return bool(_TORCH_LEAF.search(name))

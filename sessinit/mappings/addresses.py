@@ -14,6 +14,7 @@ import numpy as np
 
 from sessinit.conventions.keras_saving import LAYER_LISTS, OWN_VARIABLES
 from sessinit.conventions.layer_names import automatic_kind, ranks, split_counter
+from sessinit.conventions.leaf_names import modern_torch_leaf
 from sessinit.core import dtypes, roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some
@@ -27,13 +28,6 @@ from sessinit.sources.tensorflow.object_graph import LAYER_EDGE
 # For each tensor of the mapping, the file's. There are several if the file holds tied names as separate tensors.
 Found = dict[Entry, list[Entry]]
 
-# The same tensor, as older and newer versions of PyTorch and its libraries call it.
-_FORMER = {
-    "gamma": "weight",
-    "beta": "bias",
-    "weight_g": "parametrizations.weight.original0",
-    "weight_v": "parametrizations.weight.original1",
-}
 # The wrappers that do not say which part of a model they hold, so that one may stand for another.
 _NEUTRAL_WRAPPERS = re.compile(
     r"((model|module|net|network|transformer|base_model|_?orig_mod|(model_)?state_dict|params"
@@ -199,7 +193,7 @@ def _addresses(names: Collection[str], kinds: Container[str], among: Collection[
         parts = tuple(_parts(name))
         scopes = [ranked.get(parts[: depth + 1], part.lstrip("_")) for depth, part in enumerate(parts[:-1])]
         module, dot, leaf = parts[-1].lstrip("_").rpartition(".")
-        return "/".join([*scopes, module + dot + _FORMER.get(leaf, leaf) if dot else leaf])
+        return "/".join([*scopes, module + dot + modern_torch_leaf(leaf) if dot else leaf])
 
     addresses = {name: address(name) for name in names}
     # Two names that differ only in their spelling, as `_w` and `w` do, are still two.
