@@ -12,23 +12,23 @@ def _search_bases(cls: type, libraries: tuple[str, ...], *names: str) -> bool:
     return any(base.__name__ in names and base.__module__.partition(".")[0] in libraries for base in cls.__mro__)
 
 
-_descends: Callable[..., bool] = functools.lru_cache(maxsize=4096)(_search_bases)
+descends: Callable[..., bool] = functools.lru_cache(maxsize=4096)(_search_bases)
 
 
 def is_keras_variable(obj: object) -> bool:
-    return _descends(type(obj), ("keras",), "Variable", "KerasVariable")
+    return descends(type(obj), ("keras",), "Variable", "KerasVariable")
 
 
 def is_metric(obj: object) -> bool:
-    return _descends(type(obj), KERAS, "Metric")
+    return descends(type(obj), KERAS, "Metric")
 
 
 def is_layer(obj: object) -> bool:
-    return _descends(type(obj), (*KERAS, "tensorflow"), "Layer") and not is_metric(obj)
+    return descends(type(obj), (*KERAS, "tensorflow"), "Layer") and not is_metric(obj)
 
 
 def is_keras(obj: object, *names: str) -> bool:
-    return _descends(type(obj), KERAS, *names)
+    return descends(type(obj), KERAS, *names)
 
 
 def keras_of(obj: object) -> ModuleType:
@@ -38,12 +38,12 @@ def keras_of(obj: object) -> ModuleType:
 
 
 def is_backbone(obj: object) -> bool:
-    return _descends(type(obj), ("keras_hub", "keras_nlp"), "Backbone")
+    return descends(type(obj), ("keras_hub", "keras_nlp"), "Backbone")
 
 
 def is_torch(obj: object) -> bool:
     """A torch.nn.Module, which every Keras layer on PyTorch is too."""
-    return _descends(type(obj), ("torch",), "Module")
+    return descends(type(obj), ("torch",), "Module")
 
 
 def is_torch_module(obj: object) -> bool:
@@ -51,15 +51,15 @@ def is_torch_module(obj: object) -> bool:
 
 
 def is_torch_tensor(obj: object) -> bool:
-    return _descends(type(obj), ("torch",), "Tensor")
+    return descends(type(obj), ("torch",), "Tensor")
 
 
 def is_torch_stream(obj: object) -> bool:
-    return _descends(type(obj), ("torch",), "IterableDataset")
+    return descends(type(obj), ("torch",), "IterableDataset")
 
 
 def is_sonnet(obj: object) -> bool:
-    return _descends(type(obj), ("sonnet",), "Module")
+    return descends(type(obj), ("sonnet",), "Module")
 
 
 def awaits_sonnet_initialize(obj: object) -> bool:
@@ -68,12 +68,12 @@ def awaits_sonnet_initialize(obj: object) -> bool:
 
 
 def is_tensorflow(obj: object, *names: str) -> bool:
-    return _descends(type(obj), ("tensorflow",), *names)
+    return descends(type(obj), ("tensorflow",), *names)
 
 
 def is_optimizer(obj: object) -> bool:
     names = ("Optimizer", "BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "BaseLossScaleOptimizer")
-    return _descends(type(obj), (*KERAS, "sonnet", "tensorflow"), *names)
+    return descends(type(obj), (*KERAS, "sonnet", "tensorflow"), *names)
 
 
 def defined_by_keras(obj: object, method: str) -> bool:

@@ -34,7 +34,10 @@ def _may_hold_state(cls: type) -> bool:
 
 
 class Scan:
-    """`training_state`: whether optimizers, and metrics outside a Keras model, are listed too."""
+    """Walks the subject and leaves its listing in `model`.
+
+    `training_state`: whether optimizers, and metrics outside a Keras model, are listed too.
+    """
 
     def __init__(self, subject: object, training_state: bool = True, within: naming.ModulePlace | None = None) -> None:
         self.objects: dict[Holder, object] = {}
@@ -75,9 +78,8 @@ class Scan:
                 return None
             self._nodes[id(obj)], self.objects[node] = node, obj
             is_state = libraries.is_metric(obj) or libraries.is_tensorflow(obj, "Generator")
-            self._queues[roles.OPTIMIZER if isinstance(node, Optimizer) else roles.STATE if is_state else role].append(
-                node
-            )
+            role = roles.OPTIMIZER if isinstance(node, Optimizer) else roles.STATE if is_state else role
+            self._queues[role].append(node)
         return self._nodes[id(obj)]
 
     def _describe(self, obj: object) -> Holder | None:
@@ -122,8 +124,8 @@ class Scan:
     def _expand(self, node: Holder, role: str) -> None:
         obj = self.objects[node]
         wrapped = layer_internals.wrapped_state(obj)
-        attributes = _attributes(obj) | wrapped
-        attributes = {label: value for label, value in attributes.items() if _may_hold_state(value.__class__)}
+        attributes = {label: value for label, value in _attributes(obj).items() if _may_hold_state(value.__class__)}
+        attributes.update(wrapped)
         if isinstance(node, Optimizer):
             attributes = optimizers.other_children(obj, attributes)
         elif isinstance(node, Layer) or libraries.is_metric(obj):
@@ -230,7 +232,8 @@ def _attributes(obj: Native) -> dict[str, Native]:
     # Attributes rather than TensorFlow's own list, which lacks the layers that Keras 3 keeps in lists.
     found = {label: value for label, value in layer_internals.fields_of(obj).items() if not label.startswith("_self_")}
     tracked = vars(obj).get("_self_unconditional_dependency_names", {})
-    return {**found, **{label: value for label, value in tracked.items() if label and label not in found}}
+    found.update({label: value for label, value in tracked.items() if label and label not in found})
+    return found
 
 
 def _with_its_root(checkpoint: Holder) -> Holder:

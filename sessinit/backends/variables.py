@@ -17,16 +17,11 @@ from sessinit.core.errors import SessInitError, some
 from sessinit.core.live import Model, Native, Part, Variable
 
 _USUAL = "ResourceVariable"
+_VARIABLE_CLASSES = ("Variable", "KerasVariable", "ShardedVariableMixin", "PartitionedVariable")
 
 
 def is_variable(obj: object) -> bool:
-    return _is_variable_class(type(obj))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_variable_class(cls: type) -> bool:
-    names = ("Variable", "KerasVariable", "ShardedVariableMixin", "PartitionedVariable")
-    return any(b.__name__ in names and b.__module__.partition(".")[0] in ("tensorflow", "keras") for b in cls.__mro__)
+    return libraries.descends(type(obj), ("tensorflow", "keras"), *_VARIABLE_CLASSES)
 
 
 def _is_sharded(obj: object) -> bool:
@@ -108,10 +103,13 @@ def copies_of(listed: Iterable[Variable]) -> list[Native]:
     return [copy for variable in listed for part in variable.parts for copy in part.copies]
 
 
-def first_copies(model: Model) -> list[Native]:
+def first_copies(model: Model) -> Iterator[Native]:
     """One plain variable for each of the model's."""
-    storages = (variable.storage for variable in model.variables if variable.is_tensor)
-    return [storage[0].copies[0] if isinstance(storage, tuple) else storage for storage in storages]
+    for variable in model.variables:
+        if not isinstance(variable.storage, tuple):
+            yield variable.storage
+        elif variable.storage:
+            yield variable.storage[0].copies[0]
 
 
 def identity_of(inner: Native) -> int:

@@ -86,16 +86,16 @@ def _check_source(
     """The plan with the faults that its values show, and the jobs that are sound."""
     if faults := _fetch(source, (entry for job in jobs for entry in job.assignment.value.entries), show):
         return replace(plan, assignments=(), handovers=(), faults=tuple(faults)), []
-    total = sum(job.stored_bytes for job in jobs if job.assignment.value.runs_user_code)
+    transforming = {job: job.stored_bytes for job in jobs if job.assignment.value.runs_user_code}
     doubtful = []
-    with progress.bar("Transforming", total, show) as advance:
+    with progress.bar("Transforming", sum(transforming.values()), show) as advance:
         for job in jobs:
             if fault := _obstacle(job) or _precompute(job, plan, spool):
                 faults.append(fault)
             elif _needs_rehearsal(job):
                 doubtful.append(job)
-            if job.assignment.value.runs_user_code:
-                advance(job.stored_bytes)
+            if job in transforming:
+                advance(transforming[job])
     faults += _rehearse(_by_part(doubtful), show)
     plan = replace(plan, assignments=tuple([job.assignment for job in jobs])).with_faults(faults)
     lost = {fault.variable for fault in faults}

@@ -11,7 +11,7 @@ import numpy as np
 
 from sessinit.backends.target import Buffer, Writer
 from sessinit.core import dtypes
-from sessinit.core.entries import Entry, Shape
+from sessinit.core.entries import Entry, Region, Shape
 from sessinit.core.live import Part, Variable
 from sessinit.core.value import Value, compute
 from sessinit.planning.plan import Assignment
@@ -55,7 +55,7 @@ class Job:
         size = dtypes.itemsize(variable.dtype)
         if tensor is None or tensor.dtype != variable.dtype:
             size += dtypes.itemsize(assignment.value.dtype)  # the value as stored exists beside the buffer
-        self.nbytes = size * math.prod(self._shape_of(self.shard) if self.shard else self.shape)
+        self.nbytes = size * math.prod(self._shape_of(self.shard.region) if self.shard else self.shape)
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -65,12 +65,17 @@ class Job:
     def stored_bytes(self) -> int:
         return sum(entry.nbytes for entry in self.assignment.value.entries)
 
-    def _shape_of(self, part: Part) -> Shape:
-        return region_shape(part.region) if part.region else self.shape
+    def _shape_of(self, region: Region | None) -> Shape:
+        return region_shape(region) if region else self.shape
+
+    @property
+    def _as_stored(self) -> Tensor | None:
+        """The tensor, if it has the variable's shape, so that each part can read just its own region."""
+        return self.tensor if self.tensor and self.tensor.shape == self.shape else None
 
     def by_part(self) -> list[Job]:
         """A job for each shard, where each can read only its own rows."""
-        if not self.tensor or self.tensor.shape != self.shape:
+        if not self._as_stored:
             return [self]
         jobs = [copy.copy(self) for _ in self.parts]
         for job, part in zip(jobs, self.parts, strict=True):
@@ -79,8 +84,8 @@ class Job:
         return jobs
 
     def is_stored_whole(self) -> bool:
-        if self.tensor and self.tensor.shape == self.shape:
-            return self.tensor.holds(None) or all(self.tensor.holds(part.region) for part in self.parts)
+        if tensor := self._as_stored:
+            return tensor.holds(None) or all(tensor.holds(part.region) for part in self.parts)
         return all(self.source.tensors[entry.name].holds(None) for entry in self.assignment.value.entries)
 
     def compute(self, value: Value) -> np.ndarray:
@@ -98,35 +103,34 @@ class Job:
 
     def allocate(self, in_place: bool = False) -> None:
         allocate, dtype = self.writer.allocate, self.variable.dtype
-        self.buffers = tuple([allocate(part, self._shape_of(part), dtype, in_place) for part in self.parts])
+        self.buffers = tuple([allocate(part, self._shape_of(part.region), dtype, in_place) for part in self.parts])
+
+    def _stored(self, region: Region | None) -> np.ndarray:
+        """A region of the value before the cast."""
+        if not (tensor := self._as_stored):
+            return self._whole()[region or ...]
+        value = np.empty(self._shape_of(region), dtypes.to_numpy(tensor.dtype))
+        tensor.read_into(value, region)
+        return value
 
     def stored_value(self) -> np.ndarray:
         """The value of this job's parts before the cast: of the one part, or of the whole variable."""
-        if not self.tensor or self.tensor.shape != self.shape:
-            return self._whole()
-        part = self.parts[0]
-        value = np.empty(self._shape_of(part), dtypes.to_numpy(self.tensor.dtype))
-        self.tensor.read_into(value, part.region)
-        return value
+        return self._stored(self.parts[0].region if self._as_stored else None)
 
     def first_rows(self) -> np.ndarray:
         """A small sample of the value before the cast."""
         count, *others = self.shape
-        shape = min(count, max(1, _SAMPLE // math.prod(others))), *others
-        if not self.tensor or self.tensor.shape != self.shape:
-            return self._whole()[: shape[0]]
-        value = np.empty(shape, dtypes.to_numpy(self.tensor.dtype))
-        self.tensor.read_into(value, tuple(slice(0, size) for size in shape))
-        return value
+        rows = min(count, max(1, _SAMPLE // math.prod(others)))
+        return self._stored(tuple(slice(0, size) for size in (rows, *others)))
 
     def fill(self) -> None:
-        by_part = self.tensor is not None and self.tensor.shape == self.shape
-        if self.tensor and by_part and self.tensor.dtype == self.variable.dtype:
-            self.tensor.read_into(self.buffers[0].array, self.buffers[0].part.region)
+        tensor = self._as_stored
+        if tensor and tensor.dtype == self.variable.dtype:
+            tensor.read_into(self.buffers[0].array, self.buffers[0].part.region)
             return
         value = self.stored_value()
         for buffer in self.buffers:
-            _copy(buffer.array, value if by_part else value[buffer.part.region or ...])
+            _copy(buffer.array, value if tensor else value[buffer.part.region or ...])
 
 
 def _copy(destination: np.ndarray, value: np.ndarray) -> None:

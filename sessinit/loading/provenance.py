@@ -63,12 +63,19 @@ Provenances = dict[int, Provenance]  # by the variable's identity, from the last
 
 def of(plans: Plans) -> Provenances:
     found: Provenances = {}
+
+    def enter(variable: Variable, position: int, how: Assignment | Handover) -> None:
+        earlier = found.get(variable.identity)
+        if earlier and earlier.position == position:  # a source does not override itself
+            earlier = earlier.earlier
+        found[variable.identity] = Provenance(variable, position, how, earlier)
+
     for position, plan in plans.items():
-        own = {a.variable.identity: Provenance(a.variable, position, a) for a in plan.assignments}
-        own.update((v.identity, Provenance(v, position, each)) for each in plan.handovers for v in each.variables)
-        for identity in own.keys() & found.keys():
-            own[identity].earlier = found[identity]
-        found.update(own)
+        for assignment in plan.assignments:
+            enter(assignment.variable, position, assignment)
+        for handover in plan.handovers:
+            for variable in handover.variables:
+                enter(variable, position, handover)
     return found
 
 

@@ -55,7 +55,7 @@ _SCHEMA = {
 
 
 @functools.cache
-def _classes() -> dict[str, type]:
+def _classes() -> dict[str, Any]:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     Field = descriptor_pb2.FieldDescriptorProto
@@ -81,12 +81,11 @@ def make(kind: str, **fields: object) -> Message:
 
 def parse(kind: str, data: bytes | bytearray | memoryview) -> Message:
     """Raises ValueError, as every parser here does for malformed bytes."""
-    message = _classes()[kind]()
+    cls = _classes()[kind]
     try:
-        message.ParseFromString(bytes(data))
+        return cls.FromString(bytes(data))
     except Exception as error:
         raise ValueError(str(error)) from error
-    return message
 
 
 def parse_text(kind: str, text: str) -> Message:
