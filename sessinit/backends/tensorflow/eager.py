@@ -17,6 +17,7 @@ from sessinit.core import dtypes
 from sessinit.core.entries import Shape
 from sessinit.core.live import Part, Variable
 
+_HOST = "/device:CPU:0"
 _STRIP_BYTES = 8 << 20
 _DIRECT_FROM = 1 << 15  # elements; below this, copying is quicker than another op
 
@@ -32,21 +33,15 @@ class EagerWriter(Writer):
         return Buffer(part, np.empty(shape, dtypes.to_numpy(dtype)))
 
     def assign(self, batch: Sequence[Buffer], touching: Callable[[int], object]) -> None:
-        devices = [buffer.part.copies[0].device for buffer in batch]
-        on_host = set(filter(host_buffers.is_local_host, set(devices)))
-        adopting = on_host if _adopts_arrays(fast_paths.allowed()) else set()
         # All values first: for small ones, TensorFlow takes a third longer if it makes and assigns them by turns.
-        values = [
-            _value_of(buffer, device if device in adopting else "")
-            for buffer, device in zip(batch, devices, strict=True)
-        ]
+        adopts = _adopts_arrays(fast_paths.allowed())
+        values = [_value_of(buffer, adopts) for buffer in batch]
         # Values start on the host, so they must be copied even where the program forbids silent copies.
         with context.device_policy(context.DEVICE_PLACEMENT_SILENT):
             for index, value in enumerate(values):
                 touching(index)
                 _assign(batch[index].part, value)
-        if not on_host.issuperset(devices):
-            context.async_wait()  # or every batch would wait in memory for its turn
+        context.async_wait()  # or every batch for another device would wait in memory for its turn
 
     def read(self, variable: Variable) -> np.ndarray:
         return _assembled(variable, _pieces(variable))
@@ -72,18 +67,18 @@ def with_dtype_of(variable: tf.Variable, array: np.ndarray) -> np.ndarray:
     return array.view(variable.dtype.as_numpy_dtype) if is_quantised else array
 
 
-def _value_of(buffer: Buffer, host: str) -> tf.Tensor | np.ndarray:
-    """A tensor on this device of the host, or without one an array, which an op takes too but more slowly."""
+def _value_of(buffer: Buffer, adopts: bool) -> tf.Tensor | np.ndarray:
+    """An op also takes an array, which only costs it a fixed time. `tf.constant` would copy it, though it is ours."""
     if buffer.tensor is not None:
         return buffer.tensor
     array = with_dtype_of(buffer.part.copies[0], buffer.array)
-    return EagerTensor(array, host) if host else array  # tf.constant would copy it, and it is ours
+    return EagerTensor(array, _HOST) if adopts and array.size < _DIRECT_FROM else array
 
 
 @functools.cache
 def _adopts_arrays(allowed: bool) -> bool:
     try:
-        return allowed and float(EagerTensor(np.array(2, "f4"), "/device:CPU:0")) == 2
+        return allowed and float(EagerTensor(np.array(2, "f4"), _HOST)) == 2
     except (TypeError, ValueError, RuntimeError):
         return False
 
