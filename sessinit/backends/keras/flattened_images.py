@@ -1,5 +1,6 @@
 """What the connections of a Functional or Sequential model say about a layer's weights."""
 
+from sessinit.core import trees
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,9 +10,18 @@ from sessinit.backends.keras import nests
 from sessinit.core.live import Flattened
 
 
-class _Tensor(NamedTuple):
-    symbol: Any
-    calls: tuple[Any, ...] = ()  # the nodes of the sub-models that the walk has entered
+class _Tensor:
+    """Equal to any other with the same symbol. Keras 2's symbols cannot be compared or hashed themselves."""
+
+    def __init__(self, symbol: Any, calls: tuple[Any, ...]) -> None:
+        self.symbol = symbol
+        self.calls = calls  # the nodes of the sub-models that the walk has entered
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Tensor) and other.symbol is self.symbol
+
+    def __hash__(self) -> int:
+        return id(self.symbol)
 
     @property
     def shape(self) -> tuple:
@@ -35,22 +45,21 @@ class Graphs:
         given = _inputs_of(node)[:1] if node else []
         if not given or len(given[0].shape) != 2:
             return None
-        width, queue, seen = given[0].shape[1], given, set()
-        for tensor in queue:
+        width = given[0].shape[1]
+        for _, tensor in trees.descend(given[0], self._passed_on):
             step, inputs = self._source(tensor)
-            if not inputs or _mixes(step):
-                continue
-            if len(inputs[0].shape) > 2 and (_is(step, "flatten", "reshape") or _keeps_size(inputs[0], tensor)):
-                if (channels := self._channels(step, inputs[0])) is not None:
-                    is_plain = tensor.shape[1] == width and _is(step, "flatten", "reshape")
-                    return Flattened(width, channels if is_plain else 0)
-                continue
-            for each in inputs:
-                is_passed_on = each.shape == tensor.shape or (_is(step, "concat", "concatenate") and each.shape)
-                if is_passed_on and id(each.symbol) not in seen:
-                    seen.add(id(each.symbol))
-                    queue.append(each)
+            if _flattens(step, inputs, tensor) and (channels := self._channels(step, inputs[0])) is not None:
+                is_plain = tensor.shape[1] == width and _is(step, "flatten", "reshape")
+                return Flattened(width, channels if is_plain else 0)
         return None
+
+    def _passed_on(self, tensor: _Tensor) -> list[tuple[str, _Tensor]]:
+        """The inputs of its layer whose elements keep their order in it."""
+        step, inputs = self._source(tensor)
+        if _mixes(step) or _flattens(step, inputs, tensor):
+            return []
+        joins = _is(step, "concat", "concatenate")
+        return [("", each) for each in inputs if each.shape == tensor.shape or (joins and each.shape)]
 
     def _channels(self, flatten: object, image: _Tensor) -> int | None:
         """How many channels come last, 0 for some other order, or None for PyTorch's order."""
@@ -141,6 +150,12 @@ def _name(step: object) -> str:
 
 def _is(step: object, *names: str) -> bool:
     return _name(step) in names or libraries.is_keras(step, *map(str.capitalize, names))
+
+
+def _flattens(step: object, inputs: list[_Tensor], output: _Tensor) -> bool:
+    if not inputs or _mixes(step) or len(inputs[0].shape) <= 2:
+        return False
+    return _is(step, "flatten", "reshape") or _keeps_size(inputs[0], output)
 
 
 def _mixes(layer: object) -> bool:
