@@ -19,7 +19,7 @@ from sessinit.core.errors import file_error, some
 from sessinit.sources import files, runs, safetensors
 from sessinit.sources.spans import crc32c
 from sessinit.sources.tensorflow import bundle, messages, protos, table
-from sessinit.sources.tensorflow.varints import encode_varint
+from sessinit.sources.tensorflow.table import encode_varint
 from sessinit.sources.tensors import Tensor
 
 Tensors = Mapping[str, Tensor]

@@ -20,7 +20,7 @@ from sessinit.sources import extras, files
 from sessinit.sources.files import File
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span
-from sessinit.sources.tensorflow.varints import encode_varint, varint
+from sessinit.sources.tensorflow.table import encode_varint, varint
 from sessinit.sources.tensors import Computed, Joined, Raw, Tensor, valid_shape
 
 # The numbers of fields in onnx.proto, by message.

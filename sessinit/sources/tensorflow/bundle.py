@@ -14,7 +14,7 @@ from sessinit.sources import files
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.spans import Span, crc32c
 from sessinit.sources.tensorflow import forget_bias, graph_files, messages, protos, table
-from sessinit.sources.tensorflow.varints import Bytes, varint
+from sessinit.sources.tensorflow.table import Bytes, varint
 from sessinit.sources.tensors import Computed, Raw, Sliced, Tensor
 
 

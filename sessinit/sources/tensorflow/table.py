@@ -7,7 +7,8 @@ from sessinit.core import limits
 from sessinit.core.errors import damaged
 from sessinit.sources.files import File
 from sessinit.sources.spans import crc32c
-from sessinit.sources.tensorflow.varints import Bytes, encode_varint, varint
+
+Bytes = bytes | bytearray | memoryview
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER = 48
@@ -16,7 +17,28 @@ _BLOCK_BYTES = 256 << 10
 _KEY_BYTES = 1 << 16
 
 
+def varint(data: Bytes, position: int) -> tuple[int, int]:
+    """A variable-length number, and the position after it."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise ValueError("a number is too long")
+
+
+def encode_varint(value: int) -> bytes:
+    out = bytearray()
+    while value >= 0x80:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*out, value])
+
+
 def mask(crc: int) -> int:
+    """A checksum as TensorFlow stores it."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
@@ -30,6 +52,7 @@ def is_table(file: File) -> bool:
 
 
 def rows(file: File) -> Iterator[tuple[bytes, Bytes]]:
+    """Each key with its value, reading one block at a time."""
     if not is_table(file):
         raise damaged(file.path, "it is cut short: its table has no end" if file.size else "it is empty")
     footer = file.read(file.size - _FOOTER, _FOOTER)
