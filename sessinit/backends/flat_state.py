@@ -27,7 +27,7 @@ def describe(model: Model, variables: list[Variable], in_graph: bool = False) ->
 
 
 def _is_trained(variable: Variable, in_graph: bool) -> bool:
-    """A variable is trainable unless its maker said otherwise. That means little for an integer, or an eager scalar."""
+    """Whether its `trainable` flag marks a weight. The flag is on by default, so on most scalars it says little."""
     return variable.trainable and (variable.shape != () or (in_graph and "int" not in variable.dtype))
 
 

@@ -27,7 +27,7 @@ def of_keras() -> str:
 
 
 def name_of(obj: object) -> str:
-    """For a model, a variable, an optimizer or a session. Any other object gives ""."""
+    """The name of the back end of a model, a variable, an optimizer or a session, or "" for any other object."""
     if libraries.is_tensorflow(obj, "Trackable", "PartitionedVariable", "SessionInterface"):
         return TENSORFLOW
     if hasattr(obj, "_tf_sess") or hasattr(obj, "_sess"):  # the wrappers of a monitored session
@@ -36,7 +36,7 @@ def name_of(obj: object) -> str:
 
 
 def of(obj: object) -> Backend:
-    """Lists and dicts count as TensorFlow's where the program has imported nothing else."""
+    """The object's back end. For a list or a dict it is that of Keras, if that is imported, or else TensorFlow."""
     return named(name_of(obj) or of_keras() or TENSORFLOW)
 
 

@@ -12,7 +12,7 @@ from sessinit.core.live import Holder, Layer, Style, Variable
 
 
 class Freezer:
-    """It holds no model alive."""
+    """Sets and restores the `trainable` flags of the loaded layers. It refers to them weakly, since reports live on."""
 
     def __init__(self, objects: Mapping[Holder, object], loaded: Iterable[int]) -> None:
         """`loaded`: the identities of the variables that got their whole value."""

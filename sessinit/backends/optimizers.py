@@ -16,7 +16,7 @@ _HOOKS = "_sessinit_unhook"
 
 
 def _keeps_slots_by_name(optimizer: Optimizer) -> bool:
-    """Legacy Keras and v1 optimizers."""
+    """Whether it is a legacy Keras or a v1 optimizer."""
     return isinstance(getattr(optimizer, "_slots", None), Mapping) and "_slots" in vars(optimizer)
 
 
@@ -43,7 +43,7 @@ def is_compiled(model: object) -> bool:
 
 
 def create_slots(model: Native) -> None:
-    """As the first step would. A `train_step` of one's own may train other variables, so it is left to that."""
+    """Build the model's optimizer as the first step would, unless a custom `train_step` may train other variables."""
     if model.optimizer is None or not libraries.defined_by_keras(model, "train_step"):
         return
     if frameworks.name_of(model) != frameworks.TENSORFLOW:
@@ -126,7 +126,7 @@ def trained_by(optimizer: Optimizer, weights: list[Variable]) -> dict[int, Varia
 
 
 def restart_averages(optimizer: Optimizer, loaded: Collection[Variable]) -> None:
-    """Keras ends `fit` on its moving averages, which must not remember the weights from before the load."""
+    """Set the unloaded moving averages to their loaded weights, since Keras ends `fit` on the averages."""
     optimizer = vars(optimizer).get(INNER_OPTIMIZER, vars(optimizer).get("_optimizer", optimizer))
     if not getattr(optimizer, "use_ema", False):
         return
@@ -177,6 +177,7 @@ def after_slot_creation(
 
 
 def unhook(optimizer: Optimizer, unless: object = None) -> None:
+    """Undo `after_slot_creation`, unless its owner is this one."""
     owner, undo = vars(optimizer).get(_HOOKS, (unless, None))
     if undo and owner is not unless:
         undo()

@@ -24,7 +24,7 @@ class OwnMatcher(Protocol):
     """A source that pairs by other means than its listing, as a port does by running both models."""
 
     def prepare(self, model: object) -> None:
-        """Called before the model is listed. It may build it."""
+        """Called before the model is listed, so that it can build the model."""
 
     def pair(self, request: Request) -> Pairing: ...
 

@@ -38,7 +38,7 @@ _KEEP_THE_WORDS = "If the layer is meant to have words of its own, ignore= it."
 
 @dataclass
 class Stage:
-    """The sources between two foreign links. Each variable is written once in it, by the last that has a value."""
+    """The work up to the next strategy of a user's own. In it, only a variable's last source writes to it."""
 
     jobs: list[Job] = field(default_factory=list)
     handovers: list[tuple[Handover, Source]] = field(default_factory=list)

@@ -107,7 +107,7 @@ def _beside_the_filled(
 
 
 def _other_half_of_a_norm(unfilled: list[Variable], unused: list[Entry]) -> Gaps:
-    """A norm with only gamma for one with only beta, or the reverse. Their automatic names need not agree."""
+    """The norms that have only gamma where the source's has only beta, or the reverse, under any names."""
     stored = {(scope_of(entry.label), leaf_of(entry.label)): entry for entry in unused}
     live = {(layer_of(variable), variable.leaf) for variable in unfilled}
     lone = {
@@ -206,7 +206,7 @@ def _path(name: str) -> Path:
 
 
 def _first_weight(model: Model) -> Variable | None:
-    """The first that was made, which is mostly the first that is used."""
+    """The weight that was made first, which mostly belongs to the model's first layer."""
     stack: list[Holder | Variable] = [model.root] if model.root else list(reversed(model.variables))
     seen: set[Holder] = set()
     while stack:

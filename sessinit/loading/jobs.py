@@ -23,6 +23,8 @@ _SAMPLE = 1 << 14  # elements
 
 
 class Job:
+    """Reads, converts and casts one assignment's value into the buffers that a writer then assigns."""
+
     __slots__ = (
         "assignment",
         "buffers",
@@ -46,7 +48,7 @@ class Job:
         self.serve(assignment, source.tensors[value.name] if isinstance(value, Entry) else None)
 
     def serve(self, assignment: Assignment, tensor: Tensor | None) -> None:
-        """`tensor`: the value, if it needs no computing."""
+        """Set what the job produces. `tensor` holds the value, if that needs no computing."""
         self.assignment, self.tensor = assignment, tensor
         variable, shape = self.variable, self.variable.shape
         if shape is None or None in shape:

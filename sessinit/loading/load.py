@@ -54,7 +54,10 @@ class Load:
     def round(
         self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
     ) -> None:
-        """Load every variable that is not loaded yet, or none. `together`: all workers make this call."""
+        """Plan and check, and with `assign` load each variable that no earlier round has loaded, all or nothing.
+
+        `final`: the model is complete. `together`: all workers make this call. `wanted` narrows a later round.
+        """
         self.target = kinds.open_target(kinds.WithOptimizer(self.subject) if self.has_optimizer else self.subject)
         with workers.agreement(self.target.model, together) as agree, contextlib.closing(Spool()) as spool:
             plans = match(self.opened, self.target, not final, self.has_optimizer)
@@ -80,14 +83,15 @@ class Load:
         writer = self.target.writer
         for counters, moments, optimizer in self.target.model.steps:
             for counter in counters:
-                if counter.identity in self.settled:
-                    if counter.identity in self._first_steps and not any(
-                        counter in p.filled() for p in self.plans.values()
-                    ):
-                        write_values(writer, {counter: self._first_steps.pop(counter.identity)})
-                        del self.settled[counter.identity]
-                elif optimizer and optimizer.unbuilt and not moments and writer.is_eager:
-                    self._first_steps[counter.identity] = writer.read(counter)
+                if counter.identity not in self.settled:
+                    if optimizer and optimizer.unbuilt and not moments and writer.is_eager:
+                        self._first_steps[counter.identity] = writer.read(counter)
+                elif counter.identity in self._first_steps and not self._is_planned(counter):
+                    write_values(writer, {counter: self._first_steps.pop(counter.identity)})
+                    del self.settled[counter.identity]
+
+    def _is_planned(self, variable: Variable) -> bool:
+        return any(variable in plan.filled() for plan in self.plans.values())
 
     def part_round(self, part: Target, plans: Plans) -> bool:
         """Load one module by plans for it alone. False if it has a fault, which a whole round can then report."""
@@ -100,7 +104,7 @@ class Load:
         return True
 
     def create_slots(self) -> None:
-        """Before a model resumes, so that slots which do not fit are refused before any weight changes."""
+        """Build a resuming model's optimizer now, so that slots which do not fit are refused before any write."""
         if self.has_optimizer and not self.opened.faults:
             target = kinds.open_target(kinds.WithOptimizer(self.subject))
             if not target.model.unbuilt and any(p.waiting for p in match(self.opened, target, False, True).values()):
@@ -152,7 +156,7 @@ class Load:
         if self.settled:
             self.settled.update(results)
         else:
-            self.settled = results
+            self.settled = results  # a copy would be large
         self._handed.update(_key(handover) for stage in checked.stages for handover, _ in stage.handovers)
         for position, plan in checked.plans.items():
             self._skipped.update({(position, v.identity): fault for fault in plan.skipped for v in fault.variables})

@@ -169,7 +169,7 @@ class _JaxPlaceholders(KerasPlaceholders):
 
 @functools.cache
 def _watched_class(cls: type) -> type:
-    """Every use of a variable goes through its `_value`."""
+    """A subclass that reports each access to `_value`, which every use of a variable goes through."""
 
     def used(self: Native) -> Native:
         if _LISTENER in vars(self) and not _only_finds_shapes():

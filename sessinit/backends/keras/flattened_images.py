@@ -1,12 +1,12 @@
 """What the connections of a Functional or Sequential model say about a layer's weights."""
 
-from sessinit.core import trees
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from sessinit.backends import libraries
 from sessinit.backends.keras import nests
+from sessinit.core import trees
 from sessinit.core.live import Flattened
 
 

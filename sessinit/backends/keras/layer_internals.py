@@ -193,8 +193,7 @@ def is_unbuilt(layer: KerasLayer) -> bool:
 
 
 def refresh(objects: Mapping[Holder, object], loaded: Collection[Variable], handed_over: bool) -> None:
-    """Normalization computes with constants made from its variables. So they must be made again, and so must the
-    traces that hold the old ones."""
+    """Renew the constants that layers such as Normalization make from their variables, and the traces of those."""
     layers = {node: cast(KerasLayer, layer) for node, layer in objects.items() if isinstance(node, Layer)}
     stale = handed_over
     for node, layer in layers.items():

@@ -23,7 +23,7 @@ _WITH_OWN_FORMAT = ("IndexLookup", "TextVectorization", "Discretization", "Torch
 
 
 def has_own_state(obj: object) -> bool:
-    """Tables, dataset iterators and PythonState."""
+    """Whether it saves tensors that are no variables, as tables, dataset iterators and PythonState do."""
     method = getattr(type(obj), "_serialize_to_tensors", None)
     return method is not None and method.__qualname__ != "Trackable._serialize_to_tensors"
 
@@ -112,7 +112,7 @@ class VocabularyLoader(AssetLoader):
                 )
 
     def _holds(self, words: list[object], start: int | None = None, idf_weights: list[float] | None = None) -> bool:
-        """Without a `start`, the words include the special tokens."""
+        """Whether the layer has these words. Without a `start`, they include the special tokens."""
         everything, own = ([str(word) for word in self._lookup.get_vocabulary(special)] for special in (True, False))
         texts = [str(word) for word in words]
         if texts != everything and (start != len(everything) - len(own) or texts != own):

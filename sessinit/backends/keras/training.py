@@ -33,7 +33,7 @@ def callback_class() -> Native:
 
 
 def can_load_in_first_batch(model: KerasModel, job: str) -> bool:
-    """On PyTorch only `predict` begins with an unbuilt model, and on JAX nothing does."""
+    """Whether the job's first batch is what builds an unbuilt model. On PyTorch that holds only for `predict`."""
     if frameworks.name_of(model) == frameworks.TENSORFLOW:
         return not type(model.distribute_strategy).__name__.startswith("ParameterServer")
     return frameworks.name_of(model) == frameworks.TORCH and job == "predict"
@@ -54,7 +54,7 @@ def has_initial_epoch(model: KerasModel) -> bool:
 
 
 def given_initial_epoch(model: KerasModel) -> int:
-    """That of the `fit` which is calling a callback."""
+    """The `initial_epoch` of the `fit` that is calling a callback."""
     calls = (frame for frame in callers.frames("fit") if frame.get("self") is model and "initial_epoch" in frame)
     return int(next(calls, {}).get("initial_epoch", 0))
 

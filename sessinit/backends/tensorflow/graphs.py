@@ -64,7 +64,7 @@ def _tie(described: list[Variable]) -> list[Variable]:
 
 
 def _find_slots(model: Model) -> None:
-    """TensorFlow places a slot or an average with its weight and names it after that, whatever the optimizer's name."""
+    """Find each slot's and average's weight. TensorFlow places them with it, and names them after it."""
     others = [variable for variable in model.variables if not variable.trainable]
     if not others:
         return
