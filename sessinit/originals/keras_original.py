@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from sessinit.backends.graph import Replaced
 from sessinit.backends.keras import layer_calls
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.conventions.leaf_names import role_of
 from sessinit.core import dtypes
 from sessinit.core.entries import Entry
@@ -17,6 +16,7 @@ from sessinit.originals.activations import Padding
 from sessinit.originals.inputs import Inputs
 from sessinit.originals.recording import Operation, Recording, Use
 from sessinit.originals.runner import Runner
+from sessinit.originals.trace import LayerTrace, Trace
 from sessinit.originals.trial import Trial
 
 _KNOWN_ROLES = {"weight", "bias", "mean", "variance", "recurrent_kernel", "pointwise_kernel"}
@@ -29,38 +29,14 @@ def record(model: object, inputs: Inputs, padding: Padding, replaced: Replaced) 
     source, entries = of_target(runner.target, model)
     recording = Recording(source, padding=padding, replaced=replaced)
     recording.integers = {v.name: entry for v, entry in entries.items() if dtypes.kind(v.dtype) == "int" and v.sizes}
-    owned = runner.variables_by_called_layer()
-
-    def handle(call: LayerCall) -> object:
-        node, given = call.node, runner.activations_in(call.arguments)
-        name, settings = runner.name_of(node), runner.settings_of(node)
-        uses = []
-        for layer, label, group in _groups(runner, node, owned.get(node, []), entries):
-            is_seen = layer is node or layer in runner.cells.get(node, ())
-            stated = settings if is_seen else runner.settings_of(layer)
-            uses.append(Use(label, group, len(recording.uses), False, given if is_seen else [], None, stated))
-        recording.uses += uses
-        plain, result = call.before_activation()
-        outputs, results = runner.activations_in(plain), runner.activations_in(result)
-        if layer_calls.is_traced(call.layer) and uses:
-            recording.hidden_in = "a SavedModel"
-        if not outputs or not results:
-            return result
-        if len(uses) == 1 and runner.is_leaf(node) and node not in runner.cells:
-            uses[0].output = outputs[0]
-        if given and not uses and not node.layers:
-            recording.operations.append(Operation(name, settings, given[0], outputs[0]))
-        if plain is not result:
-            recording.operations.append(Operation(f"the activation of {name}", {}, outputs[0], results[0]))
-            recording.inner[f"{name} before its activation"] = outputs[0]
-        recording.inner[name] = results[0]
-        if given:
-            recording.inner[f"the input of {name}"] = given[0]
-        return result
-
-    with Trial(runner.target, recording) as trial, runner.watched(handle):
+    with Trial(runner.target, recording) as trial:
         trial.fill({variable: entry for variable, entry in entries.items() if entry.name in replaced})
-        recording.outputs = runner.run()
+        trace = Trace(runner)
+        recording.outputs, owned = trace.outputs, trace.variables_by_layer()
+        for layer in trace.layers:
+            _add_uses(layer, owned.get(layer.call.node, []), entries, recording)
+        for layer in sorted(trace.layers, key=lambda layer: (layer.end, -layer.index)):  # as they returned
+            _add_values(layer, layer.call.node in owned, recording)
     called = {operation.name for operation in recording.operations}
     recording.operations += [
         Operation(name, {"kind": "dropout", "dropout": rate})
@@ -70,6 +46,36 @@ def record(model: object, inputs: Inputs, padding: Padding, replaced: Replaced) 
     reached = {variable for variables in owned.values() for variable in variables}
     recording.idle = [Use(v.shown, {"weight": entries[v]}, 0, False) for v in entries if v not in reached]
     return recording
+
+
+def _add_uses(
+    layer: LayerTrace, variables: list[Variable], entries: Mapping[Variable, Entry], recording: Recording
+) -> None:
+    runner, node = layer.runner, layer.call.node
+    groups = list(_groups(runner, node, variables, entries))
+    is_plain = len(groups) == 1 and runner.is_leaf(node) and node not in runner.cells
+    for owner, name, values in groups:
+        is_called = owner is node or owner in runner.cells.get(node, ())
+        inputs, output = layer.inputs if is_called else [], layer.plain if is_plain else None
+        settings = runner.settings_of(node if is_called else owner)
+        recording.uses.append(Use(name, values, len(recording.uses), False, inputs, output, settings))
+    if groups and layer_calls.is_traced(layer.call.layer):
+        recording.hidden_in = "a SavedModel"
+
+
+def _add_values(layer: LayerTrace, has_weights: bool, recording: Recording) -> None:
+    """The call's steps without weights, and its values that can stand in for an output."""
+    name, node = layer.name, layer.call.node
+    if not layer.plain or not layer.output:
+        return
+    if layer.given and not has_weights and not node.layers:
+        recording.operations.append(Operation(name, layer.runner.settings_of(node), layer.given, layer.plain))
+    if layer.activates:
+        recording.operations.append(Operation(f"the activation of {name}", {}, layer.plain, layer.output))
+        recording.inner[f"{name} before its activation"] = layer.plain
+    recording.inner[name] = layer.output
+    if layer.given:
+        recording.inner[f"the input of {name}"] = layer.given
 
 
 def _in_float32(runner: Runner, dtype: str, inputs: Inputs) -> Runner:

@@ -8,7 +8,6 @@ from typing import cast
 import numpy as np
 
 from sessinit.backends import libraries
-from sessinit.backends.keras.layer_calls import LayerCall
 from sessinit.backends.keras.protocols import KerasLayer
 from sessinit.core.entries import Shape
 from sessinit.core.errors import SessInitError
@@ -16,6 +15,7 @@ from sessinit.originals.activations import TIGHT
 from sessinit.originals.inputs import MASK, SEGMENTS, TOKENS, Inputs, meaning_of
 from sessinit.originals.recording import Recording
 from sessinit.originals.runner import Runner
+from sessinit.originals.trace import Trace
 from sessinit.sources.python.in_memory import as_array
 
 _MOST_ORDERS = 24
@@ -48,17 +48,11 @@ def _wrong_lookups(runner: Runner, recording: Recording) -> int:
     """How many of the model's tables are given other indices than any table of that size in the original."""
     tables = [use for use in recording.uses if use.is_table and use.inputs and "weight" in use.values]
     wrong = 0
-
-    def handle(call: LayerCall) -> object:
-        nonlocal wrong
-        shapes, given = [v.sizes for v in runner.variables_of(call.node)], runner.activations_in(call.arguments)
-        alike = [use for use in tables if use.values["weight"].shape in shapes] or tables
-        if alike and given and runner.settings_of(call.node).get("kind") == "embedding":
-            wrong += all(given[0].distance(use.inputs[0]) > TIGHT for use in alike)
-        return call.proceed()
-
-    with runner.watched(handle):
-        runner.run()
+    for layer in Trace(runner).layers:
+        if tables and layer.settings.get("kind") == "embedding" and layer.given:
+            shapes = [variable.sizes for variable in layer.variables]
+            alike = [use for use in tables if use.values["weight"].shape in shapes] or tables
+            wrong += all(layer.given.distance(use.inputs[0]) > TIGHT for use in alike)
     return wrong
 
 

@@ -85,7 +85,8 @@ class Outputs:
         return outputs
 
     def differing_from(self, other: Outputs) -> set[str]:
-        return {key for key, own in self.tensors.items() if not np.array_equal(own.array, other.tensors[key].array)}
+        arrays = {key: (own.array, other.tensors[key].array) for key, own in self.tensors.items()}
+        return {key for key, pair in arrays.items() if not np.array_equal(*pair, equal_nan=True)}
 
 
 def _parts(value: object) -> dict[str, object] | None:

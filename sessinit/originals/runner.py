@@ -119,24 +119,6 @@ class Runner:
         assert isinstance(root, Layer)
         return {node: path for path, node in descend(root, lambda node: ((each.name, each) for each in node.layers))}
 
-    def variables_by_called_layer(self) -> dict[Layer, list[Variable]]:
-        """Each called layer's variables, with those of the layers in it that are never called but may be read."""
-        called: set[Layer] = set()
-
-        def note(call: LayerCall) -> object:
-            called.add(call.node)
-            return call.proceed()
-
-        def owned_by(node: Layer) -> Iterator[Variable]:
-            yield from self.variables_of(node)
-            for inner in node.layers:
-                if inner in self.layers and inner not in called:
-                    yield from owned_by(inner)
-
-        with self.watched(note):
-            self.run()
-        return {node: variables for node in called if (variables := list(dict.fromkeys(owned_by(node))))}
-
     @contextlib.contextmanager
     def watched(self, handle: Callable[[LayerCall], object]) -> Iterator[None]:
         """In the block, `handle` makes each call of a layer. Ctrl-C takes effect between two calls."""

@@ -8,11 +8,11 @@ from sessinit.core.live import Layer
 from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
 from sessinit.originals.recording import Recording
 from sessinit.originals.runner import Runner
+from sessinit.originals.trace import Trace
 from sessinit.porting import causes
 from sessinit.porting.candidates import expected_output
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.counterparts import PairedLayer, pair_layers
-from sessinit.porting.layer_trace import Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.report.comparison import Comparison, LayerError, OutputError
 

@@ -12,9 +12,9 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
+from sessinit.originals.trace import LayerTrace, Trace
 from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
 from sessinit.porting.claims import RIVALS, Claims
-from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.porting.layouts import Candidate
 
 _SAMPLE = 4096

@@ -89,6 +89,11 @@ class Decision(NamedTuple):
         return self.assessment.evidence
 
     @property
+    def use(self) -> Use | None:
+        """Its counterpart."""
+        return self.candidate.use if self.candidate and self.candidate.claims else None
+
+    @property
     def is_open(self) -> bool:
         choices = self.assessment.choices
         return choices.has_rivals or (len(choices.all) > 1 and self.evidence is not Evidence.OUTPUT)

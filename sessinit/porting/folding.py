@@ -21,7 +21,7 @@ from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.activations import TIGHT
 from sessinit.originals.recording import Recording, Use
 from sessinit.originals.runner import Runner
-from sessinit.porting.layer_trace import LayerTrace, Trace
+from sessinit.originals.trace import LayerTrace, Trace
 from sessinit.transforms.folded_norms import FoldBias, FoldKernel, LostVariance, is_lost_variance
 from sessinit.transforms.regroup import reshaped, size_of
 

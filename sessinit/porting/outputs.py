@@ -15,7 +15,7 @@ from sessinit.originals.activations import LOOSE, Activation, fits, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Outputs, Recording, Use, is_table
 from sessinit.originals.runner import Runner
-from sessinit.porting.layer_trace import Trace
+from sessinit.originals.trace import Trace
 from sessinit.report.comparison import OutputError
 
 _STAND_IN = "a value within the original stands in for its outputs"
@@ -88,11 +88,11 @@ class OutputMatcher:
             return set()
         return outputs.tensors.keys() - self._by_key(self._names(outputs), outputs.has_keys).keys()
 
-    def likely_heads(self) -> dict[Layer, set[Use]]:
+    def likely_heads(self, trace: Trace) -> dict[Layer, set[Use]]:
         """For a layer that gives an output, the uses that lead to its counterpart. Many heads have too many orders."""
         if len(self._theirs) < 3:
             return {}
-        trace, found = Trace(self._runner), {}
+        found = {}
         for check in self.check(trace.outputs):
             if check.ours and check.theirs:
                 values = [check.theirs, *(o.given for o in self._recording.operations if o.output is check.theirs)]

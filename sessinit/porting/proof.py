@@ -1,30 +1,24 @@
 """One attempt at a port: search for the pairs, then prove them or say why they are refused."""
 
 import contextlib
-import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value, conversions_in
-from sessinit.originals.activations import TIGHT, layer_error, output_error
-from sessinit.originals.inputs import plain_key
-from sessinit.originals.recording import Recording, Use
+from sessinit.originals.recording import Recording
 from sessinit.originals.runner import LayerCall, Runner
+from sessinit.originals.trace import Trace
 from sessinit.originals.trial import Trial
-from sessinit.porting import comparing, free_parameters, training_settings
-from sessinit.porting.candidates import CandidateFinder, expected_output
+from sessinit.porting import comparing, free_parameters, hidden_differences, training_settings
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Assessment, Choices, Decision, Evidence
-from sessinit.porting.layer_trace import LayerTrace, Trace
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.porting.rivals import Rivals
 from sessinit.porting.search import Search
@@ -32,8 +26,6 @@ from sessinit.report.comparison import OutputError
 from sessinit.transforms.regroup import size_of
 from sessinit.transforms.surgery import Overlap
 
-_INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off
-_RELU = re.compile(r"relu6?_?\b")
 _RICHER = "Use an example that shows them, with several different positions, or ignore= them to leave them as they are."
 
 
@@ -96,8 +88,8 @@ class Prover:
             if stranded := [self._runner.name_of(each.layer) for each in lost if each.layer in behind]:
                 proof.faults.append(_behind_an_ignored_layer(stranded))
                 return
-            last = _last_proven(decisions)
-            errors = {self._runner.name_of(each.layer): _own_error(each, trace) for each in last}
+            last = hidden_differences.last_proven(decisions)
+            errors = {self._runner.name_of(each.layer): hidden_differences.own_error(each, trace) for each in last}
             error = max(error, max(errors.values(), default=0))
             if lost or not proof.values:
                 error = math.inf
@@ -112,73 +104,16 @@ class Prover:
             comparison = diagnosis.comparison(error, self._matcher.records(checks))
             cause = f"{comparison.headline()} {comparison.cause}"
             proof.faults.append(Fault(Kind.PROOF, cause, comparison.remedy, evidence=comparison))
-        elif fault := self._hidden_difference(decisions, trace, claims):
-            proof.faults.append(fault)
-        elif not (ties := rivals.ties()):
-            proof.faults += self._misplaced_heads(decisions, trace)
-            proof.faults += self._unseen_relus(decisions, trace)
+        elif faults := hidden_differences.in_the_last_layers(decisions, trace, claims, self._tolerance):
+            proof.faults += faults
+        elif ties := rivals.ties():
+            proof.ties = ties
+        else:
+            proof.faults += hidden_differences.exchanged_heads(decisions, trace, self._recording, self._matcher)
+            proof.faults += hidden_differences.missing_relus(decisions, trace, self._recording)
             proof.faults += self._unproven(proof, rivals, behind, trace)
             proof.notes[:0] = [*_added_rows(proof.values), *training_settings.notes(trace, self._recording, decisions)]
             proof.notes[:0] = _account(checks, self._matcher.records(checks), error)
-        else:
-            proof.ties = ties
-
-    def _hidden_difference(self, decisions: list[Decision], trace: Trace, claims: Claims) -> Fault | None:
-        """Outputs that are masked, clipped or saturated on the example can agree although the last layers do not."""
-        margin = _INNER_MARGIN * max(self._tolerance, 1e-5)
-        differing = [each for each in _last_proven(decisions) if _own_error(each, trace) > margin]
-        for decision in itertools.takewhile(lambda each: each.evidence is not Evidence.OUTPUT, reversed(decisions)):
-            if decision.evidence is Evidence.DIFFERS and decision.assessment.distance > margin:
-                differing.append(decision)
-        for decision in decisions:
-            if decision.evidence is Evidence.OTHER_INPUT:  # it stays unfilled. That is right only if it is an extra.
-                left = CandidateFinder(decision.visit, claims).of_upcoming()
-                if any(candidate.is_whole for candidate in left):
-                    differing.append(decision)
-        if not differing:
-            return None
-        names = some(self._runner.name_of(each.layer) for each in differing)
-        cause = f"The example is too poor to prove the outputs: they agree, but hide a difference in {names}"
-        return Fault(Kind.PROOF, cause, "Use an example on which the outputs vary, to see the cause.")
-
-    def _misplaced_heads(self, decisions: list[Decision], trace: Trace) -> list[Fault]:
-        """Heads of one shape pass in any order of the outputs, so their names must not contradict that order."""
-        paired = {each.number: c.use for each in decisions if (c := each.candidate) and c.claims}
-        for index, use in paired.items():
-            layer = trace.layers[index]
-            namesake = _namesake(layer, use, self._recording)
-            if not namesake or not (placed := self._matcher.paired_by_position(trace.outputs)):
-                continue
-            reached = trace.outputs_behind(layer)
-            # Two branches that lead to the same outputs are proven by these, whatever they are called.
-            others = (trace.outputs_behind(trace.layers[i]) for i, other in paired.items() if other is namesake)
-            if reached & placed and reached not in others:
-                cause = (
-                    f"By the order of the outputs, {layer.name} would get the weights of {use.name}, "
-                    f"although the original also has {namesake.name}"
-                )
-                remedy = "Return the outputs in the original's order, or say with outputs= which each must equal."
-                return [Fault(Kind.PROOF, cause, remedy)]
-        return []
-
-    def _unseen_relus(self, decisions: list[Decision], trace: Trace) -> list[Fault]:
-        """The outputs do not show a missing ReLU if it was given nothing negative, or if a mask covers those values."""
-        relus = [each.given for each in self._recording.operations if each.given and _RELU.match(each.name)]
-        idle, last = [given for given in relus if given.array.min(initial=1) > 0], _last_proven(decisions)
-        names = []
-        for decision in decisions:
-            suspects = relus if any(decision is each for each in last) else idle
-            theirs = expected_output(decision.candidate) if suspects and decision.candidate else None
-            layer = trace.layers[decision.number]
-            if theirs and any(theirs.distance(given) == 0 for given in suspects) and trace.hides_a_missing_relu(layer):
-                names.append(layer.name)
-        if not names:
-            return []
-        cause = (
-            f"The example is too poor to prove the outputs: the original applies a ReLU after {some(names)}, where the "
-            "model lets negative values through, but on this example no output shows the difference"
-        )
-        return [Fault(Kind.PROOF, cause, "Add the ReLU to the model, or use an example on which it matters.")]
 
     def _behind(self, ignored: list[Decision], trace: Trace, trial: Trial) -> set[Layer]:
         """The layers whose input depends on an ignored one."""
@@ -227,40 +162,6 @@ def _without_leftovers(decisions: list[Decision], claims: Claims, trial: Trial) 
             decision = decision._replace(assessment=Assessment(Evidence.NONE, Choices()), candidate=None)
         kept.append(decision)
     return kept
-
-
-def _namesake(layer: LayerTrace, use: Use, recording: Recording) -> Use | None:
-    """Another use than its counterpart that has the layer's chosen name, with the same input and shapes."""
-
-    def has_its_name(other: Use) -> bool:
-        names = (other.name, re.split(r"[./]", other.name)[-1])
-        return plain_key(layer.call.node.name) in map(plain_key, names)
-
-    if has_its_name(use) or automatic_kind(layer.call.node.name, [layer.call.node.kind]):
-        return None
-    shapes = [value.shape for value in use.values.values()]
-    beside = np.flatnonzero(recording.input_distances(use.inputs[:1]) <= TIGHT)
-    alike = (recording.uses[index] for index in beside)
-    return next((u for u in alike if has_its_name(u) and [v.shape for v in u.values.values()] == shapes), None)
-
-
-def _last_proven(decisions: list[Decision]) -> list[Decision]:
-    """The last layer whose own output agreed before each ignored one, and the last of all."""
-    found: dict[int, Decision] = {}
-    last = None
-    for decision in decisions:
-        if decision.evidence is Evidence.OUTPUT:
-            last = decision
-        if last and (decision.evidence is Evidence.IGNORED or decision is decisions[-1]):
-            found[last.number] = last
-    return list(found.values())
-
-
-def _own_error(decision: Decision, trace: Trace) -> float:
-    ours, theirs = trace.layers[decision.number].plain, decision.candidate and expected_output(decision.candidate)
-    assert ours and theirs
-    error = output_error(ours.array, theirs.array)
-    return layer_error(ours, theirs) if error is None else error
 
 
 def _behind_an_ignored_layer(names: list[str]) -> Fault:

@@ -15,10 +15,10 @@ from sessinit.core.value import Value, compute
 from sessinit.originals.activations import LOOSE, Activation, output_error, value_error
 from sessinit.originals.recording import Recording
 from sessinit.originals.runner import LayerCall
+from sessinit.originals.trace import Trace
 from sessinit.originals.trial import Trial
 from sessinit.porting.claims import without_numbers
 from sessinit.porting.decisions import Decision, Evidence
-from sessinit.porting.layer_trace import Trace
 from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import Check
 

@@ -19,6 +19,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.originals.activations import LOOSE, Activation
 from sessinit.originals.recording import Outputs
 from sessinit.originals.runner import LayerCall, Runner
+from sessinit.originals.trace import Trace
 from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import Visit
 from sessinit.porting.claims import Claims
@@ -66,8 +67,8 @@ class Search:
     ) -> None:
         self._runner, self._claims, self._trial, self._outputs, self._ignores = runner, claims, trial, outputs, ignores
         self._decisions = Decisions(claims, trial)
-        self._owned = runner.variables_by_called_layer()
-        self._likely = outputs.likely_heads()
+        untouched = Trace(runner)
+        self._owned, self._likely = untouched.variables_by_layer(), outputs.likely_heads(untouched)
         self._calls = 0
         self._passing = False  # calls go straight through
         self._backtracking: _Backtracking | None = None

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from sessinit.core.errors import some
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Operation, Recording
+from sessinit.originals.trace import Trace
 from sessinit.porting.decisions import Decision
-from sessinit.porting.layer_trace import Trace
 
 _SAME_VALUE = 1e-3
 
@@ -21,8 +21,8 @@ def notes(trace: Trace, recording: Recording, decisions: Sequence[Decision]) -> 
 
 def _momenta(trace: Trace, decisions: Sequence[Decision]) -> Iterator[tuple[str, str]]:
     for decision in decisions:
-        if decision.candidate and decision.candidate.claims:
-            use, layer = decision.candidate.use, trace.layers[decision.number]
+        if use := decision.use:
+            layer = trace.layers[decision.number]
             ours, theirs = layer.settings.get("momentum"), use.settings.get("momentum")
             if ours is not None and theirs is not None and "mean" in use.values and not math.isclose(ours, theirs):
                 its_own = f" ({use.settings['momentum_as_stated']})" if "momentum_as_stated" in use.settings else ""

@@ -7,11 +7,11 @@ import numpy as np
 
 from sessinit.originals.activations import Activation, aligned, fits
 from sessinit.originals.recording import Use
+from sessinit.originals.trace import LayerTrace
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import MEND, Finding, Gap
 from sessinit.porting.causes.relations import NO_ACTIVATION
 from sessinit.porting.counterparts import family_of
-from sessinit.porting.layer_trace import LayerTrace
 
 
 def differing_activation(source: LayerTrace, first: str, mine: str, its: str, side: str = "after") -> Finding:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sessinit.originals.trace import LayerTrace
 from sessinit.porting.causes.gap import Finding, Gap, Site
 from sessinit.porting.causes.relations import EXPLAINED, misfit, softmax
 from sessinit.porting.counterparts import family_of_layer
-from sessinit.porting.layer_trace import LayerTrace
 
 _LARGEST_ATTENTION = 1 << 18  # scores for each head
 

@@ -11,11 +11,11 @@ import numpy as np
 from sessinit.conventions import layer_settings
 from sessinit.originals.activations import Activation, aligned, fits
 from sessinit.originals.recording import Operation, Use
+from sessinit.originals.trace import Change, LayerTrace
 from sessinit.porting.causes import arithmetic, relations, stated
 from sessinit.porting.causes.gap import Finding, Gap, Site, before_its_zeros
 from sessinit.porting.causes.relations import NO_ACTIVATION
 from sessinit.porting.counterparts import family_of
-from sessinit.porting.layer_trace import Change, LayerTrace
 
 _MERGES = {"adds": operator.add, "multiplies": operator.mul, "averages": lambda a, b: (a + b) / 2}
 

@@ -12,9 +12,9 @@ from sessinit.core.errors import SessInitError
 from sessinit.originals.activations import LOOSE, Activation, aligned, fits, is_reordered, layer_error, value_error
 from sessinit.originals.recording import Recording, Use
 from sessinit.originals.runner import LayerCall
+from sessinit.originals.trace import Change, LayerTrace, Trace
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer
-from sessinit.porting.layer_trace import Change, LayerTrace, Trace
 
 _LOOK_BACK = 5  # layers with weights
 _LONGEST_SKIP = 12  # those that a residual connection may pass

@@ -11,12 +11,12 @@ from sessinit.conventions.leaf_names import role_of
 from sessinit.core.errors import some
 from sessinit.originals.activations import Activation, layer_error
 from sessinit.originals.recording import Use
+from sessinit.originals.trace import LayerTrace
 from sessinit.porting.candidates import CandidateFinder, Visit
 from sessinit.porting.causes import relations
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.claims import Claims
 from sessinit.porting.counterparts import PairedLayer, family_by, family_of, family_of_layer
-from sessinit.porting.layer_trace import LayerTrace
 from sessinit.transforms.regroup import size_of
 
 

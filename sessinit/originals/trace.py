@@ -1,14 +1,14 @@
-"""One run of the model, call by call. It can be repeated from any call with something changed."""
+"""One run of a Keras model, call by call. It can be repeated from any call with something changed."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sessinit.conventions.layer_settings import Settings
 from sessinit.core.errors import SessInitError
-from sessinit.core.live import Variable
+from sessinit.core.live import Layer, Variable
 from sessinit.originals.activations import Activation
 from sessinit.originals.recording import Outputs
 from sessinit.originals.runner import LayerCall, Runner
@@ -96,6 +96,18 @@ class Trace:
         with runner.watched(handle):
             self.outputs = runner.run()
 
+    def variables_by_layer(self) -> dict[Layer, list[Variable]]:
+        """Each called layer's variables, with those of the layers in it that are never called but may be read."""
+        called = {layer.call.node for layer in self.layers}
+
+        def owned_by(node: Layer) -> Iterator[Variable]:
+            yield from self.runner.variables_of(node)
+            for inner in node.layers:
+                if inner in self.runner.layers and inner not in called:
+                    yield from owned_by(inner)
+
+        return {node: variables for node in called if (variables := list(dict.fromkeys(owned_by(node))))}
+
     def padding_before(self, layer: LayerTrace) -> LayerTrace | None:
         """The ZeroPadding layer whose output this one is given."""
         for other in reversed(self.layers[: layer.index]):
@@ -111,33 +123,12 @@ class Trace:
             return set(usual)
         poison = self.runner.as_tensor(np.full_like(layer.given.array, np.nan))
         try:
-            outputs = self._outputs_after(layer, lambda call: call.with_input(poison).proceed())
+            outputs = self.outputs_after(layer, lambda call: call.with_input(poison).proceed())
         except SessInitError:  # an index computed from NaN, say
             return set(usual)
         return self.outputs.differing_from(outputs)
 
-    def hides_a_missing_relu(self, layer: LayerTrace) -> bool:
-        """Whether this call's negative results reach the outputs, and yet a ReLU after it would change none of them."""
-        own = layer.settings.get("state_activation")
-        if own in ("relu", "relu6") or (own is None and layer.activates) or not layer.plain:
-            return False
-
-        def outputs_with(array: np.ndarray) -> list[np.ndarray]:
-            result = self.runner.as_tensor(array)
-            return [output.array for output in self._outputs_after(layer, lambda _: result).tensors.values()]
-
-        def agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
-            return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
-
-        plain, usual = layer.plain.array, [output.array for output in self.outputs.tensors.values()]
-        try:
-            if not agree(outputs_with(np.maximum(plain, 0)), usual):
-                return False
-            return not agree(outputs_with(np.full_like(plain, -1)), outputs_with(np.full_like(plain, -2)))
-        except SessInitError:  # the model cannot run with these values
-            return False
-
-    def _outputs_after(self, layer: LayerTrace, change: Change) -> Outputs:
+    def outputs_after(self, layer: LayerTrace, change: Change) -> Outputs:
         """The model's outputs if this one call is made in another way."""
         outputs = self.repeat(layer.index, {layer.index: change}, lambda *_: False)
         assert outputs
