@@ -14,6 +14,8 @@ _SAMPLE = 1 << 16
 
 
 class Activation:
+    """A tensor between two layers. Its fingerprint finds the same tensor in the other model, in whatever layout."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.is_float = array.dtype.kind not in "iub"
         self.array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
@@ -38,6 +40,10 @@ class Activation:
         if sizes.max(initial=0) < 1e3:
             return float(sizes.mean()) or 1.0
         return float(sizes[sizes <= _ordinary_size(sizes)].mean()) if np.isfinite(sizes).any() else 1.0
+
+    def matches(self, other: "Activation | None") -> bool:
+        """Whether it has the very same fingerprint, as one tensor does that two layers are given."""
+        return other is not None and np.array_equal(self.fingerprint, other.fingerprint)
 
     def distance(self, other: "Activation") -> float:
         return float(distances(self.fingerprint, other.fingerprint[None])[0])

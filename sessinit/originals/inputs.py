@@ -79,7 +79,7 @@ def _flat(value: object) -> list[object]:
 
 
 def padding_of(inputs: Inputs) -> Padding:
-    """Only these names are known to mean 1 for a token and 0 for padding. PyTorch's `padding_mask` is the reverse."""
+    """From the masks whose names mean 1 for a token and 0 for padding. PyTorch's `padding_mask` is the reverse."""
     masks = []
     for name, value in inputs.named().items():
         is_keras_mask = name.endswith(MASK) and meaning_of(name).endswith(MASK) and TOKENS in " ".join(inputs.keywords)

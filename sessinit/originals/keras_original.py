@@ -12,8 +12,7 @@ from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Value
 from sessinit.derived.live_models import of_target
 from sessinit.loading.commit import write_values
-from sessinit.originals.activations import Padding
-from sessinit.originals.inputs import Inputs
+from sessinit.originals.inputs import Inputs, padding_of
 from sessinit.originals.recording import Operation, Recording, Use
 from sessinit.originals.runner import Runner
 from sessinit.originals.trace import LayerTrace, Trace
@@ -22,12 +21,12 @@ from sessinit.originals.trial import Trial
 _KNOWN_ROLES = {"weight", "bias", "mean", "variance", "recurrent_kernel", "pointwise_kernel"}
 
 
-def record(model: object, inputs: Inputs, padding: Padding, replaced: Replaced) -> Recording:
-    runner = Runner(model, inputs, padding, "original")
+def record(model: object, inputs: Inputs, replaced: Replaced) -> Recording:
+    runner = Runner(model, inputs, padding_of(inputs), "original")
     if dtype := runner.narrow_dtype:
         runner = _in_float32(runner, dtype, inputs)
     source, entries = of_target(runner.target, model)
-    recording = Recording(source, padding=padding, replaced=replaced)
+    recording = Recording(source, padding=runner.padding, replaced=replaced)
     recording.integers = {v.name: entry for v, entry in entries.items() if dtypes.kind(v.dtype) == "int" and v.sizes}
     with Trial(runner.target, recording) as trial:
         trial.fill({variable: entry for variable, entry in entries.items() if entry.name in replaced})
@@ -38,11 +37,7 @@ def record(model: object, inputs: Inputs, padding: Padding, replaced: Replaced) 
         for layer in sorted(trace.layers, key=lambda layer: (layer.end, -layer.index)):  # as they returned
             _add_values(layer, layer.call.node in owned, recording)
     called = {operation.name for operation in recording.operations}
-    recording.operations += [
-        Operation(name, {"kind": "dropout", "dropout": rate})
-        for name, rate in runner.dropout_rates().items()
-        if name not in called
-    ]
+    recording.dropouts = [(name, rate) for name, rate in runner.dropout_rates().items() if name not in called]
     reached = {variable for variables in owned.values() for variable in variables}
     recording.idle = [Use(v.shown, {"weight": entries[v]}, 0, False) for v in entries if v not in reached]
     return recording

@@ -12,9 +12,8 @@ from sessinit.backends.graph import Replaced
 from sessinit.core.errors import SessInitError, some
 from sessinit.loading import signals
 from sessinit.originals import keras_original
-from sessinit.originals.activations import Padding
 from sessinit.originals.graphs.original import GraphOriginal
-from sessinit.originals.inputs import Inputs, padding_of, require_variety
+from sessinit.originals.inputs import Inputs, require_variety
 from sessinit.originals.recording import Recording
 
 
@@ -24,23 +23,25 @@ class Original:
     def __init__(
         self, original: object, inputs: object, outputs: Sequence[str] | None, cleanup: contextlib.ExitStack
     ) -> None:
-        self._recorder: Callable[[Inputs, Padding, Replaced], Recording]
+        self._recorder: Callable[[Replaced], Recording]
         if libraries.is_torch_module(original):
             from sessinit.originals import torch_original
 
             self.example = Inputs.of(inputs, _names_of_arguments(original))
-            self._recorder = functools.partial(torch_original.record, original)
+            self._recorder = functools.partial(torch_original.record, original, self.example)
         elif libraries.is_layer(original):
-            self.example, self._recorder = Inputs.of(inputs), functools.partial(keras_original.record, original)
+            self.example = Inputs.of(inputs)
+            self._recorder = functools.partial(keras_original.record, original, self.example)
         else:
             graph = GraphOriginal(original, inputs, outputs, cleanup)
             self.example, self._recorder = graph.example, graph.record
         require_variety(self.example)
 
     def record(self, replaced: Replaced) -> Recording:
+        """Run it, with these values in the place of its own."""
         with signals.postponed():
             try:
-                recording = self._recorder(self.example, padding_of(self.example), replaced)
+                recording = self._recorder(replaced)
             except SessInitError:
                 raise
             except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +40,10 @@ class Use:
     follows: Use | None = None  # of one without inputs: a use that its input is known to depend on
 
     @property
+    def given(self) -> Activation | None:
+        return self.inputs[0] if self.inputs else None
+
+    @property
     def is_table(self) -> bool:
         return self.settings.get("kind") == "embedding"
 
@@ -59,8 +63,8 @@ class Operation:
 
     name: str
     settings: Settings
-    given: Activation | None = None
-    output: Activation | None = None
+    given: Activation
+    output: Activation
 
 
 @dataclass
@@ -117,6 +121,7 @@ class Recording:
     outputs: Outputs = field(default_factory=Outputs)
     inner: dict[str, Activation] = field(default_factory=dict)  # the values that can stand in for an output, by name
     operations: list[Operation] = field(default_factory=list)  # in order of time
+    dropouts: list[tuple[str, float]] = field(default_factory=list)  # the names and rates of those that it never ran
     idle: list[Use] = field(default_factory=list)  # the groups that the example never reached
     integers: dict[str, Value] = field(default_factory=dict)  # its integer tensors, such as position ids
     convolved: set[Shape] = field(default_factory=set)  # the shapes that its channels-first convolutions were given
@@ -140,15 +145,14 @@ class Recording:
         prints = np.array([activation.fingerprint for _, activation in given]).reshape(-1, PRINT_SIZE)
         return np.array([index for index, _ in given], int), prints
 
-    def input_distances(self, given: Sequence[Activation]) -> np.ndarray:
-        """For each use, how far the nearest of its inputs is from the nearest of these."""
+    def input_distances(self, given: Activation | None) -> np.ndarray:
+        """For each use, how far the nearest of its inputs is from this value."""
         owners, prints = self._inputs
         nearest = np.full(len(self.uses), np.inf)
-        if len(owners):
-            for activation in given:
-                np.minimum.at(nearest, owners, distances(activation.fingerprint, prints))
+        if given and len(owners):
+            np.minimum.at(nearest, owners, distances(given.fingerprint, prints))
         return nearest
 
-    def nearest_input(self, given: Sequence[Activation]) -> float:
-        """How far the first of these is from the nearest input of any use."""
-        return float(self.input_distances(given[:1]).min(initial=np.inf))
+    def nearest_input(self, given: Activation | None) -> float:
+        """How far this value is from the nearest input of any use."""
+        return float(self.input_distances(given).min(initial=np.inf))

@@ -20,8 +20,8 @@ from sessinit.core.conversions import Concat, Fill
 from sessinit.core.value import Value, convert
 from sessinit.derived.live_models import TorchModule, of_torch
 from sessinit.loading import signals
-from sessinit.originals.activations import Activation, Padding
-from sessinit.originals.inputs import Inputs
+from sessinit.originals.activations import Activation
+from sessinit.originals.inputs import Inputs, padding_of
 from sessinit.originals.recording import Operation, Outputs, Recording, Use
 from sessinit.sources.python.in_memory import as_array
 from sessinit.transforms import factors
@@ -43,8 +43,8 @@ _DOTS_AND_SLASHES = str.maketrans("./", "/.")  # a module's own name may hold a 
 _LARGE = 1 << 20  # an operation's values above this size are kept only if its input is kept anyway
 
 
-def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Replaced) -> Recording:
-    recording = Recording(of_torch(module), padding=padding, replaced=replaced)
+def record(module: TorchModule, inputs: Inputs, replaced: Replaced) -> Recording:
+    recording = Recording(of_torch(module), padding=padding_of(inputs), replaced=replaced)
     recorder, saved = _Recorder(module, recording), module.state_dict()
     recording.rounded = [
         n for n, t in module.named_buffers() if t.is_floating_point() and t.element_size() < 4 and n not in saved
@@ -58,7 +58,7 @@ def record(module: TorchModule, inputs: Inputs, padding: Padding, replaced: Repl
             result = module(*given.arguments, **given.keywords)
         recording.outputs = Outputs.of(result, recorder.returned)
     recorder.finish()
-    recording.convolved = {u.inputs[0].array.shape for u in recording.uses if u.is_convolution and u.inputs}
+    recording.convolved = {use.given.array.shape for use in recording.uses if use.is_convolution and use.given}
     return recording
 
 
@@ -134,8 +134,8 @@ class _Recorder:
             if module in self._calls:
                 # An attention may keep its rate in an attribute, or in a Dropout that it never calls.
                 idle = [c for c in module.children() if stated[c].get("kind") == "dropout" and c not in self._calls]
-                for rate in filter(None, [stated[module].get("dropout"), *(vars(child).get("p") for child in idle)]):
-                    recording.operations.append(Operation(name, {"kind": "dropout", "dropout": rate}))
+                rates = [stated[module].get("dropout"), *(vars(child).get("p") for child in idle)]
+                recording.dropouts += [(name, rate) for rate in rates if rate]
             for time, inputs, _ in self._calls.get(module, ())[-1:]:
                 if inputs and time:
                     recording.inner.setdefault(f"the input of {name}", inputs[0])

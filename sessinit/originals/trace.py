@@ -112,7 +112,7 @@ class Trace:
         """The ZeroPadding layer whose output this one is given."""
         for other in reversed(self.layers[: layer.index]):
             if other.settings.get("kind") == "padding" and other.output and layer.given:
-                is_same = other.output.array.shape == layer.given.array.shape and not other.output.distance(layer.given)
+                is_same = other.output.array.shape == layer.given.array.shape and other.output.matches(layer.given)
                 return other if is_same else None
         return None
 

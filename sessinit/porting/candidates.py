@@ -31,6 +31,10 @@ class Visit:
     is_leaf: bool  # no layer within it has variables
     channels: Shape = ()  # those that its input may have had, if it is a flattened image
 
+    @property
+    def given(self) -> Activation | None:
+        return self.inputs[0] if self.inputs else None
+
     @functools.cached_property
     def kernel(self) -> Kernel | None:
         return layouts.as_kernel(self.variables, self.channels) if self.is_leaf else None
@@ -62,13 +66,13 @@ class CandidateFinder:
 
     def near(self, tight: float) -> Near:
         """The uses that were given what this layer is given, from the nearest one that could fill it."""
-        given = self._visit.inputs[:1]
+        given = self._visit.given
         close = self._claims.by_distance(given, LOOSE)
         distance = next((distance for distance, use in close if self._could_serve(use)), None)
-        if distance is None:
+        if given is None or distance is None:
             return Near()
         uses = self._claims.in_order(use for other, use in close if other <= max(tight, 2 * distance))[: 4 * RIVALS]
-        in_place = [use for use in uses if not is_reordered(given[0], use.inputs)]
+        in_place = [use for use in uses if not is_reordered(given, use.inputs)]
         if len(in_place) < len(uses) and not any(map(self._could_serve, in_place)):
             return Near(distance, uses, is_reordered=True)
         return Near(distance, in_place)
@@ -153,10 +157,10 @@ class CandidateFinder:
         """A layer that acts on each position alone may come before a pooling on one side, and after it on the other."""
         fitting = ([c for c in self._of_use(use) if c.is_whole] for use in upcoming)
         found = next(filter(None, fitting), [])
-        if not found or not self._visit.inputs or len(self._visit.variables[0].sizes) > 2:
+        ours, theirs = self._visit.given, found[0].use.given if found else None
+        if not ours or not theirs or len(self._visit.variables[0].sizes) > 2:
             return []
-        use = found[0].use
-        return found[:1] if use.inputs and use.inputs[0].array.size != self._visit.inputs[0].array.size else []
+        return found[:1] if theirs.array.size != ours.array.size else []
 
 
 def expected_output(candidate: Candidate) -> Activation | None:

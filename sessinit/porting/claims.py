@@ -60,13 +60,13 @@ class Claims:
         """The next uses that are not wholly taken."""
         return [self.recording.uses[index] for index in np.flatnonzero(self._free)[:_HORIZON]]
 
-    def by_distance(self, given: Sequence[Activation], limit: float) -> list[tuple[float, Use]]:
+    def by_distance(self, given: Activation | None, limit: float) -> list[tuple[float, Use]]:
         """The free uses that had such an input, nearest first."""
         distances = self.recording.input_distances(given)
         close = np.flatnonzero((distances <= limit) & self._free)
         return [(float(distances[i]), self.recording.uses[i]) for i in sorted(close, key=distances.__getitem__)]
 
-    def is_input_of_an_ignored_use(self, given: Sequence[Activation]) -> bool:
+    def is_input_of_an_ignored_use(self, given: Activation | None) -> bool:
         return bool(self._ignored.any() and (self.recording.input_distances(given)[self._ignored] <= LOOSE).any())
 
     def in_order(self, uses: Iterable[Use]) -> list[Use]:
@@ -104,4 +104,4 @@ class Claims:
 
 
 def _share_input(use: Use, other: Use) -> bool:
-    return bool(use.inputs and other.inputs) and np.array_equal(use.inputs[0].fingerprint, other.inputs[0].fingerprint)
+    return use.given is not None and use.given.matches(other.given)

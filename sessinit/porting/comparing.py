@@ -1,15 +1,18 @@
 """Comparing a model with its original, layer by layer, to find the first place where they part."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 
 from sessinit.core.errors import some
 from sessinit.core.live import Layer
+from sessinit.loading import signals
 from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
+from sessinit.originals.model_inputs import runner_for
+from sessinit.originals.original import Original
 from sessinit.originals.recording import Recording
-from sessinit.originals.runner import Runner
 from sessinit.originals.trace import Trace
-from sessinit.porting import causes
+from sessinit.porting import causes, folding
 from sessinit.porting.candidates import expected_output
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.counterparts import PairedLayer, pair_layers
@@ -20,10 +23,22 @@ _NOISE = 2e-5  # no error below this is taken for a difference
 _JUMP = 10
 
 
-def compared(runner: Runner, recording: Recording, outputs: Sequence[str] | None, tolerance: float) -> Comparison:
-    trace, matcher = Trace(runner), OutputMatcher(runner, recording, outputs)
-    checks = matcher.check(trace.outputs)
-    return Diagnosis(trace, recording, checks, tolerance).comparison(largest_error(checks), matcher.records(checks))
+def compare(
+    original: object,
+    model: object,
+    inputs: object,
+    model_inputs: object,
+    outputs: Sequence[str] | None,
+    tolerance: float,
+) -> Comparison:
+    with signals.postponed(), contextlib.ExitStack() as cleanup:
+        opened = Original(original, inputs, outputs, cleanup)
+        recording = opened.record({})
+        runner = runner_for(model, recording, opened.example, model_inputs)
+        folding.match_norms(recording, runner, is_loaded=True)
+        trace, matcher = Trace(runner), OutputMatcher(runner, recording, outputs)
+        checks = matcher.check(trace.outputs)
+        return Diagnosis(trace, recording, checks, tolerance).comparison(largest_error(checks), matcher.records(checks))
 
 
 def own_difference(trace: Trace, recording: Recording, node: Layer, ignored: Collection[Layer]) -> Finding | None:

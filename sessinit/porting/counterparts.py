@@ -133,7 +133,7 @@ def _find_for_other_values(
         return not is_in_place and Activation(present[largest]).distance(Activation(theirs)) < TIGHT
 
     family = family_of_layer(paired.layer)
-    beside = claims.in_order(use for _, use in claims.by_distance(paired.visit.inputs[:1], LOOSE))
+    beside = claims.in_order(use for _, use in claims.by_distance(paired.visit.given, LOOSE))
     paired.alike = [use for use in beside if family_of(use) == family]
     paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:RIVALS]
     shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)

@@ -165,7 +165,7 @@ class Decisions:
 
     def position_of(self, visit: Visit) -> BlockPosition:
         last, rank = self.taken[-1] if self.taken else None, 0
-        if last and last.visit.inputs and visit.inputs and not visit.inputs[0].distance(last.visit.inputs[0]):
+        if last and visit.given and visit.given.matches(last.visit.given):
             rank = last.position.rank + 1
         return BlockPosition(without_numbers(visit.variables[0].name), rank)
 
@@ -189,7 +189,7 @@ class Decisions:
         if choices.first():
             return Assessment(Evidence.OUTPUT, choices, test.distance)
 
-        nearest = (use for _, use in self._claims.by_distance(visit.inputs[:1], self.tight))
+        nearest = (use for _, use in self._claims.by_distance(visit.given, self.tight))
         if blind := self._usual_first([*close, *finder.blind(near.uses or self._claims.in_order(nearest))], position):
             return Assessment(Evidence.LATER, Choices(blind))
         if upcoming:
@@ -241,12 +241,12 @@ class Decisions:
     def _confirms(self, index: int) -> bool:
         """Whether its input is right, and is new: not simply the input or the output of a layer just before it."""
         decision = self.taken[index]
-        inputs = decision.visit.inputs
-        if decision.evidence not in (Evidence.OUTPUT, Evidence.INPUT) or not inputs or not inputs[0].is_float:
+        given = decision.visit.given
+        if decision.evidence not in (Evidence.OUTPUT, Evidence.INPUT) or not given or not given.is_float:
             return False
         known: list[Activation] = []
         for earlier in self.taken[max(index - 4, 0) : index]:
             known += earlier.visit.inputs[:1]
             if earlier.candidate and (output := expected_output(earlier.candidate)):
                 known.append(output)
-        return all(inputs[0].distance(other) > _NOISIEST for other in known)
+        return all(given.distance(other) > _NOISIEST for other in known)

@@ -45,12 +45,7 @@ def match_norms(
 
     `is_loaded`: the model keeps its values, so a layer that gives the original's output is left alone.
     """
-    norms = [
-        (math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0)))
-        for node in runner.layers
-        for variable in runner.variables_of(node)
-        if variable.leaf == "moving_variance"
-    ]
+    norms = list(_batch_norms(runner))
     surplus = Counter(width for width, _ in norms)  # by width: how many more norms the model has
     surplus.subtract(map(size_of, {use.values["variance"] for use in recording.uses if "variance" in use.values}))
     if not any(surplus.values()):
@@ -65,6 +60,14 @@ def match_norms(
         if use.settings.get("is_affine") and surplus[width := size_of(use.values["weight"])] > 0:
             changed[use] = [replace(use, values={**use.values, **_without_statistics(width, epsilons[width])})]
     recording.uses = [new for use in recording.uses for new in changed.get(use, [use])]
+
+
+def _batch_norms(runner: Runner) -> Iterator[tuple[int, float]]:
+    """The width and the epsilon of each."""
+    for node in runner.layers:
+        for variable in runner.variables_of(node):
+            if variable.leaf == "moving_variance":
+                yield math.prod(variable.sizes), float(runner.settings_of(node).get("epsilon", 0))
 
 
 def _paired(recording: Recording, ours: dict[int, list[_Product]]) -> Iterator[tuple[Use, _Product]]:
@@ -137,7 +140,7 @@ def _norm_after(use: Use, recording: Recording) -> Use | None:
     start = recording.uses.index(use) + 1
     for other in recording.uses[start : start + _LOOK_AROUND]:
         is_norm = "variance" in other.values or other.settings.get("kind") == "norm"
-        if is_norm and use.output and other.inputs and not use.output.distance(other.inputs[0]):
+        if is_norm and use.output and use.output.matches(other.given):
             return other
     return None
 
@@ -153,7 +156,7 @@ def _without_statistics(width: int, epsilon: float) -> dict[str, Value]:
 def _unfolded(use: Use, epsilon: float, recording: Recording) -> list[Use]:
     bias, between = use.values["bias"], None
     if use.output:
-        is_first = bool(use.inputs) and use.inputs[0].array.shape in recording.convolved and use.is_convolution
+        is_first = use.given and use.given.array.shape in recording.convolved and use.is_convolution
         axes = (1,) * (use.output.array.ndim - 2) if is_first else ()
         between = recording.padding.activation(use.output.array - recording.compute(bias).reshape(-1, *axes))
     norm = Use(

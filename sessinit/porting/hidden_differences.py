@@ -91,21 +91,21 @@ def _namesake(layer: LayerTrace, use: Use, recording: Recording) -> Use | None:
     if has_its_name(use) or automatic_kind(layer.call.node.name, [layer.call.node.kind]):
         return None
     shapes = [value.shape for value in use.values.values()]
-    beside = np.flatnonzero(recording.input_distances(use.inputs[:1]) <= TIGHT)
+    beside = np.flatnonzero(recording.input_distances(use.given) <= TIGHT)
     alike = (recording.uses[index] for index in beside)
     return next((u for u in alike if has_its_name(u) and [v.shape for v in u.values.values()] == shapes), None)
 
 
 def missing_relus(decisions: list[Decision], trace: Trace, recording: Recording) -> list[Fault]:
     """The outputs do not show a missing ReLU if it was given nothing negative, or if a mask covers those values."""
-    relus = [each.given for each in recording.operations if each.given and _RELU.match(each.name)]
+    relus = [each.given for each in recording.operations if _RELU.match(each.name)]
     idle, last = [given for given in relus if given.array.min(initial=1) > 0], last_proven(decisions)
     names = []
     for decision in decisions:
         suspects = relus if any(decision is each for each in last) else idle
         theirs = expected_output(decision.candidate) if suspects and decision.candidate else None
         layer = trace.layers[decision.number]
-        if theirs and any(theirs.distance(given) == 0 for given in suspects) and _lacks_a_relu(layer, trace):
+        if theirs and any(map(theirs.matches, suspects)) and _lacks_a_relu(layer, trace):
             names.append(layer.name)
     if not names:
         return []

@@ -96,8 +96,7 @@ class OutputMatcher:
         for check in self.check(trace.outputs):
             if check.ours and check.theirs:
                 values = [check.theirs, *(o.given for o in self._recording.operations if o.output is check.theirs)]
-                prints = {value.fingerprint.tobytes() for value in values if value}
-                uses = {u for u in self._recording.uses if u.output and u.output.fingerprint.tobytes() in prints}
+                uses = {use for use in self._recording.uses if any(value.matches(use.output) for value in values)}
                 for layer in trace.layers:
                     if layer.variables and layer.output and np.array_equal(layer.output.array, check.ours.array):
                         found[layer.call.node] = uses
@@ -157,7 +156,7 @@ class OutputMatcher:
         elif has_keys or len(names) < len(self._theirs):  # positions say little, so a module's name serves as the key
             for module, value in self._recording.inner.items():
                 for key, output in self._theirs.items():
-                    if value.array.shape == output.array.shape and not value.distance(output):
+                    if value.array.shape == output.array.shape and value.matches(output):
                         keys[plain_key(module.rpartition(".")[2])] = key
         return {key: keys.pop(plain_key(name)) for key, name in names.items() if plain_key(name) in keys}
 

@@ -38,7 +38,7 @@ class Rivals:
         self._checks = [check for check in checks if check.error is not None]
         self._input_errors: dict[int, float] = {}  # by call, where its input agrees with the original's
         for decision in decisions:
-            distance = recording.nearest_input(decision.visit.inputs)
+            distance = recording.nearest_input(decision.visit.given)
             if decision.evidence is Evidence.OUTPUT:  # its input may be one that the original does not show
                 distance = min(distance, decision.assessment.distance)
             if distance <= (_SAME_INPUT if decision.evidence is Evidence.IGNORED else LOOSE):

@@ -197,10 +197,10 @@ class Search:
             if assessment.choices.first():
                 return assessment
             self._trial.restore(visit.variables)
-            if not self._claims.is_input_of_an_ignored_use(visit.inputs[:1]):
+            if not self._claims.is_input_of_an_ignored_use(visit.given):
                 return assessment
         # What a new head is given may still decide the last choices before it.
-        nearest = self._claims.recording.nearest_input(visit.inputs)
+        nearest = self._claims.recording.nearest_input(visit.given)
         return Assessment(Evidence.IGNORED, Choices(), 0 if self._decisions.first_unconfirmed() is None else nearest)
 
     def _checkpoint(self, number: int, distance: float, position: BlockPosition | None) -> None:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from sessinit.core.errors import some
 from sessinit.originals.activations import Activation
-from sessinit.originals.recording import Operation, Recording
+from sessinit.originals.recording import Recording
 from sessinit.originals.trace import Trace
 from sessinit.porting.decisions import Decision
 
@@ -29,32 +30,34 @@ def _momenta(trace: Trace, decisions: Sequence[Decision]) -> Iterator[tuple[str,
                 yield f"the model has the momentum {ours:g}, and the original {theirs:g}{its_own}", layer.name
 
 
+class _Dropout(NamedTuple):
+    name: str
+    rate: float
+    given: Activation | None
+
+    def shares_its_input(self, other: "_Dropout") -> bool:
+        if not self.given or not other.given or self.given.array.size != other.given.array.size:
+            return False
+        return self.given.distance(other.given) < _SAME_VALUE
+
+
 def _dropouts(trace: Trace, recording: Recording) -> Iterator[tuple[str, str]]:
     """Two that are given the same value are counterparts. Of the rest, only the rates can be compared."""
     given = {layer.name: layer.given for layer in trace.layers if layer.settings.get("kind") == "dropout"}
-    theirs = [operation for operation in recording.operations if operation.settings.get("dropout")]
-    unpaired = {}
+    theirs = [_Dropout(op.name, rate, op.given) for op in recording.operations if (rate := op.settings.get("dropout"))]
+    theirs += [_Dropout(name, rate, None) for name, rate in recording.dropouts]
+    unpaired = []
     for name, rate in trace.runner.dropout_rates().items():
-        other = _given_the_same(given.get(name), theirs)
+        own = _Dropout(name, rate, given.get(name))
+        other = next(filter(own.shares_its_input, theirs), None)
         if other is None:
-            unpaired[name] = rate
+            unpaired.append(own)
             continue
         theirs.remove(other)
-        if not math.isclose(rate, other.settings["dropout"]):
-            yield f"the model has the dropout rate {rate:g}, and the original {other.settings['dropout']:g}", name
-    ours = {round(rate, 6) for rate in unpaired.values()}
-    its = {round(operation.settings["dropout"], 6) for operation in theirs}
-    for name, rate in unpaired.items():
-        if round(rate, 6) not in its:
-            yield f"only the model has dropout at the rate {rate:g} here", name
-    for operation in theirs:
-        if round(operation.settings["dropout"], 6) not in ours:
-            yield f"only the original has dropout at the rate {operation.settings['dropout']:g} here", operation.name
-
-
-def _given_the_same(given: Activation | None, operations: list[Operation]) -> Operation | None:
-    for operation in operations:
-        is_alike = given and operation.given and given.array.size == operation.given.array.size
-        if is_alike and given and operation.given and given.distance(operation.given) < _SAME_VALUE:
-            return operation
-    return None
+        if not math.isclose(rate, other.rate):
+            yield f"the model has the dropout rate {rate:g}, and the original {other.rate:g}", name
+    for side, dropouts, others in (("model", unpaired, theirs), ("original", theirs, unpaired)):
+        rates = {round(other.rate, 6) for other in others}
+        for name, rate, _ in dropouts:
+            if round(rate, 6) not in rates:
+                yield f"only the {side} has dropout at the rate {rate:g} here", name

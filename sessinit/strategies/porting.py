@@ -1,6 +1,5 @@
 """PortFrom, compare and export."""
 
-import contextlib
 import numbers
 import os
 from collections.abc import Sequence
@@ -111,19 +110,11 @@ def compare(
     >>> comparison.ok, comparison.first
     (False, 'fc')
     """
-    from sessinit.loading import signals
-    from sessinit.originals.model_inputs import runner_for
-    from sessinit.originals.original import Original
-    from sessinit.porting import comparing, folding
+    from sessinit.porting import comparing
 
     _require_runnable(original, tolerance)
-    names = _as_names(outputs)
-    with kinds.outside_traces(model), signals.postponed(), contextlib.ExitStack() as cleanup:
-        opened = Original(original, inputs, names, cleanup)
-        recording = opened.record({})
-        runner = runner_for(model, recording, opened.example, model_inputs)
-        folding.match_norms(recording, runner, is_loaded=True)
-        return comparing.compared(runner, recording, names, tolerance)
+    with kinds.outside_traces(model):
+        return comparing.compare(original, model, inputs, model_inputs, _as_names(outputs), tolerance)
 
 
 def export(

@@ -4,8 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-import six
-
 from sessinit.core import limits
 from sessinit.core.conversions import Conversion
 from sessinit.core.entries import Shape
@@ -73,9 +71,7 @@ def _tokens(given: Vocabulary, name: str) -> list[object]:
         tokens = [line for line in text.split("\n") if line]
     else:
         require(not isinstance(given, (dict, set)), f"Give {name} as a list in row order, or as a file.")
-        tokens = [
-            six.ensure_str(token, errors="surrogateescape") if isinstance(token, bytes) else token for token in given
-        ]
+        tokens = [token.decode(errors="surrogateescape") if isinstance(token, bytes) else token for token in given]
     if repeated := [repr(token) for token, count in Counter(tokens).items() if count > 1]:
         raise file_error(name, f"has duplicate tokens: {some(repeated)}", "Each row needs a token of its own.")
     return tokens

@@ -14,10 +14,9 @@ from sessinit.core import dtypes, roles, urls
 from sessinit.core.entries import Entry
 from sessinit.core.errors import file_error
 from sessinit.derived.live_models import LiveModel
-from sessinit.originals.activations import Padding
 from sessinit.originals.graphs import recorder
 from sessinit.originals.graphs.endpoints import EndpointChooser
-from sessinit.originals.inputs import Inputs
+from sessinit.originals.inputs import Inputs, padding_of
 from sessinit.originals.recording import Recording
 from sessinit.sources import files, registry
 from sessinit.sources.locate import locate
@@ -46,7 +45,7 @@ class GraphOriginal:
         named = {re.sub(r"^serving_default_|:0$", "", keys[name]): array for name, array in feeds.items() if array.ndim}
         return Inputs(tuple(named.values()), {}, tuple(named)) if len(named) == 1 else Inputs((), dict(named))
 
-    def record(self, example: Inputs, padding: Padding, replaced: Replaced) -> Recording:
+    def record(self, replaced: Replaced) -> Recording:
         feeds, _, outputs = self._endpoints
         run = self._graph.run(feeds, list(outputs.values()), replaced)
         _avoid_unlisted(run, self.source)
@@ -54,7 +53,9 @@ class GraphOriginal:
         for entry in self.source.weights():
             if entry not in parameters and (not entry.shape or dtypes.kind(entry.dtype) != "float"):
                 entry.role = roles.STATE  # an epsilon, a size or a padding, which no model is expected to have
-        return recorder.record(run, outputs, Recording(self.source, padding=padding, replaced=replaced))
+        return recorder.record(
+            run, outputs, Recording(self.source, padding=padding_of(self.example), replaced=replaced)
+        )
 
 
 def _open(original: object, cleanup: contextlib.ExitStack) -> tuple[Graph, str]:

@@ -28,10 +28,8 @@ def record(run: GraphRun, outputs: Mapping[str, str], recording: Recording) -> R
         output = flow.activation(node.outputs[0]) if node.outputs[0] in flow.moving else None
         if output and output.is_float:
             recording.inner[node.outputs[0]] = output
-            if node.op is Op.STEP:
-                recording.operations.append(
-                    Operation(node.name, node.settings, flow.activation(node.inputs[0]), output)
-                )
+            if node.op is Op.STEP and (given := flow.activation(node.inputs[0])):
+                recording.operations.append(Operation(node.name, node.settings, given, output))
     integers = (entry for entry in recording.source.entries.values() if dtypes.kind(entry.dtype) == "int")
     recording.integers = {entry.name: entry for entry in integers if len(entry.shape) > 1}
     return recording

@@ -24,7 +24,7 @@ def differing_activation(source: LayerTrace, first: str, mine: str, its: str, si
 
 def activation(gap: Gap) -> Iterator[Finding]:
     """Both values are functions of a recent layer's output, perhaps times another's."""
-    sources = [each.layer for each in reversed(gap.earlier[-3:]) if each.layer.plain]
+    sources = [each.layer for each in reversed(gap.earlier[-3:])]
     ours = gap.ours.array
     plains = [(layer, layer.plain.array) for layer in sources if layer.plain and layer.plain.array.shape == ours.shape]
     for (source, x), theirs in itertools.product(plains, gap.layouts):
@@ -61,11 +61,8 @@ def activation_at_another_place(gap: Gap) -> Iterator[Finding]:
 
 def _applied_to(value: Activation | None, gap: Gap) -> set[str]:
     """The activations that the original applies to one of its values."""
-    return {
-        relations.activation_between(step.given.array, step.output.array)
-        for step in gap.recording.operations
-        if value and step.given and step.output and gap.same(step.given, value)
-    }
+    steps = (step for step in gap.recording.operations if value and gap.same(step.given, value))
+    return {relations.activation_between(step.given.array, step.output.array) for step in steps}
 
 
 def activation_before_a_sum(gap: Gap) -> Iterator[Finding]:
@@ -95,7 +92,7 @@ def merge(gap: Gap) -> Iterator[Finding]:
     ours = gap.ours.array
     values = {site.name: site.value.array for site in gap.sites if _spreads_over(site.value.array, ours)}
     for operation in gap.recording.operations:
-        if operation.output and fits(gap.ours, operation.output) and (site := gap.site_of(operation.given)):
+        if fits(gap.ours, operation.output) and (site := gap.site_of(operation.given)):
             values |= {f"the {operation.name} of {site.name}": a for a in aligned(ours, operation.output.array)}
     for (first, a), (second, b) in itertools.combinations(list(values.items())[-8:], 2):
         if ours.shape in (a.shape, b.shape) and (mine := relations.merge_between(a, b, ours)):
@@ -112,7 +109,7 @@ def _spreads_over(part: np.ndarray, whole: np.ndarray) -> bool:
 def border(gap: Gap) -> Iterator[Finding]:
     """Both values are the same one with a border, and the borders differ."""
     for step in gap.recording.operations:
-        if step.settings.get("kind") == "padding" and step.given and step.output in gap.theirs and step.output:
+        if step.settings.get("kind") == "padding" and step.output in gap.theirs:
             theirs, ours = step.output.array, gap.ours.array
             pads = relations.padding_between(step.given.array, theirs)
             inside = tuple(

@@ -29,13 +29,12 @@ def operations(gap: Gap) -> Iterator[Finding]:
     """The original treats one of the model's values in a way that the model does not."""
     for operation in gap.recording.operations:
         source = gap.site_of(operation.given)
-        if source and operation.output and not gap.site_of(operation.output):
+        if source and not gap.site_of(operation.output):
             yield from _other_step(gap, operation, source)
             yield from _missing_step(gap, operation, source)
 
 
 def _other_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Finding]:
-    assert operation.given and operation.output
     its = relations.activation_between(operation.given.array, operation.output.array)
     later = [site for site in gap.sites[gap.sites.index(source) + 1 :] if not gap.is_in_the_original(site.value)]
     # Fingerprints ignore zeros, so trying such a step would only show what leaving out the model's step does.
@@ -56,12 +55,10 @@ def _other_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Findin
 
 def _is_made_from(site: Site, source: Site) -> bool:
     """Whether it is what a layer without weights makes of the source."""
-    given = site.layer.given
-    return site.part == "output" and not site.layer.variables and given is not None and not given.distance(source.value)
+    return site.part == "output" and not site.layer.variables and source.value.matches(site.layer.given)
 
 
 def _missing_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Finding]:
-    assert operation.given and operation.output
     is_direct = gap.same(gap.ours, source.value) and gap.is_closed_by(operation.output)
     if is_direct or _closes_with(gap, source, operation.output):
         if its := relations.activation_between(operation.given.array, operation.output.array):
@@ -78,14 +75,14 @@ def _missing_step(gap: Gap, operation: Operation, source: Site) -> Iterator[Find
 def layer_of_the_original_alone(gap: Gap) -> Iterator[Finding]:
     """A layer with weights that the model lacks, or runs at another place."""
     for use in gap.passed_over:
-        if not use.inputs or not use.output or not (site := gap.site_of(use.inputs[0])):
+        if not use.given or not use.output or not (site := gap.site_of(use.given)):
             continue
         surplus = stated.surplus(gap, family_of(use))
         if surplus < 0 and _closes_with(gap, site, use.output):
             cause = f"Only the original runs {use.name} ({use.settings.get('kind', 'a layer')}) on {site.name}."
             yield Finding(gap.name, cause, "Add that layer to the model.")
         if surplus < 0 and not gap.site_of(use.output):
-            yield from _other_step(gap, Operation(f"its layer {use.name}", {}, use.inputs[0], use.output), site)
+            yield from _other_step(gap, Operation(f"its layer {use.name}", {}, use.given, use.output), site)
         if surplus == 0 and gap.at and family_of(use) == "norm":
             cause = f"The order of the layers differs: the original runs {use.name} on {site.name}, before {gap.name}."
             yield Finding(gap.name, cause)
@@ -95,15 +92,10 @@ def other_indices(gap: Gap) -> Iterator[Finding]:
     """A table holds the right rows, and is asked for others."""
     for paired in gap.recent:
         layer, use = paired.layer, paired.use
-        if not (use and use.is_table and use.inputs and use.output and paired.holds_its_values):
+        if not (use and use.is_table and use.given and use.output and paired.holds_its_values):
             continue
-        if (
-            layer.settings.get("kind") == "embedding"
-            and layer.given
-            and layer.output
-            and fits(layer.given, use.inputs[0])
-        ):
-            is_same = np.array_equal(layer.given.array.ravel(), use.inputs[0].array.ravel())
+        if layer.settings.get("kind") == "embedding" and layer.given and layer.output and fits(layer.given, use.given):
+            is_same = np.array_equal(layer.given.array.ravel(), use.given.array.ravel())
             if not is_same and _closes_with(gap, Site(layer, "output", layer.output), use.output):
                 yield Finding(layer.name, f"{layer.name} is given other indices than its counterpart {use.name}.")
 
@@ -112,7 +104,7 @@ def linear_before_an_operation(gap: Gap) -> Iterator[Finding]:
     """A scale, a shift or an added term that a later step, such as an activation, hides."""
     steps = gap.recording.operations
     start = next((index for index, step in enumerate(steps) if gap.site_of(step.given)), 0)
-    unmatched = (step.given for step in steps[start:] if step.given and not gap.site_of(step.given))
+    unmatched = (step.given for step in steps[start:] if not gap.site_of(step.given))
     for theirs, site in itertools.product(itertools.islice(unmatched, 4), gap.sites[:-5:-1]):
         for layout in aligned(site.value.array, theirs.array):
             relation = relations.linear_relation(site.value.array, layout, gap.terms)
@@ -213,7 +205,7 @@ def _early_or_extra(layer: LayerTrace, what: str, gap: Gap) -> Finding:
     """The runs agree here without this layer. Either the original runs such a step later, or it has none."""
     kind, made = layer.settings.get("kind"), gap.at and gap.at.use and gap.at.use.output
     for step in gap.recording.operations:
-        if kind and step.settings.get("kind") == kind and made and step.given and gap.same(step.given, made):
+        if kind and step.settings.get("kind") == kind and made and gap.same(step.given, made):
             cause = f"The model runs {layer.name} before {gap.name}, and the original {step.name} after it."
             return Finding(layer.name, cause)
     cause = f"Only the model runs {layer.name} ({what}) before {gap.name}."
@@ -230,11 +222,8 @@ def exchanged_layers(gap: Gap) -> Iterator[Finding]:
     for one, other in itertools.combinations(sites, 2):
         first, second = one.layer, other.layer
         is_alike = first.is_leaf and [v.sizes for v in first.variables] == [v.sizes for v in second.variables]
-        share_input = first.given and second.given and not first.given.distance(second.given)
-        if (
-            is_alike
-            and share_input
-            and gap.closes_with(one.holding(other.value.array) | other.holding(one.value.array))
-        ):
+        if not is_alike or not first.given or not first.given.matches(second.given):
+            continue
+        if gap.closes_with(one.holding(other.value.array) | other.holding(one.value.array)):
             cause = f"{first.name} and {second.name} have each other's weights, or each other's places."
             yield Finding(first.name, cause, "Exchange the two.")

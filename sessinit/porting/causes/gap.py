@@ -211,7 +211,7 @@ def _is_seen_to_agree(paired: PairedLayer) -> bool:
 
 
 def _is_identical(first: Activation, second: Activation) -> bool:
-    return first.array.shape == second.array.shape and np.array_equal(first.array, second.array)
+    return np.array_equal(first.array, second.array)
 
 
 def _values_of(recording: Recording, like: Activation) -> Iterator[Activation]:

@@ -76,10 +76,9 @@ def weights(paired: PairedLayer, use: Use) -> Iterator[Finding]:
 def _agrees_transposed(paired: PairedLayer, use: Use) -> bool:
     """A square matrix of a module that does not state its layout can be held either way."""
     layer, kernel, expected = paired.layer, paired.visit.kernel, use.output
-    if (
-        not (kernel and expected and layer.given and layer.plain)
-        or kernel.kernel.sizes != layer.given.array.shape[-1:] * 2
-    ):
+    if not (kernel and expected and layer.given and layer.plain):
+        return False
+    if kernel.kernel.sizes != layer.given.array.shape[-1:] * 2:
         return False
     matrix = layer.runner.target.writer.read(kernel.kernel)
     turned = layer.plain.array + layer.given.array @ (matrix.T - matrix)
@@ -102,15 +101,15 @@ def parameters_and_settings(paired: PairedLayer, use: Use, gap: Gap) -> Iterator
         if paired.is_known and is_same_kind and role not in roles and matters:
             cause = f"{layer.name} has no {role}, and its counterpart {use.name} has one."
             yield Finding(layer.name, cause, f"Build it with {setting}.")
-    yield from other_settings(layer, use.name, _in_our_layout(use, layer), use.inputs[0] if use.inputs else None, gap)
+    yield from other_settings(layer, use.name, _in_our_layout(use, layer), use.given, gap)
 
 
 def _in_our_layout(use: Use, layer: LayerTrace) -> Settings:
     """The counterpart's settings, with its axes as they are numbered in the model's input."""
     stated, ours = _without(use.settings, "axes"), layer.given
-    if "axes" not in use.settings or not ours or not use.inputs or use.inputs[0].array.ndim != ours.array.ndim:
+    if "axes" not in use.settings or not ours or not use.given or use.given.array.ndim != ours.array.ndim:
         return stated
-    theirs, rank = use.inputs[0].array, ours.array.ndim
+    theirs, rank = use.given.array, ours.array.ndim
     for order in ([*range(rank)], [0, *range(2, rank), 1]):
         turned = theirs.transpose(order)
         if turned.shape == ours.array.shape and np.allclose(turned, ours.array, 0.01, 0.01 * ours.typical_size):
