@@ -10,7 +10,11 @@ _EXTREMES = 16
 PRINT_SIZE = 2 * _EXTREMES + 3
 TIGHT = 1e-5  # fingerprints of equal values are about this near
 LOOSE = 3e-2  # and nothing further apart than this counts as the same value
+MARGIN = 3  # a change of so many times the rounding error is a real one
 _SAMPLE = 1 << 16
+_HUGE = 1e3  # a larger value may be a mask or an outlier
+# Values have moved to other places if they differ by so much, or by so many times what their fingerprints do.
+_MOVED_ERROR, _MOVED_RATIO = 0.3, 300
 
 
 class Activation:
@@ -37,7 +41,7 @@ class Activation:
     @functools.cached_property
     def typical_size(self) -> float:
         sizes = np.abs(self.array)
-        if sizes.max(initial=0) < 1e3:
+        if sizes.max(initial=0) < _HUGE:
             return float(sizes.mean()) or 1.0
         return float(sizes[sizes <= _ordinary_size(sizes)].mean()) if np.isfinite(sizes).any() else 1.0
 
@@ -121,7 +125,7 @@ def _ordinary_size(array: np.ndarray) -> float:
         return 1.0
     sample = np.random.default_rng(0).choice(sizes, _SAMPLE) if sizes.size > _SAMPLE else sizes
     sample = np.unique(np.append(sample, sizes.max())).astype(np.float64)
-    if sample[0] > 1e3 and sample[-1] < 1.01 * sample[0]:  # a mask, beside which there are only zeros
+    if sample[0] > _HUGE and sample[-1] < 1.01 * sample[0]:  # a mask, beside which there are only zeros
         return 1.0
     # By chance, the k smallest values lie a factor r below the others once in r**k times.
     gaps = np.diff(np.log10(sample))
@@ -145,12 +149,15 @@ def value_error(ours: Activation, theirs: Activation) -> float | None:
 def layer_error(ours: Activation, theirs: Activation) -> float:
     """Value by value, unless the fingerprints show the same values in a layout that we cannot follow."""
     exact, rough = value_error(ours, theirs), ours.distance(theirs)
-    return rough if exact is None or (exact > 0.3 and exact > 300 * rough) else exact
+    return rough if exact is None or exact > max(_MOVED_ERROR, _MOVED_RATIO * rough) else exact
 
 
 def is_reordered(ours: Activation, theirs: list[Activation]) -> bool:
-    """Whether those of `theirs` that have our values and our shape all have them at other places."""
+    """Whether some of `theirs` have our values, and all those have them in our shape but at other places."""
+
+    def is_moved(other: Activation) -> bool:
+        limit = np.clip(_MOVED_RATIO * ours.distance(other), 0.02, _MOVED_ERROR)
+        return fits(ours, other) and (value_error(ours, other) or 0) > limit
+
     alike = [other for other in theirs if ours.distance(other) <= LOOSE]
-    laid_over = [other for other in alike if fits(ours, other)]
-    moved = [(value_error(ours, other) or 0) > np.clip(300 * ours.distance(other), 0.02, 0.3) for other in laid_over]
-    return bool(alike) and len(laid_over) == len(alike) and all(moved)
+    return bool(alike) and all(map(is_moved, alike))

@@ -7,19 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.originals import runner
 from sessinit.originals.activations import LOOSE, Activation, is_reordered
 from sessinit.originals.recording import Use
 from sessinit.porting import free_parameters, layouts
-from sessinit.porting.claims import RIVALS, Claims, without_numbers
-from sessinit.porting.layouts import Candidate, Kernel, Piece
+from sessinit.porting.claims import MOST_SHARING, Candidate, Claims, Piece, without_numbers
+from sessinit.porting.layouts import Kernel
 from sessinit.transforms import idioms
 
-_MOST_JOINED = 6
+_MOST_JOINED = 6  # the uses among which those of a fused layer are sought
 
 
 @dataclass
@@ -71,7 +69,9 @@ class CandidateFinder:
         distance = next((distance for distance, use in close if self._could_serve(use)), None)
         if given is None or distance is None:
             return Near()
-        uses = self._claims.in_order(use for other, use in close if other <= max(tight, 2 * distance))[: 4 * RIVALS]
+        uses = self._claims.in_order(use for other, use in close if other <= max(tight, 2 * distance))[
+            : 4 * MOST_SHARING
+        ]
         in_place = [use for use in uses if not is_reordered(given, use.inputs)]
         if len(in_place) < len(uses) and not any(map(self._could_serve, in_place)):
             return Near(distance, uses, is_reordered=True)
@@ -108,7 +108,7 @@ class CandidateFinder:
 
     def of(self, uses: Sequence[Use]) -> list[Candidate]:
         """The candidates from each of the uses, the likeliest first."""
-        each = itertools.islice(filter(None, map(self._of_use, uses)), RIVALS)
+        each = itertools.islice(filter(None, map(self._of_use, uses)), MOST_SHARING)
         # The keys of all cross-attention layers share one input, and the first block's come first.
         firsts = {without_numbers(use.name): use for use in reversed(uses)}.values()
         name = self._visit.variables[0].name.rpartition("/")[0]
@@ -161,21 +161,3 @@ class CandidateFinder:
         if not ours or not theirs or len(self._visit.variables[0].sizes) > 2:
             return []
         return found[:1] if theirs.array.size != ours.array.size else []
-
-
-def expected_output(candidate: Candidate) -> Activation | None:
-    """What the layer must put out if the candidate is right, in some layout. None if the original does not show it."""
-    arrays = []
-    for use, piece in candidate.claims:
-        if use.output is None:
-            return None
-        if piece.is_whole and len(candidate.claims) == 1:
-            return use.output
-        array = use.output.array
-        if not piece.is_whole:
-            array = np.moveaxis(array, 1, -1) if use.has_outputs_first and use.is_convolution else array
-            if array.size % piece.total:
-                return None
-            array = array.reshape(-1, piece.groups, piece.total // piece.groups)[..., piece.start : piece.stop]
-        arrays.append(array.ravel())
-    return Activation(np.concatenate(arrays)) if arrays else None

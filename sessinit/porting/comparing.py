@@ -7,20 +7,20 @@ from collections.abc import Collection, Iterator, Sequence
 from sessinit.core.errors import some
 from sessinit.core.live import Layer
 from sessinit.loading import signals
-from sessinit.originals.activations import LOOSE, Activation, fits, layer_error, output_error
+from sessinit.originals.activations import LOOSE, MARGIN, Activation, fits, layer_error, output_error
 from sessinit.originals.model_inputs import runner_for
 from sessinit.originals.original import Original
 from sessinit.originals.recording import Recording
 from sessinit.originals.trace import Trace
 from sessinit.porting import causes, folding
-from sessinit.porting.candidates import expected_output
 from sessinit.porting.causes.gap import Finding, Gap, before_its_zeros
 from sessinit.porting.counterparts import PairedLayer, pair_layers
 from sessinit.porting.outputs import Check, OutputMatcher, largest_error
 from sessinit.report.comparison import Comparison, LayerError, OutputError
 
 _NOISE = 2e-5  # no error below this is taken for a difference
-_JUMP = 10
+_JUMP = 10  # an error of so many times the level before it is a difference
+_LOOK_AHEAD = 8  # calls, in which the model may finish what one layer of the original does
 
 
 def compare(
@@ -42,7 +42,7 @@ def compare(
 
 
 def own_difference(trace: Trace, recording: Recording, node: Layer, ignored: Collection[Layer]) -> Finding | None:
-    """What one layer states otherwise than its counterpart, where no output can be compared."""
+    """A checked cause by which this one layer differs from its counterpart. It needs no output to compare."""
     for paired in pair_layers(trace, recording, ignored):
         if paired.layer.call.node is node and paired.use and paired.layer.given and paired.holds_its_values:
             found = causes.within(Gap(trace, recording, [], paired.layer.given, paired.use.inputs, _NOISE, paired))
@@ -79,7 +79,7 @@ class Diagnosis:
 
     def _large_difference(self) -> Finding | None:
         """The first that the tolerance does not allow: in a layer, or else in an output."""
-        if found := self._first_difference(max(_NOISE, 3 * self._tolerance)):
+        if found := self._first_difference(max(_NOISE, MARGIN * self._tolerance)):
             return found
         worst = max(self._checks, key=lambda check: check.error or 0)
         return self._at_the_outputs(worst) if (worst.error or 0) > self._tolerance else None
@@ -109,7 +109,7 @@ class Diagnosis:
     def _for_unmatched(self, unmatched: list[Check], last: str) -> Finding:
         """Some of the model's outputs have no counterpart. A layer before them may be to blame."""
         cause = " ".join(check.sentence() for check in unmatched[:3])
-        if found := self._first_difference(max(_NOISE, 3 * self._tolerance)):
+        if found := self._first_difference(max(_NOISE, MARGIN * self._tolerance)):
             return found._replace(cause=f"{found.cause} {cause}")
         found = self._at_the_outputs(unmatched[0]) if len(self._recording.outputs.tensors) == 1 else None
         remedy = "Give it the original's form, or say with outputs= which of the original's values it must equal."
@@ -117,7 +117,7 @@ class Diagnosis:
 
     def _narrow_dtype(self) -> Finding | None:
         dtype = self._trace.runner.narrow_dtype
-        if not dtype or not self._layers or largest_error(self._checks) > 3 * LOOSE:
+        if not dtype or not self._layers or largest_error(self._checks) > MARGIN * LOOSE:
             return None
         cause = f"The model computes in {dtype}, and the original was run in float32."
         return Finding(self._layers[0].layer.name, cause, "Port into a float32 model, and load yours from that one.")
@@ -126,10 +126,10 @@ class Diagnosis:
         """Rounding errors grow slowly from layer to layer, so a difference shows as a jump."""
         level = 0.0
         for index, paired in enumerate(self._layers):
-            limit = max(floor, min(_JUMP * level, max(3 * level, 100 * self._tolerance)))
+            limit = max(floor, min(_JUMP * level, max(MARGIN * level, 100 * self._tolerance)))
             given, input_error, error = paired.layer.given, paired.input_error or 0, paired.error or 0
             is_unloaded = paired.is_known and not paired.holds_its_values
-            if not is_unloaded and input_error <= limit and error <= max(limit, 3 * input_error):
+            if not is_unloaded and input_error <= limit and error <= max(limit, MARGIN * input_error):
                 level = max(level, input_error, error)
             elif given and (is_unloaded or not self._only_looks_different(paired, limit)):
                 gap = self._gap_at(index, given, max(_NOISE, _JUMP * level))
@@ -149,11 +149,11 @@ class Diagnosis:
         return Gap(self._trace, self._recording, self._layers[:index], given, theirs, limit, paired)
 
     def _only_looks_different(self, paired: PairedLayer, limit: float) -> bool:
-        """Whether the two only divide the same steps otherwise, as with a norm that has its activation inside."""
-        layer, expected = paired.layer, paired.candidate and expected_output(paired.candidate)
+        """Whether both run the same steps and only group them into other layers, as a norm with an activation does."""
+        layer, expected = paired.layer, paired.candidate and paired.candidate.expected_output()
         if not expected or not layer.plain:
             return False
-        later = self._trace.layers[layer.index : layer.index + 8]
+        later = self._trace.layers[layer.index : layer.index + _LOOK_AHEAD]
         ours = [*(v for each in later for v in (each.given, each.output)), *self._trace.outputs.tensors.values()]
         within = [operation.given for operation in self._recording.operations if operation.output is expected]
 
@@ -168,7 +168,7 @@ class Diagnosis:
             return None
         theirs = [check.theirs] if check.theirs else list(self._recording.outputs.tensors.values())
         level = max((each.error for each in self._layers if each.error is not None and each.error < LOOSE), default=0)
-        limit = max(_NOISE, 3 * level)
+        limit = max(_NOISE, MARGIN * level)
         found = causes.before(Gap(self._trace, self._recording, self._layers, check.ours, theirs, limit, key=check.key))
         for name, value in {**self._recording.outputs.tensors, **self._recording.inner}.items():
             if check.theirs and not found.is_checked and (output_error(check.ours.array, value.array) or 1) < limit:

@@ -13,12 +13,12 @@ from sessinit.core.value import Value, known_shape
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, layer_error
 from sessinit.originals.recording import Recording, Use
 from sessinit.originals.trace import LayerTrace, Trace
-from sessinit.porting.candidates import CandidateFinder, Visit, expected_output
-from sessinit.porting.claims import RIVALS, Claims
-from sessinit.porting.layouts import Candidate
+from sessinit.porting.candidates import CandidateFinder, Visit
+from sessinit.porting.claims import MOST_SHARING, Candidate, Claims
 
-_SAMPLE = 4096
-_MOST_SHUFFLED = 24
+_SAMPLE = 4096  # how many of a variable's values are compared
+_MOST_SHUFFLED = 24  # candidates that are checked for having its values in another order
+_UNRELATED = 0.1  # a larger error is that of another computation
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ def family_of_layer(layer: LayerTrace) -> str:
 
 
 def family_by(kind: object, shapes: list[Shape]) -> str:
-    """Coarser than the kind, so that it is the same for a layer and any counterpart."""
+    """Embedding, recurrent, norm or product. It is coarser than the kind, so a layer and any counterpart share it."""
     if kind in ("embedding", "recurrent", "norm"):
         return str(kind)
     has_a_matrix = any(sum(size > 1 for size in shape) > 1 for shape in shapes)
@@ -105,7 +105,7 @@ def _find_counterpart(paired: PairedLayer, claims: Claims) -> None:
     def holds(candidate: Candidate) -> bool:
         return all(_is_equal(present[v], value, claims.recording) for v, value in candidate.values.items())
 
-    paired.candidate = next(filter(holds, _everything(visit, claims, close, near.uses)), None)
+    paired.candidate = next(filter(holds, _all_candidates(visit, claims, close, near.uses)), None)
     paired.holds_its_values = paired.candidate is not None
     paired.by_input = close[0].use if close else None
     if not paired.candidate and paired.is_known:
@@ -124,7 +124,7 @@ def _find_for_other_values(
     upcoming: list[Use],
     claims: Claims,
 ) -> None:
-    """The layer holds none of the original's values as they should lie. `close`: the candidates for its input."""
+    """For a layer whose weights equal no candidate's. `close`: the candidates that were given its input."""
 
     def has_its_numbers(candidate: Candidate) -> bool:
         largest = candidate.largest
@@ -135,7 +135,7 @@ def _find_for_other_values(
     family = family_of_layer(paired.layer)
     beside = claims.in_order(use for _, use in claims.by_distance(paired.visit.given, LOOSE))
     paired.alike = [use for use in beside if family_of(use) == family]
-    paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:RIVALS]
+    paired.alike = paired.alike or [use for use in upcoming if family_of(use) == family][:MOST_SHARING]
     shuffled = next(filter(has_its_numbers, close[:_MOST_SHUFFLED]), None)
     paired.candidate, paired.is_shuffled = shuffled or next((c for c in close if c.is_whole), None), bool(shuffled)
     if not paired.candidate:
@@ -143,7 +143,7 @@ def _find_for_other_values(
         paired.candidate = next((c for c in by_order if c.is_whole or not close), None)
 
 
-def _everything(visit: Visit, claims: Claims, close: list[Candidate], near: Sequence[Use]) -> Iterator[Candidate]:
+def _all_candidates(visit: Visit, claims: Claims, close: list[Candidate], near: Sequence[Use]) -> Iterator[Candidate]:
     yield from close
     yield from CandidateFinder(visit, claims).of_upcoming()
     yield from CandidateFinder(visit, claims).blind(near)
@@ -174,10 +174,10 @@ def _input_error(paired: PairedLayer, use: Use) -> float | None:
 
 
 def _output_error(paired: PairedLayer) -> float | None:
-    layer, expected = paired.layer, paired.candidate and expected_output(paired.candidate)
+    layer, expected = paired.layer, paired.candidate and paired.candidate.expected_output()
     if not expected or not layer.plain:
         return None
     error = layer_error(layer.plain, expected)
     # A table or a layer of the author's own may do less than its counterpart. The next layer's input will tell.
     is_free = not paired.visit.is_standard and "epsilon" not in layer.settings
-    return None if is_free and paired.holds_its_values and error > 0.1 else error
+    return None if is_free and paired.holds_its_values and error > _UNRELATED else error

@@ -3,7 +3,6 @@
 The look-backs and the order of the candidates only decide what is tried first. The proof decides what is right.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +13,23 @@ from sessinit.core.live import Layer, Variable
 from sessinit.originals.activations import LOOSE, TIGHT, Activation, value_error
 from sessinit.originals.recording import Use
 from sessinit.originals.trial import Trial
-from sessinit.porting.candidates import CandidateFinder, Near, Visit, expected_output
-from sessinit.porting.claims import Claims, without_numbers
-from sessinit.porting.layouts import Candidate
+from sessinit.porting.candidates import CandidateFinder, Near, Visit
+from sessinit.porting.claims import Candidate, Claims, without_numbers
 
 _NOISIEST = 3e-3  # rounding errors never put fingerprints further apart
 _LOOK_BACK = 80  # decisions
 _WINDOW = 10  # open decisions
+_UNCONFIRMED = 30  # decisions, of which no more than the last so many count as unconfirmed
+_NEIGHBOURS = 4  # the layers just before one, whose values it may simply share
+_NOISE_SAMPLE = 6  # the decisions whose errors show the present level of rounding
 _MOST_FAR = 8  # candidates that are tried although their input is not the layer's
 
 TryOut = Callable[[Candidate], list[Activation]]  # fills the layer and calls it
 
 
 class Evidence(Enum):
+    """Why a layer was filled, or why not."""
+
     OUTPUT = "its output agrees with its counterpart's"
     INPUT = "its input agrees, and its output cannot be compared"
     DIFFERS = "its input agrees, and its output does not"
@@ -61,6 +64,8 @@ class Choices:
 
 
 class Assessment(NamedTuple):
+    """A layer's candidates, and the evidence that they have."""
+
     evidence: Evidence
     choices: Choices
     distance: float = 0  # how far off the layer's input is
@@ -111,7 +116,7 @@ class _OutputTest:
     distance: float = 0  # at the last try
 
     def __call__(self, candidate: Candidate) -> bool:
-        expected = expected_output(candidate)
+        expected = candidate.expected_output()
         if expected is None:
             return True
         self.distance = min((output.distance(expected) for output in self.try_out(candidate)), default=1)
@@ -127,7 +132,7 @@ def _by_its_input(visit: Visit, near: Near, close: list[Candidate], test: _Outpu
         close = with_parts if any(map(test, whole)) else whole
     choices = Choices(close, test)
     if first := choices.first():
-        evidence = Evidence.OUTPUT if expected_output(first) else Evidence.INPUT
+        evidence = Evidence.OUTPUT if first.expected_output() else Evidence.INPUT
         return Assessment(evidence, choices, near.distance, near.is_reordered)
     if not close or not visit.is_standard:
         return None
@@ -211,20 +216,21 @@ class Decisions:
     @property
     def tight(self) -> float:
         """How near an input must be now. Rounding errors grow from layer to layer."""
-        proven = (each.assessment.distance for each in self.taken[-6:] if each.evidence is Evidence.OUTPUT)
+        proven = (each.assessment.distance for each in self.taken[-_NOISE_SAMPLE:] if each.evidence is Evidence.OUTPUT)
         noise = max((distance for distance in proven if distance <= LOOSE), default=0)
+        # Well above that level, but not above what rounding explains unless the level itself is.
         return min(max(TIGHT, 8 * noise), max(_NOISIEST, 1.5 * noise))
 
     @property
     def have_parted(self) -> bool:
         """Whether a layer has failed, and no later one has agreed again."""
         telling = (each for each in reversed(self.taken) if each.has_failed or each.evidence is Evidence.OUTPUT)
-        return any(each.has_failed for each in itertools.islice(telling, 1))
+        return next((each.has_failed for each in telling), False)
 
     def first_unconfirmed(self) -> int | None:
         """The earliest open decision that no later input has confirmed."""
         first = None
-        for index in reversed(range(len(self.taken))[-3 * _WINDOW :]):
+        for index in reversed(range(len(self.taken))[-_UNCONFIRMED:]):
             if self.taken[index].is_open:
                 first = index
             if self._confirms(index):
@@ -245,8 +251,8 @@ class Decisions:
         if decision.evidence not in (Evidence.OUTPUT, Evidence.INPUT) or not given or not given.is_float:
             return False
         known: list[Activation] = []
-        for earlier in self.taken[max(index - 4, 0) : index]:
+        for earlier in self.taken[max(index - _NEIGHBOURS, 0) : index]:
             known += earlier.visit.inputs[:1]
-            if earlier.candidate and (output := expected_output(earlier.candidate)):
+            if earlier.candidate and (output := earlier.candidate.expected_output()):
                 known.append(output)
         return all(given.distance(other) > _NOISIEST for other in known)

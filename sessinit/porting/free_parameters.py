@@ -13,8 +13,8 @@ from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, conversions_in, convert, known_shape
 from sessinit.originals.recording import Recording, Use, is_table
-from sessinit.porting.claims import Claims, without_numbers
-from sessinit.porting.layouts import Candidate, Claim, Piece, pieces
+from sessinit.porting.claims import Candidate, Claim, Claims, Piece, without_numbers
+from sessinit.porting.layouts import pieces
 from sessinit.transforms import idioms
 from sessinit.transforms.regroup import reshaped, without_ones
 from sessinit.transforms.surgery import Overlap
@@ -22,7 +22,7 @@ from sessinit.transforms.surgery import Overlap
 Option = tuple[Value, tuple[Claim, ...]]
 
 _USES_EACH = 3  # how many of the next parameters that fit are tried for one variable
-_MOST = 300
+_MOST = 300  # combinations for one layer
 
 
 def affinity(ours: str, theirs: str) -> int:

@@ -12,7 +12,7 @@ from sessinit.originals.activations import TIGHT, layer_error, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Outputs, Recording, Use
 from sessinit.originals.trace import LayerTrace, Trace
-from sessinit.porting.candidates import CandidateFinder, expected_output
+from sessinit.porting.candidates import CandidateFinder
 from sessinit.porting.claims import Claims
 from sessinit.porting.decisions import Decision, Evidence
 from sessinit.porting.outputs import OutputMatcher
@@ -53,7 +53,7 @@ def last_proven(decisions: list[Decision]) -> list[Decision]:
 
 
 def own_error(decision: Decision, trace: Trace) -> float:
-    ours, theirs = trace.layers[decision.number].plain, decision.candidate and expected_output(decision.candidate)
+    ours, theirs = trace.layers[decision.number].plain, decision.candidate and decision.candidate.expected_output()
     assert ours and theirs
     error = output_error(ours.array, theirs.array)
     return layer_error(ours, theirs) if error is None else error
@@ -103,7 +103,7 @@ def missing_relus(decisions: list[Decision], trace: Trace, recording: Recording)
     names = []
     for decision in decisions:
         suspects = relus if any(decision is each for each in last) else idle
-        theirs = expected_output(decision.candidate) if suspects and decision.candidate else None
+        theirs = decision.candidate.expected_output() if suspects and decision.candidate else None
         layer = trace.layers[decision.number]
         if theirs and any(map(theirs.matches, suspects)) and _lacks_a_relu(layer, trace):
             names.append(layer.name)

@@ -1,93 +1,25 @@
 """The ways in which a group of the original's parameters could fill a layer. Running decides among them."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import replace
 from typing import NamedTuple
 
 from sessinit.conventions.leaf_names import role_of
-from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Slice, Transpose
+from sessinit.core.conversions import ChannelsLast, Concat, Fill, Reshape, Transpose
 from sessinit.core.entries import Shape
 from sessinit.core.live import Variable
-from sessinit.core.value import Value, chain, conversions_in, convert, known_shape
+from sessinit.core.value import Value, chain, convert, known_shape
 from sessinit.originals.recording import Use
+from sessinit.porting.claims import Candidate, Claim, Piece
 from sessinit.transforms import einsum, idioms
 from sessinit.transforms.regroup import reshaped, size_of
 
-_MOST_GROUPS = 256
-
-
-class Piece(NamedTuple):
-    """Part of a fused projection: `start:stop` of each of the `groups` equal runs of its `total` outputs."""
-
-    total: int = 1
-    groups: int = 1
-    start: int = 0
-    stop: int = 1
-
-    @property
-    def share(self) -> Fraction:
-        return Fraction(self.groups * (self.stop - self.start), self.total)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.groups * (self.stop - self.start) == self.total
-
-    def take(self, value: Value, axis: int = -1) -> Value:
-        if self.is_whole:
-            return value
-        if self.groups == 1:
-            return convert(Slice(axis, self.start, self.stop), value)
-        shape = known_shape(value)
-        before, after = shape[: axis % len(shape)], shape[axis % len(shape) + 1 :]
-        grouped = Reshape((*before, self.groups, self.total // self.groups, *after))
-        flat = Reshape((*before, self.groups * (self.stop - self.start), *after))
-        return chain(value, grouped, Slice(len(before) + 1, self.start, self.stop), flat)
-
-    def collides(self, other: "Piece") -> bool:
-        if (self.total, self.groups) != (other.total, other.groups):
-            return True
-        return self.start < other.stop and other.start < self.stop
-
-
-class Claim(NamedTuple):
-    use: Use
-    piece: Piece = Piece()
-
-
-@dataclass(frozen=True)
-class Candidate:
-    values: dict[Variable, Value]
-    claims: tuple[Claim, ...]
-    is_unusual: bool = False  # an EinsumDense's axes in another order, or a part where a whole projection fits
-
-    @property
-    def use(self) -> Use:
-        """The counterpart, or the first of those that it joins."""
-        return self.claims[0].use
-
-    @property
-    def largest(self) -> Variable:
-        return max(self.values, key=lambda variable: math.prod(variable.sizes))
-
-    @property
-    def is_whole(self) -> bool:
-        return all(claim.piece.is_whole for claim in self.claims)
-
-    @functools.cached_property
-    def steps(self) -> tuple[object, ...]:
-        """Its conversions, without the shapes that may differ from block to block."""
-        steps = (step for value in self.values.values() for step in conversions_in(value))
-        return tuple(type(step) if isinstance(step, (Reshape, Fill)) else step for step in steps)
-
-    @functools.cached_property
-    def origin(self) -> tuple[Claim, ...]:
-        """Equal for two candidates that differ only in their layout."""
-        return tuple(Claim(claim.use) if claim.piece.is_whole else claim for claim in self.claims)
+_MOST_GROUPS = 256  # heads, among which a fused projection may be interleaved
+_MOST_PIECES = 24  # of a wider projection than so many layers, only the first piece is tried
+_MOST_ORDERS = 4  # of an EinsumDense's axes
 
 
 class Kernel(NamedTuple):
@@ -112,7 +44,8 @@ def as_kernel(variables: Sequence[Variable], channels: Shape) -> Kernel | None:
         return None
     # The tensors' own order of axes is the likeliest, but a model may move heads before or after the product.
     orders = itertools.product(itertools.permutations(axes.inputs), itertools.permutations(axes.outputs))
-    return Kernel(kernel, by_leaf.get("bias"), [einsum.Axes(*order) for order in itertools.islice(orders, 4)], channels)
+    layouts = [einsum.Axes(*order) for order in itertools.islice(orders, _MOST_ORDERS)]
+    return Kernel(kernel, by_leaf.get("bias"), layouts, channels)
 
 
 def pieces(total: int, width: int, taken: Sequence[Piece]) -> Iterator[Piece]:
@@ -126,7 +59,9 @@ def pieces(total: int, width: int, taken: Sequence[Piece]) -> Iterator[Piece]:
         if common % groups:
             continue
         size, room = width // groups, total // groups
-        starts = {*range(0, room, size), room - size, *(piece.stop for piece in taken)} if room <= 24 * size else {0}
+        starts = {0}
+        if room <= _MOST_PIECES * size:
+            starts = {*range(0, room, size), room - size, *(piece.stop for piece in taken)}
         for start in sorted(starts):
             piece = Piece(total, groups, start, start + size)
             if piece.stop <= room and not any(piece.collides(other) for other in taken):

@@ -29,7 +29,7 @@ from sessinit.sources.source import Source
 
 _UNREACHED = "the example never reaches it"
 _NO_COUNTERPART = "the original has no counterpart for it"
-_MOST_REPEATS = 3
+_MOST_REPEATS = 3  # breaking some ties can reveal others
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Port:
         return Prover(self._runner, recording, request.ignores, self.outputs, self.tolerance)
 
     def _with_ties_broken(self, ties: set[Entry], recording: Recording, request: Request) -> Proof:
-        """An untrained original has equal tensors. Any of them gives the right values, but a mapping must be a fact."""
+        """Prove again with the equal tensors made different, so that the mapping also holds for trained weights."""
         entries = recording.source.entries
         for _ in range(_MOST_REPEATS):
             distinct = self._record(rivals.made_distinct(ties, recording))

@@ -54,7 +54,7 @@ class Prover:
         self._matcher = OutputMatcher(runner, recording, outputs)
 
     def prove(self) -> Proof:
-        """It leaves the model as it was."""
+        """Search and judge. The model is left with the values that it had."""
         runner, recording = self._runner, self._recording
         with Trial(runner.target, recording) as trial:
             wanted = [variable for variable in runner.target.model.weights() if not self._ignores(variable)]
@@ -131,6 +131,7 @@ class Prover:
         return found
 
     def _unproven(self, proof: Proof, rivals: Rivals, behind: set[Layer], trace: Trace) -> list[Fault]:
+        """For the layers that the example does not decide, or never reaches."""
         doubts: dict[str, list[str]] = {}
         stranded: list[str] = []
         for decision, why in rivals.undecided():

@@ -12,19 +12,18 @@ from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError
 from sessinit.core.live import Variable
 from sessinit.core.value import Value, compute
-from sessinit.originals.activations import LOOSE, Activation, output_error, value_error
+from sessinit.originals.activations import LOOSE, MARGIN, Activation, output_error, value_error
 from sessinit.originals.recording import Recording
 from sessinit.originals.runner import LayerCall
 from sessinit.originals.trace import Trace
 from sessinit.originals.trial import Trial
-from sessinit.porting.claims import without_numbers
+from sessinit.porting.claims import Candidate, without_numbers
 from sessinit.porting.decisions import Decision, Evidence
-from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import Check
 
 _EACH_SORT = 2  # how many other layouts, and how many other tensors, are run for one layer
-_SHALLOW = 16  # layers
-_SMALL = 1 << 16
+_SHALLOW = 16  # a model with no more layers has each of them checked
+_SMALL = 1 << 16  # a larger variable has ties only if its tensor is symmetric, or equals another as a whole
 _SAME_INPUT = 1e-3  # an ignored layer's input counts only if it is this near, since no output vouches for it
 _ROUNDING = 5e-7  # a smaller change than this is none
 
@@ -68,7 +67,7 @@ class Rivals:
 
     def _are_equal(self, variable: Variable, first: Value, second: Value) -> bool:
         a, b = (self._trial.compute(variable, value) for value in (first, second))
-        return np.array_equal(a.flat[:64], b.flat[:64]) and np.array_equal(a, b)
+        return np.array_equal(a.flat[:64], b.flat[:64]) and np.array_equal(a, b)  # most differ at once
 
     def undecided(self) -> Iterator[tuple[Decision, str]]:
         """Each decision that the example does not prove, and why."""
@@ -93,6 +92,7 @@ class Rivals:
         return all(is_zero(layer.inputs) for layer in self._trace.layers if layer.call.node is decision.layer)
 
     def _doubt(self, decision: Decision, candidate: Candidate) -> str:
+        """Why the example does not prove the candidate, or "" if other values and every rival change the run."""
         chosen, choices = candidate.values, decision.assessment.choices
         try:
             if decision.evidence is not Evidence.OUTPUT:
@@ -118,7 +118,7 @@ class Rivals:
             if usual is None:
                 return False
             change = value_error(runner.activations_in(call.arguments)[0], usual)
-            return change is None or change > max(3 * self._input_errors[index], _ROUNDING)
+            return change is None or change > max(MARGIN * self._input_errors[index], _ROUNDING)
 
         try:
             outputs = self._trace.repeat(decision.number, {}, has_moved)
@@ -128,7 +128,7 @@ class Rivals:
             return True
         for check in self._checks:
             change = output_error(outputs.tensors[check.key].array, self._trace.outputs.tensors[check.key].array)
-            if change is None or change > max(3 * (check.error or 0), _ROUNDING):
+            if change is None or change > max(MARGIN * (check.error or 0), _ROUNDING):
                 return True
         return False
 

@@ -22,14 +22,15 @@ from sessinit.originals.runner import LayerCall, Runner
 from sessinit.originals.trace import Trace
 from sessinit.originals.trial import Trial
 from sessinit.porting.candidates import Visit
-from sessinit.porting.claims import Claims
+from sessinit.porting.claims import Candidate, Claims
 from sessinit.porting.decisions import Assessment, BlockPosition, Choices, Decision, Decisions, Evidence
-from sessinit.porting.layouts import Candidate
 from sessinit.porting.outputs import OutputMatcher, are_permuted, largest_error
 
 _PATIENCE = 8  # so many layers in a row without a counterpart end the search
 _ROUNDING = 1e-4  # an error of the outputs that needs no wrong choice to explain it
-# Budgets in layer calls. Each grows with the number of layers, as the time of a successful port does.
+_AS_HOPELESS = 10  # where no choice helped in one block, up to so many times that error is accepted in the next
+_SLACK = 1.5  # on the best error, which a repeated run must not exceed by rounding
+# Budgets in layer calls, as a base and a number for each layer. They grow as the time of a successful port does.
 _FULL_BUDGET = 200, 6
 _SMALL_BUDGET = 20, 1
 _PERMUTED_BUDGET = 5000, 30  # the outputs are right but for their order, so some combination will pass
@@ -44,6 +45,8 @@ class _Again(BaseException):
 
 @dataclass
 class _Stage:
+    """A range of decisions to try other choices for."""
+
     first: int  # the earliest decision that may change
     budget: int
     unusual: bool = False  # whether it tries the unusual layouts in place of the usual ones
@@ -91,6 +94,7 @@ class Search:
                     continue
 
     def _judge(self, outputs: Outputs) -> None:
+        """The outputs are the last test of the choices that are still open."""
         taken = self._decisions.taken
         if ignored := [v for each in taken if each.evidence is Evidence.IGNORED for v in each.visit.variables]:
             self.excused_outputs = self._depending_on(ignored, outputs)
@@ -100,9 +104,9 @@ class Search:
             self._output_budget = _SMALL_BUDGET
             if len(compared) > 1:
                 self._output_budget = _PERMUTED_BUDGET if are_permuted(compared) else _FULL_BUDGET
-            self._checkpoint(self._calls, largest_error(compared), None)
+            self._backtrack_if_off(self._calls, largest_error(compared), None)
         elif self._backtracking:
-            self._checkpoint(self._calls, math.inf, None)
+            self._backtrack_if_off(self._calls, math.inf, None)
 
     def _depending_on(self, variables: list[Variable], usual: Outputs) -> set[str]:
         with self._trial.poisoned(variables), self._passing_through():
@@ -112,6 +116,7 @@ class Search:
                 return set(usual.tensors)
 
     def _handle(self, call: LayerCall) -> object:
+        """Decide on the layer if that is still to do, and call it until no choice within it changes."""
         if self._passing:
             return call.proceed()
         number, taken = self._calls, self._decisions.taken
@@ -132,6 +137,7 @@ class Search:
                 self._calls = number + 1
 
     def _is_lost(self) -> bool:
+        """Whether the last layers all failed or had no counterpart, so that later ones need not be tried."""
         recent = self._decisions.taken[-_PATIENCE:]
         counted = [each for each in recent if each.has_failed or each.evidence is Evidence.NONE]
         return len(counted) == _PATIENCE and any(each.has_failed for each in recent) and not self._backtracking
@@ -154,7 +160,7 @@ class Search:
             position, assessment = decisions.position_of(visit), self._assess(call, visit)
             if assessment.evidence not in (Evidence.LATER, Evidence.NONE):  # these say nothing of its input
                 # The right values at other places are a sign of a wrong choice, though some layouts look the same.
-                self._checkpoint(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
+                self._backtrack_if_off(number, assessment.distance + LOOSE / 2 * assessment.is_reordered, position)
             candidate = assessment.choices.first()
             if self._backtracking and self._backtracking.stages[0].unusual:
                 candidate = assessment.choices.after(None, unusual=True) or candidate
@@ -203,7 +209,7 @@ class Search:
         nearest = self._claims.recording.nearest_input(visit.given)
         return Assessment(Evidence.IGNORED, Choices(), 0 if self._decisions.first_unconfirmed() is None else nearest)
 
-    def _checkpoint(self, number: int, distance: float, position: BlockPosition | None) -> None:
+    def _backtrack_if_off(self, number: int, distance: float, position: BlockPosition | None) -> None:
         """Go on if the input is right, or as right as it gets. Otherwise try the next combination of choices."""
         state, decisions = self._backtracking, self._decisions
         if distance <= max(decisions.tight, self._excused.get(number, 0)):
@@ -211,7 +217,7 @@ class Search:
                 self._backtracking = None
             return
         if state is None:
-            if position and distance <= 10 * self._hopeless.get(position, 0):
+            if position and distance <= _AS_HOPELESS * self._hopeless.get(position, 0):
                 return
             stages = self._stages(distance, at_outputs=position is None)
             if not stages:
@@ -225,6 +231,7 @@ class Search:
         self._advance(state)
 
     def _stages(self, distance: float, at_outputs: bool) -> list[_Stage]:
+        """First the unconfirmed decisions, then older ones, and last the unusual layouts."""
         unconfirmed, recent = self._decisions.first_unconfirmed(), self._decisions.first_recent()
         if recent is None:
             return []
@@ -255,7 +262,7 @@ class Search:
                 self._start_unusual(state)
         # No combination was right. Take the best, and leave the verdict to the proof.
         self._go_back(state, len(state.best_decisions))
-        self._backtracking, self._excused[state.number] = None, 1.5 * state.best
+        self._backtracking, self._excused[state.number] = None, _SLACK * state.best
         self._hopeless[state.position] = math.inf if state.best >= LOOSE / 2 else state.best
         raise _Again(state.best_decisions[0].number)
 

@@ -15,7 +15,7 @@ from sessinit.transforms.regroup import reshaped, size_of
 
 
 class Treatment(Enum):
-    """What a parameter went through on its way into a still tensor."""
+    """What a parameter went through on its way into a static tensor."""
 
     PLAIN = 0
     PRODUCT = 1  # it was multiplied by another parameter
@@ -23,17 +23,17 @@ class Treatment(Enum):
 
 
 class Dataflow:
-    """A tensor is moving if it depends on the values of a fed array or comes out of a table. Any other is still."""
+    """A tensor is dynamic if it depends on the values of a fed array or comes out of a table. Any other is static."""
 
     def __init__(self, run: GraphRun, recording: Recording) -> None:
         self.arrays, self._recording = run.arrays, recording
         self._origins = run.origins()
         self.nodes: list[Node] = []  # without identities
         self.producers: dict[str, Node] = {}
-        self.takers: dict[str, list[Node]] = {}
-        self.moving = {tensor for tensor in run.fed if run.arrays[tensor].ndim}
-        self.values = dict(run.stored)  # the still tensors that are parameters in another layout
-        # Of each still tensor.
+        self.consumers: dict[str, list[Node]] = {}
+        self.dynamic = {tensor for tensor in run.fed if run.arrays[tensor].ndim}
+        self.values = dict(run.stored)  # the static tensors that are parameters in another layout
+        # Of each static tensor.
         self.parameters = {tensor: {value: Treatment.PLAIN} for tensor, value in run.stored.items()}
         self.added: dict[Value, float] = {}  # the number that is added to a parameter, as epsilon is to a variance
         self._activations: dict[str, Activation] = {}
@@ -49,9 +49,9 @@ class Dataflow:
         self.nodes.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
         for tensor in dict.fromkeys(node.inputs):
-            self.takers.setdefault(tensor, []).append(node)
-        if self.moving_inputs(node) or self.is_lookup(node):
-            self.moving.update(node.outputs)
+            self.consumers.setdefault(tensor, []).append(node)
+        if self.dynamic_inputs(node) or self.is_lookup(node):
+            self.dynamic.update(node.outputs)
             return
         given = [self.parameters[tensor] for tensor in node.inputs if self.parameters.get(tensor)]
         if not given:
@@ -99,18 +99,18 @@ class Dataflow:
     def array(self, tensor: str) -> np.ndarray:
         return self.arrays[tensor] if tensor in self.arrays else self._recording.compute(self.values[tensor])
 
-    def moving_inputs(self, node: Node) -> list[str]:
-        return [tensor for tensor in node.inputs if tensor in self.moving]
+    def dynamic_inputs(self, node: Node) -> list[str]:
+        return [tensor for tensor in node.inputs if tensor in self.dynamic]
 
     def parameters_of(self, node: Node) -> dict[Value, Treatment]:
         return {value: how for tensor in node.inputs for value, how in self.parameters.get(tensor, {}).items()}
 
     def next_node(self, tensor: str) -> Node | None:
         """The one node that takes the tensor, after any reshapes."""
-        while len(takers := self.takers.get(tensor, [])) == 1:
-            if takers[0].op not in (Op.RESHAPE, Op.REGROUP):
-                return takers[0]
-            tensor = takers[0].outputs[0]
+        while len(consumers := self.consumers.get(tensor, [])) == 1:
+            if consumers[0].op not in (Op.RESHAPE, Op.REGROUP):
+                return consumers[0]
+            tensor = consumers[0].outputs[0]
         return None
 
     def added_next(self, tensor: str, size: int) -> tuple[Node, Value] | None:

@@ -38,13 +38,13 @@ def _fused(flow: Dataflow, node: Node) -> Norm | None:
 
 def _by_own_statistics(flow: Dataflow, node: Node) -> Norm | None:
     """A layer, group, instance or RMS norm, from the multiplication by its scale."""
-    parameters, moving = flow.parameters_of(node), flow.moving_inputs(node)
-    if node.op is not Op.MULTIPLY or len(parameters) != 1 or not (inputs := _normalised(flow, moving[0])):
+    parameters, dynamic = flow.parameters_of(node), flow.dynamic_inputs(node)
+    if node.op is not Op.MULTIPLY or len(parameters) != 1 or not (inputs := _normalised(flow, dynamic[0])):
         return None
     (scale,) = parameters
     values, nodes = {"weight": scale}, [node]
     # It may scale the statistics, which meet the input later.
-    if flow.arrays[moving[0]].size < flow.arrays[inputs[0]].size:
+    if flow.arrays[dynamic[0]].size < flow.arrays[inputs[0]].size:
         nodes += _until_joined(flow, node)
         if offsets := [value for later in nodes[1:] for value in flow.parameters_of(later)]:
             values["bias"] = offsets[0]
@@ -69,13 +69,13 @@ def _normalised(flow: Dataflow, tensor: str) -> list[str]:
         if any(size_of(value) > 1 for value in flow.parameters_of(latest)):
             break
         passed.add(latest.op)
-        frontier = frontier - set(latest.outputs) | set(flow.moving_inputs(latest))
+        frontier = frontier - set(latest.outputs) | set(flow.dynamic_inputs(latest))
         if len(frontier) > 1:
             continue
         if found:
             return [*frontier, *found] if passed - {Op.RESHAPE} == {Op.SUBTRACT, Op.MEAN} else found
-        # The input has several takers, unlike the steps between it and its variance.
-        if {Op.ROOT, Op.MEAN} <= passed and any(len(flow.takers[each]) > 1 for each in frontier):
+        # The input has several consumers, unlike the steps between it and its variance.
+        if {Op.ROOT, Op.MEAN} <= passed and any(len(flow.consumers[each]) > 1 for each in frontier):
             found, passed = list(frontier), set()
     return found
 
@@ -83,7 +83,7 @@ def _normalised(flow: Dataflow, tensor: str) -> list[str]:
 def _until_joined(flow: Dataflow, start: Node) -> list[Node]:
     """The nodes after this one, up to the first through which all their results pass."""
     nodes: list[Node] = []
-    waiting = set(flow.takers.get(start.outputs[0], ()))
+    waiting = set(flow.consumers.get(start.outputs[0], ()))
     while waiting and len(nodes) < _MOST_STEPS:
         node = min(waiting, key=flow.time.__getitem__)
         waiting.remove(node)
@@ -92,16 +92,16 @@ def _until_joined(flow: Dataflow, start: Node) -> list[Node]:
             return []
         if not waiting and node.op is not Op.RESHAPE:
             break
-        waiting.update(flow.takers.get(node.outputs[0], ()))
+        waiting.update(flow.consumers.get(node.outputs[0], ()))
     return nodes
 
 
 def _by_stored_statistics(flow: Dataflow, start: Node) -> Norm | None:
-    """A batch norm as a row of steps with still operands. An exporter may have left only a scale and an offset."""
+    """A batch norm as a row of steps with static operands. An exporter may have left only a scale and an offset."""
     values: dict[str, Value] = {}
     nodes: list[Node] = []
     node: Node | None = start
-    while node and node.op in _ELEMENTWISE and len(flow.moving_inputs(node)) == 1 and "bias" not in values:
+    while node and node.op in _ELEMENTWISE and len(flow.dynamic_inputs(node)) == 1 and "bias" not in values:
         fresh = {value: how for value, how in flow.parameters_of(node).items() if value not in values.values()}
         size = max(map(size_of, [*values.values(), *fresh]), default=1)
         fresh = {value: how for value, how in fresh.items() if size_of(value) > 1 or size == 1}
@@ -119,7 +119,7 @@ def _by_stored_statistics(flow: Dataflow, start: Node) -> Norm | None:
         settings = {"kind": "norm", "is_affine": True}
     else:
         return None
-    return Norm(values, flow.moving_inputs(start), nodes, settings)
+    return Norm(values, flow.dynamic_inputs(start), nodes, settings)
 
 
 def _role(node: Node, how: Treatment, is_scaled: bool) -> str:

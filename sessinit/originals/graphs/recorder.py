@@ -1,4 +1,4 @@
-"""Finding the uses of parameters in one run of a graph. A use is a node that takes a moving tensor and a still one."""
+"""Finding the uses of parameters in one run of a graph: the nodes that take a dynamic tensor and a static one."""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +25,7 @@ def record(run: GraphRun, outputs: Mapping[str, str], recording: Recording) -> R
         else:
             recording.outputs.others[key] = "a tensor without numbers"
     for node in flow.nodes:
-        output = flow.activation(node.outputs[0]) if node.outputs[0] in flow.moving else None
+        output = flow.activation(node.outputs[0]) if node.outputs[0] in flow.dynamic else None
         if output and output.is_float:
             recording.inner[node.outputs[0]] = output
             if node.op is Op.STEP and (given := flow.activation(node.inputs[0])):
@@ -59,21 +59,21 @@ class _UseFinder:
         }
         for node in flow.nodes:
             parameters = flow.parameters_of(node)
-            if node in self._done or node.outputs[0] not in flow.moving or not parameters:
+            if node in self._done or node.outputs[0] not in flow.dynamic or not parameters:
                 continue
             if not self._in_cells.isdisjoint(parameters):
                 for value in parameters:
                     self._add_cells(node, self._unrolled.pop(value, ()), "")
             elif not finders.get(node.op, self._norm)(node):
                 for value in parameters:
-                    self._add(node, {"weight": value}, flow.activations(*flow.moving_inputs(node)[:1]))
+                    self._add(node, {"weight": value}, flow.activations(*flow.dynamic_inputs(node)[:1]))
 
-    def _add(self, node: Node, values: dict[str, Value], inputs: list[Activation], is_torch: bool = False) -> Use:
+    def _add(self, node: Node, values: dict[str, Value], inputs: list[Activation], outputs_first: bool = False) -> Use:
         uses = self._recording.uses
-        uses.append(Use(node.name, values, len(uses), is_torch, inputs))
+        uses.append(Use(node.name, values, len(uses), outputs_first, inputs))
         return uses[-1]
 
-    def _add_product(self, node: Node, given: str, kernel: Value, width: int, is_torch: bool) -> Use:
+    def _add_product(self, node: Node, given: str, kernel: Value, width: int, outputs_first: bool) -> Use:
         flow, values, output = self._flow, {"weight": kernel}, node.outputs[0]
         bias = flow.values.get(node.inputs[2]) if node.inputs[2:] else None
         if bias is None and not node.attributes.get("is_fused") and (found := flow.added_next(output, width)):
@@ -84,13 +84,13 @@ class _UseFinder:
         before = flow.producers.get(given)
         if before and before.op is Op.REGROUP:
             given = before.inputs[0]
-        use = self._add(node, values, flow.activations(given), is_torch)
+        use = self._add(node, values, flow.activations(given), outputs_first)
         use.output = None if node.attributes.get("is_fused") else flow.activation(output)
         use.settings = node.settings
         return use
 
     def _matmul(self, node: Node) -> bool:
-        side = 0 if node.inputs[1] in self._flow.moving else 1
+        side = 0 if node.inputs[1] in self._flow.dynamic else 1
         kernel = self._flow.values.get(node.inputs[side])
         if kernel is None or size_of(kernel) != known_shape(kernel)[-1] * (1, *known_shape(kernel))[-2]:
             return False
@@ -155,7 +155,7 @@ class _UseFinder:
         feeders = (flow.producers[tensor] for tensor in node.inputs if tensor in flow.producers)
         sequences = [each.inputs[0] for each in feeders if each.op is Op.SEQUENCE]
         arrays = {
-            tensor: flow.arrays[tensor] for tensor in [*sequences, *flow.moving_inputs(node)] if tensor in flow.arrays
+            tensor: flow.arrays[tensor] for tensor in [*sequences, *flow.dynamic_inputs(node)] if tensor in flow.arrays
         }
         sequence = next((tensor for tensor, array in arrays.items() if array.ndim == 3 and array.dtype.kind == "f"), "")
         if not sequence:

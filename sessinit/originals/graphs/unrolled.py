@@ -20,7 +20,7 @@ def steps_in(flow: Dataflow) -> Iterator[TimeStep]:
     """A step for each recurrent kernel. Whether its parameters make a cell is for the caller to see."""
     products: dict[Value, list[Node]] = {}
     for node in flow.nodes:
-        is_plain = node.op is Op.MATMUL and not any(node.attributes["turned"]) and node.inputs[0] in flow.moving
+        is_plain = node.op is Op.MATMUL and not any(node.attributes["turned"]) and node.inputs[0] in flow.dynamic
         if is_plain and node.inputs[1] in flow.values:
             products.setdefault(flow.values[node.inputs[1]], []).append(node)
     for alike in products.values():
@@ -50,10 +50,10 @@ def _only_step(flow: Dataflow, product: Node) -> list[Node]:
     if joined is None or joined.op is not Op.CONCAT or len(joined.inputs) != 2:
         return []
     given, state = joined.inputs
-    if state in flow.moving or flow.array(state).any():
+    if state in flow.dynamic or flow.array(state).any():
         return []
     # A GRU joins the input again, to what its gates have made of the state.
-    others = (flow.next_node(node.outputs[0]) for node in flow.takers[given] if node.op is Op.CONCAT)
+    others = (flow.next_node(node.outputs[0]) for node in flow.consumers[given] if node.op is Op.CONCAT)
     products = [product, *(other for other in others if other and _between(flow, product, other))]
     return [node for each in products for node in (each, flow.next_node(each.outputs[0])) if node]
 
@@ -65,7 +65,7 @@ def _step(flow: Dataflow, nodes: list[Node]) -> TimeStep | None:
         given = joined.inputs[0]
     else:
         inner = {tensor for node in nodes for tensor in node.outputs}
-        added = (tensor for node in nodes if node.op is Op.ADD for tensor in flow.moving_inputs(node))
+        added = (tensor for node in nodes if node.op is Op.ADD for tensor in flow.dynamic_inputs(node))
         ways = [way for tensor in added if tensor not in inner and (way := _from_a_product(flow, tensor))]
         if not ways:
             return None
@@ -79,9 +79,9 @@ def _step(flow: Dataflow, nodes: list[Node]) -> TimeStep | None:
 def _from_a_product(flow: Dataflow, tensor: str) -> list[Node]:
     """The nodes from a product to this tensor, if they only add a bias and take a part."""
     way: list[Node] = []
-    while (node := flow.producers.get(tensor)) and len(flow.moving_inputs(node)) == 1:
+    while (node := flow.producers.get(tensor)) and len(flow.dynamic_inputs(node)) == 1:
         way.insert(0, node)
         if node.op not in (Op.ADD, Op.SPLIT, Op.SLICE):
             break
-        (tensor,) = flow.moving_inputs(node)
+        (tensor,) = flow.dynamic_inputs(node)
     return way if way and way[0].op is Op.MATMUL else []

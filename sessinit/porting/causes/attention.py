@@ -11,6 +11,7 @@ from sessinit.porting.causes.gap import Finding, Gap, Site
 from sessinit.porting.causes.relations import EXPLAINED, misfit, softmax
 from sessinit.porting.counterparts import family_of_layer
 
+_MOST_HEADS = 64
 _LARGEST_ATTENTION = 1 << 18  # scores for each head
 
 
@@ -138,7 +139,7 @@ class Attention(NamedTuple):
 
 def _attentions(projections: list[np.ndarray], has_padding: bool) -> list[Attention]:
     """All that suit these projections, the plainest first."""
-    heads = range(1, min(projections[0].shape[-1], 64) + 1)
+    heads = range(1, min(projections[0].shape[-1], _MOST_HEADS) + 1)
     every = itertools.product(_ROTARIES, _SCALES, heads, (False, True), (True, False) if has_padding else (False,))
     return [attention for attention in itertools.starmap(Attention, every) if attention.suits(projections)]
 

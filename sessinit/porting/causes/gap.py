@@ -18,7 +18,7 @@ from sessinit.porting.counterparts import PairedLayer
 
 _LOOK_BACK = 5  # layers with weights
 _LONGEST_SKIP = 12  # those that a residual connection may pass
-_MOST_RUNS = 40
+_MOST_RUNS = 40  # experiments for one gap
 MEND = "Make the model do as the original does there."
 
 
