@@ -271,6 +271,15 @@ def test_a_relu_that_saw_only_positive_values_must_be_in_the_model_too(keras3, r
             PortFrom(original, noise(4, 3)).init(model)
 
 
+def test_an_output_is_not_excused_for_holding_nan(keras3):
+    original, L = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), keras3.layers
+    original.forward = lambda x: (original[1](hidden := original[0](x)), hidden.tanh())
+    hidden = L.Dense(4)(given := keras3.Input((3,)))
+    wrong = L.Lambda(lambda value: value * np.float32([np.nan, 1, 1, 1]))(hidden)
+    with refused(model := keras3.Model(given, [L.Dense(5, name="head")(hidden), wrong]), "outputs differ"):
+        PortFrom(original, noise(4, 3), ignore="head").init(model)
+
+
 def test_a_mask_does_not_hide_a_missing_relu(keras3):
     original = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
     original.register_forward_hook(lambda module, given, result: result + torch.tensor([-1e9, 0]))
