@@ -11,6 +11,8 @@ A check yields nothing if it finds nothing. The first finding counts, so the spe
 
 import itertools
 
+import numpy as np
+
 from sessinit.porting.causes import arithmetic, attention, experiments, stated
 from sessinit.porting.causes.gap import Finding, Gap
 
@@ -41,11 +43,13 @@ _BETWEEN_LAYERS = [
 ]
 
 
+@np.errstate(all="ignore")  # checks try functions on values that may overflow or be masks
 def before(gap: Gap) -> Finding:
     """Explain a difference that arises after the last layer that agrees."""
     return next((finding for check in _BETWEEN_LAYERS for finding in check(gap)), None) or gap.unexplained()
 
 
+@np.errstate(all="ignore")
 def within(gap: Gap) -> Finding:
     """Explain a layer that is given the original's values, and gives others."""
     paired = gap.at

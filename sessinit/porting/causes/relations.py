@@ -61,16 +61,15 @@ def activation_between(x: np.ndarray, y: np.ndarray, gate: np.ndarray | None = N
     places = np.append(places[:: len(places) // _SAMPLE + 1], [x.argmin(), x.argmax()])
     given, wanted = x.flat[places].astype(np.float64), y.flat[places]
     factor = 1 if gate is None else gate.flat[places]
-    with np.errstate(all="ignore"):
-        misfits = {name: misfit(function(given) * factor, wanted) for name, function in _ELEMENTWISE.items()}
-        slope = (wanted / factor / given)[-2]
-        if given[-2] < 0 and 1e-3 < slope < 0.99:
-            leaky = np.where(given > 0, given, slope * given)
-            misfits[f"leaky ReLU with the slope {slope:.3g}"] = misfit(leaky * factor, wanted)
-        if gate is None and min(misfits.values()) > EXPLAINED:
-            for (name, function), axis in itertools.product(_ALONG_AN_AXIS.items(), reversed(range(x.ndim))):
-                label = name if axis == x.ndim - 1 else f"{name} over axis {axis}"
-                misfits[label] = misfit(function(x, axis)[is_real], y[is_real])
+    misfits = {name: misfit(function(given) * factor, wanted) for name, function in _ELEMENTWISE.items()}
+    slope = (wanted / factor / given)[-2]
+    if given[-2] < 0 and 1e-3 < slope < 0.99:
+        leaky = np.where(given > 0, given, slope * given)
+        misfits[f"leaky ReLU with the slope {slope:.3g}"] = misfit(leaky * factor, wanted)
+    if gate is None and min(misfits.values()) > EXPLAINED:
+        for (name, function), axis in itertools.product(_ALONG_AN_AXIS.items(), reversed(range(x.ndim))):
+            label = name if axis == x.ndim - 1 else f"{name} over axis {axis}"
+            misfits[label] = misfit(function(x, axis)[is_real], y[is_real])
     # Of those that rounding cannot tell apart, the simplest.
     best = min(misfits.values())
     return next(name for name in misfits if misfits[name] <= 2 * best + 1e-6) if best < EXPLAINED else ""
@@ -110,16 +109,15 @@ def padding_between(x: np.ndarray, y: np.ndarray) -> list[tuple[int, int]]:
 
 def reordering(ours: np.ndarray, theirs: np.ndarray) -> str:
     """What has moved between two arrays of one shape that hold the same values. It is empty if that is not known."""
-    with np.errstate(all="ignore"):
-        for axes in itertools.islice(itertools.permutations(range(ours.ndim)), 1, 24):
-            if ours.transpose(axes).shape == theirs.shape and misfit(ours.transpose(axes), theirs) < EXPLAINED:
-                return f"the axes are transposed by {axes}"
-        for axis, length in reversed(list(enumerate(ours.shape))):
-            for how, order in _orders(length):
-                probe = tuple(slice(None) if other == axis else slice(3) for other in range(ours.ndim))
-                is_likely = misfit(ours[probe].take(order, axis), theirs[probe]) < EXPLAINED
-                if is_likely and misfit(ours.take(order, axis), theirs) < EXPLAINED:
-                    return how.format("the channels" if axis == ours.ndim - 1 else f"the entries of axis {axis}")
+    for axes in itertools.islice(itertools.permutations(range(ours.ndim)), 1, 24):
+        if ours.transpose(axes).shape == theirs.shape and misfit(ours.transpose(axes), theirs) < EXPLAINED:
+            return f"the axes are transposed by {axes}"
+    for axis, length in reversed(list(enumerate(ours.shape))):
+        for how, order in _orders(length):
+            probe = tuple(slice(None) if other == axis else slice(3) for other in range(ours.ndim))
+            is_likely = misfit(ours[probe].take(order, axis), theirs[probe]) < EXPLAINED
+            if is_likely and misfit(ours.take(order, axis), theirs) < EXPLAINED:
+                return how.format("the channels" if axis == ours.ndim - 1 else f"the entries of axis {axis}")
     return ""
 
 
@@ -181,6 +179,5 @@ def _is_affine_by_channel(ours: np.ndarray, theirs: np.ndarray) -> bool:
     if ours.ndim < 2 or ours.size < 8 * ours.shape[-1]:
         return False
     x, y = (array.reshape(-1, array.shape[-1])[:_SAMPLE].astype(np.float64) for array in (ours, theirs))
-    with np.errstate(all="ignore"):
-        x, y = x - x.mean(0), y - y.mean(0)
-        return misfit(x * (x * y).sum(0) / (x * x).sum(0), y) < misfit(x, y) / 1000 + 1e-6
+    x, y = x - x.mean(0), y - y.mean(0)
+    return misfit(x * (x * y).sum(0) / (x * x).sum(0), y) < misfit(x, y) / 1000 + 1e-6
