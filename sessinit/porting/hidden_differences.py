@@ -129,6 +129,8 @@ def _lacks_a_relu(layer: LayerTrace, trace: Trace) -> bool:
     try:
         if trace.outputs.differing_from(outputs_with(np.maximum(plain, 0))):
             return False
-        return bool(outputs_with(np.full_like(plain, -1)).differing_from(outputs_with(np.full_like(plain, -2))))
+        # They vary, since a softmax or a norm would hide a shift that all of them share.
+        first, second = -np.random.default_rng(0).uniform(1, 2, (2, *plain.shape)).astype(plain.dtype)
+        return bool(outputs_with(first).differing_from(outputs_with(second)))
     except SessInitError:  # the model cannot run with these values
         return False

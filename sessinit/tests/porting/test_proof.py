@@ -280,6 +280,18 @@ def test_an_output_is_not_excused_for_holding_nan(keras3):
         PortFrom(original, noise(4, 3), ignore="head").init(model)
 
 
+@pytest.mark.parametrize("step", ["softmax", "norm"])
+def test_a_step_that_ignores_a_shift_does_not_hide_a_missing_relu(keras3, step):
+    L = keras3.layers
+    theirs, ours = (
+        (nn.Softmax(-1), L.Softmax()) if step == "softmax" else (nn.LayerNorm(4, 1e-3), L.LayerNormalization())
+    )
+    original = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), theirs)
+    original[0].bias.data = torch.tensor([9.0, 7.0, 8.0, 8.5])
+    with refused(model := keras3.Sequential([keras3.Input((3,)), L.Dense(4), ours]), "applies a ReLU"):
+        PortFrom(original, noise(4, 3)).init(model)
+
+
 def test_a_mask_does_not_hide_a_missing_relu(keras3):
     original = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
     original.register_forward_hook(lambda module, given, result: result + torch.tensor([-1e9, 0]))
