@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Set
 
-from sessinit.conventions.keras_saving import follows_a_schedule, is_saved_merged, vocabulary_tables
+from sessinit.conventions.saved_layers import follows_a_schedule, is_saved_merged, vocabulary_tables
 from sessinit.core import roles
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import ASSETS, Layer, Model, Variable, Vocabulary

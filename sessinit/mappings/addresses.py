@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessinit.conventions.keras_saving import LAYER_LISTS, OWN_VARIABLES
 from sessinit.conventions.layer_names import automatic_kind, ranks, split_counter
 from sessinit.conventions.leaf_names import modern_torch_leaf
+from sessinit.conventions.saved_layers import LAYER_LISTS, OWN_VARIABLES
 from sessinit.core import dtypes, roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require, some

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sessinit.conventions.keras_saving import OWN_VARIABLES
+from sessinit.conventions.saved_layers import OWN_VARIABLES
 from sessinit.conventions.stored_names import public_label, wrappers
 from sessinit.core.entries import Entry
 from sessinit.core.faults import Fault

@@ -7,8 +7,8 @@ generations go through the attributes in different orders, so the model is laid 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from sessinit.conventions.keras_saving import layers_as_listed
 from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.saved_layers import layers_as_listed
 from sessinit.conventions.writers import BACKBONE, KERAS_2, KERAS_3
 from sessinit.core.entries import Entry, Shape
 from sessinit.core.faults import Fault, Kind

@@ -6,7 +6,7 @@ depends on the Keras that made it.
 
 from collections.abc import Iterator
 
-from sessinit.conventions.keras_saving import layers_as_listed
+from sessinit.conventions.saved_layers import layers_as_listed
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.live import Holder, Layer, Optimizer
 from sessinit.core.stored import Naming, Saved, SavedScopes

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from sessinit.conventions import state_names
-from sessinit.conventions.keras_saving import LAYER_LISTS
 from sessinit.conventions.layer_names import kind_of, split_counter
+from sessinit.conventions.saved_layers import LAYER_LISTS
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.conversions import Fill

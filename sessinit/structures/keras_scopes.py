@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from sessinit.conventions.keras_saving import layers_as_listed
 from sessinit.conventions.layer_names import Path, automatic_kind, split_counter, without_counters
 from sessinit.conventions.leaf_names import plain_label
+from sessinit.conventions.saved_layers import layers_as_listed
 from sessinit.conventions.writers import KERAS_3
 from sessinit.core.errors import some
 from sessinit.core.faults import Fault, Kind

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from sessinit.conventions import state_names
-from sessinit.conventions.keras_saving import LAYER_LISTS, OWN_VARIABLES
 from sessinit.conventions.layer_names import kind_of, split_counter
 from sessinit.conventions.leaf_names import leaves_in_order
+from sessinit.conventions.saved_layers import LAYER_LISTS, OWN_VARIABLES
 from sessinit.conventions.slots import INNER_OPTIMIZER
 from sessinit.conventions.writers import KERAS_2, KERAS_3, Structure
 from sessinit.core import roles
