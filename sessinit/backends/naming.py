@@ -167,12 +167,13 @@ def _main_name(variable: Variable, scope: Scope, route: _Route, rules: _Rules) -
 def _settle_role(variable: Variable, in_layer: bool, at_top: bool) -> None:
     """`at_top`: a tf.train.Checkpoint holds it itself."""
     variable.optional |= variable.attribute == "save_counter" or (in_layer and not variable.is_tensor)
-    if variable.role != roles.WEIGHT or not variable.is_tensor:
+    is_plain_weight = variable.trainable and variable.shape != ()
+    if is_plain_weight or variable.role != roles.WEIGHT or not variable.is_tensor:
         return
     at_top = at_top and not (variable.layer and variable in variable.layer.own)
     if at_top and variable.shape == () and variable.dtype.startswith("int"):
         variable.role = roles.COUNTER
-    elif (at_top or not in_layer) and (variable.shape == () or not variable.trainable):
+    elif at_top or not in_layer:
         variable.role = state_names.role_by_leaf(variable.name, variable.shape, variable.dtype)
 
 

@@ -91,13 +91,13 @@ class _Summary:
             report.parameters += size
             if variable.role != roles.WEIGHT:
                 report.training_state.add(name)
-            if variable.shown != name:
-                report.shown[name] = variable.shown
+            if (shown := variable.shown) != name:
+                report.shown[name] = shown
             if last:
                 report.loaded[name] = _record(variable, last, self.paths[last.position])
                 report.parameters_loaded += size
                 if isinstance(last.how, Assignment) and last.how.fit and last.how.fit.warning:
-                    by_warning.setdefault(last.how.fit.warning, []).append(variable.shown)
+                    by_warning.setdefault(last.how.fit.warning, []).append(shown)
         for average, weight in self.model.averages.items():
             if average.name not in report.loaded and (its := report.loaded.get(weight.name)):
                 steps = (*its.steps, "start from the loaded weight")

@@ -84,9 +84,9 @@ def _word(name: bytes) -> str:
 def _node(source: Source, message: messages.Message, states: dict[str, SavedState]) -> Saved | Entry:
     for attribute in message.attributes:
         key = messages.text(attribute.checkpoint_key)
-        if key.endswith("VARIABLE_VALUE") and key in source.entries:
-            source.entries[key].variable_name = _word(attribute.full_name)
-            return source.entries[key]
+        if key.endswith("VARIABLE_VALUE") and (entry := source.entries.get(key)):
+            entry.variable_name = _word(attribute.full_name)
+            return entry
         if state := states.get(key.rpartition(ATTRIBUTES)[0]):
             return state
     return SavedOptimizer() if message.slot_variables else Saved()
@@ -130,6 +130,8 @@ def _name_layers(holder: Saved, optimizers: Collection[Saved]) -> None:
     """Work out the names of a model's layers, or a list's, from their variables' names. A model's become labels."""
     is_list = all(map(str.isdigit, holder.children))
     labels = set(holder.children if is_list else holder.members)
+    if not labels:
+        return
     layers = {label: layer for label, layer in holder.objects() if label in labels}
     for layer in layers.values():
         _name_layer(layer, holder, optimizers)
@@ -175,6 +177,8 @@ def _label(root: Saved, optimizers: set[Saved]) -> None:
                     done.add(entry)
                     entry.label = f"{path}/{shown(leaf)}" if path else shown(leaf)
                     entry.role = _role(entry, node, role, at_top=not path)
+        if not barred:  # so that this walk has reached everything
+            return
 
 
 def _role(entry: Entry, holder: Saved, role: str, at_top: bool) -> str:
