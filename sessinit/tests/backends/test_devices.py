@@ -217,3 +217,24 @@ class TestHostBuffers:
         assert_same([model["twin"].numpy(), start.numpy()], [stored["twin"] + old, old])
         if direct:  # the first update must not have to copy it
             assert model["twin"].read_value()._numpy().ctypes.data == address
+
+
+@pytest.mark.parametrize("fast", ["1", "0"])
+def test_every_dtype_reaches_its_variable_as_a_tensor_and_as_an_array(fast, tmp_path, monkeypatch):
+    monkeypatch.setenv(fast_paths.VARIABLE, fast)
+
+    def variables(start):
+        made = {}
+        for shape in [(), (0,), (3,), (1 << 15,)]:
+            numbers = (np.arange(np.prod(shape, dtype=int)).reshape(shape) + start) % 100
+            values = [np.asarray(numbers % 2, bool), np.asarray(numbers).astype("S").astype(object)]
+            kinds = (tf.bfloat16, tf.float16, tf.complex64, tf.uint16, tf.int64, tf.uint64, tf.qint8, tf.qint32)
+            values += [np.asarray(numbers).astype(kind.as_numpy_dtype) for kind in kinds]
+            for value in values:
+                made[f"v{len(made)}"] = tf.Variable(tf.constant(value), trainable=False)
+        return made
+
+    saved, model = variables(1), variables(2)
+    SmartInit(tf.train.Checkpoint(**saved).write(str(tmp_path / "m")), strict=True).init(tf.train.Checkpoint(**model))
+    for name, variable in saved.items():
+        np.testing.assert_array_equal(model[name].read_value().numpy(), variable.read_value().numpy(), name)
