@@ -1,4 +1,7 @@
-"""Keras's LoRA factors: they go into the model's own factors where those are alike, and otherwise into the weight."""
+"""Keras's LoRA factors: they go into the model's own factors where those are alike, and otherwise into the weight.
+
+This is for the factors whose scale the source records. PEFT's are merged before any load, by `derived/peft_merge.py`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -123,7 +126,8 @@ def _merge(request: Request, merged: dict[Variable, SavedAdapter], pairing: Pair
         rank = merged[lone[0]].b.shape[0]
         cause = f"it has LoRA factors of rank {rank} for {some(v.shown for v in lone)}, where the model has none such"
         remedy = f"Call enable_lora({rank}) on those layers first, or load merge_lora(base, adapter)."
-        pairing.faults.append(Fault(Kind.MEANING, cause, remedy, entries=_factors(merged, lone), affects=tuple(lone)))
+        factors = tuple(entry for variable in lone for entry in (merged[variable].a, merged[variable].b))
+        pairing.faults.append(Fault(Kind.MEANING, cause, remedy, entries=factors, affects=tuple(lone)))
     pairs, by_weight = [], {variable.identity: each for variable, each in merged.items()}
     for pair in pairing.pairs:
         try:
@@ -134,15 +138,10 @@ def _merge(request: Request, merged: dict[Variable, SavedAdapter], pairing: Pair
     pairing.pairs = pairs
 
 
-def _factors(saved: dict[Variable, SavedAdapter], variables: list[Variable]) -> tuple[Entry, ...]:
-    return tuple(entry for variable in variables for entry in (saved[variable].a, saved[variable].b))
-
-
 def _with_factors(pair: Pair, saved: SavedAdapter) -> Pair:
     if pair.in_floats:
         in_floats = _with_factors(pair.in_floats, saved)
         return replace(pair, in_floats=in_floats, value=in_floats.value)
     if pair.recipe or pair.value.dtype.startswith(("int", "uint")):
         raise SessInitError("the weight is not stored as the floats that Keras adds them to")
-    value: Value = convert(MergeLora(saved.scale), pair.value, saved.a, saved.b)
-    return replace(pair, value=value)
+    return replace(pair, value=convert(MergeLora(saved.scale), pair.value, saved.a, saved.b))

@@ -94,8 +94,7 @@ def _other_meanings(other: Source, last: Source, pairs: dict[Entry, Entry], kind
     for writer in (TORCH, THEANO):
         if other.written_by and last.written_by and (other.written_by == writer) != (last.written_by == writer):
             yield f"only one of them has {writer}'s layout"
-    codes = [entry for entry in last.weights() if _may_be_codes(entry)]
-    if codes and any(map(_may_scale_codes, last.entries)):
+    if codes := schemes.likely_codes(last):
         yield f"'{codes[0].label}' holds quantised codes, each for its own scale"
     scales = {adapter.b: adapter.scale for adapter in other.adapters}
     if any(scales.get(pairs.get(each.b, each.b), each.scale) != each.scale for each in last.adapters):
@@ -123,15 +122,6 @@ def _difference(other: Source, theirs: Entry, last: Source, ours: Entry) -> str:
 
 def _holds_words(entry: Entry) -> bool:
     return entry.dtype == dtypes.STRING and entry.role == roles.WEIGHT and not entry.name.endswith(("-keys", "-values"))
-
-
-def _may_be_codes(entry: Entry) -> bool:
-    is_byte = dtypes.itemsize(entry.dtype) == 1 and entry.dtype != "bool"
-    return len(entry.shape) > 1 and (is_byte or entry.name.endswith(("qweight", "weight_packed")))
-
-
-def _may_scale_codes(name: str) -> bool:
-    return "scale" in name.lower() or "vars/" in name or name.endswith("SCB") or bool(schemes.refusal_for(name))
 
 
 def _assets_of(source: Source, kinds: Container[str]) -> tuple[list[object], list[str]]:

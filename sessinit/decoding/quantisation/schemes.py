@@ -7,7 +7,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from sessinit.core import dtypes
+from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, require
+from sessinit.core.stored import Listing
 from sessinit.core.value import Value
 from sessinit.decoding.quantisation import keras_modes, torch_scales
 from sessinit.decoding.quantisation.codes import Codes
@@ -59,6 +62,7 @@ REFUSED = {
     "quanto": ("weight._data", "weight._data._data"),
     "torchao": ("_weight_qdata",),
 }
+_PACKED = ("qweight", "weight_packed")  # which hold several codes in each wider integer
 _BY_ENDING = {ending.replace(".", "/"): scheme for scheme, endings in REFUSED.items() for ending in endings}
 _LAYER_AND_ENDING = re.compile(rf"(.*?)(?:^|/)({'|'.join(_BY_ENDING)})")
 _LEAVES = tuple(ending.rpartition("/")[2] for ending in _BY_ENDING)
@@ -68,6 +72,14 @@ def refusal_for(label: str) -> tuple[str, str] | None:
     """If the entry is of a refused scheme: its layer's name, with "/" for ".", and the scheme's name."""
     match = _LAYER_AND_ENDING.fullmatch(label.replace(".", "/")) if label.endswith(_LEAVES) else None
     return (match[1], _BY_ENDING[match[2]]) if match else None
+
+
+def likely_codes(listing: Listing) -> list[Entry]:
+    """The weights that seem to be codes of any scheme, known or not, with scales somewhere beside them."""
+    narrow = {e for e in listing.weights() if dtypes.itemsize(e.dtype) == 1 and e.dtype != "bool"}
+    codes = [e for e in listing.weights() if len(e.shape) > 1 and (e in narrow or e.name.endswith(_PACKED))]
+    scales = (n for n in listing.entries if "scale" in n.lower() or "vars/" in n or n.endswith("SCB") or refusal_for(n))
+    return codes if codes and any(scales) else []
 
 
 def dequantised(codes: Codes) -> Value | None:
