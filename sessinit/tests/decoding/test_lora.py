@@ -76,15 +76,15 @@ def test_plain_variables_take_the_factors_as_they_are(keras3, tmp_path):
 
 
 def test_restoring_on_creation_takes_only_the_same_alpha(keras3, tmp_path):
-    def first_output(alpha):
-        model = keras3.Sequential([keras3.layers.Dense(3, "tanh", lora_rank=2, lora_alpha=alpha, name="fc")])
+    def first_output(tuned):
+        tuned.save(tmp_path / "m.h5")
+        model = keras3.Sequential([keras3.layers.Dense(3, "tanh", lora_rank=2, name="fc")])  # its alpha is its rank
         with SmartInit(tmp_path / "m.h5").deferred(model):
             return model(X)
 
-    (tuned := dense(keras3, 6)).save(tmp_path / "m.h5")
-    assert_close(first_output(6), tuned(X))
+    assert_close(first_output(tuned := dense(keras3, 2)), tuned(X))
     with pytest.raises(SessInitError, match="build it first"):
-        first_output(2)
+        first_output(dense(keras3, 6))
 
 
 def test_factors_of_different_alphas_have_no_mean(keras3):
