@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from sessinit.backends.target import Target
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import without_counters
 from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
 from sessinit.core.entries import Entry
@@ -56,17 +56,15 @@ def _require_no_loss(path: str, tensors: Mapping[str, Tensor]) -> None:
     with old:
         stored = {name: entry.shape for name, entry in {**old.entries, **old.aliases}.items()}
     new = {name: tensor.shape for name, tensor in tensors.items()}
-    before, after = (
-        Counter((_without_counters(name), shape) for name, shape in side.items()) for side in (stored, new)
-    )
+    before, after = (Counter((_in_any_process(name), shape) for name, shape in side.items()) for side in (stored, new))
     fewer = before - after
-    if lost := [n for n, shape in stored.items() if new.get(n) != shape and (_without_counters(n), shape) in fewer]:
+    if lost := [n for n, shape in stored.items() if new.get(n) != shape and (_in_any_process(n), shape) in fewer]:
         raise file_error(path, f"holds {folded(lost)}, which this export would not write again in that shape", way_out)
 
 
-def _without_counters(name: str) -> tuple[str, ...]:
+def _in_any_process(name: str) -> tuple[str, ...]:
     """The same model has other automatic names each time that it is made."""
-    return tuple(automatic_kind(part) or part for part in roles.bare(name).split("/"))
+    return without_counters(roles.bare(name).split("/"))
 
 
 def export(

@@ -27,7 +27,7 @@ class ShardIndex:
         paths = [files.beside(self.path, name) for name in self.names]
         if missing := [shard for shard in paths if not files.is_file(shard)]:
             way_out = "Download or copy them beside the index."
-            raise file_error(self.path, f"these shards are missing: {some(missing)}", way_out)
+            raise file_error(self.path, f"these shards are missing: {some(missing)}", way_out, is_damage=True)
         return paths
 
 

@@ -83,7 +83,9 @@ def _open_shards(source: Source, prefix: str, count: int) -> dict[int, files.Fil
     for number in range(count):
         path = _shard_path(prefix, number, count)
         if not files.is_file(path):
-            raise file_error(path, "this shard is missing", "Copy the .index and every .data file together.")
+            raise file_error(
+                path, "this shard is missing", "Copy the .index and every .data file together.", is_damage=True
+            )
         shards[number] = source.open(path)
     return shards
 

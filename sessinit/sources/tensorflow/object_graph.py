@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from sessinit.conventions import state_names
+from sessinit.conventions.stored_names import public_label
 from sessinit.conventions.writers import KERAS_3, Structure
 from sessinit.core import limits, roles, trees
 from sessinit.core.entries import Entry
@@ -175,7 +176,7 @@ def _label(root: Saved, optimizers: set[Saved]) -> None:
             for leaf, entry in node.children.items():
                 if isinstance(entry, Entry) and entry not in done:
                     done.add(entry)
-                    entry.label = f"{path}/{shown(leaf)}" if path else shown(leaf)
+                    entry.label = f"{path}/{public_label(leaf)}" if path else public_label(leaf)
                     entry.role = _role(entry, node, role, at_top=not path)
         if not barred:  # so that this walk has reached everything
             return
@@ -187,11 +188,6 @@ def _role(entry: Entry, holder: Saved, role: str, at_top: bool) -> str:
     if at_top and entry.shape == () and entry.dtype.startswith("int"):
         return roles.COUNTER
     return state_names.role_by_leaf(entry.label, entry.shape, entry.dtype) if role == roles.WEIGHT else role
-
-
-def shown(leaf: str) -> str:
-    """Keras 3 hides some weights behind properties of the plain name."""
-    return leaf[1:] if leaf in ("_kernel", "_embeddings") else leaf
 
 
 def _describe_export(source: Source, root: Saved, nodes: list[Saved | Entry]) -> None:

@@ -45,5 +45,7 @@ def _shards(path: str) -> list[str]:
     shards = [f"{match[1]}-{number:05d}-of-{match[3]}" for number in range(int(match[3]))]
     for shard in shards:
         if not files.is_file(shard):
-            raise file_error(shard, "this shard is missing", "Copy every shard of the checkpoint together.")
+            raise file_error(
+                shard, "this shard is missing", "Copy every shard of the checkpoint together.", is_damage=True
+            )
     return shards

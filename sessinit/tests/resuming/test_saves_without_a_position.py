@@ -118,6 +118,17 @@ def test_a_sharded_save_without_its_index_is_passed_over(keras3):
     assert AutoResume("run").init(network()).resumed.path.endswith("1.weights.json")
 
 
+def test_a_save_that_lacks_a_shard_or_holds_garbage_is_passed_over(keras3):
+    for epoch in (1, 2):
+        randomise(network()).save_weights(f"run/{epoch}.weights.json", max_shard_size=4e-8)
+    os.remove("run/2_00001.weights.h5")
+    assert AutoResume("run").init(network()).resumed.path.endswith("1.weights.json")
+    os.mkdir("other")
+    network().save_weights("other/1.weights.h5")
+    Path("other/2.weights.h5").write_bytes(bytes(range(128, 256)) * 9)
+    assert AutoResume("other").init(network()).resumed.path.endswith("1.weights.h5")
+
+
 @pytest.mark.parametrize("kind", ["attribute", "list", "MultiOptimizer"])
 def test_optimizers_are_found_by_what_they_are(keras3, kind):
     if kind == "MultiOptimizer" and not hasattr(keras3.optimizers, kind):
