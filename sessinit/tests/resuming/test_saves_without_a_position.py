@@ -120,7 +120,7 @@ def test_a_sharded_save_without_its_index_is_passed_over(keras3):
 
 def test_a_save_that_lacks_a_shard_or_holds_garbage_is_passed_over(keras3):
     for epoch in (1, 2):
-        randomise(network()).save_weights(f"run/{epoch}.weights.json", max_shard_size=4e-8)
+        randomise(network()).save_weights(f"run/{epoch}.weights.json", max_shard_size=5e-8)
     os.remove("run/2_00001.weights.h5")
     assert AutoResume("run").init(network()).resumed.path.endswith("1.weights.json")
     os.mkdir("other")
