@@ -98,7 +98,8 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
         for base, a, b, scale, _ in target.model.adapters:
             source.adapters.append(SavedAdapter(entries[base], entries[a], entries[b], scale))
     else:
-        source.is_list_of_weights = not target.model.is_session
+        if not target.model.is_session:
+            source.frozen = {entry for variable, entry in entries.items() if not variable.trainable}
         structure.infer(source)
     return source, entries
 

@@ -36,6 +36,7 @@ class Patterns:
             self._exact.setdefault(bare(pattern), []).append(number)
         self._globs = [(number, bare(pattern)) for number, pattern in enumerate(self.all) if is_glob(pattern)]
         self._index = ByStart(_WILDCARD.split(glob)[0] for _, glob in self._globs)
+        self._compiled = functools.cache(lambda glob: re.compile(fnmatch.translate(glob)))
 
     def __bool__(self) -> bool:
         return bool(self.all)
@@ -49,14 +50,9 @@ class Patterns:
             found.update(self._exact.get(name, ()))
             for candidate in self._index.candidates(name):
                 number, glob = self._globs[candidate]
-                if _compiled(glob).match(name):
+                if self._compiled(glob).match(name):
                     found.add(number)
         return [self.all[number] for number in sorted(found)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(glob))
 
 
 class ScopePatterns(Patterns):

@@ -25,15 +25,15 @@ class Spelling:
     after: list[str]  # the new name for each given one, before any split or join
     naming: str = ""  # which of the file's names these were, if it has several kinds
     values: dict[str, Value] = field(default_factory=dict)
-    shared: dict[str, list[Value]] = field(default_factory=dict)  # the names that several values have
+    shared: dict[str, dict[Value, None]] = field(default_factory=dict)  # the names that several values have
     names: dict[Entry, Renaming] = field(default_factory=dict)  # those that the options changed
     idle: list[Fault] = field(default_factory=list)  # the rules were not written for these names
     faults: list[Fault] = field(default_factory=list)
 
     def add(self, name: str, value: Value) -> None:
         first = self.values.setdefault(name, value)
-        if first is not value and value not in self.shared.setdefault(name, [first]):
-            self.shared[name].append(value)
+        if first is not value:
+            self.shared.setdefault(name, {first: None})[value] = None
 
     def wanted(self, name: str, request: Request) -> list[Value]:
         """The values of this name that are not ignored, or else the first."""
@@ -112,8 +112,8 @@ def _by_rules(names: list[str], rules: Rules) -> tuple[list[str], list[str]]:
 
 def _plain_start(pattern: re.Pattern[str]) -> str:
     """The text that a name must start with for the rule to apply, as far as that is plain to see."""
-    found = re.fullmatch(r"\^([\w/]*)(?![*?{])[^|#]*", pattern.pattern)
-    return found[1] if found and pattern.flags == re.UNICODE else ""
+    found = re.fullmatch(r"\^((?:[\w/]|\\\.)*)(?![*?{])[^|#]*", pattern.pattern)
+    return found[1].replace("\\", "") if found and pattern.flags == re.UNICODE else ""
 
 
 def collisions(moves: list[tuple[str, str]]) -> list[Fault]:

@@ -286,8 +286,8 @@ def test_equal_faults_are_folded(keras):
     assert len(str(caught.value)) < 1000
 
 
-def used_in_order(keras, order):
-    layers = [keras.layers.Dense(3, activation="tanh") for _ in order]
+def used_in_order(keras, order, **settings):
+    layers = [keras.layers.Dense(3, activation="tanh", **settings) for _ in order]
     x = inputs = keras.Input((3,))
     for index in order:
         x = layers[index](x)
@@ -313,5 +313,28 @@ def test_a_flat_source_that_shows_another_order_of_use_is_refused(keras, form, r
     with refused(other, "used in another order"):
         SmartInit(form(saved)).init(other)
     with refused(twin, "used in another order"):
-        SmartInit(other.weights).init(twin)
+        SmartInit(form(other)).init(twin)
     SmartInit(dict(sorted(as_dict(saved).items()))).init(made([1, 0, 2]))  # sorted names show no order
+
+
+def test_the_order_of_use_counts_without_biases_too(keras):
+    saved, model = (used_in_order(keras, order, use_bias=False) for order in ([1, 0], [0, 1]))
+    for source in (saved.weights, as_dict(saved)):
+        with refused(model, "used in another order"):
+            SmartInit(source).init(model)
+
+
+def test_a_stated_swap_is_no_other_order(keras):
+    keras.backend.clear_session()
+    saved = used_in_order(keras, [0, 1, 2])
+    keras.backend.clear_session()
+    model = used_in_order(keras, [0, 2, 1])
+    SmartInit(as_dict(saved), rename={"dense_2": "T", "dense_1": "dense_2", "T": "dense_1"}).init(model)
+    assert_same(values_of(model), values_of(saved))
+
+
+def test_frozen_weights_at_the_end_of_a_list_are_no_other_order(keras3):
+    saved, model = (used_in_order(keras3, [0, 1, 2]) for _ in range(2))
+    saved.layers[1].trainable = False
+    SmartInit(saved.trainable_weights + saved.non_trainable_weights).init(model)
+    assert_close(model(x := noise(2, 3)), saved(x))

@@ -67,7 +67,9 @@ def test_an_equal_shape_alone_is_no_evidence():
     assert [fault.kind for fault in plan("encoder/w", "decoder/w").faults] == [Kind.NO_MATCH]
 
 
-@pytest.mark.parametrize("rule", ["^ab?c", "^ab*c", "^ab{0}c", "^x|ac", "(?i)^AC", "^ab(?#b)?c", "c", "^a[c]"])
+@pytest.mark.parametrize(
+    "rule", ["^ab?c", "^ab*c", "^ab{0}c", "^x|ac", "(?i)^AC", "^ab(?#b)?c", "c", "^a[c]", r"^a\.?c"]
+)
 def test_a_rule_applies_however_it_begins(rule):
     new = re.sub(rule, "new", "ac/w")
     assert pairs(plan("ac/w", new, rename={rule: "new"})) == {new: ("ac/w", "stated")}
