@@ -290,7 +290,7 @@ class Layer(Module):
     flattened: Flattened | None = None  # its input; for a Flatten that only code connects, its output
     adapter: Adapter | None = None  # its factors are not among `own`, since Keras saves their sum with the weight
     numbered: list[Layer] | None = None  # of a KerasHub backbone: its layers as a .lora.h5 file counts them
-    settings: dict[str, str | bool] = field(default_factory=dict)  # those that decide what its weights mean
+    settings: dict[str, str | bool | Shape] = field(default_factory=dict)  # those that decide what its weights mean
     quantisation: Quantisation | None = None
 
     @property

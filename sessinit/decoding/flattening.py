@@ -1,19 +1,28 @@
 """The weights whose order depends on how an image is flattened, which PyTorch does with the channels first.
 
-A Functional model's connections show its Flatten layers. Other models hide theirs in code, so there the sizes must
-show them: a matrix whose width is a multiple of the channels of the convolution beside it, and of nothing else.
+A Functional model's connections show a plain Flatten. Elsewhere only sizes show that a vector may be an image: it is a
+multiple of a convolution's channels. That is a doubt and no proof, so the user is asked, and no step is offered.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from sessinit.conventions.leaf_names import spellings_of
 from sessinit.core import roles
-from sessinit.core.live import Holder, Layer, Model, Module, Optimizer, Variable
+from sessinit.core.live import Flattened, Holder, Layer, Model, Module, Optimizer, Variable
 
-_FEWEST_PIXELS = 4  # a matrix before a convolution that is two or three times as wide is split, as for a gate
+_FEWEST_PIXELS = 3  # a vector of twice the channels is mostly two poolings, or a gate
 _SAME_ORDER = "If the model already has the original's order, say so with transforms.reshape() there."
+_ASK = (
+    "If your model has the channels last there, reorder it in transform=: {}. Otherwise say so with "
+    "transforms.reshape(). Each variable that is named here needs one or the other."
+)
+_FOR_ROWS = _ASK.format("flatten_to_channels_last does that if the image is the whole input")
+_FOR_COLUMNS = _ASK.format("a function must move the channels last within its last axis")
+
+Parts = list[Holder | Variable]
 
 
 class Reordering(NamedTuple):
@@ -23,42 +32,123 @@ class Reordering(NamedTuple):
 
 class _Kernel(NamedTuple):
     variable: Variable
+    position: int  # among the model's layers and weights
     inputs: int
     outputs: int
-    is_convolution: bool
-    position: int  # among the model's layers and weights
+    axes: int  # of the image that it convolves; 0 for a matrix
+    is_transposed: bool = False
 
 
 def reorderings(model: Model) -> dict[Variable, Reordering]:
     """The weights that PyTorch's values fit only in another order, or may."""
     parts = _in_order(model)
     kernels = [kernel for position, part in enumerate(parts) if (kernel := _as_kernel(part, position))]
+    layers = [part for part in parts if isinstance(part, Layer)]
+    inputs = dict([*_square_inputs(kernels), *_inputs_after_convolutions(parts, kernels), *_flattened(layers, kernels)])
+    outputs = dict([*_square_outputs(kernels), *_outputs_before_convolutions(parts, kernels), *_reshaped(layers)])
+    made = {kernel.outputs for kernel in kernels if not kernel.axes}
+    return _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made})
+
+
+def _affected(
+    parts: Parts, kernels: list[_Kernel], inputs: dict[int, str], outputs: dict[int, str]
+) -> dict[Variable, Reordering]:
+    """Every weight of such a width, since several heads or a norm may take one image."""
     found: dict[Variable, Reordering] = {}
-    for index, (first, second) in enumerate(itertools.pairwise(kernels)):
-        between = parts[first.position + 1 : second.position + 1]
-        if any(isinstance(part, Layer) and part.kind.startswith(("global", "permute")) for part in between):
+    channels = 0  # of the convolution that a norm follows, whose width is then no vector's
+    by_variable = {kernel.variable: kernel for kernel in kernels}
+    for part in (part for part in parts if isinstance(part, Variable) and part.sizes):
+        if kernel := by_variable.get(part):
+            channels = kernel.outputs if kernel.axes else 0
+        if part.flattened:
+            found[part] = _behind_a_flatten(part, part.flattened)
+        elif part.sizes[-1] == channels or "recurrent" in part.leaf or (kernel and kernel.axes):
             continue
-        if _may_flatten(kernels[: index + 1], second):
-            cause = f"its {second.inputs} inputs may be the flattened image from {first.variable.shown}"
-            found.update(_rows(between, second.inputs, first.outputs, cause))
-        elif _may_unflatten(first, second, kernels):
-            found.update(_columns([first.variable, *between[:-1]], first.outputs, second.variable))
-    for position, part in enumerate(parts):
-        if isinstance(part, Layer) and part.flattened and not part.own:
-            width, channels = part.flattened
-            end = next((k.position + 1 for k in kernels if k.position > position and k.outputs == width), None)
-            cause = f"its {width} inputs may be the image that '{part.name}' flattens"
-            found.update(_rows(parts[position:end], width, channels, cause))
-    for variable in model.weights():
-        if variable.flattened:
-            found.update(_rows([variable], *variable.flattened, "its layer follows a Flatten"))
+        elif part.sizes[0] in inputs and part.leaf not in spellings_of("bias"):
+            cause = f"its {part.sizes[0]} inputs may be {inputs[part.sizes[0]]}, which PyTorch flattens"
+            found[part] = Reordering(f"{cause} with the channels first", _FOR_ROWS)
+        elif part.sizes[-1] in outputs:
+            cause = f"its {part.sizes[-1]} outputs may become the image for {outputs[part.sizes[-1]]}"
+            found[part] = Reordering(f"{cause}, whose channels PyTorch has first", _FOR_COLUMNS)
     return found
 
 
-def _in_order(model: Model) -> list[Holder | Variable]:
+def _behind_a_flatten(variable: Variable, image: Flattened) -> Reordering:
+    step = f'transform={{"{variable.shown}": transforms.flatten_to_channels_last({image.channels})}}'
+    how = f"Reorder the image's rows with {step if image.channels else 'a function in transform='}."
+    cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
+    return Reordering(cause, f"{how} {_SAME_ORDER}")
+
+
+# Each of the following finds widths that may be an image's, with what the image comes from or goes to.
+Widths = Iterator[tuple[int, str]]
+
+
+def _square_inputs(kernels: list[_Kernel]) -> Widths:
+    """Code may declare its layers in any order. But if no layer gives a width, an image may."""
+    made = {kernel.outputs for kernel in kernels}
+    widths = {k.inputs for k in kernels if not k.axes and k.inputs not in made and not _is_connected(k.variable)}
+    for width, convolution in itertools.product(widths, kernels):
+        if _is_square_image(width, convolution.outputs, convolution.axes):
+            yield width, f"the image from {convolution.variable.shown}"
+
+
+def _square_outputs(kernels: list[_Kernel]) -> Widths:
+    widths = {kernel.outputs for kernel in kernels if not kernel.axes and not _is_connected(kernel.variable)}
+    for width, convolution in itertools.product(widths, kernels):
+        if convolution.is_transposed and _is_square_image(width, convolution.inputs, convolution.axes):
+            yield width, convolution.variable.shown
+
+
+def _inputs_after_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
+    for index, (convolution, matrix) in enumerate(itertools.pairwise(kernels)):
+        kinds = _kinds_between(parts, convolution, matrix)
+        if not convolution.axes or matrix.axes or any(kind.startswith("global") for kind in kinds):
+            continue
+        # Connections show a plain Flatten, but not a reshape that keeps one axis as time.
+        keeps_time = any(kind in ("reshape", "timedistributed") or kind.endswith("cell") for kind in kinds)
+        if not keeps_time and _is_connected(convolution.variable) and _is_connected(matrix.variable):
+            continue
+        is_image = _is_image(matrix.inputs, convolution.outputs, 2 if keeps_time else _FEWEST_PIXELS)
+        if is_image and not _is_made_by(kernels[: index + 1], matrix):
+            yield matrix.inputs, f"the image from {convolution.variable.shown}"
+
+
+def _outputs_before_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
+    for index, (matrix, convolution) in enumerate(itertools.pairwise(kernels)):
+        if matrix.axes or not convolution.axes or "recurrent" in matrix.variable.leaf:
+            continue
+        fewest = _FEWEST_PIXELS if convolution.is_transposed else 4  # three may be a query, a key and a value
+        is_taken = any(kernel.inputs == matrix.outputs for kernel in kernels[index + 1 :])
+        is_turned = "permute" in _kinds_between(parts, matrix, convolution)
+        if _is_image(matrix.outputs, convolution.inputs, fewest) and not is_taken and not is_turned:
+            yield matrix.outputs, convolution.variable.shown
+
+
+def _flattened(layers: list[Layer], kernels: list[_Kernel]) -> Widths:
+    """A Flatten that only code connects. Other features may stand beside its image."""
+    made = {kernel.outputs for kernel in kernels}
+    widths = {kernel.inputs for kernel in kernels if not kernel.axes}
+    for layer in layers:
+        if layer.flattened and not layer.own:
+            wider = (width for width in widths - made if width > layer.flattened.width)
+            width = layer.flattened.width if layer.flattened.width in widths else min(wider, default=0)
+            yield width, f"the image that '{layer.name}' takes"
+
+
+def _reshaped(layers: list[Layer]) -> Widths:
+    for layer, following in itertools.pairwise([*layers, Layer()]):
+        shape = layer.settings.get("target_shape")
+        if not isinstance(shape, tuple) or following.kind == "permute":
+            continue
+        if len(shape) > 2 and 1 < shape[-1] < math.prod(shape):
+            yield math.prod(shape), f"'{layer.name}'"
+
+
+def _in_order(model: Model) -> Parts:
     """Depth first, which for most models is the order of use."""
     found: dict[Holder | Variable, None] = {}
-    stack: list[Holder | Variable] = [model.root] if model.root else [*reversed(model.variables)]
+    stack: Parts = [model.root] if model.root else [*reversed(model.variables)]
     while stack:
         part = stack.pop()
         if part not in found and not isinstance(part, Optimizer):
@@ -73,59 +163,43 @@ def _as_kernel(part: Holder | Variable, position: int) -> _Kernel | None:
         return None
     if part.leaf not in spellings_of("kernel") and not part.leaf.endswith("_kernel"):
         return None
-    kind, (inputs, outputs) = part.layer.kind if part.layer else "conv", part.sizes[-2:]
+    kind = part.scope.node.cls.__name__.lower() if part.scope else ""
+    inputs, outputs = part.sizes[-2:]
+    if part.layer and "conv" not in kind:
+        return _Kernel(part, position, part.sizes[0], outputs, 0)
     if "transpose" in kind:
         inputs, outputs = outputs, inputs
     elif "depthwise" in kind:
         outputs *= inputs
     if part.layer and part.layer.settings.get("data_format") == "channels_first":
-        return _Kernel(part, 1, 1, True, position)  # as with one channel, nothing is reordered
-    return _Kernel(part, inputs, outputs, "conv" in kind and len(part.sizes) > 2, position)
+        inputs = outputs = 1  # as with one channel, nothing is reordered
+    return _Kernel(part, position, inputs, outputs, len(part.sizes) - 2, "transpose" in kind)
 
 
-def _is_image_of(width: int, channels: int, fewest_pixels: int) -> bool:
+def _is_image(width: int, channels: int, fewest_pixels: int = _FEWEST_PIXELS) -> bool:
     return channels > 1 and width % channels == 0 and width >= channels * fewest_pixels
 
 
-def _may_flatten(earlier: list[_Kernel], matrix: _Kernel) -> bool:
-    convolution, width = earlier[-1], matrix.inputs
-    if not convolution.is_convolution or len(matrix.variable.sizes) != 2:
-        return False
-    if _is_connected(convolution.variable) and _is_connected(matrix.variable):
-        return False  # the connections have shown it, if it does
-    outputs = [kernel.outputs for kernel in reversed(earlier)]
-    # An earlier layer may give that width, or the last few may, side by side.
-    return _is_image_of(width, convolution.outputs, 2) and width not in (*outputs, *itertools.accumulate(outputs))
+def _is_square_image(width: int, channels: int, axes: int) -> bool:
+    pixels = width // channels
+    return axes > 1 and _is_image(width, channels) and round(pixels ** (1 / axes)) ** axes == pixels
 
 
-def _may_unflatten(matrix: _Kernel, convolution: _Kernel, kernels: list[_Kernel]) -> bool:
-    if not convolution.is_convolution or len(matrix.variable.sizes) != 2 or "recurrent" in matrix.variable.leaf:
-        return False
-    is_image = _is_image_of(matrix.outputs, convolution.inputs, _FEWEST_PIXELS)
-    later = (kernel for kernel in kernels if kernel.position > matrix.position)
-    return is_image and all(kernel.inputs != matrix.outputs for kernel in later)
+def _kinds_between(parts: Parts, first: _Kernel, second: _Kernel) -> set[str]:
+    return {part.kind for part in parts[first.position : second.position] if isinstance(part, Layer)}
+
+
+def _is_made_by(earlier: list[_Kernel], matrix: _Kernel) -> bool:
+    """Whether an earlier matrix gives its width, or the last convolutions do side by side, each with its own window."""
+    last = earlier[-1]
+    beside = list(itertools.takewhile(lambda kernel: kernel.axes and kernel.inputs == last.inputs, earlier[::-1]))
+    are_branches = len({kernel.variable.sizes[:-2] for kernel in beside}) == len(beside)
+    if are_branches and sum(kernel.outputs for kernel in beside) == matrix.inputs:
+        return True
+    return any(not kernel.axes and kernel.outputs == matrix.inputs for kernel in earlier)
 
 
 def _is_connected(variable: Variable) -> bool:
     """Whether only Functional and Sequential models lie around its layer."""
     outer = [owner.node for owner in variable.owners[1:] if isinstance(owner.node, Module)]
     return bool(outer) and all(isinstance(node, Layer) and node.is_graph for node in outer)
-
-
-def _rows(
-    parts: list[Holder | Variable], width: int, channels: int, cause: str
-) -> Iterator[tuple[Variable, Reordering]]:
-    for part in parts:
-        if isinstance(part, Variable) and part.sizes[:1] == (width,) and part.leaf not in spellings_of("bias"):
-            step = f'transform={{"{part.shown}": transforms.flatten_to_channels_last({channels})}}'
-            how = f"Reorder the image's rows with {step if channels else 'a function in transform='}."
-            why = f"{cause}, and PyTorch flattens an image with the channels first"
-            yield part, Reordering(why, f"{how} {_SAME_ORDER}")
-
-
-def _columns(parts: list[Holder | Variable], width: int, kernel: Variable) -> Iterator[tuple[Variable, Reordering]]:
-    cause = f"its {width} outputs may become the image for {kernel.shown}, whose channels PyTorch has first"
-    remedy = f"Move the channels last within its last axis, with a function in transform=. {_SAME_ORDER}"
-    for part in parts:
-        if isinstance(part, Variable) and part.sizes[-1:] == (width,):
-            yield part, Reordering(cause, remedy)

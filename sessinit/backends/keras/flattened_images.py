@@ -50,6 +50,7 @@ class Graphs:
             step, inputs = self._source(tensor)
             if _flattens(step, inputs, tensor) and (channels := self._channels(step, inputs[0])) is not None:
                 is_plain = tensor.shape[1] == width and _is(step, "flatten", "reshape")
+                is_plain = is_plain and not _is(self._source(inputs[0])[0], "lambda")  # which may move the axes
                 return Flattened(width, channels if is_plain else 0)
         return None
 

@@ -25,7 +25,16 @@ _BOOKKEEPING = re.compile(
     r"jax_state|torch_params|modules|parameters|buffers)|ddp_model|"
     r"compiled_(loss|metrics)|loss|history|call_signature_parameters|layer(_with_weights)?-\d+"
 )
-_SETTINGS = ("data_format", "equation", "bias_axes", "reset_after", "quantization_mode", "lora_enabled", *SWITCHES)
+_SETTINGS = (
+    "data_format",
+    "target_shape",
+    "equation",
+    "bias_axes",
+    "reset_after",
+    "quantization_mode",
+    "lora_enabled",
+    *SWITCHES,
+)
 _STYLES = {"Sequential": Style.SEQUENTIAL, "Functional": Style.FUNCTIONAL, "Model": Style.MODEL}
 # Keras's own layers that may build without making a variable. Any other is taken to make some.
 _WEIGHTLESS = re.compile(

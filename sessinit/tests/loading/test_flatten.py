@@ -110,7 +110,7 @@ def test_a_flatten_that_no_connection_shows_is_refused(keras, torch, how):
 def test_a_subclass_that_flattens_its_input_is_refused(keras):
     model = subclass(keras, keras.layers.Flatten(), keras.layers.Dense(2, name="fc"))
     model(noise(5, 2, 2, 3))
-    with refused(model, r"flatten_to_channels_last\(3\)"):
+    with refused(model, "may be the image"):
         SmartInit(state_dict(), layout="torch").init(model)
 
 
@@ -134,3 +134,32 @@ def test_a_vector_that_becomes_an_image_is_refused(keras, torch):
     reorder = {"fc/*": lambda value: value.reshape(-1, 3, 4).swapaxes(1, 2).reshape(value.shape)}
     SmartInit(original.state_dict(), transform=reorder).init(model)
     assert_close(model(x), original(torch.tensor(x)).permute(0, 2, 3, 1).detach())
+
+
+def test_every_head_on_an_image_is_named_wherever_it_is_declared(keras):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.spread, self.conv = keras.layers.Dense(2), keras.layers.Dense(2), keras.layers.Conv2D(3, 1)
+
+        def call(self, x):
+            flat = tf.reshape(self.conv(x), (-1, 12))
+            return self.mean(flat) + self.spread(flat)
+
+    (model := Net())(noise(5, 2, 2, 2))
+    stored = {name.replace("fc", head): value for head in ("mean", "spread") for name, value in state_dict().items()}
+    with refused(model, "may be the image") as caught:
+        SmartInit({**stored, "conv.weight": noise(3, 2, 1, 1), "conv.bias": noise(3)}, layout="torch").init(model)
+    assert {problem.entry for problem in caught.value.report.problems} == {"mean.weight", "spread.weight"}
+    assert "transform={" not in str(caught.value)  # sizes alone prove no step
+
+
+def test_both_directions_behind_a_reshape_that_keeps_time_are_refused(keras, torch):
+    nn, layers = torch.nn, keras.layers
+    original = nn.ModuleDict({"conv": nn.Conv2d(2, 3, 1), "rnn": nn.LSTM(6, 4, bidirectional=True)})
+    rnn = layers.Bidirectional(layers.LSTM(4), name="rnn")
+    model = chain(keras, (5, 2, 2), layers.Conv2D(3, 1, name="conv"), layers.Reshape((5, 6)), rnn)
+    with refused(model, "may be the image") as caught:
+        SmartInit(original.state_dict()).init(model)
+    entries = {problem.entry for problem in caught.value.report.problems}
+    assert entries == {"rnn.weight_ih_l0", "rnn.weight_ih_l0_reverse"}
