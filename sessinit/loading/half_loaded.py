@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from sessinit.conventions.layer_names import automatic_kind
+from sessinit.conventions.layer_names import has_a_chosen_name, without_counters
 from sessinit.conventions.leaf_names import is_parameter, leaf_of, scope_of
 from sessinit.core import live, roles
 from sessinit.core.entries import Entry
@@ -68,15 +68,15 @@ def _spelled_otherwise(plan: Plan, unfilled: list[Variable], unused: list[Entry]
     """The layers that are in place, and whose parameters all have other names, such as W for kernel."""
     prefix = plan.options.prefix_with_slash
     names = {variable: variable.name.removeprefix(prefix) for variable in unfilled}
-    leaves = {(_without_counters(_path(name)), leaf_of(name)) for name in names.values()}
+    leaves = {(without_counters(_path(name)), leaf_of(name)) for name in names.values()}
     alike: dict[tuple[Path, int], list[Entry]] = {}
     for entry in unused:
         name = plan.current_name(entry)
-        path, leaf = _without_counters(_path(name)), leaf_of(name)
+        path, leaf = without_counters(_path(name)), leaf_of(name)
         is_position = leaf.rpartition("/")[2].isdecimal()  # which is no other spelling
         if path and is_parameter(name) and (path, leaf) not in leaves and not is_position:
             alike.setdefault((path, math.prod(entry.shape)), []).append(entry)
-    found = {v: alike.get((_without_counters(_path(name)), math.prod(v.sizes))) for v, name in names.items()}
+    found = {v: alike.get((without_counters(_path(name)), math.prod(v.sizes))) for v, name in names.items()}
     return {variable: entries for variable, entries in found.items() if entries and is_parameter(variable.name)}
 
 
@@ -174,11 +174,11 @@ def _are_the_same_layers(stored: Layers, wanted: Layers, old: Path, new: Path, s
     A single such layer is taken for a head that was renamed on purpose, unless it is the model's first, at `start`.
     """
     common = stored & wanted if len(stored) < len(wanted) else wanted & stored  # it goes through the left one
-    named = [path for path, _ in common if any(not automatic_kind(part) and not part.isdecimal() for part in path)]
+    named = [path for path, _ in common if has_a_chosen_name(path)]
     begins = (
         start is not None
         and start[: len(new)] == new
-        and any(_without_counters(start[len(new) :]) == path for path in named)
+        and any(without_counters(start[len(new) :]) == path for path in named)
     )
     if old and new:
         return bool(named) and common in (stored, wanted) and (begins or common.total() > 1)
@@ -193,12 +193,8 @@ def _by_prefix(values: Iterable[tuple[str, tuple[int, ...]]]) -> dict[Path, Laye
     found: dict[Path, Layers] = {}
     for path, held in sizes.items():
         for depth in range(min(len(path), _DEEPEST_PREFIX)):
-            found.setdefault(path[:depth], Counter())[_without_counters(path[depth:]), tuple(sorted(held))] += 1
+            found.setdefault(path[:depth], Counter())[without_counters(path[depth:]), tuple(sorted(held))] += 1
     return found
-
-
-def _without_counters(path: Path) -> Path:
-    return tuple(automatic_kind(part) or part for part in path)
 
 
 def _path(name: str) -> Path:
