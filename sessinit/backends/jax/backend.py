@@ -24,7 +24,7 @@ _LISTENER = "_sessinit_listener"
 _LOST = "an interrupted step has used up its value"
 
 
-class _Writer(Writer):
+class _JaxWriter(Writer):
     def obstacle(self, variable: Variable) -> str:
         is_lost = variable.is_split and variable.parts[0].copies[0]._value.is_deleted()
         return f"{_LOST}; build the model again" if is_lost else ""
@@ -47,8 +47,8 @@ class _Writer(Writer):
         return functools.partial(_gathered, variable.parts[0].copies[0]._value, variable.shown)
 
 
-def writer_for(model: Model) -> _Writer:
-    return _Writer()
+def writer_for(model: Model) -> _JaxWriter:
+    return _JaxWriter()
 
 
 def _regions(value: jax.Array) -> dict[Native, Region | None]:

@@ -22,7 +22,7 @@ from sessinit.core.live import Model, Native, Part, Variable
 NAME = "torch"
 
 
-class _Writer(Writer):
+class _TorchWriter(Writer):
     def __init__(self, model: Model) -> None:
         self._by_address: dict[int, list[Variable]] = defaultdict(list)
         for variable, memory in _memory_of(model.variables):
@@ -59,8 +59,8 @@ class _Writer(Writer):
         return to_host(variable.parts[0].copies[0])
 
 
-def writer_for(model: Model) -> _Writer:
-    return _Writer(model)
+def writer_for(model: Model) -> _TorchWriter:
+    return _TorchWriter(model)
 
 
 class _Memory(NamedTuple):
