@@ -23,7 +23,7 @@ TESTS = {
         "test_a_file_of_keras_2_on_theano": ["Theano's convolutions"],
     },
     "sources/test_onnx.py": {"test_dequantize_linear": ["ONNX's DequantizeLinear"]},
-    "porting/test_graph_exports.py": {"test_dequantize": ["TensorFlow's Dequantize"]},
+    "originals/test_graph_exports.py": {"test_dequantize": ["TensorFlow's Dequantize"]},
     "sources/test_gguf.py": {
         "test_quantised_rows_go_into_a_dense_layer": ["GGUF's block types"],
         "test_llama_rows_get_their_order_back": ["GGUF's changed tensors"],
