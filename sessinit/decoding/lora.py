@@ -38,6 +38,7 @@ def pair_adapters(request: Request, pairing: Pairing) -> None:
             pairing.pairs += [Pair(live[variable].a, each.a, PLACE), Pair(live[variable].b, each.b, PLACE)]
         else:
             merged[variable] = each
+    _require_weights_wanted(request, merged, live, pairing)
     _merge(request, merged, pairing)
 
 
@@ -118,6 +119,28 @@ def _kernels(backbone: Layer, saved: list[SavedAdapter]) -> dict[Variable, Saved
             return {}
         found[kernel] = each
     return found
+
+
+def _require_weights_wanted(
+    request: Request, merged: dict[Variable, SavedAdapter], live: dict[Variable, Adapter], pairing: Pairing
+) -> None:
+    """Factors that the model's own cannot take go into the weight, so they cannot be loaded without it."""
+    lost = [
+        variable
+        for variable, each in merged.items()
+        if variable in live
+        and not (request.ignores(live[variable].a) and request.ignores(live[variable].b))
+        and (request.ignores(variable) or (isinstance(each.base, Entry) and request.ignores(each.base)))
+    ]
+    if lost:
+        saved = merged[lost[0]]
+        rank = saved.b.shape[0]
+        cause = (
+            "its LoRA factors have another rank or alpha than the model's, so they can only be added to "
+            f"{some(variable.shown for variable in lost)}, which ignore= or only= leaves out"
+        )
+        remedy = f"Load those weights too, or enable LoRA as it was saved: rank {rank}, alpha {saved.scale * rank:g}."
+        pairing.faults.append(Fault(Kind.MEANING, cause, remedy))
 
 
 def _merge(request: Request, merged: dict[Variable, SavedAdapter], pairing: Pairing) -> None:

@@ -17,8 +17,10 @@ from sessinit.sources.keras import config as configs
 from sessinit.sources.source import Source, parsing
 from sessinit.sources.tensorflow import graph_files, messages, object_graph
 from sessinit.sources.tensorflow.graph_nodes import GraphBody
+from sessinit.sources.tensorflow.messages import Message
 
 _PRODUCTS = (b"MatMul", b"BatchMatMulV2", b"Einsum")
+_TRANSPOSING = (b"transpose_a", b"transpose_b", b"adj_x", b"adj_y")  # the attributes of the first two
 
 
 def describe_hub_file(source: Source) -> None:
@@ -33,45 +35,55 @@ def describe_hub_file(source: Source) -> None:
             source.adapters.append(SavedAdapter(int(found[1]), a, b))
 
 
+class _WeightsByLayer:
+    """A label begins with the outermost layer and ends with the weight's own, but may leave out the models between."""
+
+    def __init__(self, source: Source) -> None:
+        self._by_label = {entry.label: entry for entry in source.weights()}
+        self._by_ends: dict[tuple[Path, str], list[Entry]] = {}
+        for entry in source.weights():
+            *scope, leaf = entry.label.split("/")
+            for ends in (scope[:1], scope[:1] + scope[-1:]):
+                self._by_ends.setdefault((tuple(ends), leaf), []).append(entry)
+
+    def parts(self, layer: Path) -> tuple[Entry, Entry, Entry] | None:
+        """The weight and the two factors of the layer at this path."""
+        for leaf, factors in KERAS_FACTORS.items():
+            a, b = (self._nearest(layer, name) for name in factors)
+            if a and b and (base := self._nearest(layer, leaf)):
+                return base, a, b
+        return None
+
+    def _nearest(self, layer: Path, leaf: str) -> Entry | None:
+        if exact := self._by_label.get("/".join((*layer, leaf))):
+            return exact
+        alike = self._by_ends.get((layer[:1] + layer[1:][-1:], leaf), [])
+        return min(alike, key=lambda entry: len(set(entry.label.split("/")[:-1]) ^ set(layer)), default=None)
+
+
 def add_from_config(source: Source, model: object) -> None:
-    """A legacy .h5 file of a whole model has each layer's rank and alpha in its config."""
+    """A legacy .h5 file of a whole model has the rank and alpha of each layer that its config lists."""
+    weights = _WeightsByLayer(source)
     for path, layer in configs.layers_with_paths(model):
         rank, alpha = (configs.section(layer, "config").get(key) for key in ("lora_rank", "lora_alpha"))
-        if isinstance(rank, int) and rank and (found := _by_names(source, path[1:])):
+        if isinstance(rank, int) and rank and (found := weights.parts(path[1:])):
             scale = alpha / rank if isinstance(alpha, (int, float)) else 1.0  # Keras had no alpha at first
             source.adapters.append(SavedAdapter(*found, scale))
 
 
-def _by_names(source: Source, layer: Path) -> tuple[Entry, Entry, Entry] | None:
-    """The weight and the two factors of the layer at this path."""
-    for leaf, factors in KERAS_FACTORS.items():
-        base, a, b = (_nearest(source, layer, name) for name in (leaf, *factors))
-        if base and a and b:
-            return base, a, b
-    return None
-
-
-def _nearest(source: Source, layer: Path, leaf: str) -> Entry | None:
-    """A label begins with the outermost layer and ends with the weight's own, but may leave out the models between."""
-    scopes = {e: tuple(e.label.split("/")[:-1]) for e in source.weights() if e.label.endswith("/" + leaf)}
-    alike = [e for e, scope in scopes.items() if scope[:1] == layer[:1] and layer[1:][-1:] in ((), scope[-1:])]
-    return min(alike, key=lambda entry: len(set(scopes[entry]) ^ set(layer)), default=None)
-
-
 def add_from_graph(source: Source) -> None:
-    """A SavedModel's functions compute `base + scale * a @ b`, with the scale as a constant."""
-    factors = {entry for entry in source.entries.values() if "lora_" in entry.variable_name}
-    if not factors or object_graph.KEY not in source.entries:
+    """The functions of Keras's layers in a SavedModel compute `base + scale * a @ b`, with the scale as a constant."""
+    leaves = tuple(b for _, b in KERAS_FACTORS.values())
+    second_factors = {entry for entry in source.entries.values() if roles.bare(entry.variable_name).endswith(leaves)}
+    if not second_factors or object_graph.KEY not in source.entries:
         return
-    adapters = {}
+    adapters, weights = {}, _WeightsByLayer(source)
     with parsing(path := source.find_graph(), "the graph"):
         for body in _functions(source, path):
-            for scale, names in _scaled_products(body):
-                base, a, b = map(source.entries.get, names)
-                if b is None or b not in factors:
-                    continue
-                if found := (base, a, b) if base and a else _of_quantised_layer(source, b):
-                    adapters[found] = SavedAdapter(*found, _unrounded(scale, found[2].shape[0]))
+            for total in (node for node in body.nodes if node.op == b"AddV2"):
+                found = _added_to_weight(source, body, total) or _added_to_output(source, body, total, weights)
+                if found and found.b in second_factors:
+                    adapters[found.base, found.a, found.b] = found
     source.adapters += adapters.values()
 
 
@@ -85,25 +97,40 @@ def _functions(source: Source, path: str) -> Iterator[GraphBody]:
             yield from body.call(body.function, {arg: keys.get(node, "") for arg, node in captured.items()}).descend()
 
 
-def _scaled_products(body: GraphBody) -> Iterator[tuple[np.ndarray, list[str]]]:
-    """For each `x + scale * y @ z`: the scale, and which variables x, y and z are, if any."""
-
-    def unmoved(tensor: bytes) -> bytes:
-        return body.origin(tensor, b"Reshape", b"Transpose")
-
-    for total in (node for node in body.nodes if node.op == b"AddV2"):
-        scale: np.ndarray | None = np.ones(())  # Keras had no alpha at first
-        product = body.producer(unmoved(total.input[1]))
-        if product is not None and product.op == b"Mul":
-            scale, product = body.number(product.input[0]), body.producer(unmoved(product.input[1]))
-        if scale is not None and product is not None and product.op in _PRODUCTS:
-            yield scale, [body.variable(unmoved(tensor)) for tensor in (total.input[0], *product.input[:2])]
+def _scaled_product(body: GraphBody, total: Message, *moves: bytes) -> tuple[np.ndarray, Message] | None:
+    """The scale and the product in `x + scale * product`. `moves`: the operators that may come after the product."""
+    scale: np.ndarray | None = np.ones(())  # Keras had no alpha at first
+    product = body.producer(body.origin(total.input[1], *moves))
+    if product is not None and product.op == b"Mul":
+        scale, product = body.number(product.input[0]), body.producer(body.origin(product.input[1], *moves))
+    return (scale, product) if scale is not None and product is not None and product.op in _PRODUCTS else None
 
 
-def _of_quantised_layer(source: Source, factor: Entry) -> tuple[Entry, Entry, Entry] | None:
-    """Such a layer applies the factors to its input, so only the names show its weight."""
-    found = _by_names(source, tuple(factor.label.split("/")[:-1]))
-    return found if found and factor in found and dtypes.kind(found[0].dtype) == "int" else None
+def _added_to_weight(source: Source, body: GraphBody, total: Message) -> SavedAdapter | None:
+    """`base + scale * a @ b` with nothing transposed. Keras makes a matrix of `a`, and reshapes the product back."""
+    if not (found := _scaled_product(body, total, b"Reshape")):
+        return None
+    scale, product = found
+    if product.op == b"Einsum" or any(each.value.b for each in product.attr if each.key in _TRANSPOSING):
+        return None
+    operands = (total.input[0], body.origin(product.input[0], b"Reshape"), product.input[1])
+    base, a, b = (source.entries.get(body.variable(tensor)) for tensor in operands)
+    if not (base and a and b) or b.shape != a.shape[-1:] + base.shape[-1:] or a.shape[:-1] != base.shape[:-1]:
+        return None
+    return SavedAdapter(base, a, b, _unrounded(scale, b.shape[0]))
+
+
+def _added_to_output(source: Source, body: GraphBody, total: Message, weights: _WeightsByLayer) -> SavedAdapter | None:
+    """A quantised layer of Keras applies the factors to its input, so only the names show its weight."""
+    moves = (b"Reshape", b"Transpose")
+    if not (found := _scaled_product(body, total, *moves)):
+        return None
+    scale, product = found
+    b = source.entries.get(body.variable(body.origin(product.input[-1], *moves)))
+    parts = b and weights.parts(tuple(b.label.split("/")[:-1]))
+    if not parts or b not in parts or dtypes.kind(parts[0].dtype) != "int":
+        return None
+    return SavedAdapter(*parts, _unrounded(scale, parts[2].shape[0]))
 
 
 def _unrounded(scale: np.ndarray, rank: int) -> float:

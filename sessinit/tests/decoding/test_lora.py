@@ -67,6 +67,49 @@ def test_a_quantised_layer_takes_only_its_own_alpha(keras3, tmp_path, name):
         SmartInit(path).init(model)
 
 
+def test_a_quantised_einsum_layer_records_its_alpha(keras3, tmp_path):
+    def heads(alpha):
+        layer = keras3.layers.EinsumDense("ab,bcd->acd", (2, 4), name="heads")
+        model = randomise(keras3.Model(inputs := keras3.Input((3,)), layer(inputs)))
+        model.quantize("int8")
+        layer.enable_lora(2, lora_alpha=alpha)
+        return model
+
+    heads(6).export(path := str(tmp_path / "export"), verbose=False)
+    with refused(model := heads(2), "LoRA factors cannot be merged"):
+        SmartInit(path).init(model)
+
+
+@pytest.mark.parametrize(
+    "names, product",
+    [
+        (("lora_a", "lora_b"), tf.matmul),
+        (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.transpose(a @ b)),
+        (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.matmul(a, b, transpose_a=True)),
+        (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.einsum("or,ri->io", a, b)),
+    ],
+)
+def test_factors_that_are_not_used_as_keras_does_are_refused(tmp_path, names, product):
+    tuned, model = tf.Module(), tf.Module()
+    for name in ("kernel", *names):
+        setattr(tuned, name, tf.Variable(noise(3, 3), name=name))
+    a, b = (getattr(tuned, name) for name in names)
+    tuned.call = tf.function(lambda x: x @ (tuned.kernel + 2.0 * product(a, b)), [tf.TensorSpec([None, 3])])
+    tf.saved_model.save(tuned, str(tmp_path))
+    model.kernel = tf.Variable(noise(3, 3), name="kernel")
+    with refused(model, "LoRA factors beside the weights"):
+        SmartInit(tmp_path).init(model)
+
+
+@pytest.mark.parametrize("options", [{"ignore": "*/kernel"}, {"only": "*lora*"}])
+def test_factors_load_without_their_weight_only_with_the_same_alpha(keras3, tmp_path, options):
+    (tuned := dense(keras3, 6)).save(tmp_path / "m.h5")
+    SmartInit(tmp_path / "m.h5", **options).init(model := dense(keras3, 6))
+    assert_close(model.layers[1].lora_kernel_b, tuned.layers[1].lora_kernel_b)
+    with refused(model := dense(keras3, 2), "another rank or alpha.*fc/kernel.*rank 2, alpha 6"):
+        SmartInit(tmp_path / "m.h5", **options).init(model)
+
+
 def test_plain_variables_take_the_factors_as_they_are(keras3, tmp_path):
     (tuned := dense(keras3, 6)).save(tmp_path / "m.h5")
     for source in (tuned, tmp_path / "m.h5"):
