@@ -19,6 +19,7 @@ from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.text import counted
 from sessinit.core.value import Value, compute, conversions_in, convert, known_shape
 from sessinit.core.warnings import Warn
+from sessinit.decoding import old_kernels
 from sessinit.decoding.entries_by_layer import EntriesByLayer
 from sessinit.decoding.quantisation import schemes
 from sessinit.decoding.quantisation.codes import Codes, is_code
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> Output:
         selected = select(source, arguments, True, ignore)
         ignore.require_all_hit()
         _require_codes_kept(source, selected, arguments.dtype)
+        old_kernels.require_none_misread(source, selected.values())
         is_torch = _goes_by_torch(source, selected)
         _require_layout_kept(source, selected, format, is_torch)
         tensors = {

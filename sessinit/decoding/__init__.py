@@ -2,8 +2,8 @@
 
 The planner calls three modules in turn:
 
-1. `decode` turns codes (`quantisation`) and old recurrent layouts (`recurrent_cells`) into weights, and refuses a load
-   whose `unused_entries` show an encoding that is not decoded.
+1. `decode` turns codes (`quantisation`) and old layouts (`old_kernels`, `recurrent_cells`) into weights, and refuses a
+   load whose `unused_entries` show an encoding that is not decoded.
 2. `lora` copies or merges LoRA factors.
 3. `conversion_options` applies `ema`, `layout` and `transform`. `layouts` chooses how a matrix or a kernel is turned.
 """

@@ -7,24 +7,22 @@
 
 from dataclasses import replace
 
-from sessinit.conventions import old_keras
-from sessinit.conventions.writers import THEANO, Structure
+from sessinit.conventions.writers import Structure
 from sessinit.core import dtypes, roles
-from sessinit.core.conversions import Flip, Transpose
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
 from sessinit.core.live import Layer, Variable
 from sessinit.core.value import Derived, Value, convert, known_shape, substitute
 from sessinit.core.warnings import Warn
-from sessinit.decoding import recurrent_cells, unused_entries
+from sessinit.decoding import old_kernels, recurrent_cells, unused_entries
 from sessinit.decoding.conversion_options import TURNS, Converter
 from sessinit.decoding.entries_by_layer import EntriesByLayer
 from sessinit.decoding.quantisation import keras_modes, quantising, schemes
 from sessinit.decoding.quantisation.codes import is_code
 from sessinit.matching.pairing import Pair, Pairing
 from sessinit.matching.request import Request
-from sessinit.transforms import factors, torch_layout
+from sessinit.transforms import factors, flax_layout, torch_layout
 from sessinit.transforms.encodings import SpectralNormOfSquare
 from sessinit.transforms.steps import FORGET_BIAS
 
@@ -91,7 +89,7 @@ class _Decoder:
         if len(variable.sizes) > 2 and "kernel" in variable.leaf and self.is_legacy_file:
             return self._old_kernel(pair)
         if isinstance(value, Derived) and isinstance(value.conversion, SpectralNormOfSquare):
-            is_transposed = variable.layer is not None and variable.layer.kind.endswith("transpose")
+            is_transposed = variable.layer is not None and flax_layout.is_transposed_convolution(variable)
             if is_transposed and len(set(known_shape(value)[:2])) == 1:  # PyTorch's default for such a layer
                 return replace(pair, value=convert(SpectralNormOfSquare(1), *value.inputs))
         if self._is_renamed_factor(pair):
@@ -192,18 +190,41 @@ class _Decoder:
             self._refuse(str(error), quantising.LOAD_FIRST, pair.value.entries, parts, Kind.MODEL)
             return []
 
-    def _old_kernel(self, pair: Pair) -> Pair:
-        """A convolution's kernel, which Theano or Keras 1 may have written."""
+    def _old_kernel(self, pair: Pair) -> Pair | None:
+        """A convolution's kernel, which Theano or Keras 1 may have written. None if it is refused."""
         if self._has_own_function(pair):
             return pair
-        value, rank = pair.value, len(pair.value.shape or ())
-        name, kind = value.entries[0].variable_name, pair.variable.layer.kind if pair.variable.layer else ""
-        if self.request.listing.written_by == THEANO and old_keras.is_flipped_on_theano(name, kind):
+        variable, entry, written_by = pair.variable, pair.value.entries[0], self.request.listing.written_by
+        ordering = old_kernels.ordering_of(entry, variable) or self._stated_ordering(pair)
+        if not ordering or (ordering == "th" and not pair.recipe and not self.converter.has_step(pair, "transpose")):
+            self._refuse_ordering(pair, ordering)
+            return None
+        if old_kernels.is_flipped(entry, variable, written_by):
             self.pairing.warnings.append(Warn.FLIPPED())
-            value = convert(Flip(tuple(range(rank - 2))), value)
-        if kind == "conv2dtranspose" and rank == 4 and old_keras.KERNEL.fullmatch(name):
-            value = convert(Transpose((0, 1, 3, 2), "Keras 1"), value)  # it had the inputs before the outputs
-        return replace(pair, value=value)
+        return replace(pair, value=old_kernels.converted(pair.value, variable, ordering, written_by))
+
+    def _stated_ordering(self, pair: Pair) -> str:
+        """The one from which the user's transposition starts, or ""."""
+        steps, rank = self.converter.built_in_steps(pair), len(pair.value.entries[0].shape)
+        return next((name for name, axes in old_kernels.axes_from(rank).items() if f"transpose {axes}" in steps), "")
+
+    def _refuse_ordering(self, pair: Pair, ordering: str) -> None:
+        """Turning the kernels of "th" unasked would leave the Dense after a Flatten wrong."""
+        variable, entry = pair.variable, pair.value.entries[0]
+        fits = bool(old_kernels.fitting_orderings(entry, variable))
+        axes = old_kernels.axes_from(len(entry.shape))
+        if ordering:
+            cause = 'Keras 1 saved it with dim_ordering="th", which has the channels first'
+            remedy = (
+                f"Pass transforms.transpose{axes['th']} for it in transform=. If your "
+                "model has its channels last, also reorder the rows of a Dense that follows a Flatten."
+            )
+        else:
+            cause = f"nothing shows the dim_ordering of this kernel of Keras 1, whose shape is {entry.shape}"
+            cause += "" if fits else f" and fits {variable.shape} in neither"
+            ways = " or ".join(f'transforms.transpose{order} for "{name}"' for name, order in axes.items())
+            remedy = f"State it in transform=, with {ways}."
+        self._refuse(cause, remedy, pair.value.entries, (variable,), Kind.LAYOUT, skippable=not fits)
 
     def _cell(self, layer: Layer, pairs: list[Pair]) -> list[Pair]:
         values = {pair.variable.leaf: pair.value for pair in pairs}

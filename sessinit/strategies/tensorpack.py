@@ -13,6 +13,7 @@ from sessinit.core import dtypes
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.core.roles import bare
 from sessinit.core.warnings import Warn
+from sessinit.decoding import old_kernels
 from sessinit.planning.fit import fit
 from sessinit.report.render import warn
 from sessinit.sources import files, writers
@@ -238,6 +239,7 @@ def save_checkpoint_vars(dic: Mapping[str, object], path: files.PathLike) -> Non
 
 def _require_nothing_to_turn(source: Source) -> None:
     """Values are written as they are stored, and no format can record a graph's operators or Theano's flip."""
+    old_kernels.require_none_misread(source, source.weights())
     lost = []
     for entry in source.weights():
         lies_as_tensorflow_s = entry.operand is None or (entry.operand.axes == (1, 0) and not source.written_by)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from typing import TYPE_CHECKING
 
@@ -63,6 +64,7 @@ def describe(source: Source, groups: Groups, home: str) -> None:
         if old_keras.RECURRENT_KERNEL.fullmatch(entry.variable_name):  # its default, unless the config says otherwise
             entry.settings = {"recurrent_activation": OLD_HARD_SIGMOID}
     config.add_gate_activations(source, model)
+    _add_dim_orderings(list(in_order.values()), model)
     if _OPTIMIZER in groups:
         for name, entry in source.entries.items():
             if name.startswith(_OPTIMIZER + "/"):
@@ -72,6 +74,27 @@ def describe(source: Source, groups: Groups, home: str) -> None:
             training = json.loads(as_text(groups[""].attrs.get("training_config", "{}")))
             config.describe_optimizer(optimizer, config.section(training, "optimizer_config"), model)
         root.add("optimizer", optimizer)
+
+
+def is_keras_1_kernel(entry: Entry) -> bool:
+    """Whether it is that of a convolution in Keras 1."""
+    name = entry.variable_name
+    return len(entry.shape) > 3 and bool(old_keras.KERNEL.fullmatch(name)) and not old_keras.OF_ONE_GATE.fullmatch(name)
+
+
+def _add_dim_orderings(weights: list[Entry], model: object) -> None:
+    """Note the order of each Keras 1 kernel's axes, if the config or the length of the bias after it shows that."""
+    stated = {config.name_in(c): config.section(c, "config").get("dim_ordering") for c in config.all_layers(model)}
+    for kernel, following in itertools.zip_longest(weights, weights[1:]):
+        if not is_keras_1_kernel(kernel):
+            continue
+        layer = kernel.variable_name.rpartition("_W")[0]
+        bias = following.shape if following and following.variable_name.startswith(layer + "_b") else None
+        fitting = [name for name, axis in (("th", 0), ("tf", -1)) if bias == (kernel.shape[axis],)]
+        if stated.get(layer) in ("th", "tf"):
+            kernel.settings = {"dim_ordering": stated[layer]}
+        elif len(fitting) == 1:
+            kernel.settings = {"dim_ordering": fitting[0]}
 
 
 def _optimizer(variables: list[Entry]) -> SavedOptimizer:

@@ -1,6 +1,7 @@
 """The layouts of cuDNN, Keras 1, TensorFlow 1 and Theano."""
 
 import importlib
+import json
 import os
 
 import h5py
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SmartInit, transforms
+from sessinit import SessInitError, SmartInit, open_weights, save_checkpoint_vars, transforms
 from sessinit.cli.main import main
 from sessinit.tests.helpers import (
     ROOT,
@@ -126,6 +127,47 @@ def test_theano_kernels_are_flipped(keras, tmp_path):
         model = keras.Sequential([keras.Input((6, 1)), keras.layers.Conv1D(1, 3, use_bias=False, name="layer")])
         SmartInit(source, transform={"*": transforms.overlap()}).init(model)
         assert_close(np.ravel(model(x)), np.convolve(x.ravel(), kernel.ravel(), "valid"))
+
+
+def convolving(keras, cls, filters, channels, **options):
+    return keras.Sequential([keras.Input((6, 6, channels)), cls(filters, 3, name="layer", **options)])
+
+
+@pytest.mark.parametrize("shown_by, filters, channels", [("bias", 5, 4), ("shape", 3, 4), ("config", 3, 3)])
+def test_keras_1_kernels_with_their_channels_first(keras, tmp_path, shown_by, filters, channels):
+    kernel, layer = noise(filters, channels, 3, 3), {"name": "layer", "dim_ordering": "th"}
+    config = json.dumps([{"class_name": "Convolution2D", "config": layer}] if shown_by == "config" else {})
+    path = legacy_file(tmp_path / "m.h5", {"layer_W": kernel, "layer_b": noise(filters)}, model_config=config)
+    for cls, axes in ((keras.layers.Conv2D, (2, 3, 1, 0)), (keras.layers.Conv2DTranspose, (2, 3, 0, 1))):
+        with refused(model := convolving(keras, cls, filters, channels), 'dim_ordering="th"'):
+            SmartInit(path).init(model)
+        SmartInit(path, transform={"*kernel": transforms.transpose(2, 3, 1, 0)}).init(model)
+        assert_close(model.get_weights()[0], kernel.transpose(axes)[::-1, ::-1])
+    assert main(["convert", path, str(tmp_path / "m.npz")]) == 2
+
+
+def test_a_keras_1_kernel_that_fits_in_both_orders_needs_its_own_stated(keras, tmp_path):
+    path = legacy_file(tmp_path / "m.h5", {"layer_W": (kernel := noise(3, 3, 3, 3)), "layer_b": noise(3)})
+    with refused(model := convolving(keras, keras.layers.Conv2D, 3, 3), "nothing shows the dim_ordering"):
+        SmartInit(path).init(model)
+    for axes in ((0, 1, 2, 3), (2, 3, 1, 0)):
+        SmartInit(path, transform={"*kernel": transforms.transpose(axes)}).init(model)
+        assert_close(model.get_weights()[0], kernel.transpose(axes)[::-1, ::-1])
+
+
+def test_a_transposed_convolution_of_keras_1_is_swapped_or_refused(keras, tmp_path, capsys):
+    class Up(keras.layers.Conv2DTranspose):
+        pass
+
+    path = legacy_file(tmp_path / "m.h5", {"layer_W:0": (kernel := noise(3, 3, 4, 4)), "layer_b:0": noise(4)})
+    SmartInit(path).init(model := convolving(keras, Up, 4, 4))
+    assert_close(model.get_weights()[0], kernel.swapaxes(2, 3))
+    assert main(["convert", path, str(tmp_path / "m.npz")]) == 2
+    assert "transposed convolution" in capsys.readouterr().err
+    with pytest.raises(SessInitError, match="transposed convolution"):
+        save_checkpoint_vars(open_weights(path), str(tmp_path / "m.npz"))
+    plain = legacy_file(tmp_path / "plain.h5", {"convolution2d_1_W:0": kernel})
+    assert main(["convert", plain, str(tmp_path / "m.npz")]) == 0
 
 
 def assert_as_written(model, source, name):
