@@ -40,7 +40,9 @@ def agreement(model: Model, together: bool) -> Iterator[Agree]:
 
 
 def _cluster_of(model: Model) -> Cluster | None:
-    parts = [variable.parts[0] for variable in model.variables if variable.is_tensor]
+    tensors = [variable for variable in model.variables if variable.is_tensor]
+    # A plain variable is never shared between processes. The first one still shows the back end.
+    parts = [v.parts[0] for v in tensors if isinstance(v.storage, tuple) or v is tensors[0]]
     backend = frameworks.of(parts[0].copies[0]) if parts else frameworks.in_use()
     cluster = backend.cluster_of(parts) if backend else None
     return cluster if cluster and cluster.size > 1 else None
