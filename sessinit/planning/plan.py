@@ -51,8 +51,9 @@ class Plan:
     notes: tuple[str, ...] = ()
 
     def filled(self) -> set[Variable]:
-        handed = {variable for handover in self.handovers for variable in handover.variables}
-        return {assignment.variable for assignment in self.assignments} | handed
+        filled = {assignment.variable for assignment in self.assignments}
+        filled.update(variable for handover in self.handovers for variable in handover.variables)
+        return filled
 
     def refused(self) -> set[Variable]:
         return {variable for fault in self.faults for variable in fault.variables}

@@ -82,6 +82,7 @@ class _Planner:
 
     def plan(self) -> Plan:
         request, pairing = self.request, self.pairing
+        unpaired = _unpaired(request.listing, pairing)
         first, several = self.first, defaultdict(list)
         for pair in pairing.pairs:
             if first.setdefault(pair.variable, pair) is not pair:
@@ -91,8 +92,9 @@ class _Planner:
         handovers = tuple(filter(None, map(self._hand_over, pairing.handovers)))
         self.faults += filter(None, map(self._unsettled, pairing.doubts))
         ignored, waiting = self.exemptions.entries, self._waiting()
-        used = self._used() | {entry for entries in waiting.values() for entry in entries}
-        others = [e for e in request.listing.entries.values() if e not in used and e.role != roles.METADATA]
+        assigned = (entry for assignment in self.assignments.values() for entry in assignment.value.entries)
+        left = set(unpaired).difference(assigned, *waiting.values())
+        others = [entry for entry in unpaired if entry in left]
         patterns = {"transform": self.convert.transforms, "layout": self.convert.layouts}
         idle = {(option, pattern) for option, given in patterns.items() for pattern in set(given.all) - self.hit}
         return Plan(
@@ -210,10 +212,9 @@ class _Planner:
             return None
         return replace(doubt, affects=variables) if variables else None
 
-    def _used(self) -> set[Entry]:
-        pairing = self.pairing
-        used = {entry for pair in pairing.pairs for value in (pair.value, *pair.partners) for entry in value.entries}
-        used.update(entry for handover in pairing.handovers for entry in handover.entries.values())
-        used.update(entry for doubt in pairing.doubts for entry in doubt.entries)
-        used.update(entry for assignment in self.assignments.values() for entry in assignment.value.entries)
-        return used
+
+def _unpaired(listing: Listing, pairing: Pairing) -> list[Entry]:
+    paired = {entry for pair in pairing.pairs for value in (pair.value, *pair.partners) for entry in value.entries}
+    paired.update(entry for handover in pairing.handovers for entry in handover.entries.values())
+    paired.update(entry for doubt in pairing.doubts for entry in doubt.entries)
+    return [entry for entry in listing.entries.values() if entry not in paired and entry.role != roles.METADATA]
