@@ -131,7 +131,7 @@ def restart_averages(optimizer: Optimizer, loaded: Collection[Variable]) -> None
     if not getattr(optimizer, "use_ema", False):
         return
     identities = {variable.identity for variable in loaded}
-    weights = [variable for variable in loaded if variable.role == roles.WEIGHT and variable.is_tensor]
+    weights = [variable for variable in set(loaded) if variable.role == roles.WEIGHT and variable.is_tensor]
     for label, slot, owners in slots_of(optimizer, weights):
         if (
             label in AVERAGE_SLOTS

@@ -87,7 +87,7 @@ class Target:
     model: Model
     writer: Writer
     objects: dict[Holder, object] = field(default_factory=dict)  # the user's object behind each node
-    # Hears which variables were loaded, and whether any object loaded values itself.
+    # Hears which variables were loaded, some perhaps twice, and whether any object loaded values itself.
     after_load: Callable[[Collection[Variable], bool], None] = lambda loaded, handed_over: None
     # Lists one of its unbuilt modules again, under the names that it has in the whole.
     part: Callable[[Module], Target] | None = None

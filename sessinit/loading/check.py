@@ -48,7 +48,7 @@ class Stage:
 @dataclass(frozen=True)
 class Checked:
     plans: Plans  # with the faults that only the values show
-    stages: list[Stage]
+    stages: list[Stage]  # none if nothing is to be written
 
     @property
     def jobs(self) -> list[Job]:
@@ -116,7 +116,7 @@ def _with_checksums_verified(opened: OpenChain, checked: Checked, overridden: li
         if not any(fault.kind is Kind.FILE for fault in plan.faults):
             faults += _changed(source)
         verified[position] = plan.with_faults(faults)
-    return replace(checked, plans=verified)
+    return Checked(verified, checked.stages if will_write else [])
 
 
 def _with_live_values_kept(opened: OpenChain, position: int, plans: Plans, writer: Writer, spool: Spool) -> Plan:

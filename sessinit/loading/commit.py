@@ -24,20 +24,22 @@ _RECHECK_BYTES = 32 << 20
 
 
 def commit(opened: OpenChain, checked: Checked, target: Target, subject: object) -> None:
-    touched: set[Variable] = set()  # each is entered before it changes, so that an interrupt cannot hide one
+    # Each is entered before it changes, so that an interrupt cannot hide one. A set would take five times the memory.
+    touched: list[Variable] = []
     for stage in checked.stages:
         try:
             _commit_stage(opened, stage, target, touched)
         except BaseException as error:
-            raise _stopped(error, opened, [v.name for v in target.model.variables if v in touched]) from error
+            written = set(touched)
+            raise _stopped(error, opened, [v.name for v in target.model.variables if v in written]) from error
         if stage.then:
             stage.then.run(subject)
 
 
-def _commit_stage(opened: OpenChain, stage: Stage, target: Target, touched: set[Variable]) -> None:
+def _commit_stage(opened: OpenChain, stage: Stage, target: Target, touched: list[Variable]) -> None:
     for handover, source in stage.handovers:
         values = {key: source.value_of(entry) for key, entry in handover.entries.items()}
-        touched.update(handover.variables)
+        touched.extend(handover.variables)
         handover.loader.load(values, handover.spare, trial=False)
     _write(stage.jobs, target.writer, opened.sources.values(), touched, opened.chain.show_progress)
     written = {job.variable for job in stage.jobs} if target.model.averages else set()
@@ -45,11 +47,11 @@ def _commit_stage(opened: OpenChain, stage: Stage, target: Target, touched: set[
     _start_from_their_weights(behind, target.writer, touched)
     target.after_load(touched, bool(stage.handovers))
     for node, obj in target.objects.items():
-        if isinstance(node, Optimizer) and not touched.isdisjoint(node.children.values()):
+        if isinstance(node, Optimizer) and not set(node.children.values()).isdisjoint(touched):
             optimizers.unhook(obj, unless=opened)  # an earlier load's slots must not arrive over this one
 
 
-def _start_from_their_weights(averages: dict[Variable, Variable], writer: Writer, touched: set[Variable]) -> None:
+def _start_from_their_weights(averages: dict[Variable, Variable], writer: Writer, touched: list[Variable]) -> None:
     """A moving average that the source lacks would otherwise remember the weight from before the load."""
     batches: list[list[Variable]] = [[]]
     size = 0
@@ -60,7 +62,7 @@ def _start_from_their_weights(averages: dict[Variable, Variable], writer: Writer
             batches.append([])
             size = 0
     for batch in filter(None, batches):
-        touched.update(batch)
+        touched.extend(batch)
         write_values(writer, dict(zip(batch, writer.read_all([averages[average] for average in batch]), strict=True)))
 
 
@@ -77,11 +79,11 @@ def write_values(writer: Writer, values: dict[Variable, np.ndarray]) -> None:
 
 
 def _write(
-    jobs: list[Job], writer: Writer, sources: Collection[Source], touched: set[Variable], show: bool | None
+    jobs: list[Job], writer: Writer, sources: Collection[Source], touched: list[Variable], show: bool | None
 ) -> None:
     def fill(job: Job) -> None:
         if any(buffer.tensor is not None for buffer in job.buffers):
-            touched.add(job.variable)
+            touched.append(job.variable)
         job.fill()
 
     def filled() -> Generator[Job, None, None]:
@@ -110,10 +112,10 @@ def _write(
             advance(total_bytes(batch))
 
 
-def _assign(batch: list[Job], writer: Writer, touched: set[Variable]) -> None:
+def _assign(batch: list[Job], writer: Writer, touched: list[Variable]) -> None:
     owners = [job.variable for job in batch for _ in job.buffers]
     with signals.postponed():
-        writer.assign([buffer for job in batch for buffer in job.buffers], lambda index: touched.add(owners[index]))
+        writer.assign([buffer for job in batch for buffer in job.buffers], lambda index: touched.append(owners[index]))
     for job in batch:
         job.buffers = ()
 

@@ -22,7 +22,7 @@ from sessinit.loading import check, dependent_state, provenance, summary
 from sessinit.loading.chain import OpenChain
 from sessinit.loading.commit import commit, write_values
 from sessinit.loading.match import Plans, match
-from sessinit.loading.provenance import Provenance
+from sessinit.loading.provenance import Provenances
 from sessinit.matching.pairing import Handover
 from sessinit.planning.plan import Plan
 from sessinit.report import render
@@ -45,11 +45,19 @@ class Load:
         self._is_logged = False
         self.target: Target
         self.plans: Plans = {}
-        self.settled: dict[int, Provenance] = {}  # by the variable's identity
+        self._committed: list[Plans] = []  # not yet entered in `_settled`
+        self._settled: Provenances = {}
         self._skipped: dict[tuple[int, int], Fault] = {}  # by position and identity; the values showed these
         self._handed: set[object] = set()
         self._first_steps: dict[int, np.ndarray] = {}  # by identity, from before the load
         opened.when_closed(self._let_go)
+
+    @property
+    def settled(self) -> Provenances:
+        """What earlier rounds have loaded. It is worked out on demand, since most loads have no later round."""
+        while self._committed:
+            self._settled.update(provenance.of(self._committed.pop(0)))
+        return self._settled
 
     def round(
         self, assign: bool = True, final: bool = True, together: bool = False, wanted: Wanted | None = None
@@ -66,17 +74,21 @@ class Load:
                 self._take_back_early_steps()
             fresh = {position: self._fresh(position, plan, wanted) for position, plan in self.plans.items()}
             checked = check.check(self.opened, fresh, self.target.writer, spool, assign)
-            results = provenance.of(checked.plans)
             faults = [*self.opened.faults, *self._contradictions(final)]
             self.plans = {position: self._merged(position, plan) for position, plan in checked.plans.items()}
-            loaded = {**results, **self.settled} if self.settled else results
-            report = summary.summarise(self.opened, self.plans, loaded, self.target, faults, final)
+            report = summary.summarise(self.opened, self.plans, self._loaded(checked), self.target, faults, final)
             if objection := agree(report.ok, lambda: check.digest(checked.jobs, self.target.model.variables)):
                 report.add_faults([Fault(Kind.MODEL, objection)])
             vars(self.report).update(vars(report))
             if assign:
                 self.opened.chain.announce(self.report)
-                self._commit(checked, results, self.target)
+                self._commit(checked, self.target)
+
+    def _loaded(self, checked: check.Checked) -> Provenances:
+        """What this round and the earlier ones load."""
+        loaded = provenance.of(checked.plans)
+        loaded.update(self.settled)
+        return loaded
 
     def _take_back_early_steps(self) -> None:
         """An optimizer that has no slots yet gets its stored step. Undo that if its slots then get no values."""
@@ -100,7 +112,7 @@ class Load:
             checked = check.check(self.opened, fresh, part.writer, spool, True)
             if any(plan.faults for plan in checked.plans.values()):
                 return False
-            self._commit(checked, provenance.of(checked.plans), part)
+            self._commit(checked, part)
         return True
 
     def create_slots(self) -> None:
@@ -146,17 +158,14 @@ class Load:
         render.log(self.report, in_session=self.target.model.is_session)
         self._is_logged = True
 
-    def _commit(self, checked: check.Checked, results: dict[int, Provenance], target: Target) -> None:
+    def _commit(self, checked: check.Checked, target: Target) -> None:
         if not self.report.ok:
             raise self.refusal()
         if self._before_writing:
             self._before_writing(job.variable for job in checked.stages[0].jobs)
         commit(self.opened, checked, target, self.subject)
         _freeze_folded_norms(checked.plans, target)
-        if self.settled:
-            self.settled.update(results)
-        else:
-            self.settled = results  # a copy would be large
+        self._committed.append(checked.plans)
         self._handed.update(_key(handover) for stage in checked.stages for handover, _ in stage.handovers)
         for position, plan in checked.plans.items():
             self._skipped.update({(position, v.identity): fault for fault in plan.skipped for v in fault.variables})

@@ -204,10 +204,12 @@ def is_unbuilt(layer: KerasLayer) -> bool:
 def refresh(objects: Mapping[Holder, object], loaded: Collection[Variable], handed_over: bool) -> None:
     """Renew the constants that layers such as Normalization make from their variables, and the traces of those."""
     layers = {node: cast(KerasLayer, layer) for node, layer in objects.items() if isinstance(node, Layer)}
-    stale = handed_over
+    if not layers:
+        return
+    written, stale = set(loaded), handed_over
     for node, layer in layers.items():
         finalize = getattr(layer, "finalize_state", None)
-        if finalize and layer.built and any(variable in loaded for variable in node.own):
+        if finalize and layer.built and not written.isdisjoint(node.own):
             finalize()
             stale |= not _is_default(layer, "finalize_state")
     if stale:
