@@ -5,6 +5,7 @@ import re
 
 from sessinit.core.errors import SessInitError, file_error, some
 from sessinit.sources import files, runs, save_order
+from sessinit.sources.locate import locate
 from sessinit.sources.save_names import NUMBER, TEXT_FIELD, Pattern
 
 _SUFFIX = "|".join(map(re.escape, (".weights", *runs.WEIGHT_SUFFIXES, *runs.EXPORT_SUFFIXES)))
@@ -15,7 +16,8 @@ _USUAL_WORDS = {"epoch", "ep", "e", "step", "val", "loss", "acc", "accuracy", "n
 def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mode: str = "max") -> str | None:
     """The path in `folder` whose name fits `pattern` with the highest (or lowest) number in the field `by`.
 
-    Of equal scores the newer save wins. It returns None if nothing fits, and raises if saves nearly do.
+    Of equal scores the newer save wins. It returns None if nothing fits. It raises if saves nearly do, or if the best
+    one is incomplete.
 
     Args:
         folder: Where the files or checkpoint prefixes are.
@@ -39,7 +41,12 @@ def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mo
         if re.fullmatch(f" *{NUMBER}", text) and not math.isnan(float(text)):
             scored.append((float(text), files.join(folder, name.text.removesuffix(".index"))))
     for _, path in sorted(scored, key=lambda pair: pair[0], reverse=mode == "max"):
-        if runs.prefix_of(path) == path and runs.is_complete(path):
+        if runs.prefix_of(path) != path:
+            continue
+        if runs.is_complete(path):
+            return path
+        if files.is_folder(path) or files.split(path)[1] in runs.checkpoints_in(files.split(path)[0], unfinished=True):
+            locate(path).open().close()  # raises with the name of the missing file
             return path
     home, own_name = files.split(pattern.rstrip("/"))
     places = [folder, home] if home else [folder]  # a whole filepath may show that the folder is mistyped

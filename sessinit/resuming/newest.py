@@ -13,7 +13,7 @@ from sessinit.core.warnings import Warn, WarningText
 from sessinit.resuming import soundness
 from sessinit.sources import files, registry, runs, save_order
 from sessinit.sources.locate import Location, locate
-from sessinit.sources.save_names import SaveName
+from sessinit.sources.save_names import ASK_FOR_A_PATTERN, SaveName
 from sessinit.sources.save_order import Saves
 from sessinit.sources.source import Source
 
@@ -65,7 +65,12 @@ def newest_whole(folder: str, pattern: str | None) -> Newest:
         if newest.save:
             newest.save.source.close()
     if newest.faults and not newest.save and not _died_in_its_first_save(saves):
-        raise soundness.none_is_sound(folder, list(newest.faults.values()))
+        faults = list(newest.faults.values())
+        if saves.left_out:
+            others = some(name.text for name in save_order.by_name(saves.left_out))
+            cause = f"the saves that its state file leads to are damaged, and it does not lead to {others}"
+            raise file_error(folder, cause, f"{faults[0]} {ASK_FOR_A_PATTERN}")
+        raise soundness.none_is_sound(folder, faults)
     return newest
 
 

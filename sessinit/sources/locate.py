@@ -87,16 +87,15 @@ def _whole_file(prefix: str, or_else: str) -> Location:
     try:
         path = prefix if files.is_file(prefix) else or_else
         return Location(path, sniff.format_of(path))
-    except SessInitError:
+    except SessInitError as error:
+        if not error.is_damage:
+            raise
         raise _without_index(prefix) from None
 
 
 def _without_index(prefix: str) -> SessInitError:
-    return file_error(
-        prefix + ".index",
-        "this index is missing",
-        "Copy it beside the .data files, or use an earlier checkpoint.",
-    )
+    way_out = "Copy it beside the .data files, or use an earlier checkpoint."
+    return file_error(prefix + ".index", "this index is missing", way_out, is_damage=True)
 
 
 def _checkpoint_at(prefix: str) -> Location | None:
@@ -108,7 +107,7 @@ def _checkpoint_at(prefix: str) -> Location | None:
         return None
     for neighbour in files.names_in(folder):
         shard = v1.SHARD.fullmatch(neighbour)
-        if shard and name in (shard[1], runs.prefix_of(neighbour)):
+        if shard and not shard[1].endswith(".data") and name in (shard[1], runs.prefix_of(neighbour)):
             return Location(files.join(folder, runs.prefix_of(neighbour)), registry.V1_CHECKPOINT)
     return None
 
@@ -138,11 +137,13 @@ def _newest_in(folder: str, names: list[str]) -> str:
         raise error
     if newest := save_order.newest(folder, locate):
         return newest
-    if unfinished := runs.checkpoints_in(folder, unfinished=True):
-        raise _without_index(files.join(folder, unfinished[-1]))
     inner = [name for child in names[-3:] for name in files.names_in(files.join(folder, child))]
-    cause = f"holds no weights (it has: {some(names) or 'nothing'})"
-    raise unsupported.by_names(folder, inner) or file_error(folder, cause, "Pass a weight file.")
+    if error := unsupported.by_names(folder, inner):
+        raise error
+    if subfolders := save_order.subfolders_with_weights(folder):
+        way_out = f"Pass one, such as {files.join(folder, subfolders[0])}. AutoResume takes a run's newest by itself."
+        raise file_error(folder, f"has weights only in its subfolders: {some(subfolders)}", way_out)
+    raise file_error(folder, f"holds no weights (it has: {some(names) or 'nothing'})", "Pass a weight file.")
 
 
 def _by_state_file(folder: str, state: str) -> Location:
@@ -151,7 +152,9 @@ def _by_state_file(folder: str, state: str) -> Location:
     if found := _beside(folder, named[0]):
         moved = os.path.abspath(files.join(folder, named[0])) != os.path.abspath(found.path) and named[0] != current
         return found.noting(f"{state} names {named[0]}" + ("; took the files beside it." if moved else "."))
-    present = runs.checkpoints_in(folder)
+    present = runs.checkpoints_in(folder, unfinished=True)
+    if current in present:
+        raise _without_index(files.join(folder, current))
     if not present:
         raise file_error(
             state,
@@ -163,8 +166,7 @@ def _by_state_file(folder: str, state: str) -> Location:
         raise runs.of_another_series(state, current, present)
     chosen = save_order.newest(folder, locate, alike) or current
     warning = Warn.STEP_GONE(state=state, named=current, taken=chosen)
-    path = files.join(folder, chosen)
-    return replace(_checkpoint_at(path) or Location(path, registry.V1_CHECKPOINT), warnings=(warning,))
+    return replace(locate(files.join(folder, chosen)), warnings=(warning,))
 
 
 def _beside(folder: str, written: str) -> Location | None:
@@ -185,8 +187,12 @@ def _beside(folder: str, written: str) -> Location | None:
 
 def _not_found(path: str) -> SessInitError:
     folder, name = files.split(path.rstrip("/") or path)
-    if any(runs.prefix_of(other) == name and ".data-" in other for other in files.names_in(folder)):
+    listed = files.names_in(folder)
+    if any(runs.prefix_of(other) == name and ".data-" in other for other in listed):
         return _without_index(path)
+    if any(runs.index_of(other) == name != other for other in listed):
+        way_out = "Copy it beside its shards, or use an earlier checkpoint."
+        return file_error(path, "this index is missing", way_out, is_damage=True)
     if path.startswith(("http://", "https://")):
         return file_error(path, "no such file, folder or checkpoint", "Check the address.")
     if os.path.islink(path):

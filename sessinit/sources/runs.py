@@ -17,7 +17,7 @@ _ASKED = 4
 _KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5", re.DOTALL)
 _HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(\.safetensors|\.bin|\.h5)")
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
-_WRITTEN_FIRST = re.compile(r"\.data-|_temp|\.tempstate|^(variables|assets)$")  # within a save's own folder
+_WRITTEN_FIRST = re.compile(r"\.data-|_temp(_[0-9a-f]+)?$|\.tempstate|^(variables|assets)$")  # in a save's folder
 _SHORTEST_HEADER = 8
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
@@ -71,6 +71,9 @@ def require_damage(error: SessInitError, path: str) -> None:
 
     After any other failure the save may be sound, and going on from an older one would overwrite its work.
     """
+    if not files.is_remote(path):
+        folder, name = files.split(path.rstrip("/"))
+        _require_in_reach(folder, [n for n in files.names_in(folder) if name in (n, prefix_of(n), index_of(n))])
     if error.is_damage or not is_complete(path):
         return
     if files.is_file(path):
@@ -78,6 +81,14 @@ def require_damage(error: SessInitError, path: str) -> None:
             if len(file.read(0, min(file.size, 4096)).rstrip(b"\0")) < _SHORTEST_HEADER:
                 return
     raise error
+
+
+def _require_in_reach(folder: str, names: list[str]) -> None:
+    """A local file seems to be missing if permissions, a failing disk or a dangling link hide it."""
+    for path in (files.join(folder, name) for name in names):
+        if not files.is_file(path):
+            files.require_reachable(path)
+            _require_in_reach(path, files.names_in(path))
 
 
 def is_state_file(path: str) -> bool:
@@ -140,9 +151,15 @@ def weight_files_in(folder: str, exports: bool = False) -> list[str]:
         if registry.named(format).is_export == exports:
             found.append(name)
     if not exports:
-        models = by_series(unknown, lambda name: files.is_file(files.join(folder, name, "saved_model.pb")))
+        models = by_series(unknown, lambda name: _is_saved_model(files.join(folder, name)))
         found += [name for name, is_model in models.items() if is_model]
     return sorted((name for name in found if name not in parts), key=natural_key)
+
+
+def _is_saved_model(path: str) -> bool:
+    """Its variables are written first, and load without the graph."""
+    parts = (files.join(path, "saved_model.pb"), files.join(path, "variables", "variables.index"))
+    return any(map(files.is_file, parts))
 
 
 def index_of(name: str) -> str:

@@ -14,6 +14,7 @@ _DECIMAL = r"[0-9]+\.[0-9]+(?!\.?[0-9])(?:e[-+]?[0-9]+)?|[0-9]e-[0-9]+"
 _METRIC = rf"(?:(?<=[-_=])-)?(?:{_DECIMAL}|(?<![a-z])(?:nan|inf)(?![a-z]))"
 _FIELD = re.compile(rf"(?P<metric>{_METRIC})|(?P<count>[0-9]+)")
 _SUFFIX = re.compile(r"(\.weights)?\.(h5|hdf5)$")
+_INNER_SUFFIX = re.compile(r"(\.h|\.hdf)5(?=[-_.])")  # the 5 in "weights.h5.4" is no number
 _EPOCH_WORD = re.compile(r"(epoch|(?<![a-z])ep?)[-_=.]?$", re.IGNORECASE)
 _STEP_WORD = re.compile(r"(step|iter|iteration|batch)s?[-_=.]?$", re.IGNORECASE)
 _STEP = re.compile(
@@ -37,12 +38,13 @@ class SaveName(NamedTuple):
 
 
 def read(text: str) -> SaveName:
-    stem = _SUFFIX.sub("", text)
+    plain = _INNER_SUFFIX.sub(r"\1", text)
+    stem = _SUFFIX.sub("", plain)
     found = [(stem[: field.start()], int(field[0][:30])) for field in _FIELD.finditer(stem) if field["count"]]
     epochs = [count for before, count in found if _EPOCH_WORD.search(before)]
     steps = [count for before, count in found if _STEP_WORD.search(before)]
     counts = (*epochs, *steps) or tuple(count for _, count in found)
-    return SaveName(text, _FIELD.sub("#", stem) + text[len(stem) :], counts, next(iter(epochs), None), bool(steps))
+    return SaveName(text, _FIELD.sub("#", stem) + plain[len(stem) :], counts, next(iter(epochs), None), bool(steps))
 
 
 def is_other_step(name: str, saved: str) -> bool:
@@ -52,6 +54,7 @@ def is_other_step(name: str, saved: str) -> bool:
 
 def _without_progress(name: str) -> str:
     """The name without the numbers that change from save to save. Any other number may tell two runs apart."""
+    name = _INNER_SUFFIX.sub(r"\1", name)
     masked = _STEP.sub("#", name)
     if masked == name:
         masked = _LONE_NUMBER.sub("#", name, count=1)

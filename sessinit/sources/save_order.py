@@ -8,6 +8,7 @@ The saves of `AutoResume.fit` need none of this, since `saves/marker.py` numbers
 """
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -44,6 +45,7 @@ class Saves:
     )  # such as "last.keras"; only its step can show that it is newer
     current: SaveName | None = None  # the one of the series that the state file names
     has_state_file: bool = False
+    left_out: list[SaveName] = field(default_factory=list)  # numbered, but not of the state file's series or past it
     warnings: list[WarningText] = field(default_factory=list)
 
     def path(self, name: SaveName) -> str:
@@ -70,7 +72,8 @@ def list_saves(folder: str, pattern: str | None = None) -> Saves:
         return saves
     found = list(map(save_names.read, _candidates(folder)))
     if saves.has_state_file:
-        found = _by_state_file(saves, found)
+        numbered, found = [name for name in found if "#" in name.series], _by_state_file(saves, found)
+        saves.left_out = [name for name in numbered if name not in found]
     saves.series, saves.latest = _series_among(found)
     save_names.require_one_run(folder, saves.series)
     if found and not saves.series:
@@ -114,6 +117,11 @@ def _holding_weights(folder: str, names: list[str]) -> list[str]:
         return bool(runs.checkpoints_in(path, unfinished=True) or runs.weight_files_in(path))
 
     return [name for name, holds in runs.by_series(names, holds_weights).items() if holds]
+
+
+def subfolders_with_weights(folder: str) -> list[str]:
+    """The highest number comes first."""
+    return [name.text for name in by_name(map(save_names.read, _holding_weights(folder, _visible(folder))))]
 
 
 def _visible(folder: str) -> list[str]:
@@ -216,12 +224,17 @@ def newest_first(saves: Saves, locate: Locate) -> list[SaveName]:
     asked = dict.fromkeys([*ranked[:_OPENED], *recent[:_OPENED], *saves.latest])
     steps = _stored_steps(saves, asked, locate)
     sound = [name for name in ranked if name in steps or name not in asked]
+    # The damaged ones that may be the newest stay in front, so that nobody passes over them in silence.
+    damaged = [
+        *itertools.takewhile(lambda name: name not in sound, ranked),
+        *(n for n in saves.latest if n not in steps),
+    ]
     known = [steps[name] for name in ranked if name in steps]
     if known and all(known):
         ranked = [*_by_steps(saves, sound, steps), *ranked]
     else:
         _require_clear(saves, sound, [name for name in saves.latest if name in steps and "final" not in name.text])
-    return list(dict.fromkeys([*current, *ranked, *saves.latest]))
+    return list(dict.fromkeys([*current, *damaged, *ranked, *saves.latest]))
 
 
 def _stored_steps(saves: Saves, names: Iterable[SaveName], locate: Locate) -> dict[SaveName, int]:
@@ -276,21 +289,19 @@ def _require_clear(saves: Saves, series: list[SaveName], rivals: list[SaveName])
 
 
 def newest(folder: str, locate: Locate, among: list[str] | None = None) -> str | None:
-    """The newest complete save for SmartInit, which sets no file aside, takes no subfolder and overrules no name."""
+    """The newest save for SmartInit, which passes over no file, takes no subfolder and overrules no name."""
     own, others = (among, []) if among else _weights_in(folder)
     own = own or runs.weight_files_in(folder, exports=True)
-    subfolders = _holding_weights(folder, [name for name in others if save_names.read(name).counts]) if own else []
+    if not own:
+        return None
+    subfolders = _holding_weights(folder, [name for name in others if save_names.read(name).counts])
     saves, way_out = Saves(folder, list(map(save_names.read, [*own, *subfolders]))), "Pass the one you mean."
     save_names.require_one_run(folder, saves.series, way_out)
-
-    def first_complete(names: list[SaveName]) -> str | None:
-        return next((name.text for name in names if runs.is_complete(saves.path(name))), None)
-
-    chosen = by_steps = first_complete(by_name(saves.series))
+    chosen = by_steps = by_name(saves.series)[0].text
     if not save_names.order_is_clear(saves.series) or chosen in subfolders:
         raise save_names.unrelated(folder, saves.series, way_out)
     with contextlib.suppress(SessInitError):  # an older save that cannot be read does not stop this load
-        by_steps = first_complete(newest_first(saves, locate))
+        by_steps = newest_first(saves, locate)[0].text
     if by_steps != chosen:
         raise file_error(folder, f"{chosen} has the highest number, but {by_steps} holds a later step", way_out)
     return chosen
