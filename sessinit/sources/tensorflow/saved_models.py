@@ -17,8 +17,10 @@ def is_frozen(prefix: str) -> bool:
     try:
         with files.File(graph_files.beside(prefix)) as file, parsing(file.path, "the graph"):
             graph = graph_files.read(file)
-    except SessInitError:
-        return False
+    except SessInitError as error:
+        if error.is_damage or not files.is_file(graph_files.beside(prefix)):
+            return False
+        raise  # an outage must not look like a save that lacks its variables
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     return bool(nodes) and not any(node.op in VARIABLE_OPS for node in nodes)
 
