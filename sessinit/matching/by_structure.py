@@ -141,10 +141,11 @@ def _add_neighbours(best: _Place, places: list[_Place]) -> None:
     if not best.saved_path or best.live_path:
         return
     top = next(place for place in places if place.tree is best.tree)
-    filled, taken = ({pair[side] for pair in _pairs_of(best)} for side in (0, 1))
-    filled.update(variable for doubt in best.pairing.doubts for variable in doubt.variables)
-    named = (pair for pair in top.pairing.pairs if pair.reason == NAME)
-    best.pairing.pairs += [pair for pair in named if pair.variable not in filled and pair.value not in taken]
+    named = [pair for pair in top.pairing.pairs if pair.reason == NAME]
+    if named:
+        filled, taken = {pair.variable for pair in best.pairing.pairs}, {pair.value for pair in best.pairing.pairs}
+        filled.update(variable for doubt in best.pairing.doubts for variable in doubt.variables)
+        best.pairing.pairs += [pair for pair in named if pair.variable not in filled and pair.value not in taken]
 
 
 def _doubts_as_much(outer: _Place, best: _Place) -> bool:
