@@ -2,9 +2,12 @@
 
 import json
 import math
+import struct
+from collections.abc import Mapping
 
 from sessinit.conventions.writers import FLAX, TORCH
 from sessinit.core import dtypes, limits
+from sessinit.core.entries import Shape
 from sessinit.core.errors import damaged, file_error
 from sessinit.sources.source import Source
 from sessinit.sources.spans import Span
@@ -62,3 +65,19 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(mapping) != len(pairs):
         raise ValueError("a name is repeated")
     return mapping
+
+
+def lay_out(tensors: Mapping[str, tuple[str, Shape]], written_by: str = "") -> tuple[bytes, list[str]]:
+    """The header of a file with tensors of these dtypes and shapes, and the order in which they must follow it."""
+    codes = {name: code for code, name in DTYPES.items()}
+    names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name][0]))  # keeps each aligned
+    format = {library: name for name, library in LIBRARIES.items()}.get(written_by)
+    header: dict[str, object] = {"__metadata__": {"format": format}} if format else {}
+    end = 0
+    for name in names:
+        dtype, shape = tensors[name]
+        start, end = end, end + math.prod(shape) * dtypes.itemsize(dtype)
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return struct.pack("<Q", len(encoded)) + encoded, names

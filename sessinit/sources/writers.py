@@ -1,8 +1,6 @@
 """Writing checkpoints, npz and safetensors: one tensor at a time, and in place only once complete."""
 
 import contextlib
-import json
-import math
 import os
 import re
 import shutil
@@ -177,18 +175,7 @@ def _write_npz(stream: BinaryIO, tensors: Tensors) -> None:
 
 
 def _write_safetensors(stream: BinaryIO, tensors: Tensors, layout: str) -> None:
-    codes = {name: code for code, name in safetensors.DTYPES.items()}
-    names = sorted(tensors, key=lambda name: -dtypes.itemsize(tensors[name].dtype))  # keeps each aligned
-    format = {library: name for name, library in safetensors.LIBRARIES.items()}.get(layout)
-    header: dict[str, object] = {"__metadata__": {"format": format}} if format else {}
-    offset = 0
-    for name in names:
-        tensor = tensors[name]
-        end = offset + math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype)
-        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [offset, end]}
-        offset = end
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    stream.write(struct.pack("<Q", len(encoded)) + encoded)
+    header, names = safetensors.lay_out({name: (t.dtype, t.shape) for name, t in tensors.items()}, layout)
+    stream.write(header)
     for name in names:
         _write_in_pieces(stream, dtypes.as_bytes(tensors[name].read()))

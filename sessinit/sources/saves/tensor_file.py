@@ -4,10 +4,8 @@ It needs no temporary name, since a save counts only once its marker is written.
 """
 
 import contextlib
-import json
 import mmap
 import os
-import struct
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -25,12 +23,12 @@ def write(path: str, arrays: dict[str, np.ndarray]) -> tuple[Record, set[str]]:
     """Returns what the marker says of each array, and the names of those that hold NaN."""
     listed: Record = {name: {"dtype": a.dtype.name, "shape": list(a.shape), "crc32c": 0} for name, a in arrays.items()}
     with_nan = set()
-    ordered = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))  # keeps each aligned
+    header, names = safetensors.lay_out({name: (a.dtype.name, a.shape) for name, a in arrays.items()})
 
     def pieces() -> Iterator[memoryview]:
-        yield memoryview(_header(ordered))
-        for name, array in ordered.items():
-            for piece in _pieces_of(array):
+        yield memoryview(header)
+        for name in names:
+            for piece in _pieces_of(arrays[name]):
                 listed[name]["crc32c"] = crc32c(dtypes.as_bytes(piece), listed[name]["crc32c"])
                 if any_nan(piece):
                     with_nan.add(name)
@@ -43,16 +41,6 @@ def write(path: str, arrays: dict[str, np.ndarray]) -> tuple[Record, set[str]]:
         else:
             _write_uncached(stream.fileno(), pieces())
     return listed, with_nan
-
-
-def _header(arrays: dict[str, np.ndarray]) -> bytes:
-    codes, header, end = {name: code for code, name in safetensors.DTYPES.items()}, {}, 0
-    for name, array in arrays.items():
-        start, end = end, end + array.nbytes
-        header[name] = {"dtype": codes[array.dtype.name], "shape": array.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    return struct.pack("<Q", len(encoded)) + encoded
 
 
 def _pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
