@@ -13,13 +13,15 @@ HUB_FIRST_FACTOR = re.compile(r"lora/([0-9]{1,9})/vars/lora_kernel_a")
 PEFT_PREFIX = "base_model.model."
 PEFT_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
-_ANY_FACTOR = re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}")
+_FACTORS = (
+    re.compile(r"(?:(.*)[./])?lora_(?:kernel_)?[ab]", re.IGNORECASE),  # as people name them in their own layers
+    re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}"),
+)
 
 
 def layer_of_factor(name: str) -> str | None:
-    """The name of its layer, if this is a factor's name in any library."""
-    match = _ANY_FACTOR.fullmatch(name)
-    return match[1] if match else None
+    """The name of its layer, if this is a factor's name. That of the model itself is empty."""
+    return next((match[1] or "" for pattern in _FACTORS if (match := pattern.fullmatch(name))), None)
 
 
 def layer_of_weight(name: str) -> str:

@@ -20,9 +20,6 @@ from sessinit.matching.request import Request
 _TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")
 _PARAMETRISED = re.compile(r"(.*?)[./]?parametrizations[./]\w+[./]original\d*")
 _SCALE = re.compile(r"((?:.*[./])?)(weight_scale(_inv)?|scale_weight|weights_scaling_factor|SCB)")
-_OWN_FACTOR = re.compile(
-    r"(?:(.*)[./])?lora_(?:kernel_)?[ab]", re.IGNORECASE
-)  # as people name them in their own layers
 # Most sources have none of the above, which one search shows.
 _TELLING = re.compile(r"lora_|gru_cell/|parametrizations|quantized_kernel|weights?_scal|scale_weight|SCB")
 
@@ -49,7 +46,7 @@ def add_faults(request: Request, pairing: Pairing) -> None:
 
 def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: list[Variable]) -> Fault | None:
     known = {entry for adapter in request.listing.adapters for entry in (adapter.a, adapter.b)}
-    adapted = {layer for entry in unused if entry not in known and (layer := _adapted_layer(entry)) is not None}
+    adapted = {layer for entry in unused if entry not in known and (layer := layer_of_factor(entry.label)) is not None}
     matrices = (entry for entry in request.listing.weights() if len(entry.shape) > 1)
     bases = [entry for entry in matrices if layer_of_weight("/" + entry.label)[1:] in adapted]
     if not any(base in used or (unfilled and ".base_layer." in base.label) for base in bases):
@@ -61,12 +58,6 @@ def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: lis
         'the model. For the weights from before the tuning, pass ignore="*lora_*".'
     )
     return Fault(Kind.MEANING, cause, remedy)
-
-
-def _adapted_layer(entry: Entry) -> str | None:
-    """The name of its layer, if it is a LoRA factor. That of the model itself is empty."""
-    own = _OWN_FACTOR.fullmatch(entry.label)
-    return (own[1] or "") if own else layer_of_factor(entry.label)
 
 
 def _tf1_gru(unused: list[Entry], unfilled: list[Variable]) -> Fault | None:
