@@ -54,9 +54,13 @@ def spell(request: Request, wrapper: str, before: list[str], entries: Sequence[E
         if is_beyond and not new.removeprefix(prefix).startswith(prefix):
             spelling.add(request.with_slashes(new.removeprefix(prefix)), entry)
     if options.rename and spelling.shared:
-        moves = zip(entries, before, spelling.after, strict=True)
-        kept = [(old, new) for entry, old, new in moves if entry and not request.ignores(entry)]
-        spelling.faults += collisions([(old, new) for old, new in kept if request.with_slashes(new) in spelling.shared])
+        spelling.faults += collisions(
+            [
+                (old, new)
+                for entry, old, new in zip(entries, before, spelling.after, strict=True)
+                if entry and request.with_slashes(new) in spelling.shared and not request.ignores(entry)
+            ]
+        )
     if request.dialect:
         for name, product in list(request.dialect.products(spelling.values)):
             spelling.add(name, product)

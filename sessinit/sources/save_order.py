@@ -40,9 +40,7 @@ _OPENED = 6  # of the newest by name, and as many of the newest by time, are ask
 class Saves:
     folder: str
     series: list[SaveName] = field(default_factory=list)
-    latest: list[SaveName] = field(
-        default_factory=list
-    )  # such as "last.keras"; only its step can show that it is newer
+    latest: list[SaveName] = field(default_factory=list)  # such as "last.keras": newer only if its step says so
     current: SaveName | None = None  # the one of the series that the state file names
     has_state_file: bool = False
     left_out: list[SaveName] = field(default_factory=list)  # numbered, but not of the state file's series or past it

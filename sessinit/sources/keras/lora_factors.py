@@ -63,19 +63,24 @@ class _WeightsByLayer:
 
 def add_from_config(source: Source, model: object) -> None:
     """A legacy .h5 file of a whole model has the rank and alpha of each layer that its config lists."""
-    weights = _WeightsByLayer(source)
+    scales = []
     for path, layer in configs.layers_with_paths(model):
         rank, alpha = (configs.section(layer, "config").get(key) for key in ("lora_rank", "lora_alpha"))
-        if isinstance(rank, int) and rank and (found := weights.parts(path[1:])):
+        if isinstance(rank, int) and rank:
             scale = alpha / rank if isinstance(alpha, (int, float)) else 1.0  # Keras had no alpha at first
-            source.adapters.append(SavedAdapter(*found, scale))
+            scales.append((path[1:], scale))
+    if scales:
+        weights = _WeightsByLayer(source)
+        source.adapters += [SavedAdapter(*found, scale) for path, scale in scales if (found := weights.parts(path))]
 
 
 def add_from_graph(source: Source) -> None:
     """The functions of Keras's layers in a SavedModel compute `base + scale * a @ b`, with the scale as a constant."""
+    if object_graph.KEY not in source.entries:
+        return
     leaves = tuple(b for _, b in KERAS_FACTORS.values())
     second_factors = {entry for entry in source.entries.values() if roles.bare(entry.variable_name).endswith(leaves)}
-    if not second_factors or object_graph.KEY not in source.entries:
+    if not second_factors:
         return
     adapters, weights = {}, _WeightsByLayer(source)
     with parsing(path := source.find_graph(), "the graph"):
