@@ -196,6 +196,7 @@ class Scan:
             graphs.add(obj)
         for node, obj in layers.items():
             node.flattened = graphs.flattened_image(obj) if node.own else flattened_images.image_within_code(obj)
+            node.input_shapes = flattened_images.input_shapes(obj)
 
     def _mark_working_state(self) -> None:
         for node, obj in self.objects.items():

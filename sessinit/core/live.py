@@ -288,6 +288,7 @@ class Layer(Module):
     own: list[Variable] = field(default_factory=list)  # in the order in which Keras saves them
     loader: Loader | None = None
     flattened: Flattened | None = None  # its input; for a Flatten that only code connects, its output
+    input_shapes: tuple[Shape, ...] = ()  # those that it was built for, with 0 for what is unknown
     adapter: Adapter | None = None  # its factors are not among `own`, since Keras saves their sum with the weight
     numbered: list[Layer] | None = None  # of a KerasHub backbone: its layers as a .lora.h5 file counts them
     settings: dict[str, str | bool | Shape] = field(default_factory=dict)  # those that decide what its weights mean

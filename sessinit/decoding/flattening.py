@@ -1,7 +1,8 @@
 """The weights whose order depends on how an image is flattened, which PyTorch does with the channels first.
 
 A Functional model's connections show a plain Flatten. Elsewhere only sizes show that a vector may be an image: it is a
-multiple of a convolution's channels. That is a doubt and no proof, so the user is asked, and no step is offered.
+multiple of a convolution's channels, or no layer gives its width. That is a doubt and no proof, so the user is asked,
+and no step is offered.
 """
 
 import itertools
@@ -11,9 +12,11 @@ from typing import NamedTuple
 
 from sessinit.conventions.leaf_names import spellings_of
 from sessinit.core import roles
+from sessinit.core.entries import Shape
 from sessinit.core.live import Flattened, Holder, Layer, Model, Module, Optimizer, Variable
 
 _FEWEST_PIXELS = 3  # a vector of twice the channels is mostly two poolings, or a gate
+_MOST_COLOURS = 4  # an input that is this thin in its first axis alone has its channels there
 _SAME_ORDER = "If the model already has the original's order, say so with transforms.reshape() there."
 _ASK = (
     "If your model has the channels last there, reorder it in transform=: {}. Otherwise say so with "
@@ -44,8 +47,24 @@ def reorderings(model: Model) -> dict[Variable, Reordering]:
     parts = _in_order(model)
     kernels = [kernel for position, part in enumerate(parts) if (kernel := _as_kernel(part, position))]
     layers = [part for part in parts if isinstance(part, Layer)]
-    inputs = dict([*_square_inputs(kernels), *_inputs_after_convolutions(parts, kernels), *_flattened(layers, kernels)])
-    outputs = dict([*_square_outputs(kernels), *_outputs_before_convolutions(parts, kernels), *_reshaped(layers)])
+    images = _input_images(model)
+    inputs = dict(
+        itertools.chain(
+            _inputs_from_the_model(images, parts, kernels),
+            _joined_inputs(parts, kernels),
+            _square_inputs(kernels),
+            _inputs_after_convolutions(parts, kernels),
+            _flattened(layers, kernels),
+        )
+    )
+    outputs = dict(
+        itertools.chain(
+            _outputs_like_inputs(images, kernels),
+            _square_outputs(kernels),
+            _outputs_before_convolutions(parts, kernels),
+            _reshaped(layers),
+        )
+    )
     made = {kernel.outputs for kernel in kernels if not kernel.axes}
     return _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made})
 
@@ -102,11 +121,12 @@ def _square_outputs(kernels: list[_Kernel]) -> Widths:
 
 def _inputs_after_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
     for index, (convolution, matrix) in enumerate(itertools.pairwise(kernels)):
-        kinds = _kinds_between(parts, convolution, matrix)
-        if not convolution.axes or matrix.axes or any(kind.startswith("global") for kind in kinds):
+        if not convolution.axes or matrix.axes or _is_pooled(parts, convolution, matrix):
             continue
         # Connections show a plain Flatten, but not a reshape that keeps one axis as time.
+        kinds = _kinds_between(parts, convolution, matrix)
         keeps_time = any(kind in ("reshape", "timedistributed") or kind.endswith("cell") for kind in kinds)
+        keeps_time = keeps_time or 0 < _axes_of_input(matrix) < convolution.axes
         if not keeps_time and _is_connected(convolution.variable) and _is_connected(matrix.variable):
             continue
         is_image = _is_image(matrix.inputs, convolution.outputs, 2 if keeps_time else _FEWEST_PIXELS)
@@ -114,12 +134,68 @@ def _inputs_after_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
             yield matrix.inputs, f"the image from {convolution.variable.shown}"
 
 
+def _joined_inputs(parts: Parts, kernels: list[_Kernel]) -> Widths:
+    """Code may put other features beside the image, so that the width is no multiple of the channels."""
+    for index, convolution in enumerate(kernels):
+        if convolution.axes:
+            for matrix in _possible_takers(parts, kernels, index + 1, convolution.outputs):
+                is_shown = _is_connected(convolution.variable) and _is_connected(matrix.variable)
+                if not is_shown and not _is_pooled(parts, convolution, matrix):
+                    yield matrix.inputs, f"the image from {convolution.variable.shown}"
+
+
+def _inputs_from_the_model(images: list[Shape], parts: Parts, kernels: list[_Kernel]) -> Widths:
+    """Without a convolution, a matrix takes the model's image, whole or in patches."""
+    if any(kernel.axes for kernel in kernels):
+        return
+    for image in images:
+        for matrix in _possible_takers(parts, kernels, 0, image[-1]):
+            if _axes_of_input(matrix) or not _is_connected(matrix.variable):
+                yield matrix.inputs, "the image that the model takes"
+
+
+def _possible_takers(parts: Parts, kernels: list[_Kernel], start: int, channels: int) -> Iterator[_Kernel]:
+    """The next matrices that are wide enough for an image, and whose width no earlier layer explains.
+
+    The search ends at a multiple of the channels, since that matrix takes the image or its pooled channels.
+    """
+    for index in range(start, len(kernels)):
+        matrix = kernels[index]
+        if matrix.axes or channels < 2:
+            return
+        if matrix.inputs >= channels * _FEWEST_PIXELS and "recurrent" not in matrix.variable.leaf:
+            given = _vectors_from(parts[: matrix.position])
+            is_explained = not given.isdisjoint((matrix.inputs, matrix.inputs - channels))
+            if not is_explained and not (index and _is_made_by(kernels[:index], matrix)):
+                yield matrix
+        if matrix.inputs % channels == 0:
+            return
+
+
+def _vectors_from(parts: Parts) -> set[int]:
+    """The widths that these matrices and tables give, and these recurrent cells in one direction or two."""
+    widths = set()
+    for part in parts:
+        if isinstance(part, Variable) and len(part.sizes) == 2:
+            units, outputs = part.sizes
+            widths |= {units, 2 * units} if "recurrent" in part.leaf else {outputs}
+    return widths
+
+
+def _outputs_like_inputs(images: list[Shape], kernels: list[_Kernel]) -> Widths:
+    """An autoencoder's code makes an image like the one that it took."""
+    for image, (index, matrix) in itertools.product(images, enumerate(kernels)):
+        is_image = not matrix.axes and matrix.outputs == math.prod(image)
+        if is_image and not _is_connected(matrix.variable) and not _is_taken(matrix, kernels[index + 1 :]):
+            yield matrix.outputs, "the model's output"
+
+
 def _outputs_before_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
     for index, (matrix, convolution) in enumerate(itertools.pairwise(kernels)):
         if matrix.axes or not convolution.axes or "recurrent" in matrix.variable.leaf:
             continue
         fewest = _FEWEST_PIXELS if convolution.is_transposed else 4  # three may be a query, a key and a value
-        is_taken = any(kernel.inputs == matrix.outputs for kernel in kernels[index + 1 :])
+        is_taken = _is_taken(matrix, kernels[index + 1 :])
         is_turned = "permute" in _kinds_between(parts, matrix, convolution)
         if _is_image(matrix.outputs, convolution.inputs, fewest) and not is_taken and not is_turned:
             yield matrix.outputs, convolution.variable.shown
@@ -145,6 +221,13 @@ def _reshaped(layers: list[Layer]) -> Widths:
             yield math.prod(shape), f"'{layer.name}'"
 
 
+def _input_images(model: Model) -> list[Shape]:
+    """The sizes of each input that may be an image with several channels last."""
+    shapes = model.root.input_shapes if isinstance(model.root, Layer) else ()
+    images = [shape[1:] for shape in shapes if len(shape) > 3 and shape[-1] > 1 and math.prod(shape[1:-1]) != 1]
+    return [image for image in images if not 0 < image[0] <= _MOST_COLOURS < min(image[1:])]
+
+
 def _in_order(model: Model) -> Parts:
     """Depth first, which for most models is the order of use."""
     found: dict[Holder | Variable, None] = {}
@@ -163,7 +246,7 @@ def _as_kernel(part: Holder | Variable, position: int) -> _Kernel | None:
         return None
     if part.leaf not in spellings_of("kernel") and not part.leaf.endswith("_kernel"):
         return None
-    kind = part.scope.node.cls.__name__.lower() if part.scope else ""
+    kind = " ".join(cls.__name__ for cls in part.scope.node.cls.__mro__).lower() if part.scope else ""
     inputs, outputs = part.sizes[-2:]
     if part.layer and "conv" not in kind:
         return _Kernel(part, position, part.sizes[0], outputs, 0)
@@ -187,6 +270,20 @@ def _is_square_image(width: int, channels: int, axes: int) -> bool:
 
 def _kinds_between(parts: Parts, first: _Kernel, second: _Kernel) -> set[str]:
     return {part.kind for part in parts[first.position : second.position] if isinstance(part, Layer)}
+
+
+def _is_pooled(parts: Parts, convolution: _Kernel, matrix: _Kernel) -> bool:
+    return any(kind.startswith("global") for kind in _kinds_between(parts, convolution, matrix))
+
+
+def _axes_of_input(matrix: _Kernel) -> int:
+    """Those between the batch and the features."""
+    layer = matrix.variable.layer
+    return max(len(layer.input_shapes[0]) - 2, 0) if layer and layer.input_shapes else 0
+
+
+def _is_taken(matrix: _Kernel, later: list[_Kernel]) -> bool:
+    return any(kernel.inputs == matrix.outputs for kernel in later)
 
 
 def _is_made_by(earlier: list[_Kernel], matrix: _Kernel) -> bool:

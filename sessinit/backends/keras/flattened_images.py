@@ -1,13 +1,18 @@
 """What the connections of a Functional or Sequential model say about a layer's weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from sessinit.backends import libraries
 from sessinit.backends.keras import nests
 from sessinit.core import trees
+from sessinit.core.entries import Shape
 from sessinit.core.live import Flattened
+
+_PERMUTING = ("permute", "transpose", "swapaxes", "moveaxis")
+# Before these, PyTorch's code may have moved the channels last itself.
+_ON_TOKENS = ("lambda", "reshape", "layernormalization", "multiheadattention", "attention")
 
 
 class _Tensor:
@@ -50,7 +55,7 @@ class Graphs:
             step, inputs = self._source(tensor)
             if _flattens(step, inputs, tensor) and (channels := self._channels(step, inputs[0])) is not None:
                 is_plain = tensor.shape[1] == width and _is(step, "flatten", "reshape")
-                is_plain = is_plain and not _is(self._source(inputs[0])[0], "lambda")  # which may move the axes
+                is_plain = is_plain and not self._may_be_tokens(inputs[0])
                 return Flattened(width, channels if is_plain else 0)
         return None
 
@@ -79,19 +84,29 @@ class Graphs:
 
     def _data_format(self, tensor: _Tensor) -> str:
         """That of the nearest layer upstream which has one, or "" if there is none."""
-        for step in self._upstream(tensor):
-            if data_format := getattr(step, "data_format", ""):
-                return data_format
-            moves_axes = any(word in _name(step) for word in ("permute", "transpose"))
-            if moves_axes or _mixes(step) or libraries.is_keras(step, "RNN", "Bidirectional"):
-                return "rearranged"
-        return ""
-
-    def _upstream(self, tensor: _Tensor) -> Iterator[object]:
         step, inputs = self._source(tensor)
         while inputs:
-            yield step
-            step, inputs = self._source(inputs[0])
+            if data_format := getattr(step, "data_format", ""):
+                return data_format
+            is_mixed = _mixes(step) or libraries.is_keras(step, "RNN", "Bidirectional")
+            if is_mixed or _moves_last_axis(step, inputs[0], tensor):
+                return "rearranged"
+            tensor = inputs[0]
+            step, inputs = self._source(tensor)
+        return ""
+
+    def _may_be_tokens(self, image: _Tensor) -> bool:
+        """Whether a step since the last convolutions or poolings leaves PyTorch's order in doubt."""
+        for _, tensor in trees.descend(image, self._since_convolution):
+            step, inputs = self._source(tensor)
+            is_own_block = len(tensor.shape) == 3 and not libraries.defined_by_keras(step, "call")
+            if inputs and (is_own_block or _permutes(step) or _is(step, *_ON_TOKENS)):
+                return True
+        return False
+
+    def _since_convolution(self, tensor: _Tensor) -> list[tuple[str, _Tensor]]:
+        step, inputs = self._source(tensor)
+        return [] if getattr(step, "data_format", "") else [("", each) for each in inputs]
 
     def _source(self, tensor: _Tensor) -> tuple[object, list[_Tensor]]:
         """The layer that made a tensor, and what it was given. Sub-models are looked through."""
@@ -112,9 +127,27 @@ def image_within_code(layer: Any) -> Flattened | None:
     """The image that a Flatten was built for, if a subclass calls it, so that no connection shows what follows."""
     if not _is(layer, "flatten") or _first_call(layer) or layer.data_format == "channels_first":
         return None
-    sizes = tuple((layer.get_build_config() or {}).get("input_shape") or ())[1:]
-    is_image = len(sizes) > 2 and None not in sizes and 1 < sizes[-1] < math.prod(sizes)
+    sizes = next(iter(input_shapes(layer)), ())[1:]
+    is_image = len(sizes) > 2 and 1 < sizes[-1] < math.prod(sizes)
     return Flattened(math.prod(sizes), sizes[-1]) if is_image else None
+
+
+def input_shapes(layer: object) -> tuple[Shape, ...]:
+    """Those that it was built for, as far as Keras has recorded them."""
+    recorded = getattr(layer, "_build_shapes_dict", None) or getattr(layer, "_build_input_shape", None)
+    return tuple(_shapes_in([given.shape for given in _symbols(layer, "inputs")] or recorded))
+
+
+def _shapes_in(nest: Any) -> list[Shape]:
+    if libraries.is_tensorflow(nest, "TensorShape"):
+        nest = nest.as_list() if nest.rank else None
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    if not isinstance(nest, (list, tuple)):
+        return []
+    if any(isinstance(size, int) for size in nest):
+        return [tuple(size if isinstance(size, int) else 0 for size in nest)]
+    return [shape for item in nest for shape in _shapes_in(item)]
 
 
 def _keeps_size(before: _Tensor, after: _Tensor) -> bool:
@@ -161,3 +194,17 @@ def _flattens(step: object, inputs: list[_Tensor], output: _Tensor) -> bool:
 
 def _mixes(layer: object) -> bool:
     return libraries.is_keras(layer, "Dense", "EinsumDense")
+
+
+def _permutes(step: object) -> bool:
+    return not hasattr(step, "data_format") and any(word in _name(step) for word in _PERMUTING)
+
+
+def _moves_last_axis(step: object, before: _Tensor, after: _Tensor) -> bool:
+    """Keras's own steps state the new order of the axes. For a wrapped function of TensorFlow, only sizes show it."""
+    if not _permutes(step):
+        return False
+    order = getattr(step, "dims", None) or getattr(step, "axes", None)
+    if isinstance(order, (list, tuple)):
+        return order[-1] not in (-1, len(before.shape) - 1)
+    return before.shape[-1:] != after.shape[-1:]

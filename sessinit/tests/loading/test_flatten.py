@@ -163,3 +163,96 @@ def test_both_directions_behind_a_reshape_that_keeps_time_are_refused(keras, tor
         SmartInit(original.state_dict()).init(model)
     entries = {problem.entry for problem in caught.value.report.problems}
     assert entries == {"rnn.weight_ih_l0", "rnn.weight_ih_l0_reverse"}
+
+
+def refused_entries(model, stored, message="may be"):
+    with refused(model, message) as caught:
+        SmartInit(stored, layout="torch").init(model)
+    assert not caught.value.report.hints  # nothing here proves a step
+    return {problem.entry for problem in caught.value.report.problems}
+
+
+def linear(name, inputs, outputs):
+    return {f"{name}.weight": noise(outputs, inputs), f"{name}.bias": noise(outputs)}
+
+
+def convolution(inputs, outputs):
+    return {"conv.weight": noise(outputs, inputs, 1, 1), "conv.bias": noise(outputs)}
+
+
+def in_code(keras, call, **layers):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            for name, layer in layers.items():
+                setattr(self, name, layer)
+
+        def call(self, x):
+            return call(self, x)
+
+    return Net()
+
+
+def test_an_autoencoder_that_reshapes_in_code_is_refused_at_both_ends(keras):
+    def call(net, x):
+        return tf.reshape(net.decode(net.encode(tf.reshape(x, (-1, 12)))), (-1, 2, 2, 3))
+
+    model = in_code(keras, call, encode=keras.layers.Dense(5), decode=keras.layers.Dense(12))
+    model(noise(5, 2, 2, 3))
+    stored = {**linear("encode", 12, 5), **linear("decode", 5, 12)}
+    assert refused_entries(model, stored) == {"encode.weight", "decode.weight", "decode.bias"}
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 5), (5, 5, 1), (1, 1, 6), (5, 6)])
+def test_an_input_without_channels_last_needs_no_step(keras, shape):
+    width, x = int(np.prod(shape)), noise(4, *shape)
+    model = in_code(keras, lambda net, x: net.fc(tf.reshape(x, (-1, width))), fc=keras.layers.Dense(2))
+    model(x)
+    SmartInit(stored := state_dict(width), layout="torch").init(model)
+    assert_close(model(x), x.reshape(4, -1) @ stored["fc.weight"].T + stored["fc.bias"], 1e-4)
+
+
+def test_patches_of_the_input_are_refused(keras):
+    patches = keras.layers.Lambda(lambda x: tf.nn.space_to_depth(x, 2), output_shape=(2, 2, 12))
+    model = chain(keras, (4, 4, 3), patches, keras.layers.Dense(2, name="fc"), functional=True)
+    assert refused_entries(model, state_dict()) == {"fc.weight"}
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_an_image_that_code_joins_with_features_is_refused_unless_it_was_pooled(keras, pooled):
+    def call(net, inputs):
+        image = net.conv(inputs[0])
+        flat = tf.reduce_mean(image, (1, 2)) if pooled else tf.reshape(image, (-1, 18))
+        return net.fc(tf.concat([flat, net.tower(inputs[1])], 1))
+
+    layers, inputs = keras.layers, [noise(5, 2, 3, 2), noise(5, 2)]
+    model = in_code(keras, call, conv=layers.Conv2D(3, 1), tower=layers.Dense(7), fc=layers.Dense(2))
+    model(inputs)
+    stored = {**convolution(2, 3), **linear("tower", 2, 7), **state_dict(10 if pooled else 25)}
+    if pooled:
+        assert len(SmartInit(stored, layout="torch").init(model).loaded) == 6
+    else:
+        assert refused_entries(model, stored) == {"fc.weight"}
+
+
+def test_columns_that_an_operation_makes_into_steps_are_refused(keras):
+    reshape = keras.ops.reshape if hasattr(keras, "ops") else tf.reshape
+    conv, fc = keras.layers.Conv2D(3, 1, name="conv"), keras.layers.Dense(2, name="fc")
+    model = chain(keras, (5, 2, 2), conv, lambda x: reshape(x, (-1, 5, 6)), fc, functional=True)
+    assert refused_entries(model, {**convolution(2, 3), **state_dict(6)}) == {"fc.weight"}
+
+
+@pytest.mark.parametrize("between", ["Reshape", "LayerNormalization", "Permute"])
+def test_no_step_is_offered_where_the_original_may_have_moved_its_axes(keras, between):
+    layers, arguments = keras.layers, {"Reshape": [(4, 3)], "Permute": [(2, 1, 3)]}.get(between, [])
+    body = layers.Conv2D(3, 1, name="conv"), getattr(layers, between)(*arguments, name="between"), layers.ReLU()
+    model = chain(keras, (2, 2, 2), *body, layers.Flatten(), layers.Dense(2, name="fc"))
+    norm = {"between.weight": noise(3), "between.bias": noise(3)} if between == "LayerNormalization" else {}
+    assert refused_entries(model, {**convolution(2, 3), **norm, **state_dict()}, "with a function") == {"fc.weight"}
+
+
+def test_channels_that_are_moved_first_need_no_step(keras):
+    layers, stored, x = keras.layers, state_dict(27), noise(5, 3, 3, 3)
+    model = chain(keras, (3, 3, 3), layers.Permute((3, 1, 2)), layers.Flatten(), layers.Dense(2, name="fc"))
+    SmartInit(stored, layout="torch").init(model)
+    assert_close(model(x), x.transpose(0, 3, 1, 2).reshape(5, 27) @ stored["fc.weight"].T + stored["fc.bias"], 1e-4)
