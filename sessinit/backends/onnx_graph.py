@@ -248,6 +248,7 @@ def _translated(message: Message, onnx: Any) -> Node:
         node.settings = {"reset_after": bool(given.get("linear_before_reset"))} if name == "GRU" else {}
     elif op is Op.STEP:
         node.settings = {**layer_settings.kind_of([name]), **(_window(given) if "kernel_shape" in given else {})}
+        node.settings |= layer_settings.bounds_in_a_graph(name)
     return node
 
 

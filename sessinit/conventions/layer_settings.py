@@ -1,5 +1,6 @@
 """The settings of layers under names that all libraries share, and the differences between two sets of them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
@@ -51,6 +52,12 @@ TABLE = {
 # The arguments of a Keras layer's call that switch something on.
 CALL_SWITCHES = {"use_causal_mask": "a causal mask"}
 PRODUCTS = ("linear", "convolution", "depthwise convolution", "transposed convolution")
+_BOUNDS: dict[str, Settings] = {
+    "relu": {"floor": 0.0, "ceiling": math.inf},
+    "relu6": {"floor": 0.0, "ceiling": 6.0},
+    "hardtanh": {"floor": -1.0, "ceiling": 1.0},
+    "clamp": {},
+}
 # The kinds of layer, by their class or function in any library. The first that matches counts.
 _KINDS = {
     "recurrent": r"lstm|gru|rnn",
@@ -79,6 +86,20 @@ def kind_of(class_names: list[str]) -> Settings:
         if kind:
             return {"kind": kind}
     return {}
+
+
+def bounds_of(function: str, floor: object = None, ceiling: object = None) -> Settings:
+    """Between which values a ReLU or a clipping keeps its input, as far as its name and its arguments say."""
+    implied = _BOUNDS.get(function.lower())
+    if implied is None:
+        return {}
+    stated = {"floor": floor, "ceiling": ceiling}
+    return implied | {side: float(bound) for side, bound in stated.items() if isinstance(bound, Real)}
+
+
+def bounds_in_a_graph(operator: str) -> Settings:
+    """A plain Relu says nothing of its ceiling there, since a minimum that follows it is not recorded."""
+    return {side: bound for side, bound in bounds_of(operator).items() if bound != math.inf}
 
 
 def read(fields: Mapping[str, object], library: str) -> Settings:

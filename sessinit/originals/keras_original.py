@@ -66,7 +66,8 @@ def _add_values(layer: LayerTrace, has_weights: bool, recording: Recording) -> N
     if layer.given and not has_weights and not node.layers:
         recording.operations.append(Operation(name, layer.runner.settings_of(node), layer.given, layer.plain))
     if layer.activates:
-        recording.operations.append(Operation(f"the activation of {name}", {}, layer.plain, layer.output))
+        bounds = {side: bound for side, bound in layer.settings.items() if side in ("floor", "ceiling")}
+        recording.operations.append(Operation(f"the activation of {name}", bounds, layer.plain, layer.output))
         recording.inner[f"{name} before its activation"] = layer.plain
     recording.inner[name] = layer.output
     if layer.given:

@@ -81,6 +81,13 @@ class Runner:
             **layer_settings.kind_of([c for c in classes if c[-7:] != "Pooling"]),
         }
         kind = stated.get("kind")
+        if "ReLU" in classes:
+            ceiling = fields.get("max_value")  # an array in Keras 2
+            stated |= layer_settings.bounds_of("relu", ceiling=None if ceiling is None else float(ceiling))
+            if fields.get("negative_slope") or fields.get("threshold"):
+                del stated["floor"]
+        elif kind != "recurrent" and not node.layers:
+            stated |= layer_settings.bounds_of(getattr(fields.get("activation"), "__name__", ""))
         # Other layers have attributes of these names too, with other meanings.
         for setting, owner in (("state_activation", "recurrent"), ("axes", "norm")):
             if kind != owner:

@@ -36,8 +36,10 @@ _FUNCTIONS = {
     r"interpolate": ("size", "scale_factor", "mode", "align_corners"),
     r"pad": ("pad", "mode"),
     r"dropout(\dd)?": ("p",),
-    r"adaptive_\w+|mean|amax|max|sum|normalize|(layer|group|instance|rms)_norm|pixel_shuffle|clamp|flip": (),
-    r"(leaky_)?relu6?|[gs]?elu|[sg]i?lu|mish|(hard)?(tanh|sigmoid)|hardswish|softplus|(log_)?softmax|exp": (),
+    r"hardtanh": ("min_val", "max_val"),
+    r"clamp": ("min", "max"),
+    r"adaptive_\w+|mean|amax|max|sum|normalize|(layer|group|instance|rms)_norm|pixel_shuffle|flip": (),
+    r"(leaky_)?relu6?|[gs]?elu|[sg]i?lu|mish|tanh|(hard)?sigmoid|hardswish|softplus|(log_)?softmax|exp": (),
 }
 _DOTS_AND_SLASHES = str.maketrans("./", "/.")  # a module's own name may hold a slash, but never a dot
 _LARGE = 1 << 20  # an operation's values above this size are kept only if its input is kept anyway
@@ -217,6 +219,9 @@ def _parameters_of(function: str) -> tuple[str, ...] | None:
 
 def _function_settings(name: str, arguments: dict[str, object]) -> Settings:
     stated = {**layer_settings.read(arguments, "torch"), **layer_settings.kind_of([name])}
+    stated |= layer_settings.bounds_of(
+        name, *(arguments.get(f"{end}_val", arguments.get(end)) for end in ("min", "max"))
+    )
     if "size" in stated:  # a pooling's defaults
         stated = {"stride": stated["size"], "padding": 0, "count_include_pad": True, **stated}
     if name == "interpolate":

@@ -1,14 +1,16 @@
 """Differences between two models that their outputs hide on the example. Each check refuses a port that agrees."""
 
 import itertools
+import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 
 from sessinit.conventions.layer_names import automatic_kind
 from sessinit.core.errors import SessInitError, some
 from sessinit.core.faults import Fault, Kind
-from sessinit.originals.activations import TIGHT, layer_error, output_error
+from sessinit.originals.activations import TIGHT, Activation, distances, layer_error, output_error
 from sessinit.originals.inputs import plain_key
 from sessinit.originals.recording import Outputs, Recording, Use
 from sessinit.originals.trace import LayerTrace, Trace
@@ -18,7 +20,7 @@ from sessinit.porting.decisions import Decision, Evidence
 from sessinit.porting.outputs import OutputMatcher
 
 _INNER_MARGIN = 10  # how many times the tolerance the last layer's own output may be off
-_RELU = re.compile(r"relu6?_?\b")
+_SAME_VALUE = 100 * TIGHT  # deep in a model, where rounding errors have grown
 
 
 def in_the_last_layers(decisions: list[Decision], trace: Trace, claims: Claims, tolerance: float) -> list[Fault]:
@@ -98,7 +100,7 @@ def _namesake(layer: LayerTrace, use: Use, recording: Recording) -> Use | None:
 
 def missing_relus(decisions: list[Decision], trace: Trace, recording: Recording) -> list[Fault]:
     """The outputs do not show a missing ReLU if it was given nothing negative, or if a mask covers those values."""
-    relus = [each.given for each in recording.operations if _RELU.match(each.name)]
+    relus = [each.given for each in recording.operations if each.settings.get("floor") == 0]
     idle, last = [given for given in relus if given.array.min(initial=1) > 0], last_proven(decisions)
     names = []
     for decision in decisions:
@@ -118,8 +120,7 @@ def missing_relus(decisions: list[Decision], trace: Trace, recording: Recording)
 
 def _lacks_a_relu(layer: LayerTrace, trace: Trace) -> bool:
     """Whether this call's negative results reach the outputs, and yet a ReLU after it would change none of them."""
-    own = layer.settings.get("state_activation")
-    if own in ("relu", "relu6") or (own is None and layer.activates) or not layer.plain:
+    if layer.activates or layer.settings.get("state_activation") in ("relu", "relu6") or not layer.plain:
         return False
 
     def outputs_with(array: np.ndarray) -> Outputs:
@@ -134,3 +135,41 @@ def _lacks_a_relu(layer: LayerTrace, trace: Trace) -> bool:
         return bool(outputs_with(first).differing_from(outputs_with(second)))
     except SessInitError:  # the model cannot run with these values
         return False
+
+
+class _Ceiling(NamedTuple):
+    name: str
+    output: Activation
+    bound: float
+
+
+def other_ceilings(trace: Trace, recording: Recording) -> list[Fault]:
+    """ReLU6 and ReLU agree on an example that stays below 6, so the bounds that both sides state are compared."""
+    ours = [
+        _Ceiling(each.name, each.output, each.settings["ceiling"])
+        for each in trace.layers
+        if "ceiling" in each.settings and each.output
+    ]
+    theirs = [
+        _Ceiling(each.name, each.output, each.settings["ceiling"])
+        for each in recording.operations
+        if "ceiling" in each.settings
+    ]
+    if len({each.bound for each in (*ours, *theirs)}) < 2 or not theirs:
+        return []
+    for name, output, _ in ours:
+        own, other = _lowest(output, ours), _lowest(output, theirs)
+        if other is not None and own != other:
+            stated = ["no upper bound" if bound == math.inf else f"the upper bound {bound:g}" for bound in (own, other)]
+            cause = (
+                f"The example is too poor to prove the outputs: the ReLU of {name} has {stated[0]}, and the "
+                f"original's has {stated[1]}, but on this example no output shows the difference"
+            )
+            return [Fault(Kind.PROOF, cause, "Give it the original's bound, or use an example on which it matters.")]
+    return []
+
+
+def _lowest(value: Activation, steps: list[_Ceiling]) -> float | None:
+    """Among the steps that give this value, since a clipping that changes nothing may follow a ReLU."""
+    apart = distances(value.fingerprint, np.array([step.output.fingerprint for step in steps]))
+    return min((steps[index].bound for index in np.flatnonzero(apart <= _SAME_VALUE)), default=None)

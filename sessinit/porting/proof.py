@@ -111,6 +111,7 @@ class Prover:
         else:
             proof.faults += hidden_differences.exchanged_heads(decisions, trace, self._recording, self._matcher)
             proof.faults += hidden_differences.missing_relus(decisions, trace, self._recording)
+            proof.faults += hidden_differences.other_ceilings(trace, self._recording)
             proof.faults += self._unproven(proof, rivals, behind, trace)
             proof.notes[:0] = [*_added_rows(proof.values), *training_settings.notes(trace, self._recording, decisions)]
             proof.notes[:0] = _account(checks, self._matcher.records(checks), error)

@@ -105,6 +105,7 @@ def translated(message: NodeDef, outputs: list[str]) -> Node:
         node.settings = {"kind": "norm", "norm": "batch", "epsilon": epsilon}
     elif node.op is Op.STEP:
         node.settings = {**layer_settings.kind_of([name]), **(_window(message) if "ksize" in given else {})}
+        node.settings |= layer_settings.bounds_in_a_graph(name)
     return node
 
 

@@ -256,6 +256,13 @@ def test_a_mask_beside_zeros_does_not_set_the_scale_of_the_error():
     assert output_error(np.float32([-1e9 + 64, 0]), np.float32([-1e9, 0])) < 1e-6
 
 
+def test_a_keras_originals_idle_relu_must_be_in_the_model_too(keras):
+    original, model = (keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, relu)]) for relu in ("relu", None))
+    original.set_weights([noise(3, 2), np.float32([9, 7])])
+    with refused(model, "the original applies a ReLU"):
+        PortFrom(original, noise(4, 3)).init(model)
+
+
 @pytest.mark.parametrize("relu", ["inside", "layer", "operation", None])
 def test_a_relu_that_saw_only_positive_values_must_be_in_the_model_too(keras3, relu):
     original, L = nn.Sequential(nn.Linear(3, 2), nn.ReLU()), keras3.layers
@@ -269,6 +276,38 @@ def test_a_relu_that_saw_only_positive_values_must_be_in_the_model_too(keras3, r
     else:
         with refused(model, "the original applies a ReLU"):
             PortFrom(original, noise(4, 3)).init(model)
+
+
+class ReluThenClamp(nn.Module):
+    def forward(self, x):
+        return x.relu().clamp(max=6)
+
+
+@pytest.mark.parametrize("ours", ["relu", "relu6", None, 6, 4])
+@pytest.mark.parametrize("theirs", [nn.ReLU, nn.ReLU6, ReluThenClamp])
+def test_a_bound_that_the_example_never_reaches_must_be_the_originals(keras3, theirs, ours):
+    original, L = nn.Sequential(nn.Linear(3, 8), theirs(), nn.Linear(8, 2)), keras3.layers
+    first = [L.Dense(8, ours)] if isinstance(ours, str) else [L.Dense(8), L.ReLU(ours)]
+    model, fresh = keras3.Sequential([keras3.Input((3,)), *first, L.Dense(2)]), 100 * (noise(9, 3) - 0.5)
+    if ours in (("relu", None) if theirs is nn.ReLU else ("relu6", 6)):
+        PortFrom(original, noise(4, 3)).init(model)
+        np.testing.assert_allclose(model(fresh), original(torch.tensor(fresh)).detach(), atol=1e-4)
+    else:
+        with refused(model, "upper bound"):
+            PortFrom(original, noise(4, 3)).init(model)
+
+
+def test_the_bounds_of_a_keras_original_and_of_its_graph_are_compared_too(keras, tmp_path):
+    def network(bound):
+        layers = [keras.layers.Dense(8), keras.layers.ReLU(bound), keras.layers.Dense(2)]
+        return keras.Sequential([keras.Input((3,)), *layers])
+
+    (original := network(6.0)).export(str(tmp_path), **({"verbose": False} if hasattr(keras, "ops") else {}))
+    for source in (original, tmp_path):
+        with refused(model := network(None), "no upper bound"):
+            PortFrom(source, noise(4, 3)).init(model)
+        PortFrom(source, x := noise(4, 3)).init(model := network(6.0))
+        np.testing.assert_allclose(model(100 * x), original(100 * x), atol=1e-4)
 
 
 def test_an_output_is_not_excused_for_holding_nan(keras3):
