@@ -137,7 +137,7 @@ class Listing:
     digests: dict[Entry, int] = field(default_factory=dict)  # checksums of the values, where a port took them
     written_by: str = ""  # one of `conventions.writers`, where the file shows it
     names_only: bool = False  # the tree was read off the names, as in a converted file
-    frozen: set[Entry] | None = None  # only for a user's list of live variables: those that are not trainable
+    is_list_of_weights: bool = False  # a user's list of live variables, whose order is no accident
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningText] = field(default_factory=list)
     find_graph: Callable[[], str] = str  # looks for the file that holds its graph; empty if there is none

@@ -99,7 +99,7 @@ def of_target(target: Target, model: object, with_state: bool = False) -> tuple[
             source.adapters.append(SavedAdapter(entries[base], entries[a], entries[b], scale))
     else:
         if not target.model.is_session:
-            source.frozen = {entry for variable, entry in entries.items() if not variable.trainable}
+            source.is_list_of_weights = True
         structure.infer(source)
     return source, entries
 

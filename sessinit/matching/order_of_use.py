@@ -5,6 +5,7 @@ order in which they were used. Where the two orders pair equal layers differentl
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from sessinit.conventions.layer_names import automatic_kind
@@ -33,8 +34,7 @@ def doubt_other_orders(request: Request, pairing: Pairing) -> None:
     layers = [node for _, node in request.model.root.descend() if isinstance(node, Layer)]
     if not _is_listed_by_layer(layers, place) or _is_sorted(request.listing):
         return
-    frozen = {variable for variable, entry in entry_of.items() if entry in (request.listing.frozen or ())}
-    for alike in (lane for layer in layers if layer.is_graph for lane in _equal_layers(layer, place, frozen)):
+    for alike in (lane for layer in layers if layer.is_graph for lane in _equal_layers(layer, place)):
         if sorted(alike, key=lambda layer: place[alike[layer][0]]) != list(alike):
             weights = {variable: entry_of[variable] for own in alike.values() for variable in own}
             pairing.doubts.append(_doubt(alike, weights))
@@ -53,8 +53,12 @@ def _paired_by_counter(pairing: Pairing) -> dict[Variable, Entry]:
 
 
 def _is_stated(entry: Entry, pairing: Pairing) -> bool:
-    """Whether a rule gave its layer another name."""
-    return entry in pairing.names and len({tuple(name.split("/")[-2:]) for name in pairing.names[entry]}) > 1
+    """Whether a rule gave its layer another number. A new leaf, separator or stem says nothing about the order."""
+    return entry in pairing.names and len(set(map(_layer_numbers, pairing.names[entry]))) > 1
+
+
+def _layer_numbers(name: str) -> tuple[str, ...]:
+    return tuple(re.findall("[0-9]+", "/".join(re.split("[/.]", name)[-2:])))
 
 
 def _is_listed_by_layer(layers: list[Layer], place: dict[Variable, int]) -> bool:
@@ -64,21 +68,23 @@ def _is_listed_by_layer(layers: list[Layer], place: dict[Variable, int]) -> bool
 
 
 def _is_sorted(listing: Listing) -> bool:
-    names = list(listing.entries)
-    return listing.frozen is None and names in (sorted(names), sorted(names, key=natural_key))
+    """By name, or by dtype and then by name, as in safetensors."""
+    if listing.is_list_of_weights:
+        return False
+    entries = list(listing.entries.values())
+    rank = {dtype: index for index, dtype in enumerate(dict.fromkeys(entry.dtype for entry in entries))}
+    for key in (str, natural_key):
+        by_name = sorted(entries, key=lambda entry: key(entry.name))
+        if entries in (by_name, sorted(by_name, key=lambda entry: rank[entry.dtype])):
+            return True
+    return False
 
 
-def _equal_layers(
-    graph: Layer, place: dict[Variable, int], frozen: set[Variable]
-) -> Iterator[dict[Layer, list[Variable]]]:
-    """Each set of its unnamed layers that have one class and shape, in order of use, with their paired weights.
-
-    Frozen weights are often listed last, so only layers that are frozen alike are compared.
-    """
+def _equal_layers(graph: Layer, place: dict[Variable, int]) -> Iterator[dict[Layer, list[Variable]]]:
+    """Each set of its unnamed layers that have one class and shape, in order of use, with their paired weights."""
     found: dict[object, dict[Layer, list[Variable]]] = {}
     for layer in graph.layers:
         weights = [v for inner in (layer, *layer.inner_layers()) for v in inner.own if v in place]
         if weights and automatic_kind(layer.name, (layer.kind,)):
-            key = (layer.kind, *((v.sizes, v.trainable, v in frozen) for v in weights))
-            found.setdefault(key, {})[layer] = weights
+            found.setdefault((layer.kind, *(variable.sizes for variable in weights)), {})[layer] = weights
     return iter(found.values())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, load_checkpoint_vars
+from sessinit import SessInitError, SmartInit, load_checkpoint_vars, save_checkpoint_vars
 from sessinit.tests import models
 from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of, with_all_hints
 
@@ -333,8 +333,30 @@ def test_a_stated_swap_is_no_other_order(keras):
     assert_same(values_of(model), values_of(saved))
 
 
-def test_frozen_weights_at_the_end_of_a_list_are_no_other_order(keras3):
-    saved, model = (used_in_order(keras3, [0, 1, 2]) for _ in range(2))
-    saved.layers[1].trainable = False
-    SmartInit(saved.trainable_weights + saved.non_trainable_weights).init(model)
-    assert_close(model(x := noise(2, 3)), saved(x))
+@pytest.mark.parametrize("side", ["source", "model"])
+@pytest.mark.parametrize("frozen", [1, 2])
+def test_a_frozen_layer_does_not_hide_another_order_of_use(keras, side, frozen):
+    saved, model = used_in_order(keras, [1, 0]), used_in_order(keras, [0, 1])
+    (saved if side == "source" else model).layers[frozen].trainable = False
+    with refused(model, "used in another order"):
+        SmartInit(saved.weights).init(model)
+
+
+@pytest.mark.parametrize("ours, theirs", [("/kernel", "/W"), ("/", "%"), ("dense", "linear")])
+def test_a_rule_that_keeps_the_counters_does_not_hide_another_order_of_use(keras, ours, theirs):
+    keras.backend.clear_session()
+    saved = used_in_order(keras, [1, 0])
+    keras.backend.clear_session()
+    model = used_in_order(keras, [0, 1])
+    stored = {name.replace(ours, theirs): value for name, value in as_dict(saved).items()}
+    with refused(model, "used in another order"):
+        SmartInit(stored, rename={theirs: ours}).init(model)
+
+
+def test_the_order_of_a_safetensors_file_is_no_order_of_use(keras, tmp_path):
+    keras.backend.clear_session()
+    saved, model = (used_in_order(keras, range(12), use_bias=False) for _ in range(2))
+    stored = {"step": np.zeros((), "int64"), **dict(sorted(as_dict(saved).items()))}
+    save_checkpoint_vars(stored, path := tmp_path / "m.safetensors")
+    SmartInit(path).init(model)
+    assert_same(values_of(model), values_of(saved))
