@@ -1,6 +1,7 @@
 """What libraries call the two LoRA factors of a weight, with which a layer computes `base + scale * a @ b`."""
 
 import re
+from typing import NamedTuple
 
 # Keras: the leaves of the two factors, by the leaf of their weight.
 KERAS_FACTORS = {base: (f"lora_{base}_a", f"lora_{base}_b") for base in ("kernel", "embeddings")}
@@ -13,19 +14,23 @@ HUB_FIRST_FACTOR = re.compile(r"lora/([0-9]{1,9})/vars/lora_kernel_a")
 PEFT_PREFIX = "base_model.model."
 PEFT_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
-_FACTORS = (
-    re.compile(r"(?:(.*)[./])?lora_(?:kernel_)?[ab]", re.IGNORECASE),  # as people name them in their own layers
-    re.compile(r"(.*?)[./]lora_(?:[AB]|embedding_[AB]|(?:kernel|embeddings)_[ab]|down|up)(?:[./]\w+){0,2}"),
+# Any library's factor, or one in a user's own layer, such as q_lora_a, lora_down.weight or lora_A.default.weight.
+_ANY_FACTOR = re.compile(
+    r"(?:(.*?)[./])??(?:[^./]*_)?(lora_?)(?:\w+_|[./])?(?:a|b|down|up)(?:[./]\w+){0,2}", re.IGNORECASE
 )
 
 
-def layer_of_factor(name: str) -> str | None:
-    """The name of its layer, if this is a factor's name. That of the model itself is empty."""
-    return next((match[1] or "" for pattern in _FACTORS if (match := pattern.fullmatch(name))), None)
+class Factor(NamedTuple):
+    layer: str  # empty for the model itself
+    word: str  # "lora_", as its name spells that
+
+
+def as_factor(name: str) -> Factor | None:
+    match = _ANY_FACTOR.fullmatch(name)
+    return Factor(match[1] or "", match[2]) if match else None
 
 
 def layer_of_weight(name: str) -> str:
-    """The name of a weight's layer, as `layer_of_factor` gives it for that weight's factors."""
     return re.sub(r"([./]base_layer)?[./](weight|kernel|embeddings)$", "", name)
 
 

@@ -6,7 +6,7 @@ factors of a kind that is not decoded explain why a variable got no value.
 
 import re
 
-from sessinit.conventions.lora_names import layer_of_factor, layer_of_weight
+from sessinit.conventions.lora_names import as_factor, layer_of_weight
 from sessinit.core import dtypes
 from sessinit.core.entries import Entry
 from sessinit.core.errors import some
@@ -15,13 +15,14 @@ from sessinit.core.live import Variable
 from sessinit.decoding.quantisation import schemes
 from sessinit.decoding.quantisation.codes import is_code
 from sessinit.matching.pairing import Pairing
+from sessinit.matching.patterns import with_scopes
 from sessinit.matching.request import Request
 
 _TF1_GRU = re.compile(r"gru_cell/(gates|candidate)/")
 _PARAMETRISED = re.compile(r"(.*?)[./]?parametrizations[./]\w+[./]original\d*")
 _SCALE = re.compile(r"((?:.*[./])?)(weight_scale(_inv)?|scale_weight|weights_scaling_factor|SCB)")
 # Most sources have none of the above, which one search shows.
-_TELLING = re.compile(r"lora_|gru_cell/|parametrizations|quantized_kernel|weights?_scal|scale_weight|SCB")
+_TELLING = re.compile(r"(?i:lora)|gru_cell/|parametrizations|quantized_kernel|weights?_scal|scale_weight|SCB")
 
 
 def add_faults(request: Request, pairing: Pairing) -> None:
@@ -46,16 +47,19 @@ def add_faults(request: Request, pairing: Pairing) -> None:
 
 def _lora(request: Request, unused: list[Entry], used: set[Entry], unfilled: list[Variable]) -> Fault | None:
     known = {entry for adapter in request.listing.adapters for entry in (adapter.a, adapter.b)}
-    adapted = {layer for entry in unused if entry not in known and (layer := layer_of_factor(entry.label)) is not None}
-    matrices = (entry for entry in request.listing.weights() if len(entry.shape) > 1)
-    bases = [entry for entry in matrices if layer_of_weight("/" + entry.label)[1:] in adapted]
+    factors = [factor for entry in unused if entry not in known and (factor := as_factor(entry.label))]
+    if not factors:
+        return None
+    adapted = {factor.layer for factor in factors}
+    matrices = (entry for entry in request.listing.weights() if len(entry.shape) > 1 and not as_factor(entry.label))
+    bases = (entry for entry in matrices if not adapted.isdisjoint(("", *with_scopes(entry.label))))
     if not any(base in used or (unfilled and ".base_layer." in base.label) for base in bases):
         return None
     layers = some(sorted(layer or "the model" for layer in adapted), 3)
     cause = f"it has LoRA factors beside the weights of {layers}, and no record of their alpha"
     remedy = (
         "Merge them with merge_lora(base, adapter) or with the library that trained them, or enable LoRA in "
-        'the model. For the weights from before the tuning, pass ignore="*lora_*".'
+        f'the model. For the weights from before the tuning, pass ignore="*{factors[0].word}*".'
     )
     return Fault(Kind.MEANING, cause, remedy)
 

@@ -75,19 +75,18 @@ def add_from_config(source: Source, model: object) -> None:
 
 
 def add_from_graph(source: Source) -> None:
-    """The functions of Keras's layers in a SavedModel compute `base + scale * a @ b`, with the scale as a constant."""
+    """A SavedModel's functions compute `base + scale * a @ b`, with the scale as a constant."""
     if object_graph.KEY not in source.entries:
         return
-    leaves = tuple(b for _, b in KERAS_FACTORS.values())
-    second_factors = {entry for entry in source.entries.values() if roles.bare(entry.variable_name).endswith(leaves)}
-    if not second_factors:
+    factors = {entry for entry in source.entries.values() if "lora" in entry.variable_name.lower()}
+    if not factors:
         return
     adapters, weights = {}, _WeightsByLayer(source)
     with parsing(path := source.find_graph(), "the graph"):
         for body in _functions(source, path):
             for total in (node for node in body.nodes if node.op == b"AddV2"):
                 found = _added_to_weight(source, body, total) or _added_to_output(source, body, total, weights)
-                if found and found.b in second_factors:
+                if found and found.b in factors:
                     adapters[found.base, found.a, found.b] = found
     source.adapters += adapters.values()
 

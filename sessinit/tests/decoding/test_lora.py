@@ -1,5 +1,7 @@
 """LoRA factors in files that record their alpha. The model then computes what the saved one did, whatever its own."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -83,7 +85,7 @@ def test_a_quantised_einsum_layer_records_its_alpha(keras3, tmp_path):
 @pytest.mark.parametrize(
     "names, product",
     [
-        (("lora_a", "lora_b"), tf.matmul),
+        (("q_lora_a", "q_lora_b"), lambda a, b: tf.tanh(a) @ b),
         (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.transpose(a @ b)),
         (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.matmul(a, b, transpose_a=True)),
         (("lora_kernel_a", "lora_kernel_b"), lambda a, b: tf.einsum("or,ri->io", a, b)),
@@ -99,6 +101,38 @@ def test_factors_that_are_not_used_as_keras_does_are_refused(tmp_path, names, pr
     model.kernel = tf.Variable(noise(3, 3), name="kernel")
     with refused(model, "LoRA factors beside the weights"):
         SmartInit(tmp_path).init(model)
+
+
+OWN_NAMES = [("w", "lora_a", "lora_b"), ("W", "LoRA_A", "LoRA_B"), ("kernel", "q_lora_down", "q_lora_up")]
+
+
+@pytest.mark.parametrize("names", OWN_NAMES)
+def test_a_users_own_factors_are_merged_as_the_graph_shows(tmp_path, names):
+    tuned, model, x = tf.Module(), tf.Module(), noise(2, 3)
+    base, a, b = (tf.Variable(noise(3, 3), name=name) for name in names)
+    for name, variable in zip(names, (base, a, b), strict=True):
+        setattr(tuned, name, variable)
+    tuned.call = tf.function(lambda x: x @ (base + 2.0 * (a @ b)), [tf.TensorSpec([None, 3])])
+    tf.saved_model.save(tuned, str(tmp_path))
+    setattr(model, names[0], weight := tf.Variable(noise(3, 3), name=names[0]))
+    SmartInit(tmp_path).init(model)
+    assert_close(x @ weight, tuned.call(x))
+
+
+@pytest.mark.parametrize("names", [*OWN_NAMES, ("base/kernel", "loraA", "loraB"), ("w", "lora/a", "lora/b")])
+def test_a_users_own_factors_without_a_graph_are_refused(names):
+    stored = {f"q/{name}": noise(3, 3) for name in names}
+    model = {(base := f"q/{names[0]}"): tf.Variable(noise(3, 3))}
+    with refused(model, "LoRA factors beside the weights of q,") as caught:
+        SmartInit(stored).init(model)
+    SmartInit(stored, ignore=re.search('ignore="(.*?)"', str(caught.value))[1]).init(model)
+    assert_close(model[base], stored[base])
+
+
+@pytest.mark.parametrize("other", ["lora_model/up/kernel", "lora_data", "flora_a", "k/lora_a"])
+def test_other_names_with_lora_in_them_are_only_unused(other):
+    report = SmartInit({"q/w": noise(3, 3), other: noise(3, 3)}).init({"q/w": tf.Variable(noise(3, 3))})
+    assert list(report.unused) == [other]
 
 
 @pytest.mark.parametrize("options", [{"ignore": "*/kernel"}, {"only": "*lora*"}])
