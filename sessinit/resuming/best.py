@@ -36,16 +36,18 @@ def best_checkpoint(folder: files.PathLike, pattern: files.PathLike, by: str, mo
     if by not in Pattern(pattern).fields:
         raise SessInitError(f"The pattern {pattern!r} has no field {{{by}}}. Name one of its fields in by=.")
     scored = []
-    for name in save_order.by_name(save_order.fitting(folder, pattern)):
-        text = dict(name.fields)[by]
+    for save in save_order.by_name(save_order.fitting(folder, pattern)):
+        text = dict(save.fields)[by]
         if re.fullmatch(f" *{NUMBER}", text) and not math.isnan(float(text)):
-            scored.append((float(text), files.join(folder, name.text.removesuffix(".index"))))
+            scored.append((float(text), files.join(folder, save.text.removesuffix(".index"))))
     for _, path in sorted(scored, key=lambda pair: pair[0], reverse=mode == "max"):
         if runs.prefix_of(path) != path:
             continue
         if runs.is_complete(path):
             return path
-        if files.is_folder(path) or files.split(path)[1] in runs.checkpoints_in(files.split(path)[0], unfinished=True):
+        home, name = files.split(path)
+        has_parts = name in (*runs.checkpoints_in(home, unfinished=True), *map(runs.index_of, files.names_in(home)))
+        if has_parts or files.is_folder(path):
             locate(path).open().close()  # raises with the name of the missing file
             return path
     home, own_name = files.split(pattern.rstrip("/"))

@@ -112,7 +112,9 @@ def _holding_weights(folder: str, names: list[str]) -> list[str]:
         path = files.join(folder, name)
         if not files.is_folder(path):
             return os.path.islink(path) and not os.path.exists(path)  # a save on a disk that is not mounted
-        return bool(runs.checkpoints_in(path, unfinished=True) or runs.weight_files_in(path))
+        if runs.checkpoints_in(path, unfinished=True) or runs.weight_files_in(path):
+            return True
+        return "variables" in files.names_in(path) and not runs.is_complete(path)  # a SavedModel that was cut off
 
     return [name for name, holds in runs.by_series(names, holds_weights).items() if holds]
 
@@ -178,10 +180,16 @@ def fitting(folder: str, pattern: str) -> list[SaveName]:
     paths = [""]
     for _ in test.text.rstrip("/").split("/"):
         paths = [f"{path}/{name}".lstrip("/") for path in paths for name in files.names_in(files.join(folder, path))]
-    spellings = dict.fromkeys(spelling for path in paths for spelling in (path, path + "/", runs.prefix_of(path)))
+    spellings = dict.fromkeys(spelling for path in paths for spelling in _spellings(path))
     found = {name.text: name for name in map(test.read, spellings) if name}
     # A checkpoint's own files are no saves, though a last field may take their suffixes for a word.
     return [name for text, name in found.items() if runs.prefix_of(text) == text or runs.prefix_of(text) not in found]
+
+
+def _spellings(path: str) -> list[str]:
+    """A file also stands for the save that it is part of, whose index may be missing."""
+    prefix = runs.prefix_of(path)
+    return [path, path + "/", prefix, prefix + ".index" if ".data-" in path else runs.index_of(path)]
 
 
 def _within(folder: str, pattern: str) -> str:

@@ -57,7 +57,6 @@ def _not_weights(probe: Probe) -> SessInitError:
         path,
         f"is no weight file that sessinit knows, or is cut short or damaged (it starts with {probe.head[:12]!r})",
         "docs/formats.md lists what sessinit reads.",
-        is_damage=True,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import AutoResume, SmartInit, save_checkpoint_vars
+from sessinit import AutoResume, SessInitError, SmartInit, best_checkpoint, save_checkpoint_vars
 from sessinit.sources.remote.mirror import Mirror
 from sessinit.tests.helpers import KERASES, assert_same, noise, randomise, refused
 
@@ -118,15 +118,42 @@ def test_a_sharded_save_without_its_index_is_passed_over(keras3):
     assert AutoResume("run").init(network()).resumed.path.endswith("1.weights.json")
 
 
-def test_a_save_that_lacks_a_shard_or_holds_garbage_is_passed_over(keras3):
+def test_a_save_that_lacks_a_shard_is_passed_over(keras3):
     for epoch in (1, 2):
         randomise(network()).save_weights(f"run/{epoch}.weights.json", max_shard_size=5e-8)
     os.remove("run/2_00001.weights.h5")
     assert AutoResume("run").init(network()).resumed.path.endswith("1.weights.json")
-    os.mkdir("other")
-    network().save_weights("other/1.weights.h5")
-    Path("other/2.weights.h5").write_bytes(bytes(range(128, 256)) * 9)
-    assert AutoResume("other").init(network()).resumed.path.endswith("1.weights.h5")
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_save_in_an_unknown_format_is_never_passed_over(keras3, is_alone):
+    if not is_alone:
+        network().save_weights("run/1.weights.h5")
+    Path("run/2.weights.h5").write_bytes(bytes(range(128, 256)) * 9)  # as if it were encrypted
+    os.utime("run/2.weights.h5", (0, 1e9 if is_alone else time.time()))
+    with refused(model := network(), "no weight file that sessinit knows"):
+        AutoResume("run").init(model)
+
+
+def test_a_saved_model_that_was_cut_off_in_its_variables_is_named():
+    module = tf.Module()
+    module.w = tf.Variable(noise(2))
+    tf.saved_model.save(module, "run/epoch_1")
+    os.makedirs("run/epoch_2/variables/variables_temp")
+    report = AutoResume("run").init(module)
+    assert "epoch_1" in report.resumed.path and any("epoch_2" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("suffix", [".weights.json", ".index"])
+def test_a_best_save_without_its_index_is_an_error(keras3, suffix):
+    for name in ("1-0.5", "2-0.9"):
+        if suffix == ".index":
+            save_checkpoint_vars({"w": 0.0}, f"run/{name}")
+        else:
+            network().save_weights(f"run/{name}{suffix}", max_shard_size=5e-8)
+    os.remove(f"run/2-0.9{suffix}")
+    with pytest.raises(SessInitError, match="2-0"):
+        best_checkpoint("run", "{epoch}-{acc}" + suffix, by="acc")
 
 
 @pytest.mark.parametrize("kind", ["attribute", "list", "MultiOptimizer"])
