@@ -2,9 +2,10 @@
 
 import re
 
-# Keras 1 puts a letter after the layer's name: W for a kernel, U for a recurrent one, and b for a bias.
-KERNEL = re.compile(r"[^/]+_W(_[ifcozrh])?(_\d+)?")
-RECURRENT_KERNEL = re.compile(r"[^/]+_U(_[ifcozrh])?(_\d+)?")
+# Keras 1 puts a letter after the layer's name, which may hold slashes:
+# W for a kernel, U for a recurrent one, and b for a bias.
+KERNEL = re.compile(r".+_W(_[ifcozrh])?(_\d+)?")
+RECURRENT_KERNEL = re.compile(r".+_U(_[ifcozrh])?(_\d+)?")
 OF_ONE_GATE = re.compile(r".*_([WUb])_([ifcozrh])(_\d+)?")  # the groups are that letter and the gate
 
 

@@ -87,7 +87,7 @@ class Converter:
 
     @functools.cached_property
     def _reorderings(self) -> dict[Variable, Reordering]:
-        return reorderings(self._request.model)
+        return reorderings(self._request.model, "Keras 1" if self._pairing.has_channels_first else "PyTorch")
 
     def _averaged(self, value: Value) -> Value:
         averages = self._request.listing.averages or self._pairing.averages
@@ -120,4 +120,5 @@ class Converter:
     def _is_foreign(self, pair: Pair, names: list[str]) -> bool:
         """Whether it comes from a framework that keeps an image's channels first."""
         is_channels_first = bool(pair.recipe) or (self._may_turn(pair) and self._request.listing.format == "ONNX")
+        is_channels_first |= self._pairing.has_channels_first
         return is_channels_first and self._stated_layout(names) != torch_values.AS_STORED

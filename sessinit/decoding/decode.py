@@ -86,7 +86,7 @@ class _Decoder:
             if decoded is None:
                 return None
             pair = decoded
-        if len(variable.sizes) > 2 and "kernel" in variable.leaf and self.is_legacy_file:
+        if self.is_legacy_file and any(old_kernels.is_kernel(entry, variable) for entry in value.entries[:1]):
             return self._old_kernel(pair)
         if isinstance(value, Derived) and isinstance(value.conversion, SpectralNormOfSquare):
             is_transposed = variable.layer is not None and flax_layout.is_transposed_convolution(variable)
@@ -192,10 +192,11 @@ class _Decoder:
 
     def _old_kernel(self, pair: Pair) -> Pair | None:
         """A convolution's kernel, which Theano or Keras 1 may have written. None if it is refused."""
-        if self._has_own_function(pair):
-            return pair
         variable, entry, written_by = pair.variable, pair.value.entries[0], self.request.listing.written_by
         ordering = old_kernels.ordering_of(entry, variable) or self._stated_ordering(pair)
+        self.pairing.has_channels_first |= ordering == "th"
+        if self._has_own_function(pair):
+            return pair
         if not ordering or (ordering == "th" and not pair.recipe and not self.converter.has_step(pair, "transpose")):
             self._refuse_ordering(pair, ordering)
             return None
@@ -209,16 +210,12 @@ class _Decoder:
         return next((name for name, axes in old_kernels.axes_from(rank).items() if f"transpose {axes}" in steps), "")
 
     def _refuse_ordering(self, pair: Pair, ordering: str) -> None:
-        """Turning the kernels of "th" unasked would leave the Dense after a Flatten wrong."""
         variable, entry = pair.variable, pair.value.entries[0]
         fits = bool(old_kernels.fitting_orderings(entry, variable))
         axes = old_kernels.axes_from(len(entry.shape))
         if ordering:
             cause = 'Keras 1 saved it with dim_ordering="th", which has the channels first'
-            remedy = (
-                f"Pass transforms.transpose{axes['th']} for it in transform=. If your "
-                "model has its channels last, also reorder the rows of a Dense that follows a Flatten."
-            )
+            remedy = f"Pass transforms.transpose{axes['th']} for it in transform=."
         else:
             cause = f"nothing shows the dim_ordering of this kernel of Keras 1, whose shape is {entry.shape}"
             cause += "" if fits else f" and fits {variable.shape} in neither"

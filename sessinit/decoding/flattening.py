@@ -42,8 +42,8 @@ class _Kernel(NamedTuple):
     is_transposed: bool = False
 
 
-def reorderings(model: Model) -> dict[Variable, Reordering]:
-    """The weights that PyTorch's values fit only in another order, or may."""
+def reorderings(model: Model, writer: str) -> dict[Variable, Reordering]:
+    """The weights that fit only in another order, or may, if their writer has the channels first."""
     parts = _in_order(model)
     kernels = [kernel for position, part in enumerate(parts) if (kernel := _as_kernel(part, position))]
     layers = [part for part in parts if isinstance(part, Layer)]
@@ -66,11 +66,11 @@ def reorderings(model: Model) -> dict[Variable, Reordering]:
         )
     )
     made = {kernel.outputs for kernel in kernels if not kernel.axes}
-    return _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made})
+    return _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made}, writer)
 
 
 def _affected(
-    parts: Parts, kernels: list[_Kernel], inputs: dict[int, str], outputs: dict[int, str]
+    parts: Parts, kernels: list[_Kernel], inputs: dict[int, str], outputs: dict[int, str], writer: str
 ) -> dict[Variable, Reordering]:
     """Every weight of such a width, since several heads or a norm may take one image."""
     found: dict[Variable, Reordering] = {}
@@ -80,22 +80,22 @@ def _affected(
         if kernel := by_variable.get(part):
             channels = kernel.outputs if kernel.axes else 0
         if part.flattened:
-            found[part] = _behind_a_flatten(part, part.flattened)
+            found[part] = _behind_a_flatten(part, part.flattened, writer)
         elif part.sizes[-1] == channels or "recurrent" in part.leaf or (kernel and kernel.axes):
             continue
         elif part.sizes[0] in inputs and part.leaf not in spellings_of("bias"):
-            cause = f"its {part.sizes[0]} inputs may be {inputs[part.sizes[0]]}, which PyTorch flattens"
+            cause = f"its {part.sizes[0]} inputs may be {inputs[part.sizes[0]]}, which {writer} flattens"
             found[part] = Reordering(f"{cause} with the channels first", _FOR_ROWS)
         elif part.sizes[-1] in outputs:
             cause = f"its {part.sizes[-1]} outputs may become the image for {outputs[part.sizes[-1]]}"
-            found[part] = Reordering(f"{cause}, whose channels PyTorch has first", _FOR_COLUMNS)
+            found[part] = Reordering(f"{cause}, whose channels {writer} has first", _FOR_COLUMNS)
     return found
 
 
-def _behind_a_flatten(variable: Variable, image: Flattened) -> Reordering:
+def _behind_a_flatten(variable: Variable, image: Flattened, writer: str) -> Reordering:
     step = f'transform={{"{variable.shown}": transforms.flatten_to_channels_last({image.channels})}}'
     how = f"Reorder the image's rows with {step if image.channels else 'a function in transform='}."
-    cause = "its layer follows a Flatten, and PyTorch flattens an image with the channels first"
+    cause = f"its layer follows a Flatten, and {writer} flattens an image with the channels first"
     return Reordering(cause, f"{how} {_SAME_ORDER}")
 
 

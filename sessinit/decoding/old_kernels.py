@@ -17,18 +17,26 @@ from sessinit.sources.keras.legacy import is_keras_1_kernel
 from sessinit.sources.source import Source
 
 
-def _kinds(variable: Variable) -> list[str]:
-    """Its layer's class and base classes."""
-    return [kind_of(cls.__name__) for cls in variable.layer.cls.__mro__] if variable.layer else []
+def _kinds(entry: Entry, variable: Variable) -> list[str]:
+    """Its layer's class and base classes. Without a layer, only an automatic name in the file shows the class."""
+    if variable.layer:
+        return [kind_of(cls.__name__) for cls in variable.layer.cls.__mro__]
+    return [automatic_kind(entry.variable_name.rpartition("_W")[0]) or ""]
+
+
+def is_kernel(entry: Entry, variable: Variable) -> bool:
+    """Whether either side's name shows a convolution's kernel."""
+    is_named_so = "kernel" in variable.leaf or "kernel" in entry.variable_name.rpartition("/")[2]
+    return len(variable.sizes) > 2 and (is_named_so or is_keras_1_kernel(entry))
 
 
 def is_flipped(entry: Entry, variable: Variable, written_by: str) -> bool:
-    return written_by == THEANO and old_keras.is_flipped_on_theano(entry.variable_name, *_kinds(variable))
+    return written_by == THEANO and old_keras.is_flipped_on_theano(entry.variable_name, *_kinds(entry, variable))
 
 
 def is_swapped(entry: Entry, variable: Variable) -> bool:
     """Keras 1's transposed convolutions have their inputs and outputs where its plain ones do."""
-    return is_keras_1_kernel(entry) and len(entry.shape) == 4 and "conv2dtranspose" in _kinds(variable)
+    return is_keras_1_kernel(entry) and len(entry.shape) == 4 and "conv2dtranspose" in _kinds(entry, variable)
 
 
 def axes_from(rank: int) -> dict[str, Shape]:

@@ -81,6 +81,7 @@ class Pairing:
     expected: dict[Holder, Expected] = field(default_factory=dict)
     wrapper: str = ""  # what stands before every label that matched
     prefixes: list[str] = field(default_factory=list)  # places in the model where the file would fit better
+    has_channels_first: bool = False  # its kernels show that its images had them first, as in Keras 1
     interpreted: bool = False  # its values are already what the layers expect
     final: bool = False  # no later matcher may add to it
 

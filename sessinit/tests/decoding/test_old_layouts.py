@@ -170,6 +170,47 @@ def test_a_transposed_convolution_of_keras_1_is_swapped_or_refused(keras, tmp_pa
     assert main(["convert", plain, str(tmp_path / "m.npz")]) == 0
 
 
+def keras_1_file(path, weights):
+    """`weights`: by the layer's name and then the letter that Keras 1 puts after it."""
+    with h5py.File(path, "w") as file:
+        file.attrs["layer_names"] = [layer.encode() for layer in weights]
+        for layer, own in weights.items():
+            file.create_group(layer).attrs["weight_names"] = [f"{layer}_{letter}".encode() for letter in own]
+            for letter, value in own.items():
+                file[layer][f"{layer}_{letter}"] = value
+    return path
+
+
+def test_a_slash_in_a_name_does_not_hide_keras_1(keras2, tmp_path):
+    kernel = noise(3, 3, 4, 4)
+    path = keras_1_file(tmp_path / "m.h5", {"dec/up1": {"W:0": kernel, "b:0": noise(4)}})
+    model = keras2.Sequential([keras2.Input((6, 6, 4)), keras2.layers.Conv2DTranspose(4, 3, name="dec/up1")])
+    SmartInit(path).init(model)
+    assert_close(model.get_weights()[0], kernel.swapaxes(2, 3))
+
+
+def test_old_kernels_are_turned_for_plain_variables_too(tmp_path):
+    first, second = noise(3, 3, 4, 4), noise(3, 3, 4, 4)
+    stored = {"conv": {"W": first, "b": noise(4)}, "deconvolution2d_1": {"W": second, "b": noise(4)}}
+    model = {"down": tf.Variable(0 * first), "up": tf.Variable(0 * second)}
+    rename = {".*conv_W": "down", ".*_1_W": "up"}
+    SmartInit(keras_1_file(tmp_path / "m.h5", stored), rename=rename).init(model)
+    assert_close(model["down"], first[::-1, ::-1])
+    assert_close(model["up"], second[::-1, ::-1].swapaxes(2, 3))
+
+
+def test_a_dense_behind_keras_1s_channels_first_is_refused_until_it_is_reordered(keras, tmp_path):
+    kernel, matrix, x, layers = noise(5, 4, 1, 1), noise(20, 2), noise(3, 2, 2, 4), keras.layers
+    stored = {"c": {"W:0": kernel, "b:0": np.zeros(5, "f")}, "d": {"W:0": matrix, "b:0": np.zeros(2, "f")}}
+    path, steps = keras_1_file(tmp_path / "m.h5", stored), {"c/kernel": transforms.transpose(2, 3, 1, 0)}
+    body = layers.Conv2D(5, 1, name="c"), layers.Flatten(), layers.Dense(2, name="d")
+    with refused(model := keras.Sequential([keras.Input((2, 2, 4)), *body]), "Keras 1 flattens"):
+        SmartInit(path, transform=steps).init(model)
+    SmartInit(path, transform={**steps, "d/kernel": transforms.flatten_to_channels_last(5)}).init(model)
+    image = np.einsum("bhwi,oi->bohw", x, kernel[:, :, 0, 0])
+    assert_close(model(x), image.reshape(3, 20) @ matrix, 1e-4)
+
+
 def assert_as_written(model, source, name):
     """programs/write_old_files.py made these files, with the old libraries themselves."""
     SmartInit(source, strict=True).init(model)
