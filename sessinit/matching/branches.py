@@ -65,6 +65,13 @@ class Branch:
     def inner(self) -> list[Branch]:
         return [*self.keyed.values(), *self.items]
 
+    def attributes(self) -> dict[str, Branch]:
+        """Its children by the attributes that hold them, also where a format lists them as items."""
+        if not isinstance(self.origin, Layer) or self.origin.is_graph:
+            return self.keyed
+        items: dict[object, Branch] = {item.origin: item for item in self.items}
+        return {label: items[child] for label, child in self.origin.children.items() if child in items} | self.keyed
+
     def owns(self, child: Branch) -> bool:
         """False for an edge back to a parent, or across to a sibling's part."""
         return child.depth > self.depth or not (child.keyed or child.items)

@@ -108,6 +108,7 @@ class Walk:
         saved, live, _ = match
         if live.order is not Order.KEY:
             self._pair_names(match)
+            self._pair_names_with_attributes(match)
         # An attribute that is named as Keras names layers, and that the model lacks, counts among the saved items.
         unplaced = [child for child in saved.keyed.values() if child not in self._partner]
         labelled = [child for child in unplaced if child.naming is Naming.LABEL and child.counter is not None]
@@ -147,6 +148,23 @@ class Walk:
                 other = by_name[child.name]
                 if other.chosen or child.naming is Naming.STATED:
                     self._match(child, other, match, NAME)
+
+    def _pair_names_with_attributes(self, match: BranchMatch) -> None:
+        """A Functional model names a layer where a subclass names the attribute that holds it."""
+        saved, live, _ = match
+        for item, attribute in self._namesakes(saved, live):
+            self._match(item, attribute, match, NAME)
+        for item, attribute in self._namesakes(live, saved):
+            self._match(attribute, item, match, NAME)
+
+    def _namesakes(self, named: Branch, holder: Branch) -> list[tuple[Branch, Branch]]:
+        """Each free item of the one with a chosen name, and the free attribute of that name in the other."""
+        items = [item for item in named.items if item.chosen and item.counts and item not in self._partner]
+        if not items:
+            return []
+        uses, attributes = Counter(item.name for item in items), holder.attributes()
+        found = [(item, attributes[item.name]) for item in items if item.name in attributes and uses[item.name] == 1]
+        return [(item, held) for item, held in found if held.counts and not held.chosen and held not in self._partner]
 
     def _named_and_free(self, parent: Branch) -> list[Branch]:
         placed = {child for child in parent.keyed.values() if child in self._partner}
