@@ -61,10 +61,14 @@ class Exemptions:
         only = self._request.only
         if only is None or only.takes(variable) or not self._taken_as_stored.isdisjoint(variable.follows):
             return True
-        entries = (entry for pair in pairs for entry in pair.value.entries)
-        if any(only.stored.matching(self._pairing.names_of(entry)) for entry in entries):
+        if self.takes_as_stored(entry for pair in pairs for entry in pair.value.entries):
             self._taken_as_stored.add(variable)
         return variable in self._taken_as_stored
+
+    def takes_as_stored(self, entries: Iterable[Entry]) -> bool:
+        """Whether `only` asks for any of these by its stored name."""
+        only = self._request.only
+        return only is not None and any(only.stored.matching(self._pairing.names_of(entry)) for entry in entries)
 
     def idle_in_only(self) -> set[str]:
         only = self._request.only

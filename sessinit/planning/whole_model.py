@@ -18,6 +18,7 @@ from sessinit.matching.patterns import ScopePatterns
 from sessinit.matching.request import Request
 from sessinit.planning.exemptions import Exemptions
 from sessinit.planning.plan import Plan
+from sessinit.planning.shifts import shifted_indices
 
 _BY_POSITION = (
     "If they are the get_weights() of this very architecture, load them in order: "
@@ -39,7 +40,9 @@ def checked(plan: Plan, request: Request, pairing: Pairing, exemptions: Exemptio
     if unbuilt:
         plan = replace(plan, notes=(*plan.notes, f"Not built, so nothing is loaded into: {some(unbuilt)}."))
     may_give_nothing = request.options.mapping is not None and request.options.mapping.is_part
-    return plan if plan.faults or may_give_nothing else plan.with_faults(_no_match(plan, model, pairing, unused))
+    if plan.faults or may_give_nothing:
+        return plan
+    return plan.with_faults(_no_match(plan, model, pairing, unused, exemptions) or shifted_indices(plan, request))
 
 
 def _unbuilt_and_idle(request: Request, exemptions: Exemptions) -> tuple[list[str], set[tuple[str, str]]]:
@@ -111,10 +114,11 @@ def _not_built(model: Model, unbuilt: list[str]) -> Fault:
     return Fault(Kind.MODEL, f"the model {what}", remedy)
 
 
-def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry]) -> list[Fault]:
+def _no_match(plan: Plan, model: Model, pairing: Pairing, unused: list[Entry], exemptions: Exemptions) -> list[Fault]:
     wanted = [variable for variable in model.weights() if variable not in plan.left_alone and not variable.optional]
     matched = bool(pairing.pairs or pairing.handovers or pairing.doubts)
-    if (plan.options.only or plan.options.only_variables) and wanted and not plan.filled() and not plan.skipped:
+    is_asked = (plan.options.only or plan.options.only_variables) and (wanted or exemptions.takes_as_stored(unused))
+    if is_asked and not plan.filled() and not plan.skipped:
         matched = False  # what matches lies outside
     if matched and not (unused and wanted and not pairing.weights() and not pairing.doubts):
         return []

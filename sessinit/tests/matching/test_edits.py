@@ -360,3 +360,36 @@ def test_the_order_of_a_safetensors_file_is_no_order_of_use(keras, tmp_path):
     save_checkpoint_vars(stored, path := tmp_path / "m.safetensors")
     SmartInit(path).init(model)
     assert_same(values_of(model), values_of(saved))
+
+
+@pytest.mark.parametrize("form", [".keras", ".h5", "checkpoint", "live"])
+def test_a_layers_name_finds_the_attribute_of_that_name(keras, tmp_path, form):
+    class Heads(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.spread, self.mean = keras.layers.Dense(2), keras.layers.Dense(2)
+
+        def call(self, x):
+            return [self.mean(x), self.spread(x)]
+
+    given, x, path = keras.Input((3,)), noise(4, 3), str(tmp_path / f"m{form}")
+    saved = randomise(keras.Model(given, [keras.layers.Dense(2, name=name)(given) for name in ("mean", "spread")]))
+    if form == "checkpoint":
+        tf.train.Checkpoint(model=saved).write(path)
+    elif form != "live":
+        saved.save(path)
+    (model := Heads())(x)
+    SmartInit(saved if form == "live" else path, strict=True).init(model)
+    assert_close(np.array(model(x)), np.array(saved(x)))
+
+
+def test_indices_that_a_fused_activation_has_shifted_are_refused(keras, torch):
+    nn, x = torch.nn, noise(4, 3)
+    original = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    model = keras.Sequential([keras.Input((3,)), *(keras.layers.Dense(3, each) for each in ("tanh", "tanh", None))])
+    with refused(model, "indices seem shifted"):
+        SmartInit(original.state_dict()).init(model)
+    SmartInit(original.state_dict(), rename={"^2": "1", "^4": "2"}, strict=True).init(model)
+    assert_close(model(x), original(torch.tensor(x)).detach())
+    shorter = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.ReLU(), keras.layers.Dense(3)])
+    assert list(SmartInit(original.state_dict()).init(shorter).unused) == ["4.weight", "4.bias"]

@@ -123,3 +123,10 @@ def test_slims_assign_from_checkpoint_fn(path):
         lambda variables: SmartInit(path, only=[variables["new/a"]], strict=True),
         load=lambda session, variables: slim.assign_from_checkpoint_fn(path, [variables["new/a"]])(session),
     )
+
+
+def test_a_stored_name_that_fills_nothing_is_an_error():
+    stored = {"enc/fc": noise(2), "head": noise(2)}
+    model = {"fc": tf.Variable(noise(2)), "head": tf.Variable(noise(2))}
+    with refused(model, "nothing matches. It has enc/fc"):
+        SmartInit(stored, only="enc").init(model)
