@@ -3,6 +3,7 @@ run's position, so this goes by their names and by the callbacks that write them
 
 import math
 import os
+import re
 from typing import NamedTuple
 
 from sessinit.backends import libraries
@@ -15,6 +16,7 @@ from sessinit.sources.save_names import Pattern, SaveName
 from sessinit.sources.save_order import fitting
 
 USE_FIT = "Call run.fit(model, ...) on the AutoResume in place of model.fit: it writes saves that hold all of this."
+_NUMBERS = re.compile(r"[0-9]+(\.[0-9]+)?")
 _NAME_THE_EPOCH = f"Put {{epoch}} into the names of the saves, or pass initial_epoch. {USE_FIT}"
 
 
@@ -62,6 +64,17 @@ def _writer_of(path: str, fit: FitCall) -> tuple[Callback | None, int | None]:
     return None, None
 
 
+def _writer_of_another_run(path: str, fit: FitCall) -> Callback | None:
+    """The callback whose saves would lie beside this one and differ from it only in numbers, such as a fold's."""
+    folder, name = files.split(path)
+    for writer in filter(_names_the_epoch, fit.writers):
+        home, pattern = files.split(_filepath(writer))
+        outline = _NUMBERS.sub("#", re.sub(r"\{.*?\}", "0", pattern))
+        if _is_within(folder or ".", home or ".") and outline == _NUMBERS.sub("#", name):
+            return writer
+    return None
+
+
 def require_nothing_overwritten(folder: str, callbacks: list[Callback], cut_off: tuple[str, ...] = ()) -> None:
     """For a fresh start. `cut_off`: saves that may be replaced."""
     for writer in of_kind(callbacks, "ModelCheckpoint"):
@@ -75,6 +88,9 @@ def require_nothing_overwritten(folder: str, callbacks: list[Callback], cut_off:
 def next_epoch(save: Resumed, fit: FitCall) -> tuple[int, WarningText | None]:
     """The epoch to go on at, with a warning if a part of it is done again. Raises if going on would do harm."""
     writer, named = _writer_of(save.path, fit)
+    if writer is None and (other := _writer_of_another_run(save.path, fit)):
+        cause = f"is of another run than this one, whose ModelCheckpoint writes {_filepath(other)}"
+        raise file_error(save.path, cause, "Give each run its own folder.")
     if cause := _swapped(writer, fit):
         raise file_error(save.path, cause, f"Put ModelCheckpoint first, in a new run. {USE_FIT}")
     if cause := _rate_lost(save.path, fit):

@@ -18,7 +18,6 @@ _KERAS_SHARD = re.compile(r"(.+)_[0-9]{5}\.weights\.h5", re.DOTALL)
 _HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(\.safetensors|\.bin|\.h5)")
 _PART = re.compile(r"(.+)\.(index|meta|data-[0-9?]{5}-of-[0-9]{5})", re.DOTALL)
 _WRITTEN_FIRST = re.compile(r"\.data-|_temp(_[0-9a-f]+)?$|\.tempstate|^(variables|assets)$")  # in a save's folder
-_SHORTEST_HEADER = 8
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _ESCAPE = re.compile(r"""\\(\\|["']|[0-3][0-7]{2}|x[0-9a-fA-F]{2})""")
 WEIGHT_SUFFIXES = (
@@ -67,20 +66,15 @@ def is_complete(path: str) -> bool:
 
 
 def require_damage(error: SessInitError, path: str) -> None:
-    """Raise the error unless the save itself is at fault: damaged, incomplete, or blank as after a power cut.
+    """Raise the error unless the save itself is at fault: damaged or incomplete.
 
     After any other failure the save may be sound, and going on from an older one would overwrite its work.
     """
     if not files.is_remote(path):
         folder, name = files.split(path.rstrip("/"))
         _require_in_reach(folder, [n for n in files.names_in(folder) if name in (n, prefix_of(n), index_of(n))])
-    if error.is_damage or not is_complete(path):
-        return
-    if files.is_file(path):
-        with files.File(path) as file:
-            if len(file.read(0, min(file.size, 4096)).rstrip(b"\0")) < _SHORTEST_HEADER:
-                return
-    raise error
+    if not error.is_damage and is_complete(path):
+        raise error
 
 
 def _require_in_reach(folder: str, names: list[str]) -> None:

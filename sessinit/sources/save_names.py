@@ -1,5 +1,6 @@
 """Reading the names of a run's saves: their numbers, and which belong to one run."""
 
+import itertools
 import re
 import string
 from collections.abc import Sequence
@@ -76,6 +77,11 @@ def require_one_run(folder: str, names: Sequence[SaveName], way_out: str = ASK_F
     glued = {tuple(re.findall(r"[a-z]{3,}[0-9]+(?=[-_][0-9])", name.text)) for name in names if name.epoch is None}
     if len({name.series for name in names}) > 1 or (len(glued) > 1 and not names[0].names_a_step):
         raise unrelated(folder, names, way_out)
+    # Two saves of one epoch that differ in another number, as two folds or two learning rates do.
+    first_of: dict[tuple[int, ...], SaveName] = {}
+    for name in names:
+        if not is_other_step(name.text, first_of.setdefault(name.counts, name).text):
+            raise unrelated(folder, names, way_out)
 
 
 def unrelated(folder: str, names: Sequence[SaveName], way_out: str) -> SessInitError:
@@ -94,6 +100,12 @@ class Pattern:
         self.text = text
         self.fields = [field for _, field in pieces if field is not None]
         self.literal = " ".join(literal for literal, _ in pieces)
+        for (_, first), (between, second) in itertools.pairwise(pieces):
+            if first and second and not between and not TEXT_FIELD.search(f"{first} {second}"):
+                raise SessInitError(
+                    f"The pattern {text!r} has nothing between {{{first}}} and {{{second}}}, so a name cannot be taken "
+                    "apart. Put a separator there."
+                )
         expression = ""
         for position, (literal, field) in enumerate(pieces):
             following = pieces[position + 1][0][:1] if position + 1 < len(pieces) else ""

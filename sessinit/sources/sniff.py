@@ -15,6 +15,8 @@ from sessinit.sources.saves import marker
 from sessinit.sources.shard_index import ShardIndex
 from sessinit.sources.source import Source, parsing
 
+_SHORTEST_HEADER = 8
+
 
 def format_of(path: str, follow_index: bool = True) -> str:
     if error := unsupported.by_names(path, [files.split(path)[1]]):
@@ -57,6 +59,8 @@ def _not_weights(probe: Probe) -> SessInitError:
         path,
         f"is no weight file that sessinit knows, or is cut short or damaged (it starts with {probe.head[:12]!r})",
         "docs/formats.md lists what sessinit reads.",
+        # Blank, as after a power cut. Any other content may be sound in a format that we do not know.
+        is_damage=len(probe.head.rstrip(b"\0")) < _SHORTEST_HEADER,
     )
 
 

@@ -209,3 +209,27 @@ def test_a_save_that_may_be_sound_is_never_passed_over(failure, tmp_path, monkey
         store.pipe(f"{folder}/epoch2.npz", b"<html>Please log in</html>")
     with refused(model := {"w": tf.Variable([0.0])}, "epoch2.npz"):
         AutoResume(folder).init(model)
+
+
+@pytest.mark.parametrize("runs", [("fold1_ep", "fold2_ep"), ("lr0.01_", "lr0.001_")])
+def test_two_runs_that_differ_in_a_number_are_refused(keras3, runs):
+    for name, epochs in zip(runs, (2, 3), strict=True):
+        network().fit(X, Y, epochs=epochs, verbose=0, callbacks=[saving(name + "{epoch}")])
+    with refused(model := network(), "unrelated"):
+        AutoResume("run").init(model)
+
+
+def test_the_next_fold_does_not_resume_from_the_last_one(keras3):
+    def fit(model, fold, epochs):
+        callbacks = [AutoResume("run").as_callback(), saving(f"fold{fold}_ep{{epoch}}")]
+        return model.fit(X, Y, epochs=epochs, verbose=0, callbacks=callbacks).epoch
+
+    assert fit(network(), 1, 1) == [0] and fit(network(), 1, 2) == [1]
+    with refused(model := network(), "is of another run"):
+        fit(model, 2, 2)
+
+
+def test_a_pattern_whose_numbers_touch_is_refused(keras3):
+    network().save_weights("run/030.25.weights.h5")
+    with pytest.raises(SessInitError, match="nothing between"):
+        AutoResume("run", pattern="{epoch:02d}{loss:.2f}.weights.h5").init(network())
