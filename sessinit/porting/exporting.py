@@ -14,7 +14,7 @@ from sessinit.core import dtypes, roles
 from sessinit.core.conversions import Conversion, Fill, Shift, SkipRows, Slice, Sum
 from sessinit.core.entries import Entry
 from sessinit.core.errors import SessInitError, file_error, require, some
-from sessinit.core.live import Model, Variable
+from sessinit.core.live import Adapter, Model, Variable
 from sessinit.core.trees import descend
 from sessinit.core.value import Derived, Value, conversions_in
 from sessinit.core.warnings import Warn, WarningText
@@ -33,10 +33,25 @@ from sessinit.transforms.surgery import MergeLora
 
 
 def export_as_named(target: Target, model: object, path: str) -> Exported:
-    source, _ = live_models.of_target(target, model)
-    _require_no_loss(path, source.tensors)
-    writers.write(path, source.tensors)
-    return Exported(path, list(source.tensors), [], _unwritten_state(target.model))
+    """LoRA's factors go into their weights, as in Keras's own files, since the file could not record their alpha."""
+    source, entries = live_models.of_target(target, model)
+    tensors, factors = dict(source.tensors), set()
+    for adapter in target.model.adapters:
+        if dtypes.kind(adapter.base.dtype) == "float":
+            merged = functools.partial(_merged, target, adapter)
+            tensors[adapter.base.name] = Computed(adapter.base.sizes, adapter.base.dtype, merged)
+            factors |= {adapter.a, adapter.b}
+    for variable in entries:
+        if not factors.isdisjoint((variable, *variable.follows)):
+            del tensors[variable.name]
+    _require_no_loss(path, tensors)
+    writers.write(path, tensors)
+    return Exported(path, list(tensors), [], _unwritten_state(target.model))
+
+
+def _merged(target: Target, adapter: Adapter) -> np.ndarray:
+    base, a, b = target.writer.read_all([adapter.base, adapter.a, adapter.b])
+    return MergeLora(adapter.scale).apply(base, a, b).astype(base.dtype, copy=False)
 
 
 def _unwritten_state(model: Model) -> list[WarningText]:

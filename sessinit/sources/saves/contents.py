@@ -7,7 +7,7 @@ from sessinit.conventions.writers import Structure
 from sessinit.core import roles
 from sessinit.core.entries import Entry
 from sessinit.core.errors import damaged, file_error
-from sessinit.core.stored import Saved, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
+from sessinit.core.stored import Saved, SavedAdapter, SavedOptimizer, SavedSlot, SavedState, SavedVocabulary
 from sessinit.sources import files, safetensors
 from sessinit.sources.saves import marker, values
 from sessinit.sources.saves.marker import Record
@@ -41,6 +41,11 @@ def describe(model: Source, encoder: values.Encoder) -> Record:
         "variables": {name: {"role": e.role, "name": e.variable_name} for name, e in model.entries.items()},
         "assets": assets,
         "objects": objects,
+        "lora": [
+            {"weight": each.base.name, "a": each.a.name, "b": each.b.name, "scale": each.scale}
+            for each in model.adapters
+            if isinstance(each.base, Entry)
+        ],
         "vocabularies": [
             {"layer": found.layer, "kind": found.kind, "assets": {key: e.name for key, e in found.entries.items()}}
             for found in model.vocabularies
@@ -63,6 +68,10 @@ def read(source: Source, path: str) -> None:
     for found in model["vocabularies"]:
         assets = {key: entries[name] for key, name in found["assets"].items()}
         source.vocabularies.append(SavedVocabulary(found["layer"], found["kind"], assets))
+    for each in model.get("lora", ()):
+        source.adapters.append(
+            SavedAdapter(entries[each["weight"]], entries[each["a"]], entries[each["b"]], each["scale"])
+        )
     _read_objects(source, model["objects"], entries)
 
 

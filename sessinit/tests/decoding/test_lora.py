@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sessinit import SessInitError, SmartInit, average
+from sessinit import AutoResume, SessInitError, SmartInit, average, export
 from sessinit.tests.helpers import assert_close, assert_same, noise, randomise, refused, values_of
 
 IDS, X = np.arange(6, dtype="int32").reshape(2, 3), noise(2, 3)
@@ -168,3 +168,22 @@ def test_factors_of_different_alphas_have_no_mean(keras3):
     average([dense(keras3, 6), dense(keras3, 6)])
     with pytest.raises(SessInitError, match="different alphas"):
         average([dense(keras3, 6), dense(keras3, 2)])
+
+
+def test_a_runs_save_records_the_alpha(keras3, tmp_path):
+    (tuned := dense(keras3, 6)).compile("adam", "mse")
+    AutoResume(tmp_path).fit(tuned, X, noise(2, 3), epochs=2, verbose=0)
+    plain = keras3.Model(inputs := keras3.Input((3,)), keras3.layers.Dense(3, "tanh", name="fc")(inputs))
+    for model in (dense(keras3, 6), dense(keras3, 2), plain):
+        SmartInit(tmp_path).init(model)
+        assert_close(model(X), tuned(X))
+
+
+@pytest.mark.parametrize("name", ["m.npz", "m.safetensors", "m.ckpt"])
+def test_an_export_holds_merged_weights(keras3, tmp_path, name):
+    (tuned := network(keras3, 4)).compile("adam", "mse")
+    tuned.optimizer.build(tuned.trainable_variables)
+    assert not any("lora" in written for written in export(tuned, tmp_path / name).written)
+    for model in (network(keras3, 4), network(keras3, 1), network(keras3)):
+        SmartInit(tmp_path / name).init(model)
+        assert_close(model(IDS), tuned(IDS))
