@@ -24,6 +24,7 @@ _ASK = (
 )
 _FOR_ROWS = _ASK.format("flatten_to_channels_last does that if the image is the whole input")
 _FOR_COLUMNS = _ASK.format("a function must move the channels last within its last axis")
+_FOR_NORMS = _ASK.format("a function must move its first axis last")
 
 Parts = list[Holder | Variable]
 
@@ -57,16 +58,19 @@ def reorderings(model: Model, writer: str) -> dict[Variable, Reordering]:
             _flattened(layers, kernels),
         )
     )
+    tables = [table for position, part in enumerate(parts) if (table := _as_table(part, position))]
     outputs = dict(
         itertools.chain(
             _outputs_like_inputs(images, kernels),
             _square_outputs(kernels),
+            _tables_beside_convolutions(tables, kernels),
             _outputs_before_convolutions(parts, kernels),
             _reshaped(layers),
         )
     )
-    made = {kernel.outputs for kernel in kernels if not kernel.axes}
-    return _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made}, writer)
+    made = {kernel.outputs for kernel in (*kernels, *tables) if not kernel.axes}
+    found = _affected(parts, kernels, inputs, {width: to for width, to in outputs.items() if width in made}, writer)
+    return found | _norms_of_images(parts, kernels, writer)
 
 
 def _affected(
@@ -90,6 +94,14 @@ def _affected(
             cause = f"its {part.sizes[-1]} outputs may become the image for {outputs[part.sizes[-1]]}"
             found[part] = Reordering(f"{cause}, whose channels {writer} has first", _FOR_COLUMNS)
     return found
+
+
+def _norms_of_images(parts: Parts, kernels: list[_Kernel], writer: str) -> dict[Variable, Reordering]:
+    """A norm with a weight for each pixel and channel, whose shape fits in both orders if its sizes are equal."""
+    shapes = {(kernel.outputs,) * (kernel.axes + 1) for kernel in kernels if kernel.axes > 1 and kernel.outputs > 1}
+    doubt = Reordering(f"it may have a value for each of an image's, whose channels {writer} has first", _FOR_NORMS)
+    norms = (part for part in parts if isinstance(part, Variable) and part.leaf in ("gamma", "beta"))
+    return {part: doubt for part in norms if part.sizes in shapes}
 
 
 def _behind_a_flatten(variable: Variable, image: Flattened, writer: str) -> Reordering:
@@ -190,6 +202,14 @@ def _outputs_like_inputs(images: list[Shape], kernels: list[_Kernel]) -> Widths:
             yield matrix.outputs, "the model's output"
 
 
+def _tables_beside_convolutions(tables: list[_Kernel], kernels: list[_Kernel]) -> Widths:
+    """A conditional generator makes an image of a label's row, if no layer takes that row as it is."""
+    for table, convolution in itertools.product(tables, kernels):
+        is_image = _is_square_image(table.outputs, convolution.inputs, convolution.axes)
+        if is_image and not _is_connected(table.variable) and not _is_taken(table, kernels):
+            yield table.outputs, convolution.variable.shown
+
+
 def _outputs_before_convolutions(parts: Parts, kernels: list[_Kernel]) -> Widths:
     for index, (matrix, convolution) in enumerate(itertools.pairwise(kernels)):
         if matrix.axes or not convolution.axes or "recurrent" in matrix.variable.leaf:
@@ -257,6 +277,12 @@ def _as_kernel(part: Holder | Variable, position: int) -> _Kernel | None:
     if part.layer and part.layer.settings.get("data_format") == "channels_first":
         inputs = outputs = 1  # as with one channel, nothing is reordered
     return _Kernel(part, position, inputs, outputs, len(part.sizes) - 2, "transpose" in kind)
+
+
+def _as_table(part: Holder | Variable, position: int) -> _Kernel | None:
+    if isinstance(part, Variable) and part.leaf == "embeddings" and len(part.sizes) == 2:
+        return _Kernel(part, position, 0, part.sizes[1], 0)
+    return None
 
 
 def _is_image(width: int, channels: int, fewest_pixels: int = _FEWEST_PIXELS) -> bool:

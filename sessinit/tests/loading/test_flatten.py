@@ -256,3 +256,24 @@ def test_channels_that_are_moved_first_need_no_step(keras):
     model = chain(keras, (3, 3, 3), layers.Permute((3, 1, 2)), layers.Flatten(), layers.Dense(2, name="fc"))
     SmartInit(stored, layout="torch").init(model)
     assert_close(model(x), x.transpose(0, 3, 1, 2).reshape(5, 27) @ stored["fc.weight"].T + stored["fc.bias"], 1e-4)
+
+
+@pytest.mark.parametrize("how", ["layer", "code"])
+def test_a_tables_row_that_becomes_an_image_is_refused(keras, how):
+    layers, ids = keras.layers, np.arange(4)
+    table, conv = layers.Embedding(5, 12, name="table"), layers.Conv2D(2, 1, name="conv")
+    if how == "layer":
+        model = chain(keras, (), table, layers.Reshape((2, 2, 3)), conv)
+    else:
+        model = subclass(keras, table, conv, between=lambda x: tf.reshape(x, (-1, 2, 2, 3)))
+    model(ids)
+    assert refused_entries(model, {"table.weight": noise(5, 12), **convolution(3, 2)}, "may become") == {"table.weight"}
+
+
+def test_a_norm_over_a_whole_image_of_equal_sizes_is_refused(keras):
+    layers = keras.layers
+    model = chain(keras, (3, 3, 2), layers.Conv2D(3, 1, name="conv"), layers.LayerNormalization([1, 2, 3], name="norm"))
+    stored = {**convolution(2, 3), "norm.weight": noise(3, 3, 3), "norm.bias": noise(3, 3, 3)}
+    assert refused_entries(model, stored, "first axis last") == {"norm.weight", "norm.bias"}
+    SmartInit(stored, layout="torch", transform={"norm/*": lambda value: np.moveaxis(value, 0, -1)}).init(model)
+    assert_close(model.layers[1].gamma, stored["norm.weight"].transpose(1, 2, 0))
