@@ -28,15 +28,32 @@ class ByStart:
         return sorted(number for length in self._lengths for number in self._numbers.get(name[:length], ()))
 
 
+class _Glob:
+    def __init__(self, number: int, text: str) -> None:
+        self.number, self._text = number, text
+        self.start = _WILDCARD.split(text)[0]
+        self.longest_text = max(_WILDCARD.split(text.partition("[")[0]), key=len)  # which every match holds
+
+    def matches(self, name: str) -> bool:
+        if self._text == self.start + "*":  # the usual kind needs no expression
+            return name.startswith(self.start)
+        return bool(self._expression.match(name))
+
+    @functools.cached_property
+    def _expression(self) -> re.Pattern[str]:
+        return re.compile(fnmatch.translate(self._text))
+
+
 class Patterns:
     def __init__(self, patterns: Iterable[str]) -> None:
         self.all = list(patterns)
         self._exact: dict[str, list[int]] = {}
         for number, pattern in enumerate(self.all):
             self._exact.setdefault(bare(pattern), []).append(number)
-        self._globs = [(number, bare(pattern)) for number, pattern in enumerate(self.all) if is_glob(pattern)]
-        self._index = ByStart(_WILDCARD.split(glob)[0] for _, glob in self._globs)
-        self._compiled = functools.cache(lambda glob: re.compile(fnmatch.translate(glob)))
+        globs = [_Glob(number, bare(pattern)) for number, pattern in enumerate(self.all) if is_glob(pattern)]
+        self._with_a_start = [glob for glob in globs if glob.start]
+        self._index = ByStart(glob.start for glob in self._with_a_start)
+        self._others = [glob for glob in globs if not glob.start]
 
     def __bool__(self) -> bool:
         return bool(self.all)
@@ -48,10 +65,9 @@ class Patterns:
         found: set[int] = set()
         for name in set(names):
             found.update(self._exact.get(name, ()))
-            for candidate in self._index.candidates(name):
-                number, glob = self._globs[candidate]
-                if self._compiled(glob).match(name):
-                    found.add(number)
+            globs = [glob for glob in self._others if glob.longest_text in name]
+            globs += [self._with_a_start[number] for number in self._index.candidates(name)]
+            found.update(glob.number for glob in globs if glob.matches(name))
         return [self.all[number] for number in sorted(found)]
 
 

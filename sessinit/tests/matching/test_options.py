@@ -1,7 +1,9 @@
 """Names, options, chains and fitting, on plain variables."""
 
+import fnmatch
 import json
 import pickle
+import random
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +12,7 @@ import tensorflow as tf
 
 import sessinit
 from sessinit import ChainInit, DictRestore, SaverRestore, SaverRestoreRelaxed, SessInitError, SmartInit
+from sessinit.matching.patterns import Patterns
 from sessinit.tests import models
 from sessinit.tests.helpers import (
     assert_same,
@@ -267,3 +270,12 @@ def test_session_update_and_mismatch_logger(caplog):
     mismatches.add("w:0")
     mismatches.log()
     assert caplog.messages[-1] == "In the graph but not in the checkpoint: w"
+
+
+def test_globs_match_as_fnmatch_does():
+    rng, pieces = random.Random(0), ["a", "b", "/", "*", "?", "[ab]", "[!a]", "["]
+    for _ in range(300):
+        globs = ["".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(6)]
+        name = "".join(rng.choices("ab/[", k=rng.randint(0, 4)))
+        expected = [glob for glob in globs if glob == name or fnmatch.fnmatchcase(name, glob)]
+        assert Patterns(globs).matching([name]) == expected
