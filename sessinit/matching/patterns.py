@@ -3,12 +3,15 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from sessinit.core.roles import bare
 
 _WILDCARD = re.compile(r"[*?[]")
 _SEPARATOR = re.compile(r"[/.]")
+
+Named = TypeVar("Named")
 
 
 def is_glob(pattern: str) -> bool:
@@ -70,12 +73,16 @@ class Patterns:
             found.update(glob.number for glob in globs if glob.matches(name))
         return [self.all[number] for number in sorted(found)]
 
+    def hits(self, things: Iterable[Named], names_of: Callable[[Named], list[str]]) -> dict[Named, list[str]]:
+        """Those that answer to any pattern, each with its patterns."""
+        return {thing: patterns for thing in things if (patterns := self.matching(names_of(thing)))}
+
 
 class ScopePatterns(Patterns):
     """Patterns that also cover whatever lies within a scope that they name: "head" covers head/kernel."""
 
     def matching(self, names: Iterable[str]) -> list[str]:
-        return super().matching(scope for name in names for scope in with_scopes(name))
+        return super().matching(scope for name in set(names) for scope in with_scopes(name))
 
 
 def with_scopes(name: str) -> list[str]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from sessinit.conventions.leaf_names import scope_of
 from sessinit.core import roles
@@ -17,30 +18,33 @@ from sessinit.planning import matchers
 TRAINING_STATE = "training state, and weights_only is set"
 _OUTSIDE = "outside only="
 
+Hit = TypeVar("Hit", Entry, Variable)
+
 
 class Exemptions:
     def __init__(self, request: Request, pairing: Pairing) -> None:
         self._request, self._pairing = request, pairing
         self._as_stored: dict[Entry, list[str]] = {}
+        self._as_live: dict[Variable, list[str]] = {}
         self._taken_as_stored: set[Variable] = set()
         if request.ignore:
-            hits = ((e, request.ignore.matching(pairing.names_of(e))) for e in request.listing.entries.values())
-            self._as_stored = {entry: patterns for entry, patterns in hits if patterns}
+            self._as_stored = request.ignore.hits(request.listing.entries.values(), pairing.names_of)
+            self._as_live = request.ignore.hits(request.model.variables, Variable.aliases)
         # A pattern that hits a stored name is aimed at it, and not at whatever a rule puts in that name's place.
         self._aimed_at_stored = {pattern for patterns in self._as_stored.values() for pattern in patterns}
-        self.hit = set(self._aimed_at_stored)
+        self.hit = self._aimed_at_stored.union(*self._as_live.values())
         if mapping := request.options.mapping:  # whose variables the model may have lost
             self.hit.update(request.ignore.matching(mapping.variable_names()))
         self.entries = {entry: f"ignored by '{patterns[0]}'" for entry, patterns in self._as_stored.items()}
         if request.ignore:
             for entry, renaming in pairing.names.items():
-                if entry not in self.entries and (patterns := self._hits([renaming.after], renamed=entry)):
+                hits = [] if entry in self.entries else request.ignore.matching([renaming.after])
+                self.hit.update(hits)
+                if patterns := self._aimed_at_place_of(entry, hits):
                     self.entries[entry] = f"ignored by '{patterns[0]}'"
 
-    def _hits(self, names: list[str], renamed: Entry | None) -> list[str]:
-        patterns = self._request.ignore.matching(names)
-        self.hit.update(patterns)
-        if renamed and self._was_renamed(renamed):
+    def _aimed_at_place_of(self, entry: Entry, patterns: list[str]) -> list[str]:
+        if patterns and self._was_renamed(entry):
             return [pattern for pattern in patterns if pattern not in self._aimed_at_stored]
         return patterns
 
@@ -79,14 +83,12 @@ class Exemptions:
 
     def _ignored(self, variable: Variable, pairs: list[Pair]) -> str:
         if self._request.options.weights_only and variable.role != roles.WEIGHT:
-            self._hits(variable.aliases(), None)
             return TRAINING_STATE
         if not self._request.ignore:
             return ""
-        wanted = self.wanted(pairs)
-        patterns = self._hits(
-            variable.aliases(), wanted[0].value.entries[0] if wanted and wanted[0].value.entries else None
-        )
+        wanted, patterns = self.wanted(pairs), self._as_live.get(variable, [])
+        if wanted and wanted[0].value.entries:
+            patterns = self._aimed_at_place_of(wanted[0].value.entries[0], patterns)
         if wanted and len(wanted) < len(pairs):
             return ""  # the pattern chose between two entries for a tied variable
         if patterns:
@@ -104,15 +106,7 @@ class Exemptions:
         """The patterns that name one layer in the source and another in the model, as `dense_2` may."""
         if not self._as_stored:
             return []
-        stored: dict[str, set[Entry]] = {}
-        live: dict[str, set[Variable]] = {}
-        for entry, patterns in self._as_stored.items():
-            if entry.role == roles.WEIGHT:
-                for pattern in patterns:
-                    stored.setdefault(pattern, set()).add(entry)
-        for variable in self._request.model.weights():
-            for pattern in self._request.ignore.matching(variable.aliases()):
-                live.setdefault(pattern, set()).add(variable)
+        stored, live = _weights_by_pattern(self._as_stored), _weights_by_pattern(self._as_live)
         links = _PairIndex(self._pairing)
         both = [pattern for pattern in stored if pattern in live]
         apart = [pattern for pattern in both if live[pattern].isdisjoint(links.variables_of(stored[pattern]))]
@@ -172,6 +166,15 @@ class _PairIndex:
 
     def entries_of(self, variables: set[Variable]) -> set[Entry]:
         return {entry for variable in variables for entry in self._entries.get(variable, ())}
+
+
+def _weights_by_pattern(hits: dict[Hit, list[str]]) -> dict[str, set[Hit]]:
+    found: dict[str, set[Hit]] = {}
+    for hit, patterns in hits.items():
+        if hit.role == roles.WEIGHT:
+            for pattern in patterns:
+                found.setdefault(pattern, set()).add(hit)
+    return found
 
 
 def _own_scope(names: list[str], others: Iterable[list[str]]) -> str:
